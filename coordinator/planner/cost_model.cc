@@ -12,9 +12,11 @@
 namespace anyshard {
 namespace {
 
-// The typical request.
+// The typical request. Its prompt is one step of the default size.
 constexpr double kPromptTokens = 512;
 constexpr double kOutputTokens = 128;
+// The scheduler's smallest chunk of a prompt.
+constexpr double kMinPipelineTokens = 128;
 
 // Each rank sends to each other, and a message takes the sender this share of
 // the link's latency, but no more than the next line says.
@@ -25,17 +27,23 @@ constexpr double kStageSeconds = 100e-6;
 // Stages hold whole layers, so the slowest has about this many too many.
 constexpr double kSpareLayers = 0.25;
 
-double AllReduceSeconds(const StageSpeed& stage, double bytes) {
+// Of `count` sums of `sum_bytes` each, as UcxCollective does it.
+double AllReduceSeconds(const StageSpeed& stage, double count,
+                        double sum_bytes) {
   if (stage.ranks == 1) return 0;
   const LinkSpeed& link = stage.inner;
   const double others = stage.ranks - 1;
   const double round =
       link.latency +
       (others - 1) * std::min(kSendShare * link.latency, kMaxSendSeconds);
-  // All of it to everyone, or a piece to each and the totals back.
-  return std::min(
-      round + others * bytes / link.bytes_per_second,
-      2 * (round + others / stage.ranks * bytes / link.bytes_per_second));
+  // All of it to everyone.
+  const double bytes = count * sum_bytes;
+  if (others * bytes <= CostModel::kOneRoundBytes)
+    return round + others * bytes / link.bytes_per_second;
+  // A share to each, and the totals back as F32.
+  const double sent = others / stage.ranks * (bytes + count * sizeof(float));
+  return 2 * round * std::ceil(bytes / CostModel::kPieceBytes) +
+         sent / link.bytes_per_second;
 }
 
 double Products(const BlockSpec& block, Range owned) {
@@ -140,39 +148,48 @@ double CostModel::StageSeconds(const StageSpeed& stage, double tokens) const {
                  products / stage.total.products_per_second);
   const double per_block =
       stage.total.block_seconds +
-      AllReduceSeconds(stage, tokens * hidden_ * sum_bytes_);
+      AllReduceSeconds(stage, tokens * hidden_, sum_bytes_);
   return kStageSeconds + stage.share * (computing + reductions_ * per_block);
 }
 
-double CostModel::Seconds(std::span<const StageSpeed> stages, double tokens,
-                          double batches, bool round_trip) const {
-  if (stages.size() == 1) return batches * StageSeconds(stages[0], tokens);
+CostModel::Passage CostModel::PassageOf(std::span<const StageSpeed> stages,
+                                        double tokens, bool round_trip) const {
+  if (stages.size() == 1) {
+    const double own = StageSeconds(stages[0], tokens);
+    return {.through = own, .interval = own};
+  }
   const double activations =
       tokens * hidden_ * static_cast<double>(SizeOf(DType::kF32));
   // A drawn token goes back to the first stage by way of the coordinator.
-  double through = round_trip ? 2 * stages.front().onward.latency : 0;
-  double slowest = 0;
+  Passage passage = {.through =
+                         round_trip ? 2 * stages.front().onward.latency : 0};
   for (const StageSpeed& stage : stages) {
     const double own = StageSeconds(stage, tokens);
     const double hop =
         &stage == &stages.back() ? 0 : stage.onward.SecondsFor(activations);
-    through += own + hop;
-    slowest = std::max(
-        slowest, own * (1 + kSpareLayers / (stage.share * layers_)) + hop);
+    passage.through += own + hop;
+    passage.interval =
+        std::max(passage.interval,
+                 own * (1 + kSpareLayers / (stage.share * layers_)) + hop);
   }
-  return batches == 1 ? through : std::max(through, batches * slowest);
+  return passage;
 }
 
 Estimate CostModel::Of(std::span<const StageSpeed> stages) const {
-  const double batches =
-      std::min<double>(kStreams, static_cast<double>(stages.size()));
-  const double token = Seconds(stages, 1, 1, /*round_trip=*/true);
-  const double prompt = Seconds(stages, kPromptTokens, 1, /*round_trip=*/false);
+  const auto depth = static_cast<double>(stages.size());
+  const double token = PassageOf(stages, 1, /*round_trip=*/true).through;
+  const double batches = std::min<double>(kStreams, depth);
   const double batched_token =
-      Seconds(stages, kStreams / batches, batches, /*round_trip=*/true) /
+      PassageOf(stages, kStreams / batches, /*round_trip=*/true)
+          .Steady(batches) /
       kStreams;
-  const double batched_prompt =
-      Seconds(stages, kPromptTokens, kStreams, /*round_trip=*/false) / kStreams;
+
+  // The scheduler cuts a prompt into chunks, so that the stages overlap.
+  const double chunks = std::min(depth, kPromptTokens / kMinPipelineTokens);
+  const Passage chunk =
+      PassageOf(stages, kPromptTokens / chunks, /*round_trip=*/false);
+  const double prompt = chunk.through + (chunks - 1) * chunk.interval;
+  const double batched_prompt = chunk.Steady(kStreams * chunks) / kStreams;
   return {
       .decode_tokens_per_s = 1 / token,
       .prefill_tokens_per_s = kPromptTokens / prompt,

@@ -3,6 +3,8 @@
 #ifndef ANYSHARD_COORDINATOR_PLANNER_COST_MODEL_H_
 #define ANYSHARD_COORDINATOR_PLANNER_COST_MODEL_H_
 
+#include <algorithm>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -56,6 +58,9 @@ struct Footprint {
 class CostModel {
  public:
   static constexpr int kStreams = 16;
+  // As in UcxCollective, which the coordinator cannot see.
+  static constexpr int64_t kOneRoundBytes = int64_t{128} << 10;
+  static constexpr int64_t kPieceBytes = int64_t{4} << 20;
 
   struct Options {
     int max_width = 1;              // Of any stage that is asked about.
@@ -84,12 +89,21 @@ class CostModel {
     Work layers;
     Work head;
   };
+  // The seconds of equal steps that follow each other through the stages.
+  struct Passage {
+    double through = 0;   // Of one, from the first stage to the last.
+    double interval = 0;  // Between two, which the slowest stage sets.
+
+    // Of a turn of `steps` that go round and round.
+    double Steady(double steps) const {
+      return std::max(through, steps * interval);
+    }
+  };
 
   double StageSeconds(const StageSpeed& stage, double tokens) const;
-  // For `batches` steps of `tokens` each, which follow each other through the
-  // stages. With `round_trip` each waits for the token that its last one drew.
-  double Seconds(std::span<const StageSpeed> stages, double tokens,
-                 double batches, bool round_trip) const;
+  // With `round_trip` a step waits for the token that the last one drew.
+  Passage PassageOf(std::span<const StageSpeed> stages, double tokens,
+                    bool round_trip) const;
 
   int layers_;
   LayerLoads loads_;
