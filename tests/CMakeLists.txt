@@ -20,6 +20,7 @@ endfunction()
 # Before the folders that use its functions.
 add_subdirectory(emulator)
 
+add_subdirectory(bench)
 add_subdirectory(chat)
 add_subdirectory(checkpoint)
 add_subdirectory(coordinator)

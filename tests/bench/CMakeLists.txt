@@ -1,0 +1,2 @@
+add_executable(estimate_layout estimate_layout.cc)
+target_link_libraries(estimate_layout PRIVATE anyshard_cluster)
