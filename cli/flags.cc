@@ -52,6 +52,7 @@ class Parser {
         AddComputing("serve", ServeCommand, "Serve a model from local workers");
     AddListening(serve);
     AddDataPlane(serve);
+    AddProfile(serve);
     CLI::App& coordinator =
         AddComputing("coordinator", CoordinatorCommand,
                      "Serve a model from workers that are started elsewhere");
@@ -247,6 +248,29 @@ class Parser {
         ->type_name("FIRST-LAST");
   }
 
+  void AddProfile(CLI::App& app) {
+    ProfileOptions& profile = options_.worker.profile;
+    CLI::Option* const file =
+        app.add_option("--profile", profile.path,
+                       "Write a timeline of each rank's kernels, collectives "
+                       "and waits, for ui.perfetto.dev")
+            ->check([](const std::string& path) {
+              return path.empty() ? "must not be empty" : "";
+            })
+            ->type_name("FILE");
+    app.add_option_function<std::string>(
+           "--profile-limit",
+           [&profile](const std::string& text) {
+             profile.max_bytes = Bytes("--profile-limit", text);
+             if (profile.max_bytes < kKiB)
+               throw CLI::ValidationError("--profile-limit",
+                                          "must be at least 1KiB");
+           },
+           "The size at which the timeline ends. Default: 256MiB")
+        ->type_name("SIZE")
+        ->needs(file);
+  }
+
   void AddAdapterRoom(CLI::App& app, int& places, int& rank) {
     app.add_option("--max-loras,--max-loras-per-batch", places,
                    "Adapters that workers hold at once")
@@ -276,6 +300,7 @@ class Parser {
   CLI::App& AddLocal(const std::string& name, Command command,
                      const std::string& help) {
     CLI::App& app = AddComputing(name, command, help);
+    AddProfile(app);
     app.add_option_function<std::string>(
            "--lora",
            [&coordinator = options_.coordinator](const std::string& folder) {
@@ -353,6 +378,7 @@ class Parser {
         "What metrics and the status page call it. Default: the host's name");
     AddWorkerSecurity(app, options_);
     AddDataPlane(app);
+    AddProfile(app);
     AddSeconds(app, "--drain-timeout", worker.drain_timeout,
                "Seconds to wait for a handover after SIGTERM")
         ->check(Between(0, 86400));

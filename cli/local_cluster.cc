@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "cli/devices.h"
 #include "cli/local_interface.h"
+#include "cli/profile.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "kernels/cpu/self_check.h"
@@ -64,6 +65,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
   secured.worker.cluster_token = grpc.own_token;
   if (secured.worker.interface.empty())
     secured.worker.interface = InterfaceForOwnWorkers(grpc);
+  cluster->profile_ = options.worker.profile.path;
   cluster->workers_ = std::make_unique<WorkerProcesses>(
       secured, options.log.level == LogLevel::kDebug ? LogLevel::kDebug
                                                      : LogLevel::kWarning);
@@ -92,11 +94,14 @@ LocalCluster::~LocalCluster() { Stop(); }
 
 void LocalCluster::Stop() {
   if (workers_ == nullptr) return;
+  const std::string profile = std::exchange(profile_, {});
+  if (!profile.empty()) AwaitProfile(profile);
   // Frozen first, so that none sees the coordinator or a peer go, and
   // complains.
   workers_->Freeze();
   coordinator_->engine().Stop();
   workers_->Kill();
+  if (!profile.empty()) MendProfile(profile);
 }
 
 absl::StatusOr<bool> LocalCluster::PollReady() {

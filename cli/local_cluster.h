@@ -58,6 +58,7 @@ class LocalCluster {
 
   std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<WorkerProcesses> workers_;
+  std::string profile_;        // Its path, until the cluster has stopped.
   int kills_to_tolerate_ = 0;  // Before it is first ready.
 };
 

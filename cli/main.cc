@@ -5,7 +5,9 @@
 #include <variant>
 
 #include "cli/options.h"
+#include "cli/profile.h"
 #include "coordinator/grpc/grpc_server.h"
+#include "worker/restart.h"
 #include "worker/ucx/ucx_collective.h"
 
 int main(int argc, char** argv) {
@@ -24,7 +26,12 @@ int main(int argc, char** argv) {
   anyshard::RouteGrpcLogs();
 
   absl::Status status;
-  if (options.choose_device != nullptr) status = options.choose_device(options);
+  // A worker that another process has started adds to the profile of that one.
+  if (!options.worker.profile.path.empty() && options.parent_pid == 0 &&
+      !anyshard::HasRestarted())
+    status = anyshard::BeginProfile(options.worker.profile.path);
+  if (status.ok() && options.choose_device != nullptr)
+    status = options.choose_device(options);
   if (status.ok()) status = options.command(options);
   if (status.ok() && !std::cout.flush())
     status = absl::DataLossError("cannot write to standard output");

@@ -77,6 +77,7 @@ absl::Status VerifyCommand(const Options& options) {
   plain.expert_parallel = false;
   plain.max_num_batched_tokens = DeploymentOptions().max_num_batched_tokens;
   other.worker.kernels.clear();
+  other.worker.profile = {};
 
   ASSIGN_OR_RETURN(const Trace actual, TraceOf(model, options, tokens));
   ASSIGN_OR_RETURN(const Trace expected, TraceOf(model, other, tokens));

@@ -69,6 +69,10 @@ WorkerProcesses::WorkerProcesses(const Options& options, LogLevel log_level)
        absl::StrFormat("%.3f", Seconds(worker.drain_timeout)));
   if (const Range ports = worker.data_ports; !ports.empty())
     pass("--data-ports", absl::StrCat(ports.begin, "-", ports.end - 1));
+  if (!worker.profile.path.empty()) {
+    pass("--profile", worker.profile.path);
+    pass("--profile-limit", absl::StrCat(worker.profile.max_bytes));
+  }
   if (worker.tls.enabled) arguments_.emplace_back("--tls");
   pass("--tls-ca", worker.tls.authority);
   pass("--tls-cert", worker.tls.certificate);

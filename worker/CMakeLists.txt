@@ -1,5 +1,6 @@
 add_subdirectory(files)
 add_subdirectory(links)
+add_subdirectory(profile)
 add_subdirectory(ucx)
 
 anyshard_library(runner
@@ -10,7 +11,7 @@ anyshard_library(runner
           head.cc loader.cc runner.cc sampler.cc trunk.cc weight_slice.cc
           weight_store.cc
   PUBLIC anyshard_wire
-  PRIVATE anyshard_adapter PkgConfig::xxhash)
+  PRIVATE anyshard_adapter anyshard_profile PkgConfig::xxhash)
 
 anyshard_library(headway SOURCES headway.cc PUBLIC anyshard_base)
 
@@ -20,7 +21,7 @@ anyshard_library(worker
           restart.cc speed.cc stop_signals.cc worker.cc
   PUBLIC anyshard_base
   PRIVATE anyshard_cpu_backend anyshard_host anyshard_links
-          anyshard_headway anyshard_runner
+          anyshard_headway anyshard_profile anyshard_runner
           anyshard_services anyshard_tls anyshard_ucx anyshard_worker_files
           anyshard_build_id ucx::ucp
           ${CMAKE_DL_LIBS})

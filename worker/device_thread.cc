@@ -27,9 +27,11 @@ StallLimits LimitsFor(const WorkerOptions& options) {
 
 }  // namespace
 
-DeviceThread::DeviceThread(const WorkerOptions& options, Device& device)
+DeviceThread::DeviceThread(const WorkerOptions& options, Device& device,
+                           Timeline* timeline)
     : options_(options),
       device_(device),
+      timeline_(timeline),
       headway_(LimitsFor(options)),
       weights_(std::make_unique<WeightStore>()),
       thread_(&DeviceThread::Main, this) {}
@@ -74,7 +76,7 @@ void DeviceThread::StartEpoch(uint64_t number, v1::ShardPlan plan,
   epoch_ = std::make_shared<Epoch>(
       number, std::move(plan),
       EpochEnvironment{options_, device_, *weights_, counters_, headway_,
-                       std::move(interface), std::move(send)});
+                       timeline_, std::move(interface), std::move(send)});
   headway_.Offer();
   Post([this, epoch = epoch_] {
     epoch->Run();

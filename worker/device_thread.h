@@ -30,8 +30,9 @@ class DeviceThread {
     std::optional<v1::Speed> speed;
   };
 
-  // Borrows both arguments.
-  DeviceThread(const WorkerOptions& options, Device& device);
+  // Borrows all arguments. `timeline` is null unless profiling.
+  DeviceThread(const WorkerOptions& options, Device& device,
+               Timeline* timeline = nullptr);
   // Waits for the jobs, of which none may be a running epoch.
   ~DeviceThread();
 
@@ -63,6 +64,7 @@ class DeviceThread {
 
   const WorkerOptions& options_;
   Device& device_;
+  Timeline* const timeline_;
   WorkerCounters counters_;
   Headway headway_;
   const std::unique_ptr<WeightStore> weights_;

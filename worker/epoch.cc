@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -9,17 +10,24 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/host/limits.h"
 #include "common/wire/conversions.h"
 #include "common/wire/model_source.h"
 #include "worker/adapters/adapter_loader.h"
 #include "worker/coordinator_channel.h"
 #include "worker/files/worker_files.h"
 #include "worker/metered_collective.h"
+#include "worker/profile/step_tracer.h"
+#include "worker/profile/timeline.h"
+#include "worker/profile/traced_backend.h"
+#include "worker/profile/traced_collective.h"
 #include "worker/runner.h"
 #include "worker/weight_store.h"
 
 namespace anyshard {
 namespace {
+
+using Kind = Timeline::Kind;
 
 // A last resort. The coordinator notices a lost worker long before, while a
 // stage may rightly wait for minutes on a large prefill ahead of it.
@@ -88,11 +96,28 @@ void Epoch::Send(v1::WorkerMessage message) const {
   message.set_epoch(number_);
   const Headway::Pause pause(environment_.headway,
                              Headway::Awaiting::kCoordinator);
+  const Timeline::Span span(environment_.timeline, Kind::kWait,
+                            "send to the coordinator");
   environment_.send(message);
 }
 
 v1::CoordinatorMessage Epoch::Receive() {
   const Headway::Pause pause(environment_.headway, Headway::Awaiting::kWork);
+  if (environment_.timeline != nullptr)
+    return ReceiveTraced(*environment_.timeline);
+  return inbox_.Pop();
+}
+
+v1::CoordinatorMessage Epoch::ReceiveTraced(Timeline& timeline) {
+  static constexpr char kName[] = "wait for the coordinator";
+  timeline.WriteIfDue();
+  const TimePoint start = Clock::now();
+  std::optional<v1::CoordinatorMessage> message =
+      inbox_.PopUntil(start + Timeline::kLull);
+  timeline.Record(Kind::kWait, kName, start);
+  if (message) return *std::move(message);
+  timeline.Write();
+  const Timeline::Span span(&timeline, Kind::kWait, kName);
   return inbox_.Pop();
 }
 
@@ -103,6 +128,12 @@ void Epoch::SetNetwork(Network* network) {
 
 void Epoch::Run() {
   if (aborted_) return;
+  Timeline* const timeline = environment_.timeline;
+  if (timeline != nullptr) {
+    const std::string& name = environment_.options.name;
+    timeline->BeginEpoch(number_, plan_.rank(), plan_.stage(),
+                         plan_.stages_size(), name.empty() ? HostName() : name);
+  }
   DeviceSession session;
   const absl::Status status = Serve(session);
   if (!aborted_) {
@@ -115,9 +146,12 @@ void Epoch::Run() {
   // Closing the links now would have the peers report failures of their own.
   while (!aborted_) Receive();
   SetNetwork(nullptr);
+  if (timeline != nullptr) timeline->EndEpoch();
 }
 
 absl::Status Epoch::Serve(DeviceSession& session) {
+  std::optional<Timeline::Span> opening(std::in_place, environment_.timeline,
+                                        Kind::kSetup, "open");
   // Not the channel of the heartbeats, which would queue behind the weights.
   const WorkerOptions& options = environment_.options;
   ASSIGN_OR_RETURN(std::shared_ptr<grpc::Channel> channel,
@@ -131,6 +165,7 @@ absl::Status Epoch::Serve(DeviceSession& session) {
   ASSIGN_OR_RETURN(const OpenedModel model, files.OpenModel(plan_.model()));
   ASSIGN_OR_RETURN(session,
                    environment_.device.Open(OptionsFor(plan_, environment_)));
+  opening.reset();
   Network& network = *session.network;
   SetNetwork(&network);
   MeteredCollective collective(network, plan_.rank(), environment_.headway);
@@ -149,6 +184,7 @@ absl::Status Epoch::Connect(Network& network, MeteredCollective& collective) {
   const v1::CoordinatorMessage invitation = Receive();
   if (aborted_) return Ended();
   const auto& addresses = invitation.peers().addresses();
+  const Timeline::Span span(environment_.timeline, Kind::kSetup, "connect");
   return collective.Meter(PeersOf(plan_), /*bytes=*/0, [&] {
     return network.Connect(std::vector(addresses.begin(), addresses.end()));
   });
@@ -157,12 +193,14 @@ absl::Status Epoch::Connect(Network& network, MeteredCollective& collective) {
 absl::StatusOr<std::unique_ptr<Runner>> Epoch::Load(const WorkerFiles& files,
                                                     const OpenedModel& model,
                                                     DeviceSession& session,
+                                                    Backend& backend,
                                                     Collective& collective) {
+  const Timeline::Span span(environment_.timeline, Kind::kSetup, "load");
   WeightStore& store = environment_.weights;
   const auto load = [&]() -> absl::StatusOr<std::unique_ptr<Runner>> {
     RETURN_IF_ERROR(store.ForEachMatrix(session.adopt));
-    return Runner::Load(model.spec, plan_, *model.weights, store,
-                        *session.backend, collective);
+    return Runner::Load(model.spec, plan_, *model.weights, store, backend,
+                        collective, environment_.timeline);
   };
   store.NarrowTo(model.spec, plan_,
                  StampOf(plan_.model(), environment_.options.model_path));
@@ -187,8 +225,16 @@ absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
                                const OpenedModel& model, DeviceSession& session,
                                MeteredCollective& collective) {
   Network& network = *session.network;
+  std::optional<TracedBackend> traced_backend;
+  std::optional<TracedCollective> traced_collective;
+  Backend* backend = session.backend.get();
+  Collective* exchanges = &collective;
+  if (environment_.timeline != nullptr) {
+    backend = &traced_backend.emplace(*backend, *environment_.timeline);
+    exchanges = &traced_collective.emplace(collective, *traced_backend);
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Runner> runner,
-                   Load(files, model, session, collective));
+                   Load(files, model, session, *backend, *exchanges));
   AdapterLoader adapters(
       runner->adapters(),
       {.wake = [this] { inbox_.Push({}); },
@@ -215,12 +261,16 @@ absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
     Send(std::move(message));
   };
   WorkerCounters& counters = environment_.counters;
+  StepTracer steps(environment_.timeline);
   for (v1::CoordinatorMessage message = Receive(); !aborted_;
        message = Receive()) {
     if (!message.has_step()) {
+      const Timeline::Span span(environment_.timeline, Kind::kSetup,
+                                "adapters");
       RETURN_IF_ERROR(adapters.Handle(message));
       continue;
     }
+    const Timeline::Span span = steps.Trace(message.step());
     const TimePoint start = Clock::now();
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();

@@ -17,6 +17,7 @@ namespace anyshard {
 
 class MeteredCollective;
 class Runner;
+class Timeline;
 class WeightStore;
 class WorkerFiles;
 struct OpenedModel;
@@ -39,6 +40,7 @@ struct EpochEnvironment {
   WeightStore& weights;
   WorkerCounters& counters;
   Headway& headway;
+  Timeline* timeline;     // Null unless profiling.
   std::string interface;  // For the data plane.
   Sender send;
 };
@@ -65,6 +67,7 @@ class Epoch {
   absl::StatusOr<std::unique_ptr<Runner>> Load(const WorkerFiles& files,
                                                const OpenedModel& model,
                                                DeviceSession& session,
+                                               Backend& backend,
                                                Collective& collective);
   absl::Status LoadAndRun(const WorkerFiles& files, const OpenedModel& model,
                           DeviceSession& session,
@@ -72,6 +75,8 @@ class Epoch {
   void SetNetwork(Network* network);
   void Send(v1::WorkerMessage message) const;
   v1::CoordinatorMessage Receive();
+  // The same, and it writes the timeline when that is least in the way.
+  v1::CoordinatorMessage ReceiveTraced(Timeline& timeline);
 
   const uint64_t number_;
   const v1::ShardPlan plan_;

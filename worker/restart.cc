@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -124,6 +125,11 @@ void RestartInPlace() {
     on_report([] { sanitizer_has_reported = true; });
   }
   std::signal(SIGABRT, OnAbort);
+}
+
+bool HasRestarted() {
+  const std::string name(absl::StripSuffix(kCountVariable, "="));
+  return std::getenv(name.c_str()) != nullptr;
 }
 
 void StartAfresh(absl::string_view reason) {

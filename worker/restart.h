@@ -16,6 +16,9 @@ inline constexpr int kRestartExitStatus = 75;
 // a minute of the last start. Call it once, before any thread may abort.
 void RestartInPlace();
 
+// Whether this process has taken the place of another in that way.
+bool HasRestarted();
+
 // Logs `reason`, and restarts in place, or exits with status 1 if it has done
 // so too often. Without RestartInPlace it exits with kRestartExitStatus, and
 // after a stop signal with 0. Runs no destructors. From any thread.

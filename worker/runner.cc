@@ -8,6 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "common/model/slicing.h"
 #include "common/wire/conversions.h"
+#include "worker/profile/step_tracer.h"
+#include "worker/profile/timeline.h"
 
 namespace anyshard {
 namespace {
@@ -81,14 +83,13 @@ std::vector<int> PeersOf(const v1::ShardPlan& plan) {
   return peers;
 }
 
-absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const ModelSpec& model,
-                                                     const v1::ShardPlan& plan,
-                                                     const TensorSource& source,
-                                                     WeightStore& store,
-                                                     Backend& backend,
-                                                     Collective& collective) {
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
+    const ModelSpec& model, const v1::ShardPlan& plan,
+    const TensorSource& source, WeightStore& store, Backend& backend,
+    Collective& collective, Timeline* timeline) {
   std::unique_ptr<Runner> runner(new Runner(
       {model, plan, backend, collective, FromWire(plan.stages(plan.stage()))}));
+  runner->timeline_ = timeline;
   ASSIGN_OR_RETURN(runner->blocks_, LoadBlocks(model, plan, source, backend,
                                                store, runner->memory_));
   RETURN_IF_ERROR(runner->Allocate());
@@ -189,11 +190,24 @@ absl::Status Runner::Forward(const Batch& batch,
     RETURN_IF_ERROR(
         rank_.collective.Receive(SourceOf(plan, plan.stage(), plan.rank()),
                                  residual.address, residual.bytes()));
-  RETURN_IF_ERROR(trunk_->Run(batch, observer));
+  RETURN_IF_ERROR(RunTrunk(batch, observer));
   for (const int next : SinksOf(plan))
     RETURN_IF_ERROR(
         rank_.collective.Send(next, residual.address, residual.bytes()));
   return absl::OkStatus();
+}
+
+absl::Status Runner::RunTrunk(const Batch& batch,
+                              const Trunk::Observer& observer) {
+  if (timeline_ == nullptr) return trunk_->Run(batch, observer);
+  TimePoint start = Clock::now();
+  return trunk_->Run(batch, [&](int block) {
+    absl::Status status = observer ? observer(block) : absl::OkStatus();
+    const BlockSpec& spec = rank_.model.blocks[block];
+    start = timeline_->Record(Timeline::Kind::kBlock, SpanNameOf(spec.kind),
+                              start, {{{"layer", spec.layer}}});
+    return status;
+  });
 }
 
 void Runner::CopyState(int64_t from, int64_t to) {
@@ -234,7 +248,11 @@ absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
     if (chunk.has_save_snapshot())
       CopyState(chunk.slot(), first_snapshot + chunk.save_snapshot());
   }
-  if (head_) RETURN_IF_ERROR(head_->Run(step, batch, sink, result));
+  if (head_) {
+    const Timeline::Span span(timeline_, Timeline::Kind::kBlock,
+                              SpanNameOf(BlockKind::kHead));
+    RETURN_IF_ERROR(head_->Run(step, batch, sink, result));
+  }
 
   int32_t overflows = 0;
   rank_.backend.Download(trunk_->overflows(), &overflows);

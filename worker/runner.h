@@ -12,6 +12,8 @@
 
 namespace anyshard {
 
+class Timeline;
+
 // The ranks that the rank of `plan` exchanges data with.
 std::vector<int> PeersOf(const v1::ShardPlan& plan);
 
@@ -19,11 +21,12 @@ std::vector<int> PeersOf(const v1::ShardPlan& plan);
 class Runner {
  public:
   // Loads the weights that `store` lacks, as LoadBlocks does. All arguments but
-  // `source` must outlive the result.
+  // `source` must outlive the result. `timeline`, if any, gets a span for each
+  // block that runs.
   static absl::StatusOr<std::unique_ptr<Runner>> Load(
       const ModelSpec& model, const v1::ShardPlan& plan,
       const TensorSource& source, WeightStore& store, Backend& backend,
-      Collective& collective);
+      Collective& collective, Timeline* timeline = nullptr);
 
   ~Runner() { rank_.backend.ForgetRepeats(); }
 
@@ -47,12 +50,14 @@ class Runner {
   AdapterProducts* UploadAdapters(const v1::Step& step);
   absl::StatusOr<Batch> Upload(const v1::Step& step);
   absl::Status Forward(const Batch& batch, const Trunk::Observer& observer);
+  absl::Status RunTrunk(const Batch& batch, const Trunk::Observer& observer);
   void CopyState(int64_t from, int64_t to);
   absl::Status Trace(const v1::Step& step, int block, View residual,
                      v1::StepResult& result);
 
   RankContext rank_;
   Workspace memory_;
+  Timeline* timeline_ = nullptr;
   std::vector<LoadedBlock> blocks_;
   std::optional<AdapterBank> adapters_;
   std::unique_ptr<AdapterProducts> adapter_products_;

@@ -16,6 +16,7 @@
 #include "worker/device_thread.h"
 #include "worker/devices.h"
 #include "worker/links/link_monitor.h"
+#include "worker/profile/timeline.h"
 #include "worker/registration.h"
 #include "worker/tenure.h"
 
@@ -40,10 +41,10 @@ bool IsRefusal(const absl::Status& status) {
 
 class Worker {
  public:
-  Worker(const WorkerOptions& options, Device& device)
+  Worker(const WorkerOptions& options, Device& device, Timeline* timeline)
       : options_(options),
         device_(device),
-        thread_(options, device),
+        thread_(options, device, timeline),
         links_(options.data_ports) {}
 
   absl::Status Run() {
@@ -109,7 +110,9 @@ absl::Status RunWorker(const WorkerOptions& options) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--interface: this host has no network interface ", options.interface));
   }
-  return Worker(options, *device).Run();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Timeline> timeline,
+                   Timeline::Open(options.profile));
+  return Worker(options, *device, timeline.get()).Run();
 }
 
 }  // namespace anyshard

@@ -10,6 +10,7 @@
 #include "common/base/range.h"
 #include "common/wire/tls_files.h"
 #include "kernels/cuda_module.h"
+#include "worker/profile/options.h"
 
 namespace anyshard {
 
@@ -29,6 +30,7 @@ struct WorkerOptions {
   // For how long a worker that is told to stop waits to be dismissed.
   Clock::duration drain_timeout = std::chrono::seconds(25);
   std::optional<GpuPlace> gpu;  // If it is not to use the CPU.
+  ProfileOptions profile;
 };
 
 v1::Gpu ToWire(const Gpu& gpu);
