@@ -9,6 +9,7 @@
 #include "cli/options.h"
 #include "cli/worker_processes.h"
 #include "common/base/status.h"
+#include "common/host/numa.h"
 #include "worker/restart.h"
 #include "worker/stop_signals.h"
 
@@ -52,6 +53,7 @@ absl::Status RunOnEachGpu(const Options& options) {
 
 absl::Status WorkerCommand(const Options& options) {
   ExitOnStopSignals(/*relay=*/options.parent_pid);
+  if (options.gpus.empty() && !options.worker.gpu) InterleaveMemory();
   if (options.parent_pid == 0) {
     if (!options.gpus.empty()) return RunOnEachGpu(options);
     RestartInPlace();

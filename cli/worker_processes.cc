@@ -8,6 +8,7 @@
 #include <chrono>
 #include <csignal>
 #include <filesystem>
+#include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -16,6 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 #include "common/host/limits.h"
+#include "common/host/numa.h"
 #include "worker/restart.h"
 
 namespace anyshard {
@@ -45,7 +47,9 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 
 WorkerProcesses::WorkerProcesses(const Options& options, LogLevel log_level)
     : name_(options.worker.name.empty() ? HostName() : options.worker.name),
-      slots_(GpuSlots(options)) {
+      slots_(GpuSlots(options)),
+      ranks_{.count = options.coordinator.engine.deployment.ranks(),
+             .threads = options.coordinator.engine.deployment.threads} {
   const WorkerOptions& worker = options.worker;
   constexpr const char* kLevels[] = {"debug", "info", "warning", "error"};
   std::error_code error;
@@ -114,6 +118,8 @@ absl::Status WorkerProcesses::Start(int place) {
   posix_spawnattr_init(&attributes);
   const absl::Cleanup cleanup = [&] { posix_spawnattr_destroy(&attributes); };
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  std::optional<ScopedRankAffinity> affinity;
+  if (slots_.empty()) affinity.emplace(ranks_, place);
   pid_t pid = 0;
   const int failure =
       posix_spawn(&pid, arguments.front().c_str(), nullptr, &attributes,

@@ -11,6 +11,7 @@
 #include "cli/devices.h"
 #include "cli/options.h"
 #include "common/base/clock.h"
+#include "common/host/numa_placement.h"
 
 namespace anyshard {
 
@@ -64,6 +65,7 @@ class WorkerProcesses {
   std::vector<std::string> arguments_;
   std::vector<std::string> environment_;
   std::vector<GpuSlot> slots_;
+  LocalRanks ranks_;  // If there are no slots.
   std::map<pid_t, int> places_;
   std::map<int, History> history_;  // By place.
   std::map<int, TimePoint> due_;    // Likewise.

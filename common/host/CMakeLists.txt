@@ -1,3 +1,3 @@
 anyshard_library(host
-  SOURCES limits.cc
-  PRIVATE anyshard_base)
+  SOURCES limits.cc numa.cc numa_placement.cc
+  PRIVATE anyshard_base PkgConfig::hwloc)

@@ -179,6 +179,13 @@ std::vector<MemoryCgroup> ReadMemoryCgroups(const std::string& root) {
   return result;
 }
 
+std::string BootId(const std::string& root) {
+  const std::string boot = ReadText(root + "/proc/sys/kernel/random/boot_id");
+  return boot.empty() ? HostName() : boot;
+}
+
+}  // namespace
+
 std::vector<int> Affinity() {
   // One cpu_set_t holds 1024 CPUs, and the call fails if the machine has more.
   std::vector<cpu_set_t> mask(64);
@@ -192,13 +199,6 @@ std::vector<int> Affinity() {
   }
   return cpus;
 }
-
-std::string BootId(const std::string& root) {
-  const std::string boot = ReadText(root + "/proc/sys/kernel/random/boot_id");
-  return boot.empty() ? HostName() : boot;
-}
-
-}  // namespace
 
 HostLimits ReadHostLimits() { return ReadHostLimits("", Affinity()); }
 

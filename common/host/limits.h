@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace anyshard {
 
@@ -26,6 +27,9 @@ struct HostLimits {
   // that the kernel cannot reclaim.
   int64_t available_memory = 0;
 };
+
+// The CPUs on which the calling thread may run, in ascending order.
+std::vector<int> Affinity();
 
 // Reads cgroups of version 1 and 2. What cannot be read sets no limit.
 HostLimits ReadHostLimits();
