@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <iostream>
 #include <set>
+#include <string>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "cli/local_cluster.h"
@@ -13,6 +16,8 @@
 
 namespace anyshard {
 namespace {
+
+constexpr int kWarmUpTokens = 16;
 
 // Each `round` has prompts of its own, so that the prefix cache cannot help.
 std::vector<SequenceRequest> MakeBatch(const ModelSpec& model,
@@ -27,34 +32,54 @@ std::vector<SequenceRequest> MakeBatch(const ModelSpec& model,
   return batch;
 }
 
-// From submission to the last sequence's first token.
-absl::StatusOr<double> PrefillRate(LocalCluster& cluster,
-                                   std::vector<SequenceRequest> batch) {
-  const auto tokens =
-      static_cast<double>(batch.size() * batch.front().prompt.size());
-  const TimePoint start = Clock::now();
-  RETURN_IF_ERROR(cluster.Run(std::move(batch), [](const SequenceUpdate&) {
-    return absl::OkStatus();
-  }));
-  return tokens / Seconds(Clock::now() - start);
-}
+// In tokens a second.
+struct Rates {
+  double prefill;  // From submission to the last sequence's first token.
+  double decode;   // From then to the end.
+};
 
-// From the last sequence's first token to the end.
-absl::StatusOr<double> DecodeRate(LocalCluster& cluster,
-                                  std::vector<SequenceRequest> batch) {
+absl::StatusOr<Rates> Measure(LocalCluster& cluster,
+                              std::vector<SequenceRequest> batch) {
+  const auto prompt_tokens =
+      static_cast<double>(batch.size() * batch.front().prompt.size());
   std::set<SequenceId> begun;
-  TimePoint start;
-  int64_t tokens = 0;
+  const TimePoint start = Clock::now();
+  TimePoint prefilled = start;
+  double decoded = 0;
   RETURN_IF_ERROR(
       cluster.Run(std::move(batch), [&](const SequenceUpdate& update) {
-        ++tokens;
+        ++decoded;
         if (begun.insert(update.id).second) {
-          start = Clock::now();
-          tokens = 0;
+          prefilled = Clock::now();
+          decoded = 0;
         }
         return absl::OkStatus();
       }));
-  return static_cast<double>(tokens) / Seconds(Clock::now() - start);
+  return Rates{.prefill = prompt_tokens / Seconds(prefilled - start),
+               .decode = decoded / Seconds(Clock::now() - prefilled)};
+}
+
+// A few tokens touch the weights and start the threads of a CPU. A GPU gets the
+// whole prompts, since its libraries load kernels for each new shape.
+absl::Status WarmUp(LocalCluster& cluster, const ModelSpec& model,
+                    Options options) {
+  if (options.gpus.empty())
+    options.prefill = std::min(options.prefill, kWarmUpTokens / options.batch);
+  return Measure(cluster, MakeBatch(model, options, 0, 1)).status();
+}
+
+absl::StatusOr<Rates> MeasureBoth(LocalCluster& cluster, const ModelSpec& model,
+                                  const Options& options) {
+  std::vector<SequenceRequest> whole =
+      MakeBatch(model, options, 1, options.decode + 1);
+  if (options.batch == 1 || options.prefill == 0 || options.decode == 0)
+    return Measure(cluster, std::move(whole));
+  // In one pass the first sequences would decode while the last still prefill.
+  // The second pass finds its prompts in the prefix cache.
+  ASSIGN_OR_RETURN(const Rates first,
+                   Measure(cluster, MakeBatch(model, options, 1, 1)));
+  ASSIGN_OR_RETURN(const Rates second, Measure(cluster, std::move(whole)));
+  return Rates{.prefill = first.prefill, .decode = second.decode};
 }
 
 Json DescribeRanks(Engine& engine) {
@@ -63,10 +88,14 @@ Json DescribeRanks(Engine& engine) {
   const v1::ClusterStatus status = engine.Report().status;
   Json ranks = Json::array();
   for (const v1::WorkerStatus& worker : status.workers()) {
+    std::set<std::string> transports;
+    for (const auto& [peer, name] : worker.transports())
+      transports.insert(name);
     ranks[worker.rank()] = {
         {"rank", worker.rank()},
         {"kernels", worker.registration().kernels()},
         {"threads", worker.threads()},
+        {"transports", transports},
         {"weight_bytes", worker.weight_bytes()},
         {"kv_bytes", worker.kv_bytes()},
         {"peak_resident_bytes", worker.stats().peak_resident_bytes()},
@@ -96,19 +125,11 @@ absl::Status BenchCommand(const Options& options) {
                  {"prefill_tokens_per_s", nullptr},
                  {"decode_tokens_per_s", nullptr}};
 
-  // The first round only warms up.
-  RETURN_IF_ERROR(
-      PrefillRate(*cluster, MakeBatch(model.spec, options, 0, 1)).status());
-  if (options.prefill > 0) {
-    ASSIGN_OR_RETURN(
-        report["prefill_tokens_per_s"],
-        PrefillRate(*cluster, MakeBatch(model.spec, options, 1, 1)));
-  }
-  if (options.decode > 0) {
-    ASSIGN_OR_RETURN(report["decode_tokens_per_s"],
-                     DecodeRate(*cluster, MakeBatch(model.spec, options, 1,
-                                                    options.decode + 1)));
-  }
+  RETURN_IF_ERROR(WarmUp(*cluster, model.spec, options));
+  ASSIGN_OR_RETURN(const Rates rates,
+                   MeasureBoth(*cluster, model.spec, options));
+  if (options.prefill > 0) report["prefill_tokens_per_s"] = rates.prefill;
+  if (options.decode > 0) report["decode_tokens_per_s"] = rates.decode;
 
   if (options.json) {
     report["ranks"] = DescribeRanks(cluster->coordinator().engine());

@@ -119,6 +119,7 @@ def test_bench_reports_its_three_figures(checkpoint):
     assert run(*arguments).stdout.split()[::2] == names
     report = json.loads(run(*arguments, "--json").stdout)
     assert all(report[name] > 0 for name in names)
+    assert [rank["transports"] for rank in report["ranks"]] == [["sysv"], ["sysv"]]
 
 
 def test_the_last_mention_of_a_flag_wins(config_only):
