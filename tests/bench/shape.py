@@ -47,6 +47,14 @@ def write_checkpoint(folder: Path) -> Path:
     return folder
 
 
+def real_model() -> Path:
+    """The folder of a small real chat model."""
+    from huggingface_hub import snapshot_download
+
+    name, patterns = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
 def run_for_json(*command: object) -> Any:
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if result.returncode != 0:

@@ -48,7 +48,7 @@ NOT_RUN_HERE = {
     ("model-files.md", "bench.streaming"): BENCHMARK,
     ("models.md", "ninja"): "builds, and runs tests",
     ("performance.md", "bench.adapters"): BENCHMARK,
-    ("performance.md", "bench.against_llama_cpp"): BENCHMARK,
+    ("performance.md", "bench.compare"): BENCHMARK,
     ("performance.md", "bench.experts"): BENCHMARK,
     ("performance.md", "bench.fault_soak"): BENCHMARK,
     ("performance.md", "bench.recovery"): BENCHMARK,
@@ -136,7 +136,9 @@ def test_flags_of_blocks_that_are_not_run(page):
             complaint = run(*arguments, "--end-of-test", status=2).stderr
             assert "argument was not expected: --end-of-test\n" in complaint, words
         elif words[:2] == ["python", "-m"]:
-            source = (ROOT / words[2].replace(".", "/")).with_suffix(".py").read_text()
+            module = ROOT / words[2].replace(".", "/")
+            main = module / "__main__.py" if module.is_dir() else module.with_suffix(".py")
+            source = main.read_text()
             for flag in (word for word in words if word.startswith("--")):
                 assert f'"{flag}"' in source, words
         elif words[0].startswith("scripts/"):

@@ -1,0 +1,155 @@
+"""Writes models for the peers. Every matrix has one type, embedding and head included."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from tests.support.published import Config
+
+Type = gguf.GGMLQuantizationType
+Shape = tuple[int, ...]
+Array = NDArray[Any]
+
+TYPES = {"int4": Type.Q4_0, "int8": Type.Q8_0, "BF16": Type.BF16, "F32": Type.F32}
+ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+
+
+def tensor_shapes(config: Config) -> dict[str, Shape]:
+    """All but the head."""
+    hidden, dim = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+    layer: dict[str, Shape] = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
+    layer |= {"attn_q": (queries, hidden), "attn_output": (hidden, queries)}
+    layer |= {"attn_k": (keys, hidden), "attn_v": (keys, hidden)}
+    if config["model_type"] != "llama":
+        layer |= {"attn_q_norm": (dim,), "attn_k_norm": (dim,)}
+    if experts := config.get("num_experts"):
+        mlp = config["moe_intermediate_size"]
+        layer |= {"ffn_gate_inp": (experts, hidden), "ffn_down_exps": (experts, hidden, mlp)}
+        layer |= {"ffn_gate_exps": (experts, mlp, hidden), "ffn_up_exps": (experts, mlp, hidden)}
+    else:
+        mlp = config["intermediate_size"]
+        layer |= {"ffn_gate": (mlp, hidden), "ffn_up": (mlp, hidden), "ffn_down": (hidden, mlp)}
+    return {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)} | {
+        f"blk.{index}.{name}": shape
+        for index in range(config["num_hidden_layers"])
+        for name, shape in layer.items()
+    }
+
+
+def begin(path: Path, config: Config) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), ARCHITECTURES[config["model_type"]])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    if "num_experts" in config:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    return writer
+
+
+def finish(
+    writer: gguf.GGUFWriter,
+    path: Path,
+    shapes: dict[str, Shape],
+    width: str,
+    stored: Callable[[str, Shape, Type], Array],
+) -> None:
+    """Holds one tensor in memory at a time. The file gets its name once it is whole."""
+    # The peers take norms and routers in F32 only.
+    types = {
+        name: Type.F32 if len(shape) == 1 or name.endswith("gate_inp") else TYPES[width]
+        for name, shape in shapes.items()
+    }
+    for name, shape in shapes.items():
+        in_bytes = gguf.quant_shape_to_byte_shape(shape, types[name])
+        writer.add_tensor_info(
+            f"{name}.weight", in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name]
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, shape in shapes.items():
+        writer.write_tensor_data(stored(name, shape, types[name]))
+    writer.close()
+    path.with_suffix(".part").replace(path)
+
+
+def random_matrix(random: np.random.Generator, count: int, deviation: float, kind: Type) -> Array:
+    """The stored form of `count` values around zero, made from random bits without rounding."""
+    if kind == Type.F32:
+        return random.standard_normal(count, np.float32) * np.float32(deviation)
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    halves = count // block * block_bytes // 2
+    bits = random.bit_generator.random_raw(-(-halves // 4)).view(np.uint16)[:halves]
+    if kind == Type.BF16:
+        bits &= 0x807F
+        bits |= (127 + round(math.log2(deviation / 1.5))) << 7
+        return bits
+    if kind == Type.Q8_0:
+        # No quantizer writes -128, and the peers' kernels count on that.
+        np.maximum(bits.view(np.int8), -127, out=bits.view(np.int8))
+    # Each block starts with its scale. That keeps its random sign, since 4-bit codes average -0.5.
+    scales = bits[:: block_bytes // 2]
+    scales &= 0x8000
+    scales |= np.float16(deviation / (4.64 if kind == Type.Q4_0 else 73.9)).view(np.uint16)
+    return bits
+
+
+def write_random(path: Path, config: Config, width: str) -> None:
+    """Activations stay near unit size, and a token's own embedding decides its experts."""
+    random = np.random.default_rng(0)
+
+    def stored(name: str, shape: Shape, kind: Type) -> Array:
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        deviation = 1 if name == "token_embd" else shape[-1] ** -0.5
+        return random_matrix(random, math.prod(shape), deviation, kind)
+
+    writer = begin(path, config)
+    writer.add_tokenizer_model("none")
+    shapes = tensor_shapes(config)
+    # A head of its own even where the model ties it: a token reads no more bytes for that, and
+    # ik_llama.cpp would not repack a head that is also the embedding.
+    finish(writer, path, shapes | {"output": shapes["token_embd"]}, width, stored)
+
+
+def write_smollm(path: Path, folder: Path, weights: dict[str, Array], width: str) -> None:
+    """Converts a SmolLM2 checkpoint, whose F32 tensors are `weights`."""
+    config = json.loads((folder / "config.json").read_text())
+    dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    renamed = {names.get_name(name.removesuffix(".weight")): each for name, each in weights.items()}
+
+    def stored(name: str, shape: Shape, kind: Type) -> Array:
+        values = renamed[name]
+        if name.endswith(("attn_q", "attn_k")):
+            # llama.cpp rotates neighbouring channels, and transformers the halves of a head.
+            values = values.reshape(-1, 2, dim // 2, shape[1]).swapaxes(1, 2).reshape(shape)
+        return gguf.quantize(values, kind)
+
+    writer = begin(path, config)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
+    writer.add_token_merges(tokenizer["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    finish(writer, path, tensor_shapes(config), width, stored)
