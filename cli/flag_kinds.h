@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "CLI/CLI.hpp"
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "cli/flag_rules.h"
 #include "common/base/clock.h"
 #include "common/base/range.h"
 #include "common/base/units.h"
@@ -55,13 +55,9 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& flag, T& target,
 }
 
 inline int64_t Bytes(const std::string& flag, const std::string& text) {
-  const absl::StatusOr<int64_t> bytes = ParseBytes(text);
-  if (bytes.ok() && *bytes < kKiB && absl::ascii_isdigit(text.back())) {
-    throw CLI::ValidationError(
-        flag, text + " would be bytes: add a unit, as in " + text + "GiB");
-  }
+  const absl::StatusOr<int64_t> bytes = ParseSize(flag, text);
   if (!bytes.ok())
-    throw CLI::ValidationError(flag, std::string(bytes.status().message()));
+    throw CLI::ValidationError(std::string(bytes.status().message()));
   return *bytes;
 }
 

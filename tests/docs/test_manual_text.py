@@ -56,7 +56,8 @@ OF_OTHER_PROGRAMS = {"--gpus", "--no-build-isolation"}
 
 def test_flags_in_running_text_exist(spellings):
     known = {flag for command in spellings.values() for names in command for flag in names}
-    for file in ["flags.cc", "foreign_flags.cc"]:  # For those that the help leaves out.
+    # For those that the help leaves out.
+    for file in ["flags.cc", "flag_groups.cc", "foreign_flags.cc"]:
         known.update(re.findall(f'"({FLAG})"', (ROOT / "cli" / file).read_text()))
     unknown = [
         (page.name, flag)
