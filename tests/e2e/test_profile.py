@@ -15,6 +15,7 @@ import httpx
 import pytest
 
 from tests.bench import timeline
+from tests.support.gpus import SMALL_CACHE, emulated_gpus
 from tests.support.processes import PATIENCE_S, ROOT, Process, Server, eventually, run
 
 SMALL = ("--load-format", "dummy", "--threads", 1, "--max-model-len", 30000)
@@ -253,3 +254,21 @@ def test_worker_keeps_its_own_file_through_a_restart(tiny_model, tmp_path):
     for track, events in tracks_of(path).items():
         assert track.startswith(f"rank 0, stage 0, {name}, epoch ")
         assert all(begun < event["ts"] / 1e6 < time.time() for event in events)
+
+
+def test_gpus_run_every_operation_of_every_step(tiny_model, tmp_path):
+    """A replayed graph would show none."""
+    model = tmp_path / "model"
+    model.mkdir()
+    config = json.loads((tiny_model / "config.json").read_text()) | {"vocab_size": 64}
+    (model / "config.json").write_text(json.dumps(config))
+    command = ["logits", model, "--load-format", "dummy", "--token-ids", "5,6,7,8", "--tp", 2]
+    command += ["--device", "cuda", "--numerics", "exact", "--max-num-batched-tokens", 1]
+    with emulated_gpus(2):
+        run(*command, *SMALL_CACHE, "--out", tmp_path / "plain")
+        run(*command, *SMALL_CACHE, "--out", tmp_path / "traced", "--profile", tmp_path / "trace")
+    assert (tmp_path / "plain").read_bytes() == (tmp_path / "traced").read_bytes()
+    tracks = tracks_of(tmp_path / "trace").values()
+    assert [sum(e["name"] == "AllReduce" for e in events) for events in tracks] == [
+        4 * (1 + 2 * LAYERS)
+    ] * 2
