@@ -158,7 +158,7 @@ def results():
     }
     del cases["accuracy"].rounds[0][OURS]["F32"]
     machine = {"date": "2026-01-01", "cpu": "Some CPU", "cores": 2, "kernels": "avx2"}
-    return Results(machine, [MACHINE], {}, cases)
+    return Results(machine, {"ranks": MACHINE}, {}, cases)
 
 
 def test_report_sets_each_figure_beside_its_target(results):

@@ -53,6 +53,7 @@ def parse_arguments(cores: int) -> argparse.Namespace:
     add("--rounds", type=positive, default=5, help="for each case (%(default)s)")
     add("--slow-rounds", type=positive, default=3, help="for context and 8b (%(default)s)")
     add("--again", action="store_true", help="discard the rounds of the chosen cases")
+    add("--new-trials", action="store_true", help="try the peers' settings for them anew")
     ending = parser.add_mutually_exclusive_group().add_argument
     ending("--write", action="store_true", help="put the report into docs/performance.md")
     ending("--smoke", action="store_true", help="one round of a few tokens, saved apart")
@@ -82,6 +83,7 @@ def main() -> None:
         slow_rounds=1 if args.smoke else args.slow_rounds,
         smoke=args.smoke,
         again=args.again,
+        new_trials=args.new_trials,
     )
     try:
         with confined(session.cpus):

@@ -110,8 +110,9 @@ def setting(results: Results) -> Blocks:
     peers = {
         f"{name} {peer['commit']}" for each in facts for name, peer in each.get("peers", {}).items()
     }
+    cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
     text = (
-        f"Measured on {machine['date']}, on {machine['cores']} cores of {machine['cpu']}. "
+        f"Measured on {machine['date']}, on {cores} of {machine['cpu']}. "
         f"Anyshard used its `{machine['kernels']}` kernels."
     )
     if peers:
@@ -137,14 +138,14 @@ def speed(results: Results) -> Blocks:
 
 
 def shares(results: Results) -> Blocks:
-    if not results.limits:
+    if not (samples := list(results.limits.values())):
         return
     yield "### Shares of the machine's limits"
     yield paragraph(
-        f"`machine_limits` ran before each case, with {results.limits[-1]['instructions']} "
+        f"`machine_limits` ran before each case, with {samples[-1]['instructions']} "
         "instructions. A multiply-add counts as two operations."
     )
-    found = {key: Spread.of(each[key] / 1e9 for each in results.limits) for key in LIMITS}
+    found = {key: Spread.of(each[key] / 1e9 for each in samples) for key in LIMITS}
     yield table(["Limit", "Median and range"], [[LIMITS[k], f"{v:.1f}"] for k, v in found.items()])
     machine, rows = {key: spread.median * 1e9 for key, spread in found.items()}, []
     for line in race_lines(results):
@@ -222,7 +223,8 @@ def warm_start(results: Results) -> Blocks:
         yield "### Warm start"
         yield paragraph(
             "From launching `anyshard generate` to its first token, with a BF16 safetensors file "
-            "in the page cache. The target is 0.5 s, plus 1 s for each GB of the file."
+            "in the page cache. The target is 0.5 s, plus 1 s for each GB of the file. The "
+            "Qwen3-0.6B file has random weights and SmolLM2's tokenizer."
         )
         yield table(["Checkpoint", "Weights", "Seconds", "Target", "Rounds"], rows)
 

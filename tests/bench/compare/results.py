@@ -39,7 +39,7 @@ class Trial:
 @dataclass
 class Results:
     machine: dict[str, Any] = field(default_factory=dict)
-    limits: list[dict[str, Any]] = field(default_factory=list)
+    limits: dict[str, dict[str, Any]] = field(default_factory=dict)  # From before each case.
     trials: dict[str, dict[str, Trial]] = field(default_factory=dict)  # By case and peer.
     cases: dict[str, Case] = field(default_factory=dict)
 

@@ -56,6 +56,7 @@ class Session:
     slow_rounds: int
     smoke: bool  # Only a few tokens of everything.
     again: bool  # Earlier rounds are discarded.
+    new_trials: bool = False  # So are the peers' settings.
     results: Results = field(init=False)
 
     def __post_init__(self) -> None:
@@ -133,7 +134,7 @@ class Session:
             say(f"  has {len(case.rounds)} rounds already")
             return
         self.results.machine["date"] = datetime.date.today().isoformat()
-        self.results.limits.append(json.loads(output_of(MACHINE_LIMITS, len(self.cpus))))
+        self.results.limits[name] = json.loads(output_of(MACHINE_LIMITS, len(self.cpus)))
         alternate(case, contestants, rounds, self.save)
 
 

@@ -71,7 +71,7 @@ RACES = {
 def best_settings(session: Session, name: str, peer: Peer, race: Race, work: Work) -> Trial:
     trials, commit = session.results.trials.setdefault(name, {}), session.commits[peer.name]
     known = trials.get(peer.name)
-    if known is None or known.commit != commit or not known.best:
+    if known is None or known.commit != commit or not known.best or session.new_trials:
         short = replace(race.trial, width=work.width)
         model = session.gguf_model(short.shape, short.width)
         run = functools.partial(peer.rates, model, session.sized(short), len(session.cpus))
