@@ -1,14 +1,14 @@
-// Paged attention with one arithmetic for prefill and decode. Each segment of
-// positions is computed from scratch and merged in ascending order. Scores are
+// Paged attention with one arithmetic for prefill and decode. Scores are
 // vectorized across tokens, for which keys are stored transposed, and outputs
 // across channels, so no sum depends on the vector width or on the other rows.
+// Memory is kept busy throughout: scoring fetches the segment's values, and
+// adding those up fetches the next segment's keys.
 
 #ifndef ANYSHARD_KERNELS_CPU_ATTENTION_INL_H_
 #define ANYSHARD_KERNELS_CPU_ATTENTION_INL_H_
 
-#include "common/model/model_spec.h"
-#include "common/model/slicing.h"
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -40,30 +40,27 @@ inline void StoreKv(const float* key, const float* value, int64_t dim,
   StoreKvAs(key, value, dim, place, static_cast<uint16_t*>(head));
 }
 
-// One segment's work for the rows of a task.
-struct SegmentState {
-  static constexpr int64_t kSlack = 64;  // Tiles run past the last column.
-
-  int64_t base;  // The segment's first position.
-  alignas(64) float scores[kAttentionRows]
-                          [kSegmentTokens + kSlack];  // Then weights.
-  alignas(64) float values[kAttentionRows][kMaxHeadDim + kSlack];
-};
+// Scores, and then weights. From here on, positions count from the segment's
+// first.
+using Scores = float[kAttentionRows][kSegmentTokens + SegmentResult::kSlack];
 
 // Scores the pages that hold `positions` against all kRows queries.
 template <typename T, int kRows>
 HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
-                        SegmentState& segment) {
+                        Scores& scores) {
   constexpr int kVectors = TileVectors(kRows, 4);
   const int64_t last_page = (positions.end - 1) / kPageTokens;
   const int64_t dim = task.dim;
+  const float* queries[kRows];
+  ANYSHARD_UNROLL
+  for (int r = 0; r < kRows; ++r) queries[r] = task.rows[r].query;
   for (int64_t first = positions.begin / kPageTokens * kPageTokens;
        first < positions.end; first += kVectors * kLanes) {
     const T* keys[kVectors];
     ANYSHARD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int64_t position = first + v * kLanes;
-      keys[v] = task.cache.Row<T>(
+      keys[v] = static_cast<const T*>(
                     task.pages[std::min(last_page, position / kPageTokens)]) +
                 position % kPageTokens;
     }
@@ -75,13 +72,12 @@ HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
       ANYSHARD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         key[v] = LoadFloats(keys[v] + i * kPageTokens);
-        // Few rows mean decoding, which waits for memory: start on the values.
-        if (kRows < kAttentionRows && v * kLanes % kPageTokens == 0)
+        if (v * kLanes % kPageTokens == 0)
           __builtin_prefetch(keys[v] + (dim + i) * kPageTokens, 0, 2);
       }
       ANYSHARD_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats query = Splat(task.rows[r].query[i]);
+        const Floats query = Splat(queries[r][i]);
         ANYSHARD_UNROLL
         for (int v = 0; v < kVectors; ++v)
           sums[r * kVectors + v] = Fma(key[v], query, sums[r * kVectors + v]);
@@ -90,8 +86,7 @@ HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
     ANYSHARD_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i)
       StoreFloats(sums[i],
-                  &segment.scores[i / kVectors][first - segment.base +
-                                                i % kVectors * kLanes]);
+                  &scores[i / kVectors][first + i % kVectors * kLanes]);
   }
 }
 
@@ -124,7 +119,7 @@ inline Softmax Exponentiate(float* scores, Range visible, float scale) {
 // Adds the weighted values of `positions` to kRows rows, from `row`.
 template <typename T, int kRows>
 HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
-                            SegmentState& segment) {
+                            const Scores& weights, SegmentResult& result) {
   constexpr int kVectors = TileVectors(kRows, 4);
   const int64_t dim = task.dim;
   for (int64_t channel = 0; channel < dim; channel += kVectors * kLanes) {
@@ -132,21 +127,29 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
     ANYSHARD_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i)
       sums[i] = LoadFloats(
-          &segment.values[row + i / kVectors][channel + i % kVectors * kLanes]);
+          &result.values[row + i / kVectors][channel + i % kVectors * kLanes]);
     for (int64_t position = positions.begin; position < positions.end;) {
-      const T* values = task.cache.Row<T>(task.pages[position / kPageTokens]) +
-                        (kPageTokens + position % kPageTokens) * dim + channel;
+      const int64_t page = position / kPageTokens;
+      const int64_t place = position % kPageTokens;
+      const T* values = static_cast<const T*>(task.pages[page]) +
+                        (kPageTokens + place) * dim + channel;
+      // The passes over a page fetch one of keys between them, in order.
+      const T* ahead = static_cast<const T*>(task.next_pages[page]) +
+                       channel * kPageTokens + place * kVectors * kLanes;
       const int64_t page_end =
           std::min(positions.end, RoundUp(position + 1, kPageTokens));
       for (; position < page_end; ++position, values += dim) {
+        ANYSHARD_UNROLL
+        for (int64_t i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(T))
+          __builtin_prefetch(ahead + i, 0, 2);
+        ahead += kVectors * kLanes;
         Floats value[kVectors];
         ANYSHARD_UNROLL
         for (int v = 0; v < kVectors; ++v)
           value[v] = LoadFloats(values + v * kLanes);
         ANYSHARD_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Floats weight =
-              Splat(segment.scores[row + r][position - segment.base]);
+          const Floats weight = Splat(weights[row + r][position]);
           ANYSHARD_UNROLL
           for (int v = 0; v < kVectors; ++v)
             sums[r * kVectors + v] =
@@ -158,7 +161,7 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
     for (int i = 0; i < kRows * kVectors; ++i)
       StoreFloats(
           sums[i],
-          &segment.values[row + i / kVectors][channel + i % kVectors * kLanes]);
+          &result.values[row + i / kVectors][channel + i % kVectors * kLanes]);
   }
 }
 
@@ -183,59 +186,45 @@ inline void Merge(Softmax part, const float* values, float scale, int64_t dim,
 }
 
 template <typename T, int kRows = kAttentionRows>
-void AttendAs(const AttentionTask& task) {
+void AttendAs(const AttentionTask& task, SegmentResult& result) {
   if constexpr (kRows > 1) {
-    if (task.row_count < kRows) return AttendAs<T, kRows - 1>(task);
+    if (task.row_count < kRows) return AttendAs<T, kRows - 1>(task, result);
   }
-  const float scale = 1 / std::sqrt(static_cast<float>(task.dim));
-  const Range any = {task.rows[0].visible.begin,
-                     task.rows[kRows - 1].visible.end};
-  const Range all =
-      task.rows[0].visible.Intersect(task.rows[kRows - 1].visible);
-  Softmax wholes[kRows];
-  SegmentState segment;
-  for (segment.base = any.begin / kSegmentTokens * kSegmentTokens;
-       segment.base < any.end; segment.base += kSegmentTokens) {
-    const Range span = {segment.base, segment.base + kSegmentTokens};
-    Score<T, kRows>(task, span.Intersect(any), segment);
+  const auto within = [&](Range positions) {
+    return positions.Shifted(-task.first_position)
+        .Intersect({0, kSegmentTokens});
+  };
+  const Range first = task.rows[0].visible;
+  const Range last = task.rows[kRows - 1].visible;
+  const Range any = within({first.begin, last.end});
+  if (any.empty()) return;
+  alignas(kCacheLine) Scores scores;
+  Score<T, kRows>(task, any, scores);
 
-    // Rows share the positions that all of them see. Each takes its others
-    // alone, since a zero weight would not hide a value that is not finite.
-    const Range shared = span.Intersect(all);
-    Softmax parts[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      const Range visible = span.Intersect(task.rows[r].visible);
-      if (visible.empty()) continue;
-      parts[r] = Exponentiate(segment.scores[r], visible.Shifted(-segment.base),
-                              scale);
-      std::fill_n(segment.values[r], RoundUp(task.dim, SegmentState::kSlack),
-                  0.0F);
-      const Range before = {visible.begin,
-                            shared.empty() ? visible.end : shared.begin};
-      if (!before.empty()) AddValues<T, 1>(task, r, before, segment);
-    }
-    if (!shared.empty()) AddValues<T, kRows>(task, 0, shared, segment);
-    for (int r = 0; r < kRows; ++r) {
-      const Range visible = span.Intersect(task.rows[r].visible);
-      if (visible.empty()) continue;
-      if (!shared.empty() && shared.end < visible.end)
-        AddValues<T, 1>(task, r, {shared.end, visible.end}, segment);
-      Merge(parts[r], segment.values[r], scale, task.dim, wholes[r],
-            task.rows[r].out);
-    }
-  }
+  // Rows share the positions that all of them see. Each takes its others
+  // alone, since a zero weight would not hide a value that is not finite.
+  const Range shared = within(first.Intersect(last));
   for (int r = 0; r < kRows; ++r) {
-    float* out = task.rows[r].out;
-    const Floats inverse = Splat(1 / wholes[r].total);
-    for (int64_t i = 0; i < task.dim; i += kLanes)
-      StoreSome(hn::Mul(LoadSome(out + i, task.dim - i), inverse), task.dim - i,
-                out + i);
+    const Range visible = within(task.rows[r].visible);
+    if (visible.empty()) continue;
+    result.parts[r] = Exponentiate(scores[r], visible, task.scale);
+    std::fill_n(result.values[r], RoundUp(task.dim, SegmentResult::kSlack),
+                0.0F);
+    const Range before = {visible.begin,
+                          shared.empty() ? visible.end : shared.begin};
+    if (!before.empty()) AddValues<T, 1>(task, r, before, scores, result);
+  }
+  if (shared.empty()) return;
+  AddValues<T, kRows>(task, 0, shared, scores, result);
+  for (int r = 0; r < kRows; ++r) {
+    const Range after = {shared.end, within(task.rows[r].visible).end};
+    if (!after.empty()) AddValues<T, 1>(task, r, after, scores, result);
   }
 }
 
-inline void Attend(const AttentionTask& task) {
-  if (task.cache.dtype == DType::kF32) return AttendAs<float>(task);
-  AttendAs<uint16_t>(task);
+inline void Attend(const AttentionTask& task, SegmentResult& result) {
+  if (task.dtype == DType::kF32) return AttendAs<float>(task, result);
+  AttendAs<uint16_t>(task, result);
 }
 
 }  // namespace HWY_NAMESPACE

@@ -6,9 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "common/base/status.h"
-#include "common/model/slicing.h"
 #include "kernels/cpu/arena.h"
+#include "kernels/cpu/cpu_attention.h"
 #include "kernels/cpu/cpu_latent.h"
 #include "kernels/cpu/cpu_matrix.h"
 #include "kernels/cpu/cpu_recurrent.h"
@@ -30,12 +29,6 @@ void CopyRows(View from, View to) {
   }
 }
 
-// The columns of every page that hold local KV head `head`.
-CacheView HeadOf(CacheView cache, const Heads& heads, int64_t head) {
-  return cache.Columns(
-      Range{head, head + 1}.Scaled(heads.dim * 2 * kPageTokens));
-}
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendOptions& options)
@@ -43,6 +36,8 @@ class CpuBackend final : public Backend {
         narrow_(options.narrow_activations),
         pool_(options.threads, options.spin),
         multiplier_(kernels_, pool_),
+        attention_(kernels_, pool_),
+        lookahead_(options.lookahead),
         latent_(MakeLatentOps(kernels_, pool_)),
         recurrent_(MakeRecurrentOps(kernels_, pool_)),
         sampling_(MakeSamplingOps(kernels_, pool_)),
@@ -134,12 +129,12 @@ class CpuBackend final : public Backend {
   }
 
   void MatMul(View x, const Matrix& weights, View bias, View out) override {
-    multiplier_.Multiply(x, CpuMatrix::Of(weights), bias, 0, out);
+    multiplier_.Multiply(x, Read(weights), bias, 0, out);
   }
 
   void PartialMatMul(View x, const Matrix& weights, int64_t atom,
                      View out) override {
-    multiplier_.Multiply(x, CpuMatrix::Of(weights), {}, atom, out);
+    multiplier_.Multiply(x, Read(weights), {}, atom, out);
   }
 
   void GroupedMatMul(const GroupedMatMulArgs& args) override {
@@ -203,54 +198,10 @@ class CpuBackend final : public Backend {
   }
 
   void RopeAndCache(const RopeAndCacheArgs& args) override {
-    const Heads& heads = args.heads;
-    if (heads.queries.empty()) return;  // Within a group, kv() is not empty.
-    const int64_t tokens = args.qkv.rows;
-    const int64_t kv_heads = heads.kv().size();
-    // Storing a key touches a cache line for every other channel.
-    pool_.For(
-        kv_heads * tokens, heads.dim * kPageTokens, [&](int64_t item, int) {
-          const int64_t head = item / tokens;
-          const int64_t t = item % tokens;
-          const auto turn = [&](int64_t index, View norm) {
-            float* values = args.qkv.Row<float>(t) + index * heads.dim;
-            if (norm)
-              kernels_.rms_norm(values, norm.Row<float>(0), args.epsilon,
-                                heads.dim, values);
-            kernels_.rotate(args.angles.Row<float>(t), args.angles.columns,
-                            args.interleaved, values);
-            return values;
-          };
-          const Range queries = heads.QueriesOf(head);
-          for (int64_t query = queries.begin; query < queries.end; ++query)
-            turn(query, args.query_norm);
-          const float* key = turn(heads.queries.size() + head, args.key_norm);
-          const int64_t slot = *args.slots.Row<int32_t>(t);
-          const int64_t page = slot / kPageTokens;
-          kernels_.store_kv(
-              key, key + kv_heads * heads.dim, heads.dim, slot % kPageTokens,
-              args.cache.dtype,
-              HeadOf(args.cache, heads, head).Rows({page, page + 1}).address);
-        });
+    attention_.RopeAndCache(args);
   }
-
   void Attention(const AttentionArgs& args) override {
-    ANYSHARD_CHECK(args.pages.stride == 1);
-    attention_items_.clear();
-    for (int64_t head = 0; head < args.heads.kv().size(); ++head) {
-      for (int64_t chunk = 0; chunk < args.chunks.rows; ++chunk) {
-        const int64_t rows = args.chunks.Record<ChunkInfo>(chunk).tokens *
-                             args.heads.QueriesOf(head).size();
-        const int64_t tiles = CeilDiv(rows, kAttentionRows);
-        for (int64_t i = 0; i < tiles; ++i)
-          attention_items_.push_back(
-              {head, chunk, {rows * i / tiles, rows * (i + 1) / tiles}});
-      }
-    }
-    pool_.For(std::ssize(attention_items_), args.heads.dim * kSegmentTokens,
-              [&](int64_t i, int) {
-                kernels_.attend(TaskFor(args, attention_items_[i]));
-              });
+    attention_.Attend(args);
   }
 
   LatentOps& latent() override { return *latent_; }
@@ -258,44 +209,24 @@ class CpuBackend final : public Backend {
   SamplingOps& sampling() override { return *sampling_; }
 
  private:
-  struct AttentionItem {
-    int64_t head;
-    int64_t chunk;
-    Range rows;  // Of the chunk's (token, query head) pairs for this KV head.
-  };
-
-  static AttentionTask TaskFor(const AttentionArgs& args,
-                               const AttentionItem& item) {
-    const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(item.chunk);
-    const Range queries = args.heads.QueriesOf(item.head);
-    AttentionTask task{.dim = args.heads.dim,
-                       .cache = HeadOf(args.cache, args.heads, item.head),
-                       .pages = args.pages.Row<int32_t>(chunk.page_table)};
-    for (int64_t row = item.rows.begin; row < item.rows.end; ++row) {
-      const int64_t token = row / queries.size();
-      const int64_t column =
-          (queries.begin + row % queries.size()) * args.heads.dim;
-      const int64_t end = chunk.position + token + 1;
-      task.rows[task.row_count++] = {
-          .query = args.queries.Row<float>(chunk.first_token + token) + column,
-          .out = args.out.Row<float>(chunk.first_token + token) + column,
-          .visible = {
-              args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0,
-              end}};
-    }
-    return task;
+  const CpuMatrix& Read(const Matrix& weights) {
+    const CpuMatrix& matrix = CpuMatrix::Of(weights);
+    if (lookahead_ != nullptr)
+      lookahead_->Reading(matrix.packed.data, matrix.packed.bytes());
+    return matrix;
   }
 
   const KernelSet& kernels_;
   const bool narrow_;
   ThreadPool pool_;
   Multiplier multiplier_;
+  PagedAttention attention_;
+  const std::shared_ptr<Lookahead> lookahead_;
   const std::unique_ptr<LatentOps> latent_;
   const std::unique_ptr<RecurrentOps> recurrent_;
   const std::unique_ptr<SamplingOps> sampling_;
   Arena arena_;
   std::vector<std::vector<float>> row_scratch_;
-  std::vector<AttentionItem> attention_items_;
 };
 
 }  // namespace

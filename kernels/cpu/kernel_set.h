@@ -10,6 +10,8 @@
 #include <span>
 #include <vector>
 
+#include "common/model/model_spec.h"
+#include "common/model/slicing.h"
 #include "kernels/cpu/packing.h"
 #include "kernels/operands.h"
 #include "kernels/recurrent.h"
@@ -56,18 +58,31 @@ inline constexpr int64_t kConvolvedChannels = 256;
 // Query rows that share a KV head are attended together, up to this many.
 inline constexpr int kAttentionRows = 6;
 
+inline constexpr int64_t kSegmentPages = kSegmentTokens / kPageTokens;
+
+// Some rows against one segment.
 struct AttentionTask {
   struct Row {
     const float* query;
-    float* out;
     Range visible;  // Positions. Neither end falls from one row to the next.
   };
-  Row rows[kAttentionRows];
-  int row_count;
+  const Row* rows;
+  int64_t row_count;
+  int64_t first_position;
   int64_t dim;
-  CacheView
-      cache;  // This KV head's columns: keys [dim][token], values [token][dim].
-  const int32_t* pages;
+  float scale;
+  DType dtype;
+  // This KV head's part of each: keys [dim][token], then values [token][dim].
+  const void* const* pages;
+  const void* const* next_pages;  // Those that will be read after them.
+};
+
+// For each row of a task that sees any of the segment.
+struct SegmentResult {
+  static constexpr int64_t kSlack = 64;  // Tiles run past the last column.
+
+  Softmax parts[kAttentionRows];
+  alignas(64) float values[kAttentionRows][kMaxHeadDim + kSlack];
 };
 
 // One row of a LogitShard.
@@ -83,7 +98,7 @@ struct KernelSet {
   // With `narrow`, activations take the weights' width where that is faster:
   // BF16 against BF16, and int8 blocks against integers.
   MatMulKernel (*matmul)(WeightFormat format, bool narrow);
-  void (*attend)(const AttentionTask& task);
+  void (*attend)(const AttentionTask& task, SegmentResult& result);
   // Stores a head of a key and of a value as token `place` of a page.
   void (*store_kv)(const float* key, const float* value, int64_t dim,
                    int64_t place, DType dtype, void* head);
@@ -140,7 +155,9 @@ std::vector<const KernelSet*> SupportedKernelSets();
 extern const KernelSet kAvx512Bf16Kernels;
 extern const KernelSet kAvx512VnniKernels;
 extern const KernelSet kAvx512Kernels;
+extern const KernelSet kAvx2VnniKernels;
 extern const KernelSet kAvx2Kernels;
+extern const KernelSet kNeonDotKernels;
 extern const KernelSet kNeonKernels;
 extern const KernelSet kPortableKernels;
 

@@ -5,6 +5,8 @@
 
 namespace anyshard::cpu {
 
+constinit const KernelSet kAvx2VnniKernels =
+    MakeKernelSet<Extensions{.dot = true}>("avx2-vnni");
 constinit const KernelSet kAvx2Kernels = MakeKernelSet<Extensions{}>("avx2");
 
 }  // namespace anyshard::cpu

@@ -6,9 +6,9 @@
 namespace anyshard::cpu {
 
 constinit const KernelSet kAvx512Bf16Kernels =
-    MakeKernelSet<Extensions{.vnni = true, .bf16 = true}>("avx512-bf16");
+    MakeKernelSet<Extensions{.dot = true, .bf16 = true}>("avx512-bf16");
 constinit const KernelSet kAvx512VnniKernels =
-    MakeKernelSet<Extensions{.vnni = true}>("avx512-vnni");
+    MakeKernelSet<Extensions{.dot = true}>("avx512-vnni");
 constinit const KernelSet kAvx512Kernels =
     MakeKernelSet<Extensions{}>("avx512");
 

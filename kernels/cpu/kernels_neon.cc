@@ -5,6 +5,8 @@
 
 namespace anyshard::cpu {
 
+constinit const KernelSet kNeonDotKernels =
+    MakeKernelSet<Extensions{.dot = true}>("neon-dot");
 constinit const KernelSet kNeonKernels = MakeKernelSet<Extensions{}>("neon");
 
 }  // namespace anyshard::cpu

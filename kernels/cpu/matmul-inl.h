@@ -13,7 +13,7 @@ inline namespace HWY_NAMESPACE {
 
 // Instructions that only some CPUs of a Highway target have.
 struct Extensions {
-  bool vnni = false;
+  bool dot = false;  // Of bytes: VNNI, or Arm's dot product.
   bool bf16 = false;
 };
 
@@ -39,22 +39,6 @@ inline void StoreSums(const float* sums, const float* bias, int64_t count,
   }
 }
 
-// Adds one atom's sums, in whole quanta, to `totals`.
-HWY_INLINE void AddQuanta(const float* sums, int64_t count, double* totals) {
-  const hn::Rebind<float, hn::ScalableTag<double>> narrow;
-  for (int64_t i = 0; i < count; i += kDoubleLanes) {
-    const auto scaled =
-        hn::Mul(hn::Load(narrow, sums + i), hn::Set(narrow, 1 / kSumQuantum));
-#if HWY_TARGET == HWY_SCALAR
-    const auto quanta = RoundEven(scaled);
-#else
-    const auto quanta = hn::Round(scaled);
-#endif
-    hn::Store(hn::Add(hn::Load(kD, totals + i), hn::PromoteTo(kD, quanta)), kD,
-              totals + i);
-  }
-}
-
 inline void StoreQuanta(const double* totals, int64_t count, bool add,
                         double* out) {
   int64_t i = 0;
@@ -68,32 +52,32 @@ inline void StoreQuanta(const double* totals, int64_t count, bool add,
 
 inline void RunTile(const MatMulTask& task, TileFunction run,
                     std::span<const Operand> operands, Tile& tile) {
-  const int64_t columns = task.weights->padded_columns;
   const int64_t rows = tile.panel.rows;
   const int64_t tokens = std::ssize(operands);
-  for (int64_t t = 0; t < tokens; ++t)
+  const int64_t width = task.atom == 0 ? sizeof(float) : sizeof(double);
+  for (int64_t t = 0; t < tokens; ++t) {
     tile.inputs[t] = task.inputs + operands[t].input;
-  if (task.atom == 0) {
-    tile.columns = {0, columns};
-    run(tile);
-    for (int64_t t = 0; t < tokens; ++t) {
+    // A long step's results have left the cache since they were last used.
+    const auto* out =
+        static_cast<std::byte*>(task.out) + operands[t].out * width;
+    for (int64_t i = 0; i < rows * width; i += kCacheLine)
+      __builtin_prefetch(out + i, 1);
+  }
+  for (int64_t t = 0; task.atom > 0 && t < tokens; ++t) {
+    ANYSHARD_UNROLL
+    for (int64_t i = 0; i < kPanelRows; i += kDoubleLanes)
+      hn::Store(hn::Zero(kD), kD, &tile.quanta[t][i]);
+  }
+  run(tile);
+  for (int64_t t = 0; t < tokens; ++t) {
+    if (task.atom > 0) {
+      StoreQuanta(tile.quanta[t], rows, task.add,
+                  static_cast<double*>(task.out) + operands[t].out);
+    } else {
       float* out = static_cast<float*>(task.out) + operands[t].out;
       StoreSums(tile.sums[t], task.add ? out : task.bias, rows, out);
     }
-    return;
   }
-  alignas(kCacheLine) double totals[kTileTokens * kPanelRows];
-  for (int64_t i = 0; i < tokens * kPanelRows; i += kDoubleLanes)
-    hn::Store(hn::Zero(kD), kD, totals + i);
-  for (int64_t first = 0; first < columns; first += task.atom) {
-    tile.columns = {first, std::min(columns, first + task.atom)};
-    run(tile);
-    for (int64_t t = 0; t < tokens; ++t)
-      AddQuanta(tile.sums[t], rows, totals + t * kPanelRows);
-  }
-  for (int64_t t = 0; t < tokens; ++t)
-    StoreQuanta(totals + t * kPanelRows, rows, task.add,
-                static_cast<double*>(task.out) + operands[t].out);
 }
 
 template <typename Kernel>
@@ -102,6 +86,8 @@ void RunPanel(const MatMulTask& task) {
   const int64_t tiles = CeilDiv(tokens, Kernel::kMaxTokens);
   Tile tile;
   tile.panel = task.weights->At(task.panel);
+  tile.columns = task.weights->padded_columns;
+  tile.atom = task.atom;
   if (tiles == 1) {
     tile.prefetcher = {
         tile.panel.data + (tile.panel.data != nullptr ? kPrefetchBytes : 0),
@@ -119,15 +105,15 @@ void RunPanel(const MatMulTask& task) {
   }
 }
 
-template <int kBits, bool kVnni>
+template <int kBits, bool kFused>
 MatMulKernel SelectInteger(bool narrow) {
   if (!narrow)
     return {kF32Block, PrepareF32,
             RunPanel<ScaledFloatTile<CodeReader<kBits>>>};
-  return {
-      sizeof(InputBlock), PrepareInt8<kBits>,
-      RunPanel<
-          IntTile<kBits, std::conditional_t<kVnni, VnniDot, BaseDot<kBits>>>>};
+  using Kernel =
+      IntTile<kBits,
+              std::conditional_t<kFused, FusedDot<kBits>, BaseDot<kBits>>>;
+  return {sizeof(typename Kernel::Block), Kernel::Prepare, RunPanel<Kernel>};
 }
 
 template <Extensions kExtensions>
@@ -140,10 +126,10 @@ MatMulKernel SelectMatMul(WeightFormat format, bool narrow) {
               RunPanel<FloatTile<PlainReader<uint16_t>>>};
     case WeightFormat::kInt8:
     case WeightFormat::kCoded8:
-      return SelectInteger<8, kExtensions.vnni>(narrow);
+      return SelectInteger<8, kExtensions.dot>(narrow);
     case WeightFormat::kInt4:
     case WeightFormat::kCoded4:
-      return SelectInteger<4, kExtensions.vnni>(narrow);
+      return SelectInteger<4, kExtensions.dot>(narrow);
     case WeightFormat::kFp8:
       return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp8Reader>>};
     case WeightFormat::kBF16:

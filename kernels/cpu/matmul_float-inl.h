@@ -106,17 +106,18 @@ struct FloatTile {
 
   template <int kTokens>
   static TileFunction For(int64_t rows) {
-    if (rows > 2 * kNarrowRows) return Run<kTokens>;
-    return Run<kTokens, TileVectors(kTokens, kNarrowRows / kLanes)>;
+    if (rows > 2 * kNarrowRows) return Run<Sum<kTokens>>;
+    return Run<Sum<kTokens, TileVectors(kTokens, kNarrowRows / kLanes)>>;
   }
 
+  // Sums `columns` of the weights at `data`, to the tile's sums or its quanta.
   template <int kTokens, int kVectors = TileVectors(kTokens, kPanelVectors)>
-  static HWY_NOINLINE void Run(Tile& tile) {
+  static HWY_NOINLINE void Sum(const std::byte* data, Range columns,
+                               bool to_quanta, Tile& tile) {
     Reader reader;
-    static_cast<FusedReader&>(reader) = {tile.panel.data, tile.panel.rows,
-                                         &tile};
-    const Range steps = {tile.columns.begin / Reader::kColumns,
-                         tile.columns.end / Reader::kColumns};
+    static_cast<FusedReader&>(reader) = {data, tile.panel.rows, &tile};
+    const Range steps = {columns.begin / Reader::kColumns,
+                         columns.end / Reader::kColumns};
     Prefetcher prefetcher = tile.prefetcher.For(reader.rows, kVectors * kLanes);
     const float* x[kTokens];
     ANYSHARD_UNROLL
@@ -154,6 +155,13 @@ struct FloatTile {
           }
         }
       }
+      if (to_quanta) {
+        ANYSHARD_UNROLL
+        for (int i = 0; i < kTokens * kVectors; ++i)
+          AddQuanta(sums[i],
+                    &tile.quanta[i / kVectors][row + i % kVectors * kLanes]);
+        continue;
+      }
       ANYSHARD_UNROLL
       for (int i = 0; i < kTokens * kVectors; ++i)
         StoreFloats(sums[i],
@@ -161,35 +169,49 @@ struct FloatTile {
     }
     tile.prefetcher.next = prefetcher.next;
   }
+
+  template <auto kSum>
+  static void Run(Tile& tile) {
+    Range atom;
+    do {
+      atom = {atom.end, tile.AtomEnd(atom.end)};
+      kSum(tile.panel.data, atom, tile.atom > 0, tile);
+    } while (atom.end < tile.columns);
+  }
 };
 
+using SumFunction = void (*)(const std::byte*, Range, bool, Tile&);
+
 // Runs `sum_codes` on each group, and adds up its sums times their scales.
-inline HWY_NOINLINE void SumGroups(TileFunction sum_codes, int tokens,
+inline HWY_NOINLINE void SumGroups(SumFunction sum_codes, int tokens,
                                    float factor, Tile& tile) {
-  const Panel panel = tile.panel;
-  const Range columns = tile.columns;
+  const Panel& panel = tile.panel;
   alignas(kCacheLine) float totals[kTileTokens][kPanelRows];
   std::fill_n(&totals[0][0], tokens * kPanelRows, 0.0F);
   std::fill_n(tile.zeros, kPanelRows,
               static_cast<float>(MiddleCode(panel.bits)));
-  for (int64_t first = columns.begin; first < columns.end;
-       first = tile.columns.end) {
-    const int64_t group = first / panel.group;
+  int64_t atom_end = 0;
+  for (Range part; part.end < tile.columns;) {
+    if (part.end == atom_end) atom_end = tile.AtomEnd(part.end);
+    const int64_t group = part.end / panel.group;
+    part = {part.end, std::min(atom_end, (group + 1) * panel.group)};
     ReadHeader(panel.Header(group), tile);
     tile.prefetcher.Advance(panel.header_bytes);
-    tile.panel.data = panel.Codes(group);
-    tile.columns = {first, std::min(columns.end, (group + 1) * panel.group)};
-    sum_codes(tile);
+    sum_codes(panel.Codes(group), part, false, tile);
     for (int64_t row = 0; row < panel.rows; row += kLanes) {
       const Floats scales =
           hn::Mul(LoadFloats(tile.scales + row), Splat(factor));
-      for (int t = 0; t < tokens; ++t)
-        StoreFloats(Fma(LoadFloats(&tile.sums[t][row]), scales,
-                        LoadFloats(&totals[t][row])),
-                    &totals[t][row]);
+      for (int t = 0; t < tokens; ++t) {
+        Floats total = Fma(LoadFloats(&tile.sums[t][row]), scales,
+                           LoadFloats(&totals[t][row]));
+        if (tile.atom > 0 && part.end == atom_end) {
+          AddQuanta(total, &tile.quanta[t][row]);
+          total = hn::Zero(kF);
+        }
+        StoreFloats(total, &totals[t][row]);
+      }
     }
   }
-  tile.panel = panel;
   std::memcpy(tile.sums, totals, tokens * sizeof(totals[0]));
 }
 
@@ -204,7 +226,7 @@ struct ScaledFloatTile {
 
   template <int kTokens>
   static void Run(Tile& tile) {
-    SumGroups(FloatTile<Reader>::template Run<kTokens>, kTokens,
+    SumGroups(FloatTile<Reader>::template Sum<kTokens>, kTokens,
               Reader::kFactor, tile);
   }
 };

@@ -8,6 +8,7 @@
 #include "kernels/cpu/packing.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd-inl.h"
+#include "kernels/operands.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace anyshard::cpu {
@@ -53,21 +54,52 @@ struct Prefetcher {
   }
 };
 
-// A few tokens against one panel, over a run of inputs. Lanes beyond a narrow
-// panel's rows hold whatever follows in memory, and are never stored.
+// A few tokens against one panel. Lanes beyond a narrow panel's rows hold
+// whatever follows in memory, and are never stored.
 struct Tile {
+  HWY_INLINE int64_t AtomEnd(int64_t first) const {
+    return atom > 0 ? std::min(columns, first + atom) : columns;
+  }
+
   Panel panel;
   const std::byte* inputs[kTileTokens];  // Prepared rows.
-  Range columns;  // Both ends are multiples of the format's granule.
+  int64_t columns;                       // A multiple of the format's granule.
+  // Unless it is zero, the sum of each run of so many inputs is added to
+  // `quanta`, which start at zero, and `sums` is no result.
+  int64_t atom;
   Prefetcher prefetcher;
   // Of the group at hand.
   alignas(kCacheLine) float scales[kPanelRows];
   alignas(kCacheLine) float zeros[kPanelRows];
-  alignas(kCacheLine) uint16_t halves[2 * kLanes];          // For decoding FP8.
-  alignas(kCacheLine) float sums[kTileTokens][kPanelRows];  // The result.
+  alignas(kCacheLine) uint16_t halves[2 * kLanes];  // For decoding FP8.
+  alignas(kCacheLine) float sums[kTileTokens][kPanelRows];
+  alignas(kCacheLine) double quanta[kTileTokens][kPanelRows];
 };
 
 using TileFunction = void (*)(Tile&);
+
+// Adds one atom's sums to `totals`, in whole quanta.
+HWY_INLINE void AddQuanta(Floats sums, double* totals) {
+  const Floats quanta = RoundEven(hn::Mul(sums, Splat(1 / kSumQuantum)));
+  const auto add = [](auto part, double* to) HWY_ATTR {
+    hn::Store(hn::Add(hn::Load(kD, to), hn::PromoteTo(kD, part)), kD, to);
+  };
+#if HWY_TARGET == HWY_SCALAR
+  add(quanta, totals);
+#else
+  const hn::Half<hn::ScalableTag<float>> half;
+  add(hn::LowerHalf(half, quanta), totals);
+  add(hn::UpperHalf(half, quanta), totals + kDoubleLanes);
+#endif
+}
+
+inline HWY_NOINLINE void AddSumsToQuanta(int tokens, Tile& tile) {
+  for (int t = 0; t < tokens; ++t) {
+    ANYSHARD_UNROLL
+    for (int64_t row = 0; row < kPanelRows; row += kLanes)
+      AddQuanta(LoadFloats(&tile.sums[t][row]), &tile.quanta[t][row]);
+  }
+}
 
 // Fills the scales, and the zeros if the panel has them.
 HWY_INLINE void ReadHeader(const std::byte* header, Tile& tile) {

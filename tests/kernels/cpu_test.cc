@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/trigonometry.h"
+#include "tests/kernels/attention_problem.h"
 #include "tests/kernels/device.h"
 #include "tests/support/status_matchers.h"
 
@@ -69,6 +70,43 @@ TEST(TrigonometryTest, AgreesWithTheMathLibrary) {
                   std::fabs(std::sin(angle)) * kUnit + slack);
     }
   }
+}
+
+using CpuAttentionTest = BackendTest;
+INSTANTIATE_FOR_TARGETS(CpuAttentionTest);
+
+// With few heads and tokens, threads share a long context between them.
+TEST_P(CpuAttentionTest, BitsDoNotDependOnWhoTakesASegment) {
+  for (const Geometry& geometry :
+       {Geometry{2, 6, 2, 0, {2600}}, Geometry{4, 7, 1, 700, {1300, 200}}}) {
+    const Problem problem(geometry, DType::kF16, false);
+    Device alone = Tested(1), shared = Tested(2);
+    EXPECT_TRUE(SameBits(AttendAll(shared, problem, 3),
+                         AttendAll(alone, problem, 255)));
+  }
+}
+
+TEST(LookaheadTest, FetchesTheStartOfWhatFollowedLastTime) {
+  constexpr int64_t kLarge = 2 * cpu::Lookahead::kMaxBytes;
+  const std::vector<std::byte> small(5000), large(kLarge);
+  cpu::Lookahead lookahead;
+  const auto fetch_all = [&](const std::byte* start) {
+    const std::byte* end = start;
+    for (auto some = lookahead.FetchSome(); !some.empty();
+         some = lookahead.FetchSome()) {
+      EXPECT_EQ(some.data(), end);
+      end += some.size();
+    }
+    return end - start;
+  };
+  lookahead.Reading(small.data(), 5000);
+  EXPECT_EQ(fetch_all(nullptr), 0);
+  lookahead.Reading(large.data(), kLarge);
+  lookahead.Reading(small.data(), 5000);
+  lookahead.Reading(nullptr, 0);  // A slice may be empty.
+  EXPECT_EQ(fetch_all(large.data()), cpu::Lookahead::kMaxBytes);
+  lookahead.Reading(large.data(), kLarge);
+  EXPECT_EQ(fetch_all(small.data()), 5000);
 }
 
 TEST(AllocateTest, RefusesMoreThanCanBeAddressed) {

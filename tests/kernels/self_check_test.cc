@@ -22,9 +22,9 @@ std::vector<KernelSet> BrokenSets() {
     return kPortableKernels.matmul(format,
                                    narrow && format != WeightFormat::kInt4);
   };
-  add("attend").attend = [](const AttentionTask& task) {
-    kPortableKernels.attend(task);
-    Nudge(task.rows[0].out[task.dim - 1]);
+  add("attend").attend = [](const AttentionTask& task, SegmentResult& result) {
+    kPortableKernels.attend(task, result);
+    Nudge(result.values[0][task.dim - 1]);
   };
   add("store_kv").store_kv = [](const float* key, const float*, auto... rest) {
     kPortableKernels.store_kv(key, key, rest...);

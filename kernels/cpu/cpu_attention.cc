@@ -1,0 +1,245 @@
+#include "kernels/cpu/cpu_attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "common/base/status.h"
+
+namespace anyshard::cpu {
+namespace {
+
+// An item's tiles all use a segment while it is in the second-level cache.
+constexpr int64_t kMaxItemRows = 8 * kAttentionRows;
+// With fewer pieces of work for each, some threads would mostly wait.
+constexpr int64_t kItemsPerThread = 4;
+// How many results of segments each thread may leave to be merged.
+constexpr int64_t kResultsPerThread = 16;
+
+// The columns of every page that hold local KV head `head`.
+CacheView HeadOf(CacheView cache, const Heads& heads, int64_t head) {
+  return cache.Columns(
+      Range{head, head + 1}.Scaled(heads.dim * 2 * kPageTokens));
+}
+
+Range VisibleTo(const AttentionArgs& args, const ChunkInfo& chunk,
+                int64_t token) {
+  const int64_t end = chunk.position + token + 1;
+  return {args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0, end};
+}
+
+}  // namespace
+
+// The steps of one item.
+class PagedAttention::Job {
+ public:
+  using Pages = std::array<const void*, kSegmentPages>;
+
+  Job(const KernelSet& kernels, const AttentionArgs& args, const Item& item)
+      : kernels_(kernels),
+        item_(item),
+        dim_(args.heads.dim),
+        scale_(1 / std::sqrt(static_cast<float>(dim_))),
+        cache_(HeadOf(args.cache, args.heads, item.head)) {
+    const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(item.chunk);
+    const Range queries = args.heads.QueriesOf(item.head);
+    page_table_ = args.pages.Row<int32_t>(chunk.page_table);
+    for (int64_t i = 0; i < item.rows.size(); ++i) {
+      const int64_t row = item.rows.begin + i;
+      const int64_t token = row / queries.size();
+      const int64_t column = (queries.begin + row % queries.size()) * dim_;
+      rows_[i] = {args.queries.Row<float>(chunk.first_token + token) + column,
+                  VisibleTo(args, chunk, token)};
+      outs_[i] = args.out.Row<float>(chunk.first_token + token) + column;
+    }
+  }
+
+  // The nearest page that the item sees stands in for any other.
+  Pages PagesOf(int64_t segment) const {
+    Pages pages = {};
+    for (int64_t i = 0; i < kSegmentPages; ++i) {
+      const int64_t page = page_table_[std::clamp(
+          segment * kSegmentPages + i, item_.positions.begin / kPageTokens,
+          (item_.positions.end - 1) / kPageTokens)];
+      pages[i] = cache_.Rows({page, page + 1}).address;
+    }
+    return pages;
+  }
+
+  void Compute(Range tile, int64_t segment, const Pages& pages,
+               const Pages& next_pages, SegmentResult& result) const {
+    kernels_.attend({.rows = rows_ + tile.begin,
+                     .row_count = tile.size(),
+                     .first_position = segment * kSegmentTokens,
+                     .dim = dim_,
+                     .scale = scale_,
+                     .dtype = cache_.dtype,
+                     .pages = pages.data(),
+                     .next_pages = next_pages.data()},
+                    result);
+  }
+
+  void Merge(Range tile, int64_t segment, const SegmentResult& result,
+             Softmax* wholes) const {
+    const Range span = Range{segment, segment + 1}.Scaled(kSegmentTokens);
+    for (int64_t row = tile.begin; row < tile.end; ++row) {
+      const Range visible = rows_[row].visible;
+      if (span.Intersect(visible).empty()) continue;
+      kernels_.merge(result.parts[row - tile.begin],
+                     result.values[row - tile.begin], scale_, dim_, wholes[row],
+                     outs_[row]);
+      if (visible.end > span.end) continue;
+      const float inverse = 1 / wholes[row].total;
+      kernels_.gate(Activation::kNone, &inverse, true, dim_, outs_[row]);
+    }
+  }
+
+ private:
+  const KernelSet& kernels_;
+  const Item& item_;
+  const int64_t dim_;
+  const float scale_;
+  const CacheView cache_;
+  const int32_t* page_table_;
+  AttentionTask::Row rows_[kMaxItemRows];
+  float* outs_[kMaxItemRows];
+};
+
+void PagedAttention::RopeAndCache(const RopeAndCacheArgs& args) {
+  const Heads& heads = args.heads;
+  if (heads.queries.empty()) return;  // Within a group, kv() is not empty.
+  const int64_t tokens = args.qkv.rows;
+  const int64_t kv_heads = heads.kv().size();
+  // Storing a key touches a cache line for every other channel.
+  pool_.For(kv_heads * tokens, heads.dim * kPageTokens, [&](int64_t item, int) {
+    const int64_t head = item / tokens;
+    const int64_t t = item % tokens;
+    const auto turn = [&](int64_t index, View norm) {
+      float* values = args.qkv.Row<float>(t) + index * heads.dim;
+      if (norm)
+        kernels_.rms_norm(values, norm.Row<float>(0), args.epsilon, heads.dim,
+                          values);
+      kernels_.rotate(args.angles.Row<float>(t), args.angles.columns,
+                      args.interleaved, values);
+      return values;
+    };
+    const Range queries = heads.QueriesOf(head);
+    for (int64_t query = queries.begin; query < queries.end; ++query)
+      turn(query, args.query_norm);
+    const float* key = turn(heads.queries.size() + head, args.key_norm);
+    const int64_t slot = *args.slots.Row<int32_t>(t);
+    const int64_t page = slot / kPageTokens;
+    kernels_.store_kv(
+        key, key + kv_heads * heads.dim, heads.dim, slot % kPageTokens,
+        args.cache.dtype,
+        HeadOf(args.cache, heads, head).Rows({page, page + 1}).address);
+  });
+}
+
+void PagedAttention::Attend(const AttentionArgs& args) {
+  ANYSHARD_CHECK(args.pages.stride == 1);
+  const int64_t wanted =
+      pool_.threads() > 1 ? kItemsPerThread * pool_.threads() : 1;
+  const int64_t tiles =
+      args.out.rows * args.heads.queries.size() / (wanted * kAttentionRows);
+  ListItems(args, std::clamp<int64_t>(tiles * kAttentionRows, kAttentionRows,
+                                      kMaxItemRows));
+  int64_t most_segments = 0;
+  for (const Item& item : items_)
+    most_segments = std::max(most_segments, item.segments().size());
+  if (tiles == 0 && std::ssize(items_) < wanted && pool_.threads() > 1 &&
+      most_segments > 1)
+    return RunBySegment(args, most_segments);
+  RunByItem(args);
+}
+
+void PagedAttention::ListItems(const AttentionArgs& args,
+                               int64_t rows_in_item) {
+  items_.clear();
+  for (int64_t head = 0; head < args.heads.kv().size(); ++head) {
+    const int64_t group = args.heads.QueriesOf(head).size();
+    for (int64_t index = 0; index < args.chunks.rows; ++index) {
+      const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(index);
+      const int64_t count = chunk.tokens * group;
+      // Whole tiles are fastest, but a lone row beside one is slower than two
+      // halves.
+      const int64_t step =
+          count > 2 * rows_in_item
+              ? rows_in_item
+              : CeilDiv(count,
+                        std::max<int64_t>(1, CeilDiv(count, rows_in_item)));
+      for (int64_t first = 0; first < count; first += step) {
+        const Range rows = {first, std::min(count, first + step)};
+        items_.push_back(
+            {head,
+             index,
+             rows,
+             {VisibleTo(args, chunk, rows.begin / group).begin,
+              VisibleTo(args, chunk, (rows.end - 1) / group).end}});
+      }
+    }
+  }
+}
+
+void PagedAttention::RunByItem(const AttentionArgs& args) {
+  const int64_t items = std::ssize(items_);
+  pool_.For(items, args.heads.dim * kSegmentTokens, [&](int64_t i, int) {
+    const Item& item = items_[i];
+    const Job job(kernels_, args, item);
+    const int64_t rows = item.rows.size();
+    const int64_t tiles = CeilDiv(rows, kAttentionRows);
+    const Range segments = item.segments();
+    Softmax wholes[kMaxItemRows];
+    SegmentResult result;
+    Job::Pages next = job.PagesOf(segments.begin);
+    for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
+      const Job::Pages pages = next;
+      if (segment + 1 < segments.end) {
+        next = job.PagesOf(segment + 1);
+      } else if (i + 1 < items) {
+        next = Job(kernels_, args, items_[i + 1])
+                   .PagesOf(items_[i + 1].segments().begin);
+      }
+      for (int64_t t = 0; t < tiles; ++t) {
+        const Range tile = {rows * t / tiles, rows * (t + 1) / tiles};
+        job.Compute(tile, segment, pages, next, result);
+        job.Merge(tile, segment, result, wholes);
+      }
+    }
+  });
+}
+
+void PagedAttention::RunBySegment(const AttentionArgs& args,
+                                  int64_t most_segments) {
+  const int64_t items = std::ssize(items_);
+  const int64_t wave = std::min(
+      most_segments, CeilDiv(kResultsPerThread * pool_.threads(), items));
+  results_.resize(std::max<size_t>(results_.size(), items * wave));
+  std::vector<std::array<Softmax, kAttentionRows>> wholes(items);
+  for (int64_t done = 0; done < most_segments; done += wave) {
+    const auto segments_of = [&](const Item& item) {
+      const Range all = item.segments();
+      return all.Intersect({all.begin + done, all.begin + done + wave});
+    };
+    pool_.For(
+        items * wave, args.heads.dim * kSegmentTokens, [&](int64_t i, int) {
+          const Item& item = items_[i / wave];
+          const int64_t segment = segments_of(item).begin + i % wave;
+          if (!segments_of(item).Contains(segment)) return;
+          const Job job(kernels_, args, item);
+          job.Compute({0, item.rows.size()}, segment, job.PagesOf(segment),
+                      job.PagesOf(segment + 1), results_[i]);
+        });
+    pool_.For(items, args.heads.dim * wave * kAttentionRows,
+              [&](int64_t i, int) {
+                const Item& item = items_[i];
+                const Job job(kernels_, args, item);
+                const Range segments = segments_of(item);
+                for (int64_t j = 0; j < segments.size(); ++j)
+                  job.Merge({0, item.rows.size()}, segments.begin + j,
+                            results_[i * wave + j], wholes[i].data());
+              });
+  }
+}
+
+}  // namespace anyshard::cpu
