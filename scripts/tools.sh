@@ -56,6 +56,7 @@ install_test_tools() {
 
 install_full_test_tools() {
   install_packages debootstrap
+  [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu qemu-user
   # Ubuntu has Chromium as a snap only.
   ! package_available chromium || install_packages chromium fonts-dejavu-core
   unpack_programs etcd-server etcd

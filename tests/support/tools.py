@@ -19,6 +19,8 @@ ORIGINS = {
     "docker-compose": "scripts/test --full installs it where micromamba is on PATH",
     "debootstrap": "scripts/test --full installs it on Debian and Ubuntu",
     "chromium": "scripts/test --full installs it on Debian",
+    "aarch64-linux-gnu-g++": "scripts/test --full installs it on Debian and Ubuntu",
+    "qemu-aarch64": "scripts/test --full installs it on Debian and Ubuntu",
 }
 
 
