@@ -9,8 +9,8 @@ endif()
 
 anyshard_library(cpu_backend
   SOURCES arena.cc cpu_attention.cc cpu_backend.cc cpu_latent.cc cpu_matrix.cc
-          cpu_recurrent.cc cpu_sampling.cc kernel_set.cc lookahead.cc
-          multiplier.cc packing.cc prepared_inputs.cc routing.cc self_check.cc
+          cpu_recurrent.cc cpu_sampling.cc kernel_set.cc multiplier.cc
+          packing.cc prepared_inputs.cc routing.cc self_check.cc
           thread_pool.cc transform.cc ${kernel_sets}
   PUBLIC anyshard_model_spec
   PRIVATE hwy::hwy)

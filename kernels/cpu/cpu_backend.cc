@@ -37,7 +37,6 @@ class CpuBackend final : public Backend {
         pool_(options.threads, options.spin),
         multiplier_(kernels_, pool_),
         attention_(kernels_, pool_),
-        lookahead_(options.lookahead),
         latent_(MakeLatentOps(kernels_, pool_)),
         recurrent_(MakeRecurrentOps(kernels_, pool_)),
         sampling_(MakeSamplingOps(kernels_, pool_)),
@@ -129,12 +128,12 @@ class CpuBackend final : public Backend {
   }
 
   void MatMul(View x, const Matrix& weights, View bias, View out) override {
-    multiplier_.Multiply(x, Read(weights), bias, 0, out);
+    multiplier_.Multiply(x, CpuMatrix::Of(weights), bias, 0, out);
   }
 
   void PartialMatMul(View x, const Matrix& weights, int64_t atom,
                      View out) override {
-    multiplier_.Multiply(x, Read(weights), {}, atom, out);
+    multiplier_.Multiply(x, CpuMatrix::Of(weights), {}, atom, out);
   }
 
   void GroupedMatMul(const GroupedMatMulArgs& args) override {
@@ -209,19 +208,11 @@ class CpuBackend final : public Backend {
   SamplingOps& sampling() override { return *sampling_; }
 
  private:
-  const CpuMatrix& Read(const Matrix& weights) {
-    const CpuMatrix& matrix = CpuMatrix::Of(weights);
-    if (lookahead_ != nullptr)
-      lookahead_->Reading(matrix.packed.data, matrix.packed.bytes());
-    return matrix;
-  }
-
   const KernelSet& kernels_;
   const bool narrow_;
   ThreadPool pool_;
   Multiplier multiplier_;
   PagedAttention attention_;
-  const std::shared_ptr<Lookahead> lookahead_;
   const std::unique_ptr<LatentOps> latent_;
   const std::unique_ptr<RecurrentOps> recurrent_;
   const std::unique_ptr<SamplingOps> sampling_;

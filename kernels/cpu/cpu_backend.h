@@ -6,7 +6,6 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/kernel_set.h"
-#include "kernels/cpu/lookahead.h"
 
 namespace anyshard::cpu {
 
@@ -17,8 +16,6 @@ struct BackendOptions {
   std::chrono::nanoseconds spin{0};
   // Whether a matmul may round its activations to the width of its weights.
   bool narrow_activations = true;
-  // If there is one, it is told which weights are read.
-  std::shared_ptr<Lookahead> lookahead = nullptr;
 };
 
 // Its device memory is host memory, and its operations finish before returning.

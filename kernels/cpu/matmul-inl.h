@@ -18,7 +18,7 @@ struct Extensions {
 };
 
 // How far ahead a panel that is read only once is prefetched.
-inline constexpr int64_t kPrefetchBytes = 4096;
+inline constexpr int64_t kPrefetchBytes = 4096;  // In all its streams.
 
 inline constexpr int64_t kF32Block = kQuantBlock * sizeof(float);
 
@@ -50,32 +50,39 @@ inline void StoreQuanta(const double* totals, int64_t count, bool add,
   for (; i < count; ++i) out[i] = totals[i] * kSumQuantum + (add ? out[i] : 0);
 }
 
-inline void RunTile(const MatMulTask& task, TileFunction run,
-                    std::span<const Operand> operands, Tile& tile) {
-  const int64_t rows = tile.panel.rows;
+inline void RunTiles(const MatMulTask& task, TileFunction run,
+                     std::span<const Operand> operands, std::span<Tile> tiles) {
   const int64_t tokens = std::ssize(operands);
   const int64_t width = task.atom == 0 ? sizeof(float) : sizeof(double);
-  for (int64_t t = 0; t < tokens; ++t) {
-    tile.inputs[t] = task.inputs + operands[t].input;
-    // A long step's results have left the cache since they were last used.
-    const auto* out =
-        static_cast<std::byte*>(task.out) + operands[t].out * width;
-    for (int64_t i = 0; i < rows * width; i += kCacheLine)
-      __builtin_prefetch(out + i, 1);
+  for (int64_t i = 0; i < std::ssize(tiles); ++i) {
+    Tile& tile = tiles[i];
+    for (int64_t t = 0; t < tokens; ++t) {
+      tile.inputs[t] = task.inputs + operands[t].input;
+      // The results' place is in another core's cache by now, or in none.
+      const auto* out = static_cast<std::byte*>(task.out) +
+                        (operands[t].out + i * task.out_step) * width;
+      for (int64_t at = 0; at < tile.panel.rows * width; at += kCacheLine)
+        __builtin_prefetch(out + at, 1);
+      if (task.atom == 0) continue;
+      ANYSHARD_UNROLL
+      for (int64_t row = 0; row < kPanelRows; row += kDoubleLanes)
+        hn::Store(hn::Zero(kD), kD, &tile.quanta[t][row]);
+    }
   }
-  for (int64_t t = 0; task.atom > 0 && t < tokens; ++t) {
-    ANYSHARD_UNROLL
-    for (int64_t i = 0; i < kPanelRows; i += kDoubleLanes)
-      hn::Store(hn::Zero(kD), kD, &tile.quanta[t][i]);
-  }
-  run(tile);
-  for (int64_t t = 0; t < tokens; ++t) {
-    if (task.atom > 0) {
-      StoreQuanta(tile.quanta[t], rows, task.add,
-                  static_cast<double*>(task.out) + operands[t].out);
-    } else {
-      float* out = static_cast<float*>(task.out) + operands[t].out;
-      StoreSums(tile.sums[t], task.add ? out : task.bias, rows, out);
+  run(tiles);
+  for (int64_t i = 0; i < std::ssize(tiles); ++i) {
+    const Tile& tile = tiles[i];
+    const float* bias = task.bias;
+    if (bias != nullptr) bias += i * task.panel_step * kPanelRows;
+    for (int64_t t = 0; t < tokens; ++t) {
+      const int64_t at = operands[t].out + i * task.out_step;
+      if (task.atom > 0) {
+        StoreQuanta(tile.quanta[t], tile.panel.rows, task.add,
+                    static_cast<double*>(task.out) + at);
+      } else {
+        float* out = static_cast<float*>(task.out) + at;
+        StoreSums(tile.sums[t], task.add ? out : bias, tile.panel.rows, out);
+      }
     }
   }
 }
@@ -83,25 +90,28 @@ inline void RunTile(const MatMulTask& task, TileFunction run,
 template <typename Kernel>
 void RunPanel(const MatMulTask& task) {
   const int64_t tokens = std::ssize(task.operands);
-  const int64_t tiles = CeilDiv(tokens, Kernel::kMaxTokens);
-  Tile tile;
-  tile.panel = task.weights->At(task.panel);
-  tile.columns = task.weights->padded_columns;
-  tile.atom = task.atom;
-  if (tiles == 1) {
-    tile.prefetcher = {
-        tile.panel.data + (tile.panel.data != nullptr ? kPrefetchBytes : 0),
-        kCacheLine};
-    return RunTile(task, TileFor<Kernel>(tokens, tile.panel.rows),
-                   task.operands, tile);
+  const int64_t passes = CeilDiv(tokens, Kernel::kMaxTokens);
+  Tile room[kPanelsAbreast];
+  const std::span<Tile> tiles(room, task.panel_count);
+  for (int64_t i = 0; i < task.panel_count; ++i) {
+    Tile& tile = tiles[i];
+    tile.panel = task.weights->At(task.panel + i * task.panel_step);
+    tile.columns = task.weights->padded_columns;
+    tile.atom = task.atom;
+    const std::byte* data = tile.panel.data;
+    if (passes == 1) {
+      const int64_t ahead = data != nullptr ? kPrefetchBytes : 0;
+      tile.prefetcher = {data + ahead / task.panel_count, kCacheLine};
+    } else {
+      // With several passes over this panel, each fetches a share of the next.
+      tile.prefetcher = {task.next != nullptr ? task.next : data,
+                         CeilDiv(kCacheLine, passes)};
+    }
   }
-  // With several passes over this panel, each fetches a share of the next.
-  tile.prefetcher = {task.next != nullptr ? task.next : tile.panel.data,
-                     CeilDiv(kCacheLine, tiles)};
-  for (int64_t i = 0; i < tiles; ++i) {
-    const Range part = {tokens * i / tiles, tokens * (i + 1) / tiles};
-    RunTile(task, TileFor<Kernel>(part.size(), tile.panel.rows),
-            task.operands.subspan(part.begin, part.size()), tile);
+  for (int64_t i = 0; i < passes; ++i) {
+    const Range part = {tokens * i / passes, tokens * (i + 1) / passes};
+    RunTiles(task, TileFor<Kernel>(part.size(), tiles[0].panel.rows),
+             task.operands.subspan(part.begin, part.size()), tiles);
   }
 }
 

@@ -17,6 +17,7 @@ inline namespace HWY_NAMESPACE {
 //   Load       the weights of one term, for vector `v` of the rows from `row`.
 struct FusedReader {
   static constexpr int kMaxTokens = kTileTokens;
+  static constexpr bool kScaled = false;
 
   static HWY_INLINE Floats MulAdd(Floats weights, Floats x, Floats sum) {
     return Fma(weights, x, sum);
@@ -64,6 +65,7 @@ struct NativeBf16Reader : PlainReader<float> {
 template <int kBits>
 struct CodeReader : FusedReader {
   static constexpr int kColumns = 1, kTerms = 1, kBytes = 0;
+  static constexpr bool kScaled = true;
   static constexpr float kFactor = 1;
   HWY_INLINE Floats Load(int64_t step, int /*term*/, int64_t row, int v) const {
     row += v * kLanes;
@@ -78,6 +80,7 @@ struct CodeReader : FusedReader {
 // By way of F16, whose conversion does not flush denormals.
 struct Fp8Reader : FusedReader {
   static constexpr int kColumns = 2, kTerms = 2, kBytes = 2;
+  static constexpr bool kScaled = true;
   static constexpr float kFactor = kFp8OverF16;
   // Decoding needs registers of its own.
   static constexpr int kMaxTokens =
@@ -100,6 +103,34 @@ struct Fp8Reader : FusedReader {
   }
 };
 
+// A stretch of one chain of multiply-adds.
+struct Stretch {
+  int64_t group;  // Whose header precedes it, in a format that has them.
+  Range columns;
+  bool resumes;    // From the tile's sums, and not from zero.
+  bool to_quanta;  // And not to the sums.
+};
+
+using SumFunction = void (*)(const Stretch&, Tile&);
+
+// Takes the tiles in turn, 1 KiB of a full panel at a time.
+HWY_INLINE void SumAbreast(SumFunction sum, const Stretch& whole,
+                           std::span<Tile> tiles) {
+  if (tiles.size() == 1 || whole.columns.empty()) {
+    for (Tile& tile : tiles) sum(whole, tile);
+    return;
+  }
+  const int64_t step = 1024 * 8 / kPanelRows / tiles[0].panel.bits;
+  const auto [begin, end] = whole.columns;
+  for (int64_t first = begin; first < end; first += step) {
+    const Stretch part = {whole.group,
+                          {first, std::min(end, first + step)},
+                          first > begin,
+                          whole.to_quanta && first + step >= end};
+    for (Tile& tile : tiles) sum(part, tile);
+  }
+}
+
 template <typename Reader>
 struct FloatTile {
   static constexpr int kMaxTokens = Reader::kMaxTokens;
@@ -110,14 +141,14 @@ struct FloatTile {
     return Run<Sum<kTokens, TileVectors(kTokens, kNarrowRows / kLanes)>>;
   }
 
-  // Sums `columns` of the weights at `data`, to the tile's sums or its quanta.
   template <int kTokens, int kVectors = TileVectors(kTokens, kPanelVectors)>
-  static HWY_NOINLINE void Sum(const std::byte* data, Range columns,
-                               bool to_quanta, Tile& tile) {
+  static HWY_NOINLINE void Sum(const Stretch& stretch, Tile& tile) {
     Reader reader;
-    static_cast<FusedReader&>(reader) = {data, tile.panel.rows, &tile};
-    const Range steps = {columns.begin / Reader::kColumns,
-                         columns.end / Reader::kColumns};
+    static_cast<FusedReader&>(reader) = {
+        Reader::kScaled ? tile.panel.Codes(stretch.group) : tile.panel.data,
+        tile.panel.rows, &tile};
+    const Range steps = {stretch.columns.begin / Reader::kColumns,
+                         stretch.columns.end / Reader::kColumns};
     Prefetcher prefetcher = tile.prefetcher.For(reader.rows, kVectors * kLanes);
     const float* x[kTokens];
     ANYSHARD_UNROLL
@@ -127,7 +158,12 @@ struct FloatTile {
     for (int64_t row = 0; row < reader.rows; row += kVectors * kLanes) {
       Floats sums[kTokens * kVectors];
       ANYSHARD_UNROLL
-      for (Floats& sum : sums) sum = hn::Zero(kF);
+      for (int i = 0; i < kTokens * kVectors; ++i)
+        sums[i] =
+            kTokens <= kMaxTokensAbreast && stretch.resumes
+                ? LoadFloats(
+                      &tile.sums[i / kVectors][row + i % kVectors * kLanes])
+                : hn::Zero(kF);
       for (int64_t step = steps.begin; step < steps.end; ++step) {
         prefetcher.Advance<kVectors * kLanes * Reader::kBytes>();
         // The odd input of a pair comes first, as it does in vdpbf16ps.
@@ -155,7 +191,7 @@ struct FloatTile {
           }
         }
       }
-      if (to_quanta) {
+      if (stretch.to_quanta) {
         ANYSHARD_UNROLL
         for (int i = 0; i < kTokens * kVectors; ++i)
           AddQuanta(sums[i],
@@ -170,49 +206,56 @@ struct FloatTile {
     tile.prefetcher.next = prefetcher.next;
   }
 
-  template <auto kSum>
-  static void Run(Tile& tile) {
+  template <SumFunction kSum>
+  static void Run(std::span<Tile> tiles) {
+    const Tile& any = tiles[0];
     Range atom;
     do {
-      atom = {atom.end, tile.AtomEnd(atom.end)};
-      kSum(tile.panel.data, atom, tile.atom > 0, tile);
-    } while (atom.end < tile.columns);
+      atom = {atom.end, any.AtomEnd(atom.end)};
+      SumAbreast(kSum, {0, atom, false, any.atom > 0}, tiles);
+    } while (atom.end < any.columns);
   }
 };
 
-using SumFunction = void (*)(const std::byte*, Range, bool, Tile&);
-
 // Runs `sum_codes` on each group, and adds up its sums times their scales.
 inline HWY_NOINLINE void SumGroups(SumFunction sum_codes, int tokens,
-                                   float factor, Tile& tile) {
-  const Panel& panel = tile.panel;
-  alignas(kCacheLine) float totals[kTileTokens][kPanelRows];
-  std::fill_n(&totals[0][0], tokens * kPanelRows, 0.0F);
-  std::fill_n(tile.zeros, kPanelRows,
-              static_cast<float>(MiddleCode(panel.bits)));
+                                   float factor, std::span<Tile> tiles) {
+  const Tile& any = tiles[0];
+  alignas(kCacheLine) float totals[kPanelsAbreast][kTileTokens][kPanelRows];
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    std::fill_n(&totals[i][0][0], tokens * kPanelRows, 0.0F);
+    std::fill_n(tiles[i].zeros, kPanelRows,
+                static_cast<float>(MiddleCode(any.panel.bits)));
+  }
   int64_t atom_end = 0;
-  for (Range part; part.end < tile.columns;) {
-    if (part.end == atom_end) atom_end = tile.AtomEnd(part.end);
-    const int64_t group = part.end / panel.group;
-    part = {part.end, std::min(atom_end, (group + 1) * panel.group)};
-    ReadHeader(panel.Header(group), tile);
-    tile.prefetcher.Advance(panel.header_bytes);
-    sum_codes(panel.Codes(group), part, false, tile);
-    for (int64_t row = 0; row < panel.rows; row += kLanes) {
-      const Floats scales =
-          hn::Mul(LoadFloats(tile.scales + row), Splat(factor));
-      for (int t = 0; t < tokens; ++t) {
-        Floats total = Fma(LoadFloats(&tile.sums[t][row]), scales,
-                           LoadFloats(&totals[t][row]));
-        if (tile.atom > 0 && part.end == atom_end) {
-          AddQuanta(total, &tile.quanta[t][row]);
-          total = hn::Zero(kF);
+  for (Range part; part.end < any.columns;) {
+    if (part.end == atom_end) atom_end = any.AtomEnd(part.end);
+    const int64_t group = part.end / any.panel.group;
+    part = {part.end, std::min(atom_end, (group + 1) * any.panel.group)};
+    for (Tile& tile : tiles) {
+      ReadHeader(tile.panel.Header(group), tile);
+      tile.prefetcher.Advance(tile.panel.header_bytes);
+    }
+    SumAbreast(sum_codes, {group, part, false, false}, tiles);
+    for (size_t i = 0; i < tiles.size(); ++i) {
+      Tile& tile = tiles[i];
+      for (int64_t row = 0; row < tile.panel.rows; row += kLanes) {
+        const Floats scales =
+            hn::Mul(LoadFloats(tile.scales + row), Splat(factor));
+        for (int t = 0; t < tokens; ++t) {
+          Floats total = Fma(LoadFloats(&tile.sums[t][row]), scales,
+                             LoadFloats(&totals[i][t][row]));
+          if (any.atom > 0 && part.end == atom_end) {
+            AddQuanta(total, &tile.quanta[t][row]);
+            total = hn::Zero(kF);
+          }
+          StoreFloats(total, &totals[i][t][row]);
         }
-        StoreFloats(total, &totals[t][row]);
       }
     }
   }
-  std::memcpy(tile.sums, totals, tokens * sizeof(totals[0]));
+  for (size_t i = 0; i < tiles.size(); ++i)
+    std::memcpy(tiles[i].sums, totals[i], tokens * sizeof(totals[i][0]));
 }
 
 template <typename Reader>
@@ -225,9 +268,9 @@ struct ScaledFloatTile {
   }
 
   template <int kTokens>
-  static void Run(Tile& tile) {
+  static void Run(std::span<Tile> tiles) {
     SumGroups(FloatTile<Reader>::template Sum<kTokens>, kTokens,
-              Reader::kFactor, tile);
+              Reader::kFactor, tiles);
   }
 };
 

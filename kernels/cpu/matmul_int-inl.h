@@ -154,53 +154,79 @@ struct IntTile {
     }
   }
 
+  // Takes the tiles in turn, a block at a time.
   template <int kTokens>
-  static HWY_NOINLINE void Sum(Range columns, Tile& tile) {
+  static HWY_NOINLINE void Sum(Range columns, std::span<Tile> tiles) {
     constexpr int kVectors = TileVectors(kTokens, std::min(kPanelVectors, 4));
+    // With room for one alone, its place in the panel stays in registers.
+    constexpr int kRoom = kTokens > kMaxTokensAbreast ? 1 : kPanelsAbreast;
+    const int64_t count = kRoom == 1 ? 1 : std::ssize(tiles);
+    const Panel& any = tiles[0].panel;
     const Block* x[kTokens];
     ANYSHARD_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      x[t] = reinterpret_cast<const Block*>(tile.inputs[t]) +
+      x[t] = reinterpret_cast<const Block*>(tiles[0].inputs[t]) +
              columns.begin / kQuantBlock;
-      ANYSHARD_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v)
-        StoreFloats(hn::Zero(kF), &tile.sums[t][v * kLanes]);
+      for (int64_t i = 0; i < count; ++i) {
+        ANYSHARD_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v)
+          StoreFloats(hn::Zero(kF), &tiles[i].sums[t][v * kLanes]);
+      }
     }
     if (columns.empty()) return;
-    const Panel& panel = tile.panel;
-    const int64_t rows = panel.rows;
-    Prefetcher prefetcher = tile.prefetcher.For(rows, kVectors * kLanes);
     int64_t first = columns.begin;
-    const int64_t first_group = first / panel.group;
-    int64_t group_end = (first_group + 1) * panel.group;
-    const std::byte* header = panel.Header(first_group);
-    const std::byte* block = panel.Codes(first_group) + panel.BytesOf(first);
-    while (true) {
+    const int64_t first_group = first / any.group;
+    int64_t group_end = (first_group + 1) * any.group;
+    struct {
+      int64_t rows;
+      Prefetcher prefetcher;
+      const std::byte* header;
+      const std::byte* block;
+    } places[kRoom];
+    for (int64_t i = 0; i < count; ++i) {
+      const Panel& panel = tiles[i].panel;
+      places[i] = {panel.rows,
+                   tiles[i].prefetcher.For(panel.rows, kVectors * kLanes),
+                   panel.Header(first_group),
+                   panel.Codes(first_group) + panel.BytesOf(first)};
+    }
+    for (; first < columns.end; group_end += any.group) {
       const int64_t end = std::min(columns.end, group_end);
-      ReadHeader(header, tile);
-      prefetcher.Advance(panel.header_bytes);
-      if (panel.scaling.zeros) AddZeros(x, (end - first) / kQuantBlock, tile);
-      for (; first < end; first += kQuantBlock) {
-        for (int64_t row = 0; row < rows; row += kVectors * kLanes)
-          AddBlock<kTokens, kVectors>(block, rows, row, x, prefetcher, tile);
-        block += rows * (kQuantBlock * kBits / 8);
+      for (bool starts = true; first < end;
+           first += kQuantBlock, starts = false) {
+        for (int64_t i = 0; i < count; ++i) {
+          Tile& tile = tiles[i];
+          auto [rows, prefetcher, header, block] = places[i];
+          if (starts) {
+            ReadHeader(header, tile);
+            prefetcher.Advance(tile.panel.header_bytes);
+            if (any.scaling.zeros)
+              AddZeros(x, (end - first) / kQuantBlock, tile);
+          }
+          for (int64_t row = 0; row < rows; row += kVectors * kLanes)
+            AddBlock<kTokens, kVectors>(block, rows, row, x, prefetcher, tile);
+          places[i].block = block + rows * (kQuantBlock * kBits / 8);
+          places[i].prefetcher.next = prefetcher.next;
+        }
         ANYSHARD_UNROLL
         for (int t = 0; t < kTokens; ++t) ++x[t];
       }
-      if (end == columns.end) break;
-      header = block;
-      block += panel.header_bytes;
-      group_end += panel.group;
+      for (int64_t i = 0; i < count && first < columns.end; ++i) {
+        places[i].header = places[i].block;
+        places[i].block += tiles[i].panel.header_bytes;
+      }
     }
-    tile.prefetcher.next = prefetcher.next;
+    for (int64_t i = 0; i < count; ++i)
+      tiles[i].prefetcher.next = places[i].prefetcher.next;
   }
 
   template <int kTokens>
-  static void Run(Tile& tile) {
-    if (tile.atom == 0) return Sum<kTokens>({0, tile.columns}, tile);
-    for (int64_t first = 0; first < tile.columns; first += tile.atom) {
-      Sum<kTokens>({first, tile.AtomEnd(first)}, tile);
-      AddSumsToQuanta(kTokens, tile);
+  static void Run(std::span<Tile> tiles) {
+    const Tile& any = tiles[0];
+    if (any.atom == 0) return Sum<kTokens>({0, any.columns}, tiles);
+    for (int64_t first = 0; first < any.columns; first += any.atom) {
+      Sum<kTokens>({first, any.AtomEnd(first)}, tiles);
+      for (Tile& tile : tiles) AddSumsToQuanta(kTokens, tile);
     }
   }
 };

@@ -15,8 +15,15 @@ constexpr int64_t kMaxProducts = 16384;
 
 // An item of work is at least this many bytes of weights, times tokens.
 constexpr int64_t kMinItemCost = 16384;
+// Smaller panels, such as an adapter's, are too short to be read abreast.
+constexpr int64_t kMinStreamCost = 4096;
 // Enough to pay for reading a panel again.
 constexpr int64_t kTokensInCutBatch = 48;
+
+// With more tokens, arithmetic and not memory sets the pace.
+int64_t BundleWidth(int64_t tokens) {
+  return tokens <= kMaxTokensAbreast ? kPanelsAbreast : 1;
+}
 
 int64_t AtomFor(const CpuMatrix& matrix, int64_t atom, View out) {
   if (out.dtype != DType::kF64) return 0;
@@ -128,10 +135,13 @@ void Multiplier::AddBatch(const CpuMatrix& matrix, Range operands) {
 }
 
 MatMulTask Multiplier::TaskFor(MatMulTask whole, const Batch& batch,
-                               int64_t panel) const {
-  const int64_t first_row = panel * kPanelRows;
+                               Bundle panels) const {
+  const int64_t first_row = panels.first * kPanelRows;
   whole.weights = &batch.matrix->packed;
-  whole.panel = panel;
+  whole.panel = panels.first;
+  whole.panel_count = panels.count;
+  whole.panel_step = panels.step;
+  whole.out_step = panels.step * kPanelRows;
   whole.operands =
       std::span(operands_).subspan(batch.operands.begin, batch.operands.size());
   if (whole.bias != nullptr) whole.bias += first_row;
@@ -141,15 +151,19 @@ MatMulTask Multiplier::TaskFor(MatMulTask whole, const Batch& batch,
 }
 
 void Multiplier::RunApart(const MatMulTask& whole) {
+  const int64_t shares = CeilDiv(pool_.threads(), std::ssize(batches_));
   int64_t items = 0;
   int64_t cost = 0;
   for (Batch& batch : batches_) {
     const PackedMatrix& packed = batch.matrix->packed;
     const int64_t panel_cost =
         std::max<int64_t>(1, packed.panel_bytes * batch.operands.size());
+    const int64_t width =
+        panel_cost < kMinStreamCost ? 1 : BundleWidth(batch.operands.size());
     batch.first_item = items;
-    batch.panels_in_item = CeilDiv(kMinItemCost, panel_cost);
-    items += CeilDiv(packed.panels(), batch.panels_in_item);
+    batch.bundles = {packed.panels(), width > 1 ? shares : 1, width};
+    batch.bundles_in_item = CeilDiv(kMinItemCost, panel_cost * width);
+    items += CeilDiv(batch.bundles.size(), batch.bundles_in_item);
     cost += packed.panels() * panel_cost;
   }
   pool_.For(items, cost / items, [&](int64_t item, int) {
@@ -158,14 +172,15 @@ void Multiplier::RunApart(const MatMulTask& whole) {
         [&](const Batch& batch) { return batch.first_item <= item; });
     const Batch& batch = after[-1];
     const PackedMatrix& packed = batch.matrix->packed;
-    const Range panels = Range{item, item + 1}
-                             .Shifted(-batch.first_item)
-                             .Scaled(batch.panels_in_item)
-                             .Intersect({0, packed.panels()});
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      MatMulTask task = TaskFor(whole, batch, panel);
-      if (panel + 1 < packed.panels()) {
-        task.next = packed.At(panel + 1).data;
+    const Range bundles = Range{item, item + 1}
+                              .Shifted(-batch.first_item)
+                              .Scaled(batch.bundles_in_item)
+                              .Intersect({0, batch.bundles.size()});
+    for (int64_t i = bundles.begin; i < bundles.end; ++i) {
+      if (batch.bundles[i].count == 0) continue;
+      MatMulTask task = TaskFor(whole, batch, batch.bundles[i]);
+      if (task.panel + 1 < packed.panels()) {
+        task.next = packed.At(task.panel + 1).data;
       } else if (after != batches_.end()) {
         task.next = after->matrix->packed.data;
       }
@@ -176,33 +191,46 @@ void Multiplier::RunApart(const MatMulTask& whole) {
 
 void Multiplier::RunStacked(const MatMulTask& whole, bool staged) {
   int64_t panels = 0;
+  int64_t tokens = 0;
   int64_t cost = 0;
   for (const Batch& batch : batches_) {
     panels = std::max(panels, batch.matrix->packed.panels());
+    tokens = std::max(tokens, batch.operands.size());
     cost += batch.matrix->packed.panel_bytes * batch.operands.size();
   }
-  pool_.For(panels, cost, [&](int64_t panel, int thread) {
-    float* sums =
-        sums_[thread].Take(staged ? std::ssize(products_) * kPanelRows : 0);
+  const int64_t width = BundleWidth(tokens);
+  const Bundles bundles(panels, pool_.threads(), width);
+  const int64_t stage = staged ? std::ssize(products_) * kPanelRows : 0;
+  pool_.For(bundles.size(), cost * width, [&](int64_t item, int thread) {
+    const Bundle bundle = bundles[item];
+    float* sums = sums_[thread].Take(stage * bundle.count);
     for (size_t i = 0; i < batches_.size(); ++i) {
       const CpuMatrix& matrix = *batches_[i].matrix;
-      if (panel >= matrix.packed.panels()) continue;
-      MatMulTask task = TaskFor(whole, batches_[i], panel);
+      Bundle own = bundle;
+      own.count = std::min(
+          own.count, CeilDiv(matrix.packed.panels() - own.first, own.step));
+      if (own.count <= 0) continue;
+      MatMulTask task = TaskFor(whole, batches_[i], own);
       const bool last = i + 1 == batches_.size();
       const PackedMatrix& next = batches_[last ? 0 : i + 1].matrix->packed;
-      if (panel + last < next.panels()) task.next = next.At(panel + last).data;
+      if (own.first + last < next.panels())
+        task.next = next.At(own.first + last).data;
       if (staged) {
         task.add = false;
         task.out = sums;
+        task.out_step = stage;
       }
       matrix.kernel.run(task);
     }
-    for (size_t i = 0; staged && i < products_.size(); ++i) {
-      const Range rows = products_[i].matrix->packed.RowsOf(panel);
-      kernels_.add_to_residual(&sums[i * kPanelRows], DType::kF32, nullptr,
-                               rows.size(),
-                               static_cast<float*>(whole.out) +
-                                   products_[i].operand.out + rows.begin);
+    for (int64_t j = 0; staged && j < bundle.count; ++j) {
+      for (size_t i = 0; i < products_.size(); ++i) {
+        const Range rows =
+            products_[i].matrix->packed.RowsOf(bundle.first + j * bundle.step);
+        kernels_.add_to_residual(&sums[j * stage + i * kPanelRows], DType::kF32,
+                                 nullptr, rows.size(),
+                                 static_cast<float*>(whole.out) +
+                                     products_[i].operand.out + rows.begin);
+      }
     }
   });
 }

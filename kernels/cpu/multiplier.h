@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/bundles.h"
 #include "kernels/cpu/cpu_matrix.h"
 #include "kernels/cpu/prepared_inputs.h"
 
@@ -31,7 +32,8 @@ class Multiplier {
     const CpuMatrix* matrix;
     Range operands;
     int64_t first_item = 0;
-    int64_t panels_in_item = 1;
+    Bundles bundles = {};
+    int64_t bundles_in_item = 1;
   };
 
   // Lists products from token `first` on, as many as are worth the memory, and
@@ -45,10 +47,11 @@ class Multiplier {
 
   // For batches whose outputs are all distinct.
   void RunApart(const MatMulTask& whole);
-  // For those that add to the same outputs: one thread takes a panel of all.
+  // For those that add to the same outputs: one thread takes the same panels of
+  // all.
   void RunStacked(const MatMulTask& whole, bool staged);
-  // The part of `whole` that is one panel of a batch.
-  MatMulTask TaskFor(MatMulTask whole, const Batch& batch, int64_t panel) const;
+  // The part of `whole` that is some panels of a batch.
+  MatMulTask TaskFor(MatMulTask whole, const Batch& batch, Bundle panels) const;
 
   const KernelSet& kernels_;
   ThreadPool& pool_;

@@ -9,6 +9,8 @@ namespace {
 
 // Below this much work, a second thread costs more than it saves.
 constexpr int64_t kMinParallelCost = 16384;
+// A longer wait suggests that the awaited thread is not running.
+constexpr std::chrono::microseconds kSpinAlone{50};
 
 #if defined(__x86_64__)
 constexpr uint64_t kFlushBits = 0x8040;  // MXCSR: flush results, and inputs.
@@ -53,7 +55,7 @@ ThreadPool::ThreadPool(int threads, std::chrono::nanoseconds spin)
 }
 
 ThreadPool::~ThreadPool() {
-  body_ = nullptr;
+  stopping_ = true;
   ++round_;
   round_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
@@ -71,20 +73,29 @@ void ThreadPool::For(int64_t items, int64_t cost, Body body) {
     shares_[thread].end = items * (thread + 1) / threads();
   }
   body_ = &body;
-  working_.store(helpers_.size(), std::memory_order_relaxed);
+  gate_.store(kOpen, std::memory_order_release);
   ++round_;
   round_.notify_all();
   Work(0);
-  for (uint32_t left = working_; left != 0;) left = AwaitChange(working_, left);
+  for (uint32_t left = gate_ -= kOpen; left != 0;)
+    left = AwaitChange(gate_, left);
 }
 
 void ThreadPool::Serve(int thread) {
   const FlushDenormals flush;
-  for (uint32_t round = AwaitChange(round_, 0); body_ != nullptr;
+  for (uint32_t round = AwaitChange(round_, 0); !stopping_;
        round = AwaitChange(round_, round)) {
+    if (!Enter()) continue;
     Work(thread);
-    if (--working_ == 0) working_.notify_one();
+    if (--gate_ == 0) gate_.notify_one();
   }
+}
+
+bool ThreadPool::Enter() {
+  for (uint32_t gate = gate_; (gate & kOpen) != 0;) {
+    if (gate_.compare_exchange_weak(gate, gate + 1)) return true;
+  }
+  return false;
 }
 
 void ThreadPool::Work(int thread) {
@@ -100,8 +111,10 @@ void ThreadPool::Work(int thread) {
 uint32_t ThreadPool::AwaitChange(const std::atomic<uint32_t>& word,
                                  uint32_t old) const {
   constexpr int kSpinsPerClockRead = 32;
-  const auto deadline = std::chrono::steady_clock::now() + spin_;
-  while (std::chrono::steady_clock::now() < deadline) {
+  const auto start = std::chrono::steady_clock::now();
+  for (auto now = start; now - start < spin_;
+       now = std::chrono::steady_clock::now()) {
+    if (now - start > kSpinAlone) std::this_thread::yield();
     for (int i = 0; i < kSpinsPerClockRead; ++i) {
       if (const uint32_t value = word; value != old) return value;
       Relax();

@@ -17,7 +17,8 @@ class ThreadPool {
  public:
   using Body = absl::FunctionRef<void(int64_t item, int thread)>;
 
-  // A waiting thread spins for `spin`, and then sleeps.
+  // A waiting thread spins for `spin`, and then sleeps. While it spins, it
+  // offers its core to any thread that has none.
   ThreadPool(int threads, std::chrono::nanoseconds spin);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -36,7 +37,10 @@ class ThreadPool {
     int64_t end = 0;
   };
 
+  static constexpr uint32_t kOpen = 1U << 31;
+
   void Serve(int thread);
+  bool Enter();
   void Work(int thread);
   // Returns the first other value that `word` takes.
   uint32_t AwaitChange(const std::atomic<uint32_t>& word, uint32_t old) const;
@@ -45,8 +49,11 @@ class ThreadPool {
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
   alignas(64) std::atomic<uint32_t> round_ = 0;
-  const Body* body_ = nullptr;  // Null in a new round tells helpers to leave.
-  alignas(64) std::atomic<uint32_t> working_ = 0;
+  // kOpen, plus the number of helpers that have entered the round. The caller
+  // waits for these alone, and not for one that has lost its core meanwhile.
+  std::atomic<uint32_t> gate_ = 0;
+  std::atomic<bool> stopping_ = false;
+  const Body* body_ = nullptr;
 };
 
 }  // namespace anyshard::cpu

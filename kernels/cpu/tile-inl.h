@@ -4,7 +4,9 @@
 #define ANYSHARD_KERNELS_CPU_TILE_INL_H_
 
 #include <cstddef>
+#include <span>
 
+#include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/packing.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd-inl.h"
@@ -76,7 +78,9 @@ struct Tile {
   alignas(kCacheLine) double quanta[kTileTokens][kPanelRows];
 };
 
-using TileFunction = void (*)(Tile&);
+// The tiles have the same tokens, and panels of the same matrix. There is only
+// one if the tokens are more than kMaxTokensAbreast.
+using TileFunction = void (*)(std::span<Tile>);
 
 // Adds one atom's sums to `totals`, in whole quanta.
 HWY_INLINE void AddQuanta(Floats sums, double* totals) {

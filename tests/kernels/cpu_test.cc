@@ -86,29 +86,6 @@ TEST_P(CpuAttentionTest, BitsDoNotDependOnWhoTakesASegment) {
   }
 }
 
-TEST(LookaheadTest, FetchesTheStartOfWhatFollowedLastTime) {
-  constexpr int64_t kLarge = 2 * cpu::Lookahead::kMaxBytes;
-  const std::vector<std::byte> small(5000), large(kLarge);
-  cpu::Lookahead lookahead;
-  const auto fetch_all = [&](const std::byte* start) {
-    const std::byte* end = start;
-    for (auto some = lookahead.FetchSome(); !some.empty();
-         some = lookahead.FetchSome()) {
-      EXPECT_EQ(some.data(), end);
-      end += some.size();
-    }
-    return end - start;
-  };
-  lookahead.Reading(small.data(), 5000);
-  EXPECT_EQ(fetch_all(nullptr), 0);
-  lookahead.Reading(large.data(), kLarge);
-  lookahead.Reading(small.data(), 5000);
-  lookahead.Reading(nullptr, 0);  // A slice may be empty.
-  EXPECT_EQ(fetch_all(large.data()), cpu::Lookahead::kMaxBytes);
-  lookahead.Reading(large.data(), kLarge);
-  EXPECT_EQ(fetch_all(small.data()), 5000);
-}
-
 TEST(AllocateTest, RefusesMoreThanCanBeAddressed) {
   EXPECT_THAT(cpu::MakeBackend({.kernels = &cpu::kPortableKernels})
                   ->Allocate(int64_t{1} << 60),
