@@ -14,39 +14,75 @@ namespace anyshard {
 // scale, which is then to be rounded to F16. Loops run across rows, which
 // vectorizes them without reordering any sum. Being constexpr, it can also be
 // called by a CUDA kernel.
+//
+// The value of largest magnitude is tried at a few places near the lowest code,
+// which with four bits is the one that has no opposite. For each, the scale is
+// the least-squares fit to the nearest integers, and the best fit wins. Large
+// values count for more: clipping them lowers the plain error, but harms
+// models.
 template <int kRows>
 constexpr void QuantizeBlock(WeightFormat format,
                              float (&values)[kQuantBlock][kRows],
                              float (&scales)[kRows]) {
-  // The value of largest magnitude maps to `lowest`, which with four bits is
-  // the one code that has no opposite.
-  const float lowest = format == WeightFormat::kInt8 ? -127 : -8;
-  const float highest = format == WeightFormat::kInt8 ? 127 : 7;
-  float inverse[kRows] = {};
+  const bool wide = format == WeightFormat::kInt8;
+  const float lowest = wide ? -127 : -8;
+  const float highest = wide ? 127 : 7;
+  const float places[] = {lowest, wide ? -126 : -7.0F, wide ? -125 : -7.5F,
+                          wide ? -124 : -8.5F, wide ? -123 : -9.0F};
+  const auto nearest_code = [=](float x) {
+    constexpr float kRounder = 0x1.8p23F;
+    x = (x + kRounder) - kRounder;
+    x = x < highest ? x : highest;
+    return x > lowest ? x : lowest;
+  };
+
+  float peak[kRows] = {};
   for (const auto& line : values) {
     for (int r = 0; r < kRows; ++r)
-      inverse[r] =
-          std::fabs(line[r]) > std::fabs(inverse[r]) ? line[r] : inverse[r];
+      peak[r] = std::fabs(line[r]) > std::fabs(peak[r]) ? line[r] : peak[r];
   }
-  for (float& peak : inverse)
-    peak = std::fabs(peak) > 0x1p-100F ? lowest / peak : 0;
-
-  // The scale is then the least-squares fit to the chosen integers. It also
-  // carries any infinity or NaN of the block.
-  constexpr float kRounder = 0x1.8p23F;
-  float overlap[kRows] = {};
-  float energy[kRows] = {};
+  float inverse[kRows] = {};
+  for (int r = 0; r < kRows; ++r)
+    inverse[r] = std::fabs(peak[r]) > 0x1p-100F ? 1 / peak[r] : 0;
+  float typical[kRows] = {};
   for (auto& line : values) {
     for (int r = 0; r < kRows; ++r) {
-      const float nearest = (line[r] * inverse[r] + kRounder) - kRounder;
-      const float code = nearest <= highest ? nearest : highest;
-      overlap[r] += code * line[r];
-      energy[r] += code * code;
-      line[r] = code;
+      line[r] *= inverse[r];
+      typical[r] += std::fabs(line[r]) * (1.25F / kQuantBlock);
     }
   }
-  for (int r = 0; r < kRows; ++r)
-    scales[r] = overlap[r] / std::max(energy[r], 1.0F);
+
+  float best_place[kRows] = {};
+  float least_error[kRows] = {};
+  for (const float place : places) {
+    float misses[kRows] = {};
+    float overlap[kRows] = {};
+    float energy[kRows] = {};
+    for (const auto& line : values) {
+      for (int r = 0; r < kRows; ++r) {
+        const float weight = std::fabs(line[r]) + typical[r];
+        const float code = nearest_code(line[r] * place);
+        const float miss = line[r] * place - code;
+        misses[r] += weight * miss * miss;
+        overlap[r] += weight * miss * code;
+        energy[r] += weight * code * code;
+      }
+    }
+    for (int r = 0; r < kRows; ++r) {
+      const float stretch = overlap[r] / std::max(energy[r], 1.0F);
+      const float error = (misses[r] - stretch * overlap[r]) / (place * place);
+      // Values that fit the first place keep it, whatever the rounding. So does
+      // a block with an infinity or a NaN, which its scale then carries.
+      const bool better = (place == lowest) | (error < least_error[r] - 1e-7F);
+      least_error[r] = better ? error : least_error[r];
+      best_place[r] = better ? place : best_place[r];
+      scales[r] = better ? (1 + stretch) * peak[r] / place : scales[r];
+    }
+  }
+  for (auto& line : values) {
+    for (int r = 0; r < kRows; ++r)
+      line[r] = nearest_code(line[r] * best_place[r]);
+  }
 }
 
 }  // namespace anyshard

@@ -64,14 +64,15 @@ class GrpcConnection final : public Connection {
     reader_ = std::thread(&GrpcConnection::Read, this, std::move(registration));
   }
 
-  // A failed write also ends the reads, so it needs no handling here.
   void Send(const v1::WorkerMessage& message) override {
     const std::lock_guard lock(write_mutex_);
-    if (open_) stream_->Write(message);
+    WritePosted();
+    Write(message);
   }
 
   void Post(v1::WorkerMessage message) override {
     outbox_.Push(std::move(message));
+    calls_.Push(Call::kWrite);
   }
 
   std::string peer() const override { return PeerAddress(context_.peer()); }
@@ -87,6 +88,17 @@ class GrpcConnection final : public Connection {
   }
 
  private:
+  enum class Call { kWrite, kEnd };
+
+  // Both need `write_mutex_`. A failed write also ends the reads, so it needs
+  // no handling here.
+  void Write(const v1::WorkerMessage& message) {
+    if (open_) stream_->Write(message);
+  }
+  void WritePosted() {
+    while (!outbox_.empty()) Write(outbox_.Pop());
+  }
+
   void SetOpen(bool open) {
     const std::lock_guard lock(write_mutex_);
     open_ = open;
@@ -101,19 +113,20 @@ class GrpcConnection final : public Connection {
     for (v1::CoordinatorMessage message; stream_->Read(&message);)
       callbacks_.receive(std::exchange(message, {}));
     SetOpen(false);
-    outbox_.Push({});
+    calls_.Push(Call::kEnd);
     heart.join();
     status_ = stream_->Finish();
     callbacks_.ended();
   }
 
-  // Until an empty message is posted.
   void Beat() {
     for (TimePoint next = Clock::now() + kHeartbeatInterval;;) {
-      const std::optional<v1::WorkerMessage> posted = outbox_.PopUntil(next);
-      if (posted && posted->kind_case() == v1::WorkerMessage::KIND_NOT_SET)
-        return;
-      if (posted) Send(*posted);
+      const std::optional<Call> call = calls_.PopUntil(next);
+      if (call == Call::kEnd) return;
+      if (call) {
+        const std::lock_guard lock(write_mutex_);
+        WritePosted();
+      }
       if (Clock::now() < next) continue;
       Send(callbacks_.heartbeat());
       next = Clock::now() + kHeartbeatInterval;
@@ -130,6 +143,7 @@ class GrpcConnection final : public Connection {
   std::mutex write_mutex_;
   bool open_ = false;
   Queue<v1::WorkerMessage> outbox_;
+  Queue<Call> calls_;  // To the thread that beats.
   grpc::Status status_;
   std::thread reader_;
 };

@@ -35,7 +35,7 @@ class Connection {
   // Waits until the network has taken the message. Once the call has ended,
   // both drop it.
   virtual void Send(const v1::WorkerMessage& message) = 0;
-  // Does not wait. Posted messages keep their order among themselves.
+  // Does not wait. No later message overtakes it.
   virtual void Post(v1::WorkerMessage message) = 0;
 
   // The coordinator's numeric address, once a message has come.

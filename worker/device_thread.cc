@@ -125,7 +125,7 @@ void DeviceThread::Measure(int threads, Sender send) {
                  speed.status().message());
       reply.mutable_speed()->set_threads(threads);
     }
-    send(reply);
+    send(std::move(reply), false);
     CheckDevice();
   });
 }

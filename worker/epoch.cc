@@ -34,6 +34,8 @@ using Kind = Timeline::Kind;
 constexpr absl::Duration kWaitTimeout = absl::Minutes(30);
 // Long enough to bridge the gaps within a step, where sleeping costs the most.
 constexpr std::chrono::microseconds kSpin{1000};
+// Larger results could pile up in memory.
+constexpr size_t kMaxPostedBytes = 4096;
 
 // Fingerprints only sample the weights, and a trainer may overwrite a few.
 std::string StampOf(const v1::ModelSource& source,
@@ -98,7 +100,10 @@ void Epoch::Send(v1::WorkerMessage message) const {
                              Headway::Awaiting::kCoordinator);
   const Timeline::Span span(environment_.timeline, Kind::kWait,
                             "send to the coordinator");
-  environment_.send(message);
+  // With the next step at hand, only a large result is worth waiting for.
+  const bool more_to_do = message.has_result() && !inbox_.empty() &&
+                          message.ByteSizeLong() <= kMaxPostedBytes;
+  environment_.send(std::move(message), more_to_do);
 }
 
 v1::CoordinatorMessage Epoch::Receive() {

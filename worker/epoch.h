@@ -32,7 +32,8 @@ struct WorkerCounters {
 };
 
 // Writes to the coordinator, and may wait for it.
-using Sender = std::function<void(const v1::WorkerMessage&)>;
+// A message may be left to another thread if the caller has `more_to_do`.
+using Sender = std::function<void(v1::WorkerMessage message, bool more_to_do)>;
 
 struct EpochEnvironment {
   const WorkerOptions& options;

@@ -31,7 +31,8 @@ Tenure::Tenure(const WorkerOptions& options,
     : options_(options),
       connection_(std::move(connection)),
       // An epoch may outlive this object.
-      send_([to = connection_](const v1::WorkerMessage& message) {
+      send_([to = connection_](v1::WorkerMessage message, bool more_to_do) {
+        if (more_to_do) return to->Post(std::move(message));
         to->Send(message);
       }),
       device_(device),

@@ -37,36 +37,69 @@ void Interleave(const void* dense, int64_t columns, const Panel& panel) {
   }
 }
 
+// Rows that are quantized side by side.
+constexpr int kStripRows = 16;
+
+// One block of the rows `strip`, the first of which is at `rows`.
+void QuantizeStrip(const std::byte* rows, DType stored,
+                   const PackedMatrix& matrix, const Panel& panel, Range strip,
+                   int64_t first) {
+  float values[kQuantBlock][kStripRows];
+  for (int r = 0; r < kStripRows; ++r) {
+    const std::byte* from =
+        rows +
+        (r < strip.size() ? r * matrix.columns + first : 0) * SizeOf(stored);
+    const int64_t count =
+        r < strip.size()
+            ? std::min<int64_t>(kQuantBlock, matrix.columns - first)
+            : 0;
+    if (stored == DType::kBF16 && count == kQuantBlock) {
+      for (int k = 0; k < kQuantBlock; ++k)
+        values[k][r] = Bf16ToFloat(reinterpret_cast<const uint16_t*>(from)[k]);
+      continue;
+    }
+    float row[kQuantBlock] = {};
+    ToFloat(stored, from, count, row);
+    for (int k = 0; k < kQuantBlock; ++k) values[k][r] = row[k];
+  }
+  float scales[kStripRows] = {};
+  QuantizeBlock(matrix.format, values, scales);
+
+  const int middle = MiddleCode(panel.bits);
+  uint32_t words[kQuantBlock / 4][kStripRows] = {};
+  for (int k = 0; k < kQuantBlock; ++k) {
+    const Field field = FieldOf(panel.bits, k);
+    for (int r = 0; r < kStripRows; ++r)
+      words[field.word][r] |=
+          static_cast<uint32_t>(static_cast<int>(values[k][r]) + middle)
+          << field.shift;
+  }
+  std::byte* header = panel.Header(first / kQuantBlock);
+  std::transform(scales, scales + strip.size(),
+                 reinterpret_cast<uint16_t*>(header) + strip.begin, FloatToF16);
+  auto* lines = reinterpret_cast<uint32_t*>(header + panel.header_bytes);
+  for (int i = 0; i < kQuantBlock * panel.bits / 32; ++i)
+    std::copy_n(words[i], strip.size(), lines + i * panel.rows + strip.begin);
+}
+
 void PackQuantized(const std::byte* rows, DType stored,
                    const PackedMatrix& matrix, const Panel& panel) {
-  for (int64_t first = 0; first < matrix.columns; first += kQuantBlock) {
-    float values[kQuantBlock][kPanelRows];
-    for (int r = 0; r < kPanelRows; ++r) {
-      float row[kQuantBlock] = {};
-      if (r < panel.rows) {
-        ToFloat(stored, rows + (r * matrix.columns + first) * SizeOf(stored),
-                std::min<int64_t>(kQuantBlock, matrix.columns - first), row);
-      }
-      for (int k = 0; k < kQuantBlock; ++k) values[k][r] = row[k];
-    }
-    float scales[kPanelRows];
-    QuantizeBlock(matrix.format, values, scales);
-    std::byte* header = panel.Header(first / kQuantBlock);
-    std::transform(scales, scales + panel.rows,
-                   reinterpret_cast<uint16_t*>(header), FloatToF16);
-    std::memset(header + panel.header_bytes, 0, panel.BytesOf(kQuantBlock));
-    const int middle = MiddleCode(panel.bits);
-    for (int k = 0; k < kQuantBlock; ++k) {
-      const Field field = FieldOf(panel.bits, k);
-      auto* words = reinterpret_cast<uint32_t*>(header + panel.header_bytes) +
-                    field.word * panel.rows;
-      for (int64_t r = 0; r < panel.rows; ++r)
-        words[r] |=
-            static_cast<uint32_t>(static_cast<int>(values[k][r]) + middle)
-            << field.shift;
-    }
+  for (int64_t row = 0; row < panel.rows; row += kStripRows) {
+    for (int64_t first = 0; first < matrix.columns; first += kQuantBlock)
+      QuantizeStrip(rows + row * matrix.columns * SizeOf(stored), stored,
+                    matrix, panel,
+                    {row, std::min(panel.rows, row + kStripRows)}, first);
   }
 }
+
+#if defined(__x86_64__)
+// The same arithmetic, on vectors twice as wide.
+[[gnu::target("avx2"), gnu::flatten]] void PackQuantizedWithAvx2(
+    const std::byte* rows, DType stored, const PackedMatrix& matrix,
+    const Panel& panel) {
+  PackQuantized(rows, stored, matrix, panel);
+}
+#endif
 
 // Spreads one row's codes of a block over lines of `width` words.
 template <typename Word>
@@ -166,6 +199,11 @@ void PackPanel(const void* rows, DType stored, const PackedMatrix& matrix,
     case WeightFormat::kBF16:
       return Interleave<uint16_t, 2>(rows, matrix.columns, out);
     default:
+#if defined(__x86_64__)
+      if (__builtin_cpu_supports("avx2"))
+        return PackQuantizedWithAvx2(static_cast<const std::byte*>(rows),
+                                     stored, matrix, out);
+#endif
       return PackQuantized(static_cast<const std::byte*>(rows), stored, matrix,
                            out);
   }

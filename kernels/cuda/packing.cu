@@ -74,7 +74,7 @@ __global__ void QuantizeKernel(const void* values, DType stored, Range rows,
             : 0.0F;
   }
   const bool four_bits = matrix.element == Element::kCode4;
-  float scale[1];
+  float scale[1] = {};
   QuantizeBlock(four_bits ? WeightFormat::kInt4 : WeightFormat::kInt8, block,
                 scale);
   uint32_t codes[kStep];
