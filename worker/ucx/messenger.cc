@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -25,6 +26,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::nanoseconds;
 
+// After so long a spin offers its core, which the peer may be waiting for.
+constexpr nanoseconds kSpinAlone = std::chrono::microseconds(50);
 // Bounds the cost of a lost wake-up.
 constexpr nanoseconds kMaxSleep = std::chrono::milliseconds(20);
 // Bounds on a pause while a peer's shared-memory queue is full.
@@ -345,7 +348,11 @@ absl::Status Messenger::Complete(absl::Duration timeout) {
                           AwaitedRanks(), absl::FormatDuration(timeout))));
     }
     const nanoseconds idle = now - last_event;
-    if (progressed || idle < spin_) continue;
+    if (progressed) continue;
+    if (idle < spin_) {
+      if (idle > kSpinAlone) std::this_thread::yield();
+      continue;
+    }
     if (Arm()) {
       refusals = 0;
       Sleep(events_, std::min(kMaxSleep, limit - (now - start)));
