@@ -122,6 +122,9 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
                             const Scores& weights, SegmentResult& result) {
   constexpr int kVectors = TileVectors(kRows, 4);
   const int64_t dim = task.dim;
+  // All passes together fetch as many pages of keys as they read, in order.
+  const void* const* next_page = task.next_pages;
+  int64_t fetched = 0;
   for (int64_t channel = 0; channel < dim; channel += kVectors * kLanes) {
     Floats sums[kRows * kVectors];
     ANYSHARD_UNROLL
@@ -133,9 +136,12 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
       const int64_t place = position % kPageTokens;
       const T* values = static_cast<const T*>(task.pages[page]) +
                         (kPageTokens + place) * dim + channel;
-      // The passes over a page fetch one of keys between them, in order.
-      const T* ahead = static_cast<const T*>(task.next_pages[page]) +
-                       channel * kPageTokens + place * kVectors * kLanes;
+      const T* ahead = static_cast<const T*>(*next_page) + fetched;
+      fetched += kPageTokens * kVectors * kLanes;
+      if (fetched >= kPageTokens * dim) {
+        fetched = 0;
+        ++next_page;
+      }
       const int64_t page_end =
           std::min(positions.end, RoundUp(position + 1, kPageTokens));
       for (; position < page_end; ++position, values += dim) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cpu/bundles.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/trigonometry.h"
 #include "tests/kernels/attention_problem.h"
@@ -83,6 +84,24 @@ TEST_P(CpuAttentionTest, BitsDoNotDependOnWhoTakesASegment) {
     Device alone = Tested(1), shared = Tested(2);
     EXPECT_TRUE(SameBits(AttendAll(shared, problem, 3),
                          AttendAll(alone, problem, 255)));
+  }
+}
+
+TEST(BundlesTest, DealEveryPanelOnceInEvenShares) {
+  for (int64_t panels = 0; panels < 70; ++panels) {
+    for (const int64_t shares : {1, 2, 3, 16, 100}) {
+      const cpu::Bundles bundles(panels, shares, 4);
+      std::vector<int> dealt(panels);
+      int64_t busy = 0;
+      for (int64_t i = 0; i < bundles.size(); ++i) {
+        const auto [first, step, count] = bundles[i];
+        ASSERT_LE(count, std::min<int64_t>(4, CeilDiv(panels, shares)));
+        for (int64_t j = 0; j < count; ++j) ++dealt.at(first + j * step);
+        busy += count > 0 ? 1 : 0;
+      }
+      ASSERT_EQ(dealt, std::vector<int>(panels, 1));
+      ASSERT_GE(busy, std::min(panels, shares));
+    }
   }
 }
 
