@@ -156,78 +156,59 @@ struct IntTile {
 
   // Takes the tiles in turn, a block at a time.
   template <int kTokens>
-  static HWY_NOINLINE void Sum(Range columns, std::span<Tile> tiles) {
+  static HWY_NOINLINE void Run(std::span<Tile> tiles) {
     constexpr int kVectors = TileVectors(kTokens, std::min(kPanelVectors, 4));
     // With room for one alone, its place in the panel stays in registers.
     constexpr int kRoom = kTokens > kMaxTokensAbreast ? 1 : kPanelsAbreast;
     const int64_t count = kRoom == 1 ? 1 : std::ssize(tiles);
-    const Panel& any = tiles[0].panel;
+    const Tile& any = tiles[0];
     const Block* x[kTokens];
     ANYSHARD_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      x[t] = reinterpret_cast<const Block*>(tiles[0].inputs[t]) +
-             columns.begin / kQuantBlock;
-      for (int64_t i = 0; i < count; ++i) {
-        ANYSHARD_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v)
-          StoreFloats(hn::Zero(kF), &tiles[i].sums[t][v * kLanes]);
-      }
-    }
-    if (columns.empty()) return;
-    int64_t first = columns.begin;
-    const int64_t first_group = first / any.group;
-    int64_t group_end = (first_group + 1) * any.group;
+    for (int t = 0; t < kTokens; ++t)
+      x[t] = reinterpret_cast<const Block*>(any.inputs[t]);
     struct {
-      int64_t rows;
       Prefetcher prefetcher;
-      const std::byte* header;
-      const std::byte* block;
+      const std::byte* next;
     } places[kRoom];
     for (int64_t i = 0; i < count; ++i) {
       const Panel& panel = tiles[i].panel;
-      places[i] = {panel.rows,
-                   tiles[i].prefetcher.For(panel.rows, kVectors * kLanes),
-                   panel.Header(first_group),
-                   panel.Codes(first_group) + panel.BytesOf(first)};
+      places[i] = {tiles[i].prefetcher.For(panel.rows, kVectors * kLanes),
+                   panel.data};
+      ClearSums(kTokens, tiles[i]);
     }
-    for (; first < columns.end; group_end += any.group) {
-      const int64_t end = std::min(columns.end, group_end);
-      for (bool starts = true; first < end;
-           first += kQuantBlock, starts = false) {
-        for (int64_t i = 0; i < count; ++i) {
-          Tile& tile = tiles[i];
-          auto [rows, prefetcher, header, block] = places[i];
-          if (starts) {
-            ReadHeader(header, tile);
-            prefetcher.Advance(tile.panel.header_bytes);
-            if (any.scaling.zeros)
-              AddZeros(x, (end - first) / kQuantBlock, tile);
-          }
-          for (int64_t row = 0; row < rows; row += kVectors * kLanes)
-            AddBlock<kTokens, kVectors>(block, rows, row, x, prefetcher, tile);
-          places[i].block = block + rows * (kQuantBlock * kBits / 8);
-          places[i].prefetcher.next = prefetcher.next;
+    int64_t group_end = 0;
+    int64_t atom_end = any.AtomEnd(0);
+    for (int64_t first = 0, end = 0; first < any.columns;) {
+      const bool starts_group = first == group_end;
+      const bool starts_run = first == end;
+      if (starts_group) group_end += any.panel.group;
+      end = std::min(group_end, atom_end);
+      for (int64_t i = 0; i < count; ++i) {
+        Tile& tile = tiles[i];
+        const int64_t rows = tile.panel.rows;
+        auto [prefetcher, block] = places[i];
+        if (starts_group) {
+          ReadHeader(block, tile);
+          prefetcher.Advance(tile.panel.header_bytes);
+          block += tile.panel.header_bytes;
         }
-        ANYSHARD_UNROLL
-        for (int t = 0; t < kTokens; ++t) ++x[t];
+        if (starts_run && any.panel.scaling.zeros)
+          AddZeros(x, (end - first) / kQuantBlock, tile);
+        for (int64_t row = 0; row < rows; row += kVectors * kLanes)
+          AddBlock<kTokens, kVectors>(block, rows, row, x, prefetcher, tile);
+        places[i].next = block + rows * (kQuantBlock * kBits / 8);
+        places[i].prefetcher.next = prefetcher.next;
       }
-      for (int64_t i = 0; i < count && first < columns.end; ++i) {
-        places[i].header = places[i].block;
-        places[i].block += tiles[i].panel.header_bytes;
+      ANYSHARD_UNROLL
+      for (int t = 0; t < kTokens; ++t) ++x[t];
+      first += kQuantBlock;
+      if (first == atom_end && any.atom > 0) {
+        MoveSumsToQuanta(kTokens, tiles);
+        atom_end = any.AtomEnd(first);
       }
     }
     for (int64_t i = 0; i < count; ++i)
       tiles[i].prefetcher.next = places[i].prefetcher.next;
-  }
-
-  template <int kTokens>
-  static void Run(std::span<Tile> tiles) {
-    const Tile& any = tiles[0];
-    if (any.atom == 0) return Sum<kTokens>({0, any.columns}, tiles);
-    for (int64_t first = 0; first < any.columns; first += any.atom) {
-      Sum<kTokens>({first, any.AtomEnd(first)}, tiles);
-      for (Tile& tile : tiles) AddSumsToQuanta(kTokens, tile);
-    }
   }
 };
 

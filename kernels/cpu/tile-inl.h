@@ -97,11 +97,23 @@ HWY_INLINE void AddQuanta(Floats sums, double* totals) {
 #endif
 }
 
-inline HWY_NOINLINE void AddSumsToQuanta(int tokens, Tile& tile) {
+HWY_INLINE void ClearSums(int tokens, Tile& tile) {
   for (int t = 0; t < tokens; ++t) {
     ANYSHARD_UNROLL
     for (int64_t row = 0; row < kPanelRows; row += kLanes)
-      AddQuanta(LoadFloats(&tile.sums[t][row]), &tile.quanta[t][row]);
+      StoreFloats(hn::Zero(kF), &tile.sums[t][row]);
+  }
+}
+
+inline HWY_NOINLINE void MoveSumsToQuanta(int tokens, std::span<Tile> tiles) {
+  for (Tile& tile : tiles) {
+    for (int t = 0; t < tokens; ++t) {
+      ANYSHARD_UNROLL
+      for (int64_t row = 0; row < kPanelRows; row += kLanes) {
+        AddQuanta(LoadFloats(&tile.sums[t][row]), &tile.quanta[t][row]);
+        StoreFloats(hn::Zero(kF), &tile.sums[t][row]);
+      }
+    }
   }
 }
 
