@@ -19,7 +19,10 @@ struct Distribution {
   float radius;
 };
 
-Distribution DistributionOf(const WeightSpec& weight) {
+Distribution DistributionOf(const WeightSpec& weight, bool tied) {
+  // Smaller rows would drown in the first layer's output, and every token would
+  // choose the same experts. One that is the head too has to give unit logits.
+  if (weight.role == Role::kEmbedding && !tied) return {0, std::sqrt(3.0F)};
   if (weight.columns)
     return {0, std::sqrt(3 / static_cast<float>(weight.columns->size()))};
   switch (weight.role) {
@@ -39,10 +42,11 @@ Distribution DistributionOf(const WeightSpec& weight) {
 class DummyWeights final : public TensorSource {
  public:
   explicit DummyWeights(const ModelSpec& model) {
+    const bool tied = model.blocks.back().tied_to.has_value();
     for (const BlockSpec& block : model.blocks) {
       for (const WeightSpec& weight : block.weights) {
         for (const Segment& segment : weight.segments) {
-          tensors_[segment.tensor] = DistributionOf(weight);
+          tensors_[segment.tensor] = DistributionOf(weight, tied);
           const std::shared_ptr<const StoredLayout>& layout =
               segment.encoding.layout;
           if (layout == nullptr) continue;

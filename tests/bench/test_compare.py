@@ -152,9 +152,11 @@ def results():
         "8b/int4": Case({}),
         "ranks": case_of(both, layouts, work=work),
         "numerics": case_of(both, {"exact": [100], "fast": [104]}),
-        "control": case_of(["share"], {OURS: [0.01]}),
+        "control": case_of(["share", "cpu"], {OURS: [0.01]}),
         "start/Model": case_of(["seconds"], {"int4": [1.6], "BF16": [1.4]}, bytes=10**9),
-        "accuracy": case_of(["F32", "int4"], {OURS: [0.2], LLAMA: [0.25]}, passages=2, length=512),
+        "accuracy": case_of(
+            ["F32", "int4"], {OURS: [0.2], LLAMA: [0.25]}, passages=2, length=512, text="a book"
+        ),
     }
     del cases["accuracy"].rounds[0][OURS]["F32"]
     machine = {"date": "2026-01-01", "cpu": "Some CPU", "cores": 2, "kernels": "avx2"}

@@ -101,9 +101,12 @@ def read_tracks(path: Path) -> list[Track]:
     """In the order of epochs and ranks. The writing of the profile is left out of all times."""
     tallies: dict[int, _Tally] = {}
     for event in read_events(path):
-        if event["pid"] not in tallies:
-            tallies[event["pid"]] = _Tally()
-        tallies[event["pid"]].add(event)
+        try:
+            if event["pid"] not in tallies:
+                tallies[event["pid"]] = _Tally()
+            tallies[event["pid"]].add(event)
+        except (KeyError, TypeError):
+            raise ValueError(f"{path} has an event that is not Anyshard's: {event}") from None
     return [tallies[pid].track for pid in sorted(tallies)]
 
 

@@ -81,9 +81,10 @@ TEST_P(CpuAttentionTest, BitsDoNotDependOnWhoTakesASegment) {
   for (const Geometry& geometry :
        {Geometry{2, 6, 2, 0, {2600}}, Geometry{4, 7, 1, 700, {1300, 200}}}) {
     const Problem problem(geometry, DType::kF16, false);
-    Device alone = Tested(1), shared = Tested(2);
-    EXPECT_TRUE(SameBits(AttendAll(shared, problem, 3),
-                         AttendAll(alone, problem, 255)));
+    Device alone = Tested(1), shared = Tested(2), crowded = Tested(40);
+    const Table expected = AttendAll(alone, problem, 255);
+    EXPECT_TRUE(SameBits(AttendAll(shared, problem, 3), expected));
+    EXPECT_TRUE(SameBits(AttendAll(crowded, problem, 100), expected));
   }
 }
 

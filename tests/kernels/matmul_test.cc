@@ -121,7 +121,7 @@ TEST_P(MatMulTest, BitsDependOnNeitherKernelsNorThreadsNorOtherTokens) {
     const Matrix& plain = baseline.Load(w, mode.format);
     const Table product = Multiply(baseline, x, plain, kOutputs);
     const Table partial = Partial(baseline, x, plain, kOutputs, 32);
-    for (const int threads : {1, 3}) {
+    for (const int threads : {1, 3, 9}) {
       Device tested = Tested(threads, mode.narrow);
       const Matrix& weights = tested.Load(w, mode.format);
       for (int64_t count = 1; count <= x.rows; ++count) {

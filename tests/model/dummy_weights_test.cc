@@ -74,6 +74,20 @@ TEST(DummyWeightsTest, KeepActivationsNearUnitSize) {
               Each(FloatNear(0, 0.11F)));
 }
 
+TEST(DummyWeightsTest, AnEmbeddingHasUnitValuesUnlessItIsTheHeadToo) {
+  const auto mean_square = [](const char* config) {
+    std::vector<float> rows(kRows.size() * kColumns.size());
+    EXPECT_OK(MakeDummyWeights(SmallModel(config).value())
+                  ->Read("model.embed_tokens.weight", kRows, kColumns,
+                         DType::kF32, rows.data()));
+    return std::inner_product(rows.begin(), rows.end(), rows.begin(), 0.0) /
+           static_cast<double>(rows.size());
+  };
+  EXPECT_NEAR(mean_square(R"("tie_word_embeddings": false)"), 1, 0.1);
+  EXPECT_NEAR(mean_square(R"("tie_word_embeddings": true)") * kColumns.end, 1,
+              0.1);
+}
+
 TEST(DummyWeightsTest, RefusesAnUnknownTensor) {
   EXPECT_THAT(MakeDummyWeights(SmallModel().value())
                   ->Read("other", {}, {}, DType::kF32, nullptr),

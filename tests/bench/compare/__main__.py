@@ -51,7 +51,7 @@ def parse_arguments(cores: int) -> argparse.Namespace:
     add("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
     add("--cores", type=positive, default=cores, help="for each contestant (%(default)s)")
     add("--rounds", type=positive, default=5, help="for each case (%(default)s)")
-    add("--slow-rounds", type=positive, default=3, help="for context and 8b (%(default)s)")
+    add("--slow-rounds", type=positive, default=5, help="for context and 8b (%(default)s)")
     add("--again", action="store_true", help="discard the rounds of the chosen cases")
     add("--new-trials", action="store_true", help="try the peers' settings for them anew")
     ending = parser.add_mutually_exclusive_group().add_argument
@@ -70,7 +70,10 @@ def main() -> None:
     cpus = one_cpu_per_core()
     args = parse_arguments(len(cpus))
     work_dir = args.work_dir.resolve()
-    work_dir.mkdir(parents=True, exist_ok=True)
+    try:
+        work_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"--work-dir {work_dir} cannot be a folder: {error.strerror}") from None
     peers: list[Peer] = [LlamaCpp(args.llama_bin)] if args.llama_bin else []
     peers += [IkLlamaCpp(args.ik_bin)] if args.ik_bin else []
     session = Session(

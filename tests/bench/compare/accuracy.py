@@ -5,8 +5,10 @@ which holds llama.cpp against it, and `divergence` holds Anyshard against it by 
 """
 
 import functools
+import platform
 import re
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import safetensors.numpy
@@ -16,9 +18,11 @@ from tests.bench.compare.peers import Peer
 from tests.bench.compare.programs import RunError, output_of, say
 from tests.bench.compare.results import OURS, Figures
 from tests.bench.compare.session import Contestant, Session
-from tests.bench.shape import ANYSHARD, ROOT, WIDTHS, real_model
+from tests.bench.shape import ANYSHARD, WIDTHS, real_model
 
 QUANTIZED = ["int4", "int8"]
+# Prose and code that every machine with the tests has.
+TEXT = "\n".join(topics[name] for name in sorted(topics))
 # Only an F16 KV cache parts llama.cpp's F32 model from the reference. More is a bad conversion.
 CONVERSION_BOUND = 1e-4
 # The file keeps log-probabilities down to so far below the best, and the sum ignores rarer tokens.
@@ -55,7 +59,7 @@ def divergence(reference: Array, logits: Array) -> float:
 
 
 class Reference:
-    """The float model's view of some passages of the manual, computed when first needed."""
+    """The float model's view of some passages of text, computed when first needed."""
 
     def __init__(self, work_dir: Path, passages: int, length: int) -> None:
         self.work_dir, self.passages, self.length = work_dir, passages, length
@@ -65,9 +69,8 @@ class Reference:
     def tokens(self) -> Array:
         import tokenizers
 
-        pages = sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/performance.md"})
         tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        ids = tokenizer.encode("\n".join(page.read_text() for page in pages)).ids
+        ids = tokenizer.encode(TEXT).ids
         starts = np.linspace(0, len(ids) - self.length, self.passages, dtype=int)
         return np.array([ids[start : start + self.length] for start in starts], np.int32)
 
@@ -152,4 +155,5 @@ def measure(session: Session) -> None:
     else:
         say("  LEAVING OUT llama.cpp: it needs --llama-bin, with llama-perplexity")
     facts = {"passages": passages, "length": length, "widths": widths, "peers": peers}
+    facts["text"] = f"the language reference of Python {platform.python_version()}"
     session.measure("accuracy", facts, contestants, rounds=1)

@@ -1,10 +1,13 @@
 """What exact numerics, the control plane and starting up cost. No peer takes part."""
 
+import contextlib
 import functools
+import re
 import shutil
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,6 +21,11 @@ from tests.bench.timeline import control_share
 # The most that each may take.
 EXACT_TARGETS = {"prefill": 0.05, "decode": 0.02}
 CONTROL_TARGET = 0.03
+CONTROL_FIGURES = {
+    "share": "Of a decode step, the rank's time outside kernels, tracing included",
+    "cpu": "Of the CPU time of decoding, the coordinator's and the worker's other threads'",
+}
+RANK_THREADS = "anyshard-rank"
 
 
 def start_target(checkpoint_bytes: int) -> float:
@@ -34,6 +42,41 @@ def measure_numerics(session: Session) -> None:
     session.measure("numerics", {"work": asdict(work)}, contestants, session.rounds)
 
 
+def thread_times(pid: int) -> Counter[str]:
+    """Nanoseconds on a CPU so far, by thread name, for a process and its children."""
+    times: Counter[str] = Counter()
+    with contextlib.suppress(OSError):  # It may just have ended.
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            name = (task / "comm").read_text().strip()
+            times[name] += int((task / "schedstat").read_text().split()[0])
+            for child in (task / "children").read_text().split():
+                times += thread_times(int(child))
+    return times
+
+
+def other_threads_share(session: Session, work: Work) -> float:
+    """The control plane's threads preempt kernels, so a timeline cannot show them."""
+    tokens = 256
+    command = [ANYSHARD, "bench", session.dummy_model(work.shape), "--load-format", "dummy"]
+    command += [*WIDTHS[work.width], "--prefill", 1, "--decode", tokens, "--device", "cpu"]
+    command += ["--threads", len(session.cpus), "--log-level", "error"]
+    samples = []
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as run:
+        while run.poll() is None:
+            samples.append((time.monotonic(), thread_times(run.pid)))
+            time.sleep(0.1)
+        rate = re.search(r"decode_tokens_per_s +(\S+)", run.communicate()[0])
+    if not rate:
+        raise RunError(f"anyshard bench ended with {run.returncode}")
+    # Decoding comes last, and its middle is clear of loading and of stopping.
+    end, seconds = samples[-1][0], tokens / float(rate[1])
+    middle = [times for at, times in samples if 0.25 < (end - at) / seconds < 0.9]
+    spent = middle[-1] - middle[0] if middle else Counter()
+    if not spent[RANK_THREADS]:
+        raise RunError("/proc showed no CPU time of a rank while it decoded")
+    return 1 - spent[RANK_THREADS] / spent.total()
+
+
 def measure_control(session: Session) -> None:
     say("control")
     work = session.sized(Work("qwen3-0.6b", "int4", 1, 64))
@@ -41,7 +84,7 @@ def measure_control(session: Session) -> None:
 
     def share() -> Figures:
         session.bench(work, "--profile", timeline)
-        return {"share": control_share(timeline)}
+        return {"share": control_share(timeline), "cpu": other_threads_share(session, work)}
 
     session.measure("control", {"work": asdict(work)}, {OURS: share}, session.rounds)
 

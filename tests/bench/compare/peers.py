@@ -15,6 +15,8 @@ from tests.bench.compare.work import Work
 # The ways to set one thing, as flags. The likeliest to be fastest comes first.
 Knob = tuple[str, ...]
 SMALL_UBATCH = 128
+# Anyshard asks for huge pages. This has glibc ask for the peers, for all that they do not map.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def parse_batched_bench(output: str, work: Work) -> Figures:
@@ -37,7 +39,9 @@ class Peer(ABC):
 
     def call(self, program: str, model: Path, *flags: object) -> str:
         # They may leave logs where they run.
-        return output_of(self.folder / program, "-m", model, *flags, cwd=model.parent)
+        return output_of(
+            self.folder / program, "-m", model, *flags, cwd=model.parent, env=HUGE_PAGES
+        )
 
     def commit(self, model: Path) -> str:
         output = self.call("llama-bench", model, "-p", 1, "-n", 0, "-r", 1, "-t", 1, "-o", "json")
@@ -63,7 +67,7 @@ class LlamaCpp(Peer):
     name = "llama.cpp"
 
     def knobs(self, work: Work) -> list[Knob]:
-        knobs: list[Knob] = [("-fa on", "-fa off"), *ubatch_knob(work)]
+        knobs: list[Knob] = [("-lm none", ""), ("-fa on", "-fa off"), *ubatch_knob(work)]
         if work.width != "BF16":
             knobs.append(("", "--no-repack"))
         if work.streams > 1:
@@ -78,7 +82,7 @@ class IkLlamaCpp(Peer):
         if work.has_experts:
             switches = {"-fa": "10", "-rtr": "10", "-fmoe": "10", "-muge": "01", "-mqkv": "01"}
             return [tuple(f"{flag} {each}" for each in order) for flag, order in switches.items()]
-        return [("-fa on", "-fa off"), ("-rtr", ""), ("", "-mqkv"), *ubatch_knob(work)]
+        return [("-fa on", "-fa off"), ("-rtr", "--no-mmap"), ("", "-mqkv"), *ubatch_knob(work)]
 
     def rates(self, model: Path, work: Work, threads: int, flags: Sequence[str]) -> Figures:
         if not work.has_experts:

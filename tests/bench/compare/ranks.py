@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import socket
 import subprocess
 import tempfile
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tests.bench.compare.peers import Peer
+from tests.bench.compare.peers import HUGE_PAGES, Peer
 from tests.bench.compare.programs import RunError, confined, say
 from tests.bench.compare.results import Figures
 from tests.bench.compare.session import Contestant, Session, rates_in
@@ -56,7 +57,7 @@ def rpc_server(program: Path) -> Iterator[str]:
     command = [str(program), "-H", host, "-p", str(port), "-t", "1"]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | HUGE_PAGES) as server,
     ):
         try:
             deadline = time.monotonic() + 30

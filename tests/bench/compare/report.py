@@ -198,8 +198,9 @@ def costs(results: Results) -> Blocks:
             extra = Spread(slower.median - 1, slower.low - 1, slower.high - 1)
             found.append((f"Time that `exact` adds to `fast`, {figure}", extra, target, case))
     for case in results.measured("control").values():
-        share, title = Spread.of(case.values(OURS, "share")), "Control plane, of a decode step"
-        found.append((title, share, overheads.CONTROL_TARGET, case))
+        for figure, title in overheads.CONTROL_FIGURES.items():
+            share = Spread.of(case.values(OURS, figure))
+            found.append((title, share, overheads.CONTROL_TARGET, case))
     if found:
         yield "### Exact numerics and the control plane"
         yield "Qwen3-0.6B at int4, on one rank."
@@ -236,7 +237,7 @@ def accuracy(results: Results) -> Blocks:
         text = (
             "Mean KL divergence from SmolLM2-135M-Instruct as transformers runs it in F32, at "
             f"{facts['passages'] * (facts['length'] // 2 - 1):,} positions: the second halves of "
-            f"{facts['length']}-token passages of this manual."
+            f"{facts['length']}-token passages of {facts['text']}."
         )
         if theirs:
             text += f" With F32 weights, llama.cpp is at {theirs['F32']:.6f}."
