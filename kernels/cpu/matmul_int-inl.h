@@ -36,7 +36,7 @@ struct IntTile {
   using Code = typename Dot::Code;
   using Block = InputBlock<Code>;
   static constexpr int kMaxTokens = Dot::kMaxTokens;
-  static constexpr int kSteps = sizeof(Block::codes) / sizeof(int32_t);
+  static constexpr int kSteps = kQuantBlock * sizeof(Code) / sizeof(int32_t);
 
   static void Prepare(const float* x, int64_t count, std::byte* out) {
     constexpr int kVectors = kQuantBlock / kLanes;
