@@ -1,5 +1,6 @@
 """How llama.cpp and ik_llama.cpp are run, and which of their settings are worth a trial."""
 
+import functools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -8,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from tests.bench.compare.programs import RunError, output_of
+from tests.bench.compare.programs import RunError, output_of, say
 from tests.bench.compare.results import Figures
 from tests.bench.compare.work import Work
 
 # The ways to set one thing, as flags. The likeliest to be fastest comes first.
 Knob = tuple[str, ...]
 SMALL_UBATCH = 128
+# llama.cpp logs from a thread, and sometimes exits before that has written the result.
+LOST_ROWS = 3
 # Anyshard asks for huge pages. This has glibc ask for the peers, for all that they do not map.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
@@ -55,8 +58,14 @@ class Peer(ABC):
         context = -(-(work.prompt + work.decode) // 256) * 256 * work.streams
         sizes = ["-npp", work.prompt, "-ntg", work.decode, "-npl", work.streams, "-c", context]
         common = ["-t", threads, "-tb", threads, "-ctk", "f16", "-ctv", "f16"]
-        output = self.call("llama-batched-bench", model, *sizes, *common, *flags)
-        return parse_batched_bench(output, work)
+        run = functools.partial(self.call, "llama-batched-bench", model, *sizes, *common, *flags)
+        for _ in range(LOST_ROWS):
+            output = run()
+            try:
+                return parse_batched_bench(output, work)
+            except RunError:
+                say(f"  {self.name} ended without printing its row: running it again")
+        return parse_batched_bench(run(), work)
 
 
 def ubatch_knob(work: Work) -> list[Knob]:
