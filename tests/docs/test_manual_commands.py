@@ -55,6 +55,7 @@ NOT_RUN_HERE = {
     ("performance.md", "bench.unequal"): BENCHMARK,
     ("performance.md", "bench.formats"): BENCHMARK,
     ("performance.md", "bench.memory"): BENCHMARK,
+    ("performance.md", "bench.scaling"): BENCHMARK,
     ("performance.md", "bench.serving"): BENCHMARK,
     ("performance.md", "bench.soak"): BENCHMARK,
     ("quantization.md", "PARO"): LARGE + "test_r3_qwen3_5_in_paroquant_on_2_ranks",
