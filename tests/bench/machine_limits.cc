@@ -114,18 +114,31 @@ struct Loops {
 
 #if defined(__x86_64__)
 
-#define PROLOGUE ".arch armv8.2-a+dotprod\nmovi v14.4s,0\nmovi v15.4s,0\n"
-#define CLEAR_SUMS EACH_SUM("movi v\\i\\().4s,0")
-#define REPEAT(STEP) "1:\n" EACH_SUM(STEP) "subs %0,%0,1\nb.ne 1b"
-#define LOOP(STEP)                                                             \
-  [](int64_t turns) {                                                          \
-    asm volatile(PROLOGUE CLEAR_SUMS REPEAT(STEP)                              \
-                 : "+r"(turns)                                                 \
-                 :                                                             \
-                 : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", \
-                   "v9", "v10", "v11", "v13", "v14", "v15");                   \
+#define LOOP(STEP)                                                            \
+  [](int64_t turns) {                                                         \
+    asm volatile("vzeroall\n1:\n" EACH_SUM(STEP) "dec %0\njnz 1b\nvzeroupper" \
+                 : "+r"(turns)                                                \
+                 :                                                            \
+                 : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5",      \
+                   "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", \
+                   "xmm13", "xmm14", "xmm15");                                \
   }
+// R is "%%ymm" or "%%zmm".
+#define FMA(R) "vfmadd231ps " R "14," R "15," R "\\i"
+#define VNNI(R) "vpdpbusd " R "14," R "15," R "\\i"
+#define PAIRS(R) "vpmaddubsw " R "14," R "15," R "13\n"
+#define SUM_16(R) PAIRS(R) "vpaddw " R "13," R "\\i," R "\\i"
+#define SUM_32(R) \
+  PAIRS(R)        \
+  "vpmaddwd " R "14," R "13," R "13\nvpaddd " R "13," R "\\i," R "\\i"
 
+bool HasAvxVnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 &&
+         (eax & (1U << 4)) != 0;
+}
+
+// Those of the widest instructions that this CPU has, or none.
 Loops ChooseLoops() {
   if (__builtin_cpu_supports("avx512bw")) {
     const Loop f32 = {"AVX-512", 16, LOOP(FMA("%%zmm"))};
@@ -147,16 +160,16 @@ Loops ChooseLoops() {
 
 #elif defined(__aarch64__)
 
-#define LOOP(STEP)                                                              \
-  [](int64_t turns) {                                                           \
-    asm volatile(                                                             \
-        ".arch armv8.2-a+dotprod\nmovi v14.4s,0\nmovi v15.4s,0\n" EACH_SUM(   \
-            "movi v\\i\\().4s,0") "1:\n" EACH_SUM(STEP) "subs %0,%0,1\nb.ne " \
-                                                        "1b"                  \
-        : "+r"(turns)                                                         \
-        :                                                                     \
-        : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",   \
-          "v10", "v11", "v13", "v14", "v15"); \
+#define PROLOGUE ".arch armv8.2-a+dotprod\nmovi v14.4s,0\nmovi v15.4s,0\n"
+#define CLEAR_SUMS EACH_SUM("movi v\\i\\().4s,0")
+#define REPEAT(STEP) "1:\n" EACH_SUM(STEP) "subs %0,%0,1\nb.ne 1b"
+#define LOOP(STEP)                                                             \
+  [](int64_t turns) {                                                          \
+    asm volatile(PROLOGUE CLEAR_SUMS REPEAT(STEP)                              \
+                 : "+r"(turns)                                                 \
+                 :                                                             \
+                 : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", \
+                   "v9", "v10", "v11", "v13", "v14", "v15");                   \
   }
 
 Loops ChooseLoops() {
