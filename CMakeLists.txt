@@ -21,6 +21,7 @@ anyshard_folder(cli SEES worker coordinator sdk)
 if(ANYSHARD_TESTS)
   enable_testing()
   anyshard_folder(tests SEES cli)
+  anyshard_folder(tools SEES kernels)
 endif()
 
 include(cmake/packages.cmake)

@@ -52,6 +52,25 @@ absl::Status UseGpus(Options& options) {
   return absl::OkStatus();
 }
 
+// The coordinator would refuse one of the workers, but which one is a race.
+absl::Status CheckSameBits(const Options& options) {
+  const DeploymentOptions& deployment = options.coordinator.engine.deployment;
+  if (deployment.numerics != NumericsMode::kExact) return absl::OkStatus();
+  const size_t ranks = std::max(deployment.ranks(), RanksIn(options.against));
+  const Gpu& first = options.gpus.front();
+  for (const Gpu& gpu :
+       std::span(options.gpus).first(std::min(ranks, options.gpus.size()))) {
+    if (gpu.arithmetic == first.arithmetic) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "--numerics exact needs GPUs that give the same bits, but GPU %d (%s) "
+        "is sm_%d and GPU %d (%s) is sm_%d: choose GPUs of one kind with "
+        "CUDA_VISIBLE_DEVICES, or use --numerics fast",
+        first.index, first.name, first.capability, gpu.index, gpu.name,
+        gpu.capability));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ChooseDevice(Options& options) {
@@ -63,7 +82,7 @@ absl::Status ChooseDevice(Options& options) {
          std::span(options.gpus).first(std::min(ranks, options.gpus.size())))
       LogInfo("using GPU %d (%s, %s)", gpu.index, gpu.name,
               FormatBytes(gpu.total_bytes));
-    return status;
+    return CheckSameBits(options);
   }
   if (options.device == DeviceChoice::kCuda)
     return Annotate(status, "cannot use CUDA");

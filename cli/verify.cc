@@ -16,14 +16,20 @@ namespace {
 // For each block, a hash of what each token has become after it.
 using Trace = std::map<int, std::vector<uint64_t>>;
 
-absl::StatusOr<Trace> TraceOf(const ServedModel& model, const Options& options,
+// A GPU replays a graph from the second decode step on, but no traced step.
+constexpr int kDrawnTokens = 5;
+
+struct Results {
+  Trace trace;
+  std::vector<std::string> draws;  // Each token with its logprobs.
+};
+
+absl::StatusOr<Trace> TraceOf(const ServedModel& model, LocalCluster& cluster,
                               const std::vector<int32_t>& tokens) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
-                   LocalCluster::Private(model, options));
   const int head = static_cast<int>(model.spec.blocks.size()) - 1;
   const size_t vocabulary = model.spec.vocabulary;
   Trace trace;
-  RETURN_IF_ERROR(cluster->Run(
+  RETURN_IF_ERROR(cluster.Run(
       {{.prompt = tokens, .logits = true, .trace = true}},
       [&](const SequenceUpdate& update) {
         for (const auto& [block, hashes] : update.traces)
@@ -47,6 +53,47 @@ absl::StatusOr<Trace> TraceOf(const ServedModel& model, const Options& options,
                           Describe(model.spec.blocks[block])));
   }
   return trace;
+}
+
+absl::StatusOr<Results> ResultsOf(const ServedModel& model,
+                                  const Options& options,
+                                  const std::vector<int32_t>& tokens) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
+                   LocalCluster::Private(model, options));
+  Results results;
+  ASSIGN_OR_RETURN(results.trace, TraceOf(model, *cluster, tokens));
+  // No longer than the traced sequence, which is known to fit.
+  SequenceRequest request = {
+      .prompt = {tokens.front()},
+      .max_tokens =
+          std::min(kDrawnTokens, static_cast<int>(tokens.size()) - 1)};
+  request.sampler.set_temperature(1);
+  request.sampler.set_top_p(1);
+  request.sampler.set_logprobs(1);
+  RETURN_IF_ERROR(cluster->Run({request}, [&](const SequenceUpdate& update) {
+    if (update.token_score)
+      results.draws.push_back(update.token_score->SerializeAsString());
+    return absl::OkStatus();
+  }));
+  return results;
+}
+
+// Where they first differ, or nothing.
+std::string FirstDifference(const ModelSpec& model, const Results& actual,
+                            const Results& expected) {
+  for (const auto& [block, hashes] : actual.trace) {
+    const auto differing =
+        std::ranges::mismatch(hashes, expected.trace.at(block)).in1;
+    if (differing != hashes.end())
+      return absl::StrFormat("in the %s, at token %d",
+                             Describe(model.blocks[block]),
+                             differing - hashes.begin());
+  }
+  if (actual.draws == expected.draws) return "";
+  return absl::StrFormat(
+      "in decoding, at drawn token %d",
+      std::ranges::mismatch(actual.draws, expected.draws).in1 -
+          actual.draws.begin());
 }
 
 std::string NameOf(const Options& options) {
@@ -79,25 +126,21 @@ absl::Status VerifyCommand(const Options& options) {
   other.worker.kernels.clear();
   other.worker.profile = {};
 
-  ASSIGN_OR_RETURN(const Trace actual, TraceOf(model, options, tokens));
-  ASSIGN_OR_RETURN(const Trace expected, TraceOf(model, other, tokens));
-  for (const auto& [block, hashes] : actual) {
-    const auto differing =
-        std::mismatch(hashes.begin(), hashes.end(), expected.at(block).begin())
-            .first;
-    if (differing == hashes.end()) continue;
+  ASSIGN_OR_RETURN(const Results actual, ResultsOf(model, options, tokens));
+  ASSIGN_OR_RETURN(const Results expected, ResultsOf(model, other, tokens));
+  if (const std::string where = FirstDifference(model.spec, actual, expected);
+      !where.empty()) {
     return absl::InternalError(absl::StrFormat(
-        "%s first differs from %s in the %s, at token %d%s", NameOf(options),
-        NameOf(other), Describe(model.spec.blocks[block]),
-        differing - hashes.begin(),
+        "%s first differs from %s %s%s", NameOf(options), NameOf(other), where,
         plain.numerics != NumericsMode::kFast
             ? "; please report this"
             : "; --numerics fast does not promise equal bits"));
   }
   std::cout << absl::StrFormat(
       "%s gives the same bits as %s: %d tokens, after each of %d layers and in "
-      "the logits.\n",
-      NameOf(options), NameOf(other), tokens.size(), model.spec.layers);
+      "the logits, and %d drawn tokens.\n",
+      NameOf(options), NameOf(other), tokens.size(), model.spec.layers,
+      actual.draws.size());
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@ set(ANYSHARD_CUDA AUTO CACHE STRING
   "Build the CUDA module: ON, OFF, or AUTO for where the toolkit is found")
 set(ANYSHARD_CUDA_ARCHITECTURES "" CACHE STRING
   "Compute capabilities to build for, such as 86;90. Empty: the usual ones")
+option(ANYSHARD_NVCC_WERROR "With ANYSHARD_WERROR, also fail on nvcc's warnings and spills" ON)
 
 # Sets `missing` to what is lacking, or defines the target anyshard_cuda_toolkit.
 function(anyshard_find_cuda missing)
@@ -54,6 +55,20 @@ function(anyshard_find_cuda missing)
     list(APPEND libraries "${found}")
   endforeach()
 
+  # An nvcc may refuse the host compiler or fail on its headers, as 12.0 does with
+  # GCC 13. The probe also checks NCCL's version.
+  list(TRANSFORM includes PREPEND -I OUTPUT_VARIABLE include_flags)
+  list(REMOVE_ITEM include_flags -I/usr/include)
+  execute_process(
+    COMMAND "${ANYSHARD_NVCC}" -std=c++20 --expt-relaxed-constexpr -arch=sm_80
+            -ccbin "${CMAKE_CXX_COMPILER}" "-I${PROJECT_SOURCE_DIR}" ${include_flags}
+            -c "${PROJECT_SOURCE_DIR}/cmake/cuda_probe.cu" -o "${PROJECT_BINARY_DIR}/cuda_probe.o"
+    RESULT_VARIABLE failed OUTPUT_VARIABLE complaint ERROR_VARIABLE complaint)
+  if(failed)
+    set(${missing} "${ANYSHARD_NVCC} fails a test compile:\n${complaint}" PARENT_SCOPE)
+    return()
+  endif()
+
   add_library(anyshard_cuda_toolkit INTERFACE IMPORTED)
   target_include_directories(anyshard_cuda_toolkit INTERFACE ${includes})
   target_link_libraries(anyshard_cuda_toolkit INTERFACE
@@ -95,7 +110,7 @@ if(ANYSHARD_CUDA)
     list(APPEND ANYSHARD_NVCC_FLAGS -std=c++20 -O2 -DNDEBUG --fmad=false
       --expt-relaxed-constexpr -ccbin "${CMAKE_CXX_COMPILER}"
       -Xcompiler=-fPIC,-ffp-contract=off)
-    if(ANYSHARD_WERROR)
+    if(ANYSHARD_WERROR AND ANYSHARD_NVCC_WERROR)
       list(APPEND ANYSHARD_NVCC_FLAGS --Werror=all-warnings
         -Xptxas=--warn-on-spills,--warning-as-error)
     endif()
@@ -133,10 +148,16 @@ endfunction()
 
 # anyshard_cuda_module(TARGET LIBRARY FOLDER)
 #
-# Makes FOLDER/libanyshard_cuda.so of a static library.
+# Makes FOLDER/libanyshard_cuda.so of a static library. The program loads it, and
+# tests link it, so that replacing this one file has them all try other kernels.
 function(anyshard_cuda_module target library folder)
-  add_library(${target} MODULE $<TARGET_OBJECTS:${library}>)
-  target_link_libraries(${target} PRIVATE ${library})
+  # TARGET_OBJECTS leaves out those that nvcc has made.
+  get_target_property(nvcc_objects ${library} SOURCES)
+  list(FILTER nvcc_objects INCLUDE REGEX "\\.o$")
+  add_library(${target} SHARED $<TARGET_OBJECTS:${library}> ${nvcc_objects})
+  add_dependencies(${target} ${library})
+  get_target_property(dependencies ${library} INTERFACE_LINK_LIBRARIES)
+  target_link_libraries(${target} PUBLIC ${dependencies})
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # Clang leaves a sanitizer's symbols to the program.

@@ -70,6 +70,8 @@ struct DeviceSession {
   std::function<absl::Status(const Matrix&)> adopt = [](const Matrix&) {
     return absl::OkStatus();
   };
+  // How often the back end has run a Repeat as a CUDA graph.
+  std::function<int64_t()> graph_replays = [] { return 0; };
 };
 
 struct Gpu {
@@ -80,6 +82,7 @@ struct Gpu {
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
   int64_t bytes_per_second = 0;  // The peak of its memory, or zero if unknown.
+  std::string arithmetic;        // GPUs give the same bits if this is equal.
 };
 
 struct DeviceInfo {

@@ -176,6 +176,7 @@ v1::WorkerMessage DeviceThread::Heartbeat() const {
   stats.set_collective_seconds(counters_.collective_seconds);
   stats.set_bytes_sent(counters_.bytes_sent);
   stats.set_sum_overflows(counters_.sum_overflows);
+  stats.set_graph_replays(counters_.graph_replays);
   stats.set_resident_bytes(ResidentBytes());
   stats.set_peak_resident_bytes(PeakResidentBytes());
   stats.set_weight_bytes_loaded(weights_->bytes_loaded());

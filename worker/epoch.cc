@@ -279,12 +279,17 @@ absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
     const TimePoint start = Clock::now();
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();
+    const int64_t replays_before = session.graph_replays();
     RETURN_IF_ERROR(runner->Run(message.step(), reply));
     const Clock::duration waited = collective.elapsed() - waited_before;
     counters.collective_seconds += Seconds(waited);
     counters.compute_seconds += Seconds(Clock::now() - start - waited);
     counters.bytes_sent += network.bytes_sent() - sent_before;
     counters.sum_overflows += runner->sum_overflows();
+    const int64_t replays = session.graph_replays();
+    counters.graph_replays += replays - replays_before;
+    if (replays_before == 0 && replays > 0)
+      LogDebug("rank %d replays CUDA graphs", plan_.rank());
   }
   return Ended();
 }

@@ -28,6 +28,7 @@ struct WorkerCounters {
   std::atomic<double> collective_seconds = 0;
   std::atomic<int64_t> bytes_sent = 0;
   std::atomic<int64_t> sum_overflows = 0;
+  std::atomic<int64_t> graph_replays = 0;
   std::atomic<int64_t> weight_bytes_streamed = 0;
 };
 

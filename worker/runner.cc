@@ -228,7 +228,7 @@ absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
     if (chunk.has_restore_snapshot())
       CopyState(first_snapshot + chunk.restore_snapshot(), chunk.slot());
   }
-  if (step.all_ranks_reply()) {
+  if (std::ranges::any_of(step.chunks(), &v1::Chunk::trace)) {
     RETURN_IF_ERROR(Forward(batch, [&](int block) {
       return leads_stage ? Trace(step, block, batch.residual, result)
                          : absl::OkStatus();

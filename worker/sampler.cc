@@ -84,9 +84,11 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
         absl::StrCat("vocab_size is ", rank.model.vocabulary, ", but at most ",
                      kMaxId + 1, " tokens can be sampled from"));
   Sampler sampler(rank);
-  ASSIGN_OR_RETURN(const View logits,
-                   memory.Make(DType::kF32, 2 * kLogitRows, held.size()));
-  sampler.logits_ = {logits, held.begin, rank.model.vocabulary};
+  // The last shard may be ragged, but cuBLAS is fastest on aligned rows.
+  ASSIGN_OR_RETURN(const View padded, memory.Make(DType::kF32, 2 * kLogitRows,
+                                                  RoundUp(held.size(), 8)));
+  sampler.logits_ = {padded.Columns({0, held.size()}), held.begin,
+                     rank.model.vocabulary};
   const struct {
     View& view;
     int64_t rows;

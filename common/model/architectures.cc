@@ -14,6 +14,10 @@
 namespace anyshard {
 namespace {
 
+// cuBLAS's fastest kernels take only multiples of 8 rows, and the CPU's work on
+// panels of 64.
+constexpr int64_t kVocabularyAtom = 64;
+
 const Family* FindFamily(const ConfigReader& config) {
   const std::string type = config.Text("model_type", "");
   const std::vector<std::string> classes = config.TextList("architectures");
@@ -122,6 +126,7 @@ void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
 
   BlockSpec embedding{
       .kind = BlockKind::kEmbedding, .owned = vocabulary, .use = 0};
+  embedding.min_atom = kVocabularyAtom;
   AddMatrix(embedding, Role::kEmbedding,
             {{draft.prefix + draft.family.names.embedding, Owned(embedding)}},
             draft.hidden());
@@ -134,6 +139,7 @@ void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
 
   BlockSpec head{
       .kind = BlockKind::kHead, .layer = model.layers - 1, .owned = vocabulary};
+  head.min_atom = kVocabularyAtom;
   draft.AddNorm(head, Role::kInputNorm, draft.prefix + "norm", model.hidden);
   AddMatrix(head, Role::kInput, {{"lm_head", Owned(head)}}, draft.hidden());
   if (tied) head.tied_to = 0;

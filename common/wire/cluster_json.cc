@@ -41,7 +41,8 @@ Json WorkerJson(const v1::WorkerStatus& worker) {
   if (self.has_gpu()) {
     json["gpu"] = {{"name", self.gpu().name()},
                    {"uuid", self.gpu().uuid()},
-                   {"total_bytes", self.gpu().total_bytes()}};
+                   {"total_bytes", self.gpu().total_bytes()},
+                   {"graph_replays", worker.stats().graph_replays()}};
   }
   if (!worker.has_rank()) return json;
   Json transports = Json::object();

@@ -31,6 +31,7 @@ class Membership {
     // a member: the fault is likelier with the files than with the worker.
     bool files_may_change = false;
     bool measure_links = false;
+    bool exact_on_gpus = false;  // Whether GPUs must give the same bits.
     // As in placement.h. The last may be empty.
     std::function<absl::StatusOr<Deployment>(const WorkerPool&)> plan;
     std::function<bool(const Deployment&, const Deployment&)> is_worth_moving =
@@ -54,7 +55,8 @@ class Membership {
   };
 
   explicit Membership(Options options)
-      : options_(std::move(options)), roster_(options_.timeout) {}
+      : options_(std::move(options)),
+        roster_(options_.timeout, options_.exact_on_gpus) {}
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
 

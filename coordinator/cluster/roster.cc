@@ -46,6 +46,7 @@ absl::Status Roster::Admit(WorkerId id, const v1::Registration& newcomer,
     return IsResponsive(other, now) ? clash
                                     : absl::UnavailableError(clash.message());
   }
+  RETURN_IF_ERROR(CheckArithmetic(newcomer));
   Member& member =
       members_[id] = {.registration = newcomer,
                       .joined = now,
@@ -53,6 +54,22 @@ absl::Status Roster::Admit(WorkerId id, const v1::Registration& newcomer,
                       .steady_at = now + Probation(newcomer.name(), now)};
   member.registration.clear_catalog();
   return absl::OkStatus();
+}
+
+absl::Status Roster::CheckArithmetic(const v1::Registration& newcomer) const {
+  const std::string& wanted =
+      members_.empty()
+          ? served_arithmetic_
+          : members_.begin()->second.registration.gpu().arithmetic();
+  const v1::Gpu& gpu = newcomer.gpu();
+  if (!exact_ || !newcomer.has_gpu() || wanted.empty() ||
+      gpu.arithmetic() == wanted)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "--numerics exact needs GPUs that give the same bits, but the %s on %s "
+      "is %s, and this coordinator uses %s: leave that GPU out, or restart "
+      "the coordinator with --numerics fast",
+      gpu.name(), newcomer.host(), gpu.arithmetic(), wanted));
 }
 
 // None after one loss, then 2 s, doubling with each further one.
@@ -70,6 +87,8 @@ Clock::duration Roster::Probation(const std::string& name, TimePoint now) {
 
 void Roster::Remove(WorkerId id, TimePoint now) {
   const Member member = std::move(members_.extract(id).mapped());
+  if (member.has_served)
+    served_arithmetic_ = member.registration.gpu().arithmetic();
   if (member.leaving || member.registration.name().empty()) return;
   if (losses_.size() == kMaxLosses) losses_.pop_front();
   losses_.emplace_back(now, member.registration.name());

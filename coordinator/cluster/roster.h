@@ -38,7 +38,9 @@ struct Member {
 
 class Roster {
  public:
-  explicit Roster(Clock::duration timeout) : timeout_(timeout) {}
+  // With `exact`, it admits only GPUs that give the same bits.
+  Roster(Clock::duration timeout, bool exact)
+      : timeout_(timeout), exact_(exact) {}
 
   const std::map<WorkerId, Member>& all() const { return members_; }
   Member& at(WorkerId id) { return members_.at(id); }
@@ -64,8 +66,12 @@ class Roster {
 
  private:
   Clock::duration Probation(const std::string& name, TimePoint now);
+  absl::Status CheckArithmetic(const v1::Registration& newcomer) const;
 
   const Clock::duration timeout_;
+  const bool exact_;
+  // Of the GPUs that have served and left, since their streams may go on.
+  std::string served_arithmetic_;
   std::map<WorkerId, Member> members_;
   std::deque<std::pair<TimePoint, std::string>> losses_;  // Oldest first.
   std::optional<TimePoint> last_tick_;

@@ -24,6 +24,8 @@ Controller::Options ControllerOptions(const EngineOptions& options) {
                      .timeout = options.worker_timeout,
                      .files_may_change = options.files_may_change,
                      .measure_links = deployment.automatic,
+                     .exact_on_gpus =
+                         deployment.numerics == NumericsMode::kExact,
                      .threads_to_measure_with =
                          [deployment](
                              std::span<const v1::Registration> workers) {

@@ -27,6 +27,7 @@ anyshard_cuda_backend(
     slab_pool.cc
     status.cc
     transfers.cc
+    tuning.cc
     weights.cc
   DEPS
     anyshard_build_id

@@ -54,9 +54,12 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem,
   const bool exact = kernel.function == nullptr;
   if (exact) kernel = ExactKernel(problem);
 
+  const Tuning& tuning = queue.options.tuning;
   Tiling tiling = {.cover = cover,
                    .rows = kernel.rows,
                    .widest = std::min(problem.group, problem.heads),
+                   .fewest_steps = tuning.attention_fewest_steps,
+                   .most_steps = tuning.attention_most_steps,
                    .partials = reinterpret_cast<float*>(queue.scratch)};
   const int64_t units =
       cover == Cover::kSingles ? problem.chunks.rows : problem.out.rows;
@@ -70,18 +73,22 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem,
   // Even where tiles fill the GPU, a long sequence among short ones is worth
   // dividing, as long as the blocks that find no work stay few. An exact part
   // is one segment, so there may be more of those than of blocks.
-  constexpr int64_t kSpareWaves = 8, kMaxParts = 64, kMaxExactParts = 4096;
-  const int64_t most_blocks =
-      cover == Cover::kSingles ? kSpareWaves * resident / blocks : ways;
+  const int64_t most_blocks = cover == Cover::kSingles
+                                  ? tuning.attention_waves * resident / blocks
+                                  : ways;
   const int64_t longest = problem.selected ? problem.selected.columns
                                            : queue.options.context_tokens;
   const int64_t part_bytes = units * problem.heads * int64_t{sizeof(float)} *
                              (kWordsIn<PartHeader> + problem.value_dim);
-  const int64_t parts = std::max<int64_t>(
-      1, std::min({exact && most_blocks > 1 ? kMaxExactParts
-                                            : std::min(most_blocks, kMaxParts),
-                   CeilDiv(longest, kernel.step),
-                   queue.scratch_bytes / part_bytes}));
+  const int64_t most_parts =
+      exact && most_blocks > 1
+          ? tuning.attention_exact_parts
+          : std::min<int64_t>(most_blocks, tuning.attention_parts);
+  const int64_t shortest =
+      int64_t{kernel.step} * (exact ? 1 : tiling.fewest_steps);
+  const int64_t parts =
+      std::max<int64_t>(1, std::min({most_parts, CeilDiv(longest, shortest),
+                                     queue.scratch_bytes / part_bytes}));
   tiling.parts = static_cast<int>(parts);
   tiling.ways = static_cast<int>(std::min(ways, parts));
 

@@ -15,11 +15,6 @@ namespace {
 constexpr int kSide = 16;  // Of a product's first operand.
 constexpr int kPiece = 8;  // Channels in 16 bytes.
 
-// A part is worth its merge from so many steps on, and past so many it is
-// divided even if the GPU is full.
-constexpr int kFewestSteps = 2;
-constexpr int kMostSteps = 32;
-
 // Smaller heads are filled up with zeros. If values have fewer channels than
 // keys, they are the first of those.
 template <int kKeyDim, int kValueDim, int kRowWarps, int kChannelWarps,
@@ -242,8 +237,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (tile.rows() <= 0) return;
   const Span visible = tile.Visible();
   const int steps = (visible.end - visible.begin - 1) / Shape::kKeys + 1;
-  const int wanted =
-      max(min(tiling.ways, steps / kFewestSteps), steps / kMostSteps);
+  const int wanted = max(min(tiling.ways, steps / tiling.fewest_steps),
+                         steps / tiling.most_steps);
   const int parts = max(1, min(wanted, tiling.parts)), part = blockIdx.y;
   if (part >= parts) return;
   const auto start = [&](int64_t i) {
@@ -276,7 +271,7 @@ TileKernel KernelOf(int resident) {
           .threads = Shape::kThreads,
           .shared_bytes = Shape::kSharedBytes,
           .rows = Shape::kRows,
-          .step = kFewestSteps * Shape::kKeys,
+          .step = Shape::kKeys,
           .resident = resident};
 }
 

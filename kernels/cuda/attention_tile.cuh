@@ -50,6 +50,8 @@ struct Tiling {
   int64_t tiles = 0;  // For each KV head.
   int ways = 1;       // So many parts of each tile would fill the GPU.
   int parts = 1;      // So many have room in `partials`.
+  int fewest_steps = 1;  // Both as in Tuning.
+  int most_steps = 1;
   // [chunk or token][head][part]: a PartHeader, then the weighted values.
   float* partials = nullptr;
 };
@@ -250,7 +252,7 @@ struct TileKernel {
   int threads = 0;
   size_t shared_bytes = 0;
   int rows = 0;      // The most in a tile.
-  int step = 0;      // The fewest positions that are worth a part.
+  int step = 0;      // The positions that it takes at a time.
   int resident = 0;  // About so many blocks keep a multiprocessor busy.
 };
 

@@ -33,6 +33,14 @@ Blas::~Blas() {
 }
 
 absl::Status Blas::Multiply(View x, View weights, View out) const {
+  // Its fastest kernels take only multiples of 8 outputs, so the few that end a
+  // vocabulary such as 50,257 go apart.
+  if (const int64_t whole = out.columns / 8 * 8;
+      out.stride % 8 == 0 && whole > 0 && whole < out.columns) {
+    for (const Range part : {Range{0, whole}, Range{whole, out.columns}})
+      RETURN_IF_ERROR(Multiply(x, weights.Rows(part), out.Columns(part)));
+    return absl::OkStatus();
+  }
   // cuBLAS is column-major, so it sees each of the three transposed. In the
   // default math mode, CUBLAS_COMPUTE_32F does not round F32 inputs to TF32.
   const float one = 1;

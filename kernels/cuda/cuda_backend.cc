@@ -112,6 +112,7 @@ class Dispatcher final : public CudaBackend {
 
   void CountSent(int64_t bytes) override { graphs_.CountSent(bytes); }
   int64_t bytes_sent() const override { return graphs_.bytes_sent(); }
+  int64_t graph_replays() const override { return graphs_.replays(); }
 
   void ForgetRepeats() override { graphs_.Forget(); }
 

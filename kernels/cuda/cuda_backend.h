@@ -34,6 +34,9 @@ class CudaBackend : public Backend {
   // recording is counted at each launch instead.
   virtual void CountSent(int64_t bytes) = 0;
   virtual int64_t bytes_sent() const = 0;
+
+  // How often Repeat has launched a graph.
+  virtual int64_t graph_replays() const = 0;
 };
 
 absl::StatusOr<std::unique_ptr<CudaBackend>> MakeBackend(

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 
 #include "kernels/view.h"
@@ -38,7 +39,9 @@ __device__ __forceinline__ float Saturate(float x) {
 // As a register of a tensor-core operand.
 __device__ __forceinline__ uint32_t PackHalves(float first, float second) {
   const __half2 pair = __floats2half2_rn(first, second);
-  return *reinterpret_cast<const uint32_t*>(&pair);
+  uint32_t bits;
+  memcpy(&bits, &pair, sizeof(bits));
+  return bits;
 }
 
 // Sorts as `x` does, with NaN below every number and both zeros alike.

@@ -42,6 +42,7 @@ absl::Status Graphs::Repeat(uint64_t key,
   }
   entry.last_use = ++uses_;
   entries_[key] = entry;
+  ++replays_;
   return CUDA_STATUS(cudaGraphLaunch(entry.graph, context_.stream()));
 }
 

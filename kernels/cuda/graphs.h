@@ -29,6 +29,7 @@ class Graphs {
   // Launches that are under way run to their end.
   void Forget();
   bool empty() const { return entries_.empty(); }
+  int64_t replays() const { return replays_; }
 
   // See CudaBackend::CountSent.
   void CountSent(int64_t bytes) { bytes_sent_ += bytes; }
@@ -50,6 +51,7 @@ class Graphs {
   std::map<uint64_t, Entry> entries_;
   int64_t most_recorded_ = kMostKeys;  // Lower once memory has run out.
   uint64_t uses_ = 0;
+  int64_t replays_ = 0;
   int64_t bytes_sent_ = 0;
 };
 

@@ -11,8 +11,6 @@
 namespace anyshard::cuda {
 namespace {
 
-// Reading so many weights twice takes about as long as sorting the jobs.
-constexpr int64_t kWeightsToBundle = 4 << 20;
 // A job's share of the bundles and their order.
 constexpr int64_t kSortingBytes = sizeof(Bundle) + sizeof(int32_t);
 // A job's least share of the products that wait to be added in order.
@@ -25,6 +23,7 @@ class GroupedPass {
   GroupedPass(const GroupedMatMulArgs& args, const Context& context)
       : args_(args),
         set_(static_cast<const CudaSet&>(*args.weights)),
+        tuning_(context.options().tuning),
         scratch_(context),
         stream_(context.stream()),
         plain_(NeedsF32(context.options().float32, args.out.dtype, args.atom)) {
@@ -77,8 +76,8 @@ class GroupedPass {
             few(arithmetic) ? ShareOfSplit(product.run) : set_.stride;
         RETURN_IF_ERROR(
             few(arithmetic)
-                ? CUDA_STATUS(
-                      MultiplyFew(product, Blocks(product), Splits(), stream_))
+                ? CUDA_STATUS(MultiplyFew(product, Blocks(product), Splits(),
+                                          tuning_.block_warps, stream_))
                 : CUDA_STATUS(MultiplyMany(product, Blocks(product), stream_)));
       }
       if (ordered())
@@ -98,13 +97,16 @@ class GroupedPass {
 
   bool sorts() const {
     return args_.choices.rows > 1 && set_.size <= kMaxBundledSet &&
-           (args_.choices.rows > kFewJobs ||
-            args_.choices.size() * set_.rows * set_.stride > kWeightsToBundle);
+           (args_.choices.rows > tuning_.grouped_few_tokens ||
+            args_.choices.size() * set_.rows * set_.stride >
+                tuning_.sort_weights);
   }
   bool few(Arithmetic arithmetic) const {
     return !sorts() || arithmetic == Arithmetic::kF32 ||
-           set_.rows <= kFewRows || args_.choices.rows <= kFewJobs ||
-           args_.choices.size() <= int64_t{2} * set_.members;
+           set_.rows <= tuning_.few_rows ||
+           args_.choices.rows <= tuning_.grouped_few_tokens ||
+           args_.choices.size() <=
+               int64_t{tuning_.grouped_few_jobs} * set_.members;
   }
   int BundleSize(Arithmetic arithmetic) const {
     return few(arithmetic) ? kFewJobs : ManyJobs(args_.out.dtype);
@@ -166,6 +168,7 @@ class GroupedPass {
 
   const GroupedMatMulArgs& args_;
   const CudaSet& set_;
+  const Tuning& tuning_;
   const ProductScratch scratch_;
   cudaStream_t stream_;
   const bool plain_;

@@ -1,6 +1,7 @@
 #include "kernels/cuda/matmul.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "common/base/status.h"
 #include "kernels/cuda/packing.h"
@@ -10,18 +11,6 @@
 
 namespace anyshard::cuda {
 namespace {
-
-// These thresholds come from the GPUs' data sheets, not from measurement.
-//
-// From so many tokens on, cuBLAS gains more than widening the weights costs.
-constexpr int64_t kTokensToWidenToBf16 = 384;
-constexpr int64_t kTokensToWidenToF32 = 64;
-// Warps on each multiprocessor that have enough loads under way to fill the
-// bus.
-constexpr int kBusyWarps = 16;
-// A shorter tile is read sooner than a second kernel starts.
-constexpr int kColumnsToSlice = 4096;
-constexpr int kMaxSlices = 32;
 
 // The type in which cuBLAS is to multiply.
 DType BlasType(const DeviceMatrix& weights, const BackendOptions& options) {
@@ -40,9 +29,11 @@ bool IsStoredAs(const DeviceMatrix& weights, DType dtype) {
 bool SuitsBlas(const MatMulCall& call, const BackendOptions& options) {
   if (call.out.dtype != DType::kF32 || call.weights.columns == 0) return false;
   const DType dtype = BlasType(call.weights, options);
-  if (IsStoredAs(call.weights, dtype)) return call.out.rows > kFewJobs;
-  return call.out.rows >=
-         (dtype == DType::kF32 ? kTokensToWidenToF32 : kTokensToWidenToBf16);
+  const Tuning& tuning = options.tuning;
+  if (IsStoredAs(call.weights, dtype))
+    return call.out.rows >= tuning.blas_tokens;
+  return call.out.rows >= (dtype == DType::kF32 ? tuning.widen_to_f32_tokens
+                                                : tuning.widen_to_bf16_tokens);
 }
 
 Jobs JobsOf(const MatMulCall& call) {
@@ -109,24 +100,28 @@ struct Cut {
 // slice. Where bits are promised, only the dealing of the runs is free.
 Cut ChooseCut(const MatMulCall& call, bool few, int64_t blocks,
               const Context& context) {
+  const Tuning& tuning = context.options().tuning;
   const int columns = call.weights.columns;
   const int64_t processors = context.multiprocessors();
   const bool rounds = call.out.dtype == DType::kF64;
+  // F64 slices are added in place, and F32 ones wait in scratch.
   const int64_t room =
-      rounds ? kMaxSlices
+      rounds ? std::numeric_limits<int64_t>::max()
              : ProductScratch(context).half_bytes() / call.out.bytes();
   const bool slices =
       room >= kMaxSplits &&
-      (few ? 2 * blocks <= processors && columns >= kColumnsToSlice
-           : blocks <= processors);
+      (few ? 100 * blocks <= tuning.slice_percent * processors &&
+                 columns >= tuning.slice_columns
+           : 2 * blocks <= tuning.many_blocks * processors);
   int64_t wanted = 1;
   if (few) {
-    wanted = slices
-                 ? std::min<int64_t>(room, kMaxSlices)
-                 : std::clamp<int64_t>(CeilDiv(processors * kBusyWarps, blocks),
-                                       4, kMaxSplits);
+    wanted = slices ? std::min<int64_t>(room, tuning.most_slices)
+                    : std::clamp<int64_t>(
+                          CeilDiv(processors * tuning.busy_warps, blocks),
+                          tuning.least_splits, kMaxSplits);
   } else if (slices) {
-    wanted = std::min<int64_t>(2 * processors / blocks, kMaxSplits);
+    wanted =
+        std::min<int64_t>(tuning.many_blocks * processors / blocks, kMaxSplits);
   }
 
   const bool fixed = !rounds && context.options().exact;
@@ -175,8 +170,9 @@ absl::Status MultiplyWithKernels(const MatMulCall& call, View x, bool plain,
     product.bias = nullptr;
   }
   RETURN_IF_ERROR(
-      few ? CUDA_STATUS(
-                MultiplyFew(product, blocks, cut.splits, context.stream()))
+      few ? CUDA_STATUS(MultiplyFew(product, blocks, cut.splits,
+                                    context.options().tuning.block_warps,
+                                    context.stream()))
           : CUDA_STATUS(MultiplyMany(product, blocks, context.stream())));
   if (product.slice_stride == 0) return absl::OkStatus();
   return CUDA_STATUS(
@@ -201,7 +197,9 @@ absl::Status Multiply(const MatMulCall& call, const Context& context,
   const bool plain =
       NeedsF32(context.options().float32, call.out.dtype, call.atom);
   const bool library = blas != nullptr && SuitsBlas(call, context.options());
-  const bool few = call.out.rows <= kFewJobs || weights.rows <= kFewRows ||
+  const Tuning& tuning = context.options().tuning;
+  const bool few = call.out.rows <= tuning.few_tokens ||
+                   weights.rows <= tuning.few_rows ||
                    ArithmeticOf(weights.element, plain) == Arithmetic::kF32;
   DType dtype = few ? DType::kF32 : DType::kBF16;
   if (library) dtype = BlasType(weights, context.options());

@@ -16,6 +16,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/nccl_environment.h"
 #include "kernels/cuda/nccl_network.h"
+#include "kernels/cuda/nccl_version.h"
 #include "kernels/cuda/status.h"
 #include "kernels/cuda_module.h"
 
@@ -33,6 +34,28 @@ std::string UuidName(const cudaUUID_t& uuid) {
   return absl::StrCat("GPU-", hex.substr(0, 8), "-", hex.substr(8, 4), "-",
                       hex.substr(12, 4), "-", hex.substr(16, 4), "-",
                       hex.substr(20));
+}
+
+// The loader may find another NCCL than the one that the build has seen.
+absl::Status CheckNcclVersion() {
+  int version = 0;
+  if (ncclGetVersion(&version) == ncclSuccess && version >= kLeastNcclVersion)
+    return absl::OkStatus();
+  const auto name = [](int code) {
+    return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+  };
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "NCCL %s is too old: put the folder of %s or later first in "
+      "LD_LIBRARY_PATH",
+      name(version), name(kLeastNcclVersion)));
+}
+
+absl::StatusOr<Tuning> TuningFromEnvironment() {
+  constexpr char kVariable[] = "ANYSHARD_CUDA_TUNING";
+  absl::StatusOr<Tuning> tuning =
+      ParseTuning(absl::NullSafeStringView(std::getenv(kVariable)));
+  RETURN_IF_ERROR(Annotate(tuning.status(), kVariable));
+  return tuning;
 }
 
 absl::StatusOr<int> CountGpus() {
@@ -57,6 +80,7 @@ absl::StatusOr<int> CountGpus() {
                            visible, "\""));
   }
   RETURN_IF_ERROR(ToStatus(error, "cudaGetDeviceCount"));
+  RETURN_IF_ERROR(CheckNcclVersion());
   return count;
 }
 
@@ -78,18 +102,25 @@ absl::StatusOr<Gpu> DescribeGpu(int index) {
   cudaDeviceProp properties;
   RETURN_IF_ERROR(CUDA_STATUS(cudaGetDeviceProperties(&properties, index)));
   const auto bytes = static_cast<int64_t>(properties.totalGlobalMem);
+  const int capability = 10 * properties.major + properties.minor;
+  // Tensor cores round differently from one generation to the next, and expf
+  // and logf are the toolkit's own.
+  std::string arithmetic = absl::StrCat("sm_", capability, " with CUDA ",
+                                        VersionName(CUDART_VERSION));
   return Gpu{.index = index,
              .name = properties.name,
              .uuid = UuidName(properties.uuid),
-             .capability = 10 * properties.major + properties.minor,
+             .capability = capability,
              .total_bytes = bytes,
              .free_bytes = bytes,
-             .bytes_per_second = PeakBytesPerSecond(index)};
+             .bytes_per_second = PeakBytesPerSecond(index),
+             .arithmetic = std::move(arithmetic)};
 }
 
 class GpuDevice final : public Device {
  public:
-  explicit GpuDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
+  GpuDevice(Gpu gpu, const Tuning& tuning)
+      : gpu_(std::move(gpu)), tuning_(tuning) {}
 
   absl::StatusOr<DeviceInfo> Describe() const override {
     size_t free = 0;
@@ -115,7 +146,11 @@ class GpuDevice final : public Device {
     const auto adopt = [owner = backend.get()](const Matrix& matrix) {
       return owner->Adopt(matrix);
     };
-    return DeviceSession{std::move(backend), std::move(network), adopt};
+    const auto replays = [owner = backend.get()] {
+      return owner->graph_replays();
+    };
+    return DeviceSession{std::move(backend), std::move(network), adopt,
+                         replays};
   }
 
   absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(
@@ -130,10 +165,12 @@ class GpuDevice final : public Device {
             .float32 = options.float32,
             .step_tokens = options.step_tokens,
             .slots = options.slots,
-            .context_tokens = options.context_tokens};
+            .context_tokens = options.context_tokens,
+            .tuning = tuning_};
   }
 
   const Gpu gpu_;
+  const Tuning tuning_;
 };
 
 class Module final : public CudaModule {
@@ -158,7 +195,8 @@ class Module final : public CudaModule {
     }
     ASSIGN_OR_RETURN(const Gpu gpu, DescribeGpu(place.index));
     RETURN_IF_ERROR(CheckCapability(gpu));
-    return std::make_unique<GpuDevice>(PartOf(gpu, place));
+    ASSIGN_OR_RETURN(const Tuning tuning, TuningFromEnvironment());
+    return std::make_unique<GpuDevice>(PartOf(gpu, place), tuning);
   }
 };
 

@@ -4,42 +4,54 @@
 namespace anyshard::cuda {
 namespace {
 
-constexpr int kLeastWarps = 4;
 // A warp's totals in shared memory are [job][row], padded to spread the banks.
 constexpr int kJobStride = kTileRows + 4;
 constexpr int kWarpTotals = kFewJobs * kJobStride;
 
+// A launch has totals of one type, and uses the shared memory as that alone.
+template <typename Total>
+__device__ __forceinline__ Total* TotalAt(int index) {
+  return DynamicShared<Total>() + index;
+}
+
 // Where the sums of a warp's runs go. F32 totals have one run to a warp.
 class RunSums {
  public:
-  __device__ __forceinline__ RunSums(DType total, double* warp_totals)
+  __device__ __forceinline__ RunSums(DType total, int warp_totals)
       : rounds_(total == DType::kF64),
-        first_(warp_totals + (2 * LaneT() * kJobStride + LaneG())) {
+        first_(warp_totals + 2 * LaneT() * kJobStride + LaneG()) {
 #pragma unroll
-    for (int i = 0; i < kLaneSums; ++i) *At(i) = 0;
+    for (int i = 0; i < kLaneSums; ++i) {
+      if (rounds_) {
+        At<double>(i) = 0;
+      } else {
+        At<float>(i) = 0;
+      }
+    }
   }
 
-  // Takes the sums, and leaves zeros. An F32 total lies in a double's place.
+  // Takes the sums, and leaves zeros.
   __device__ __forceinline__ void EndRun(Sums& sums) const {
     if (rounds_) {
 #pragma unroll
-      for (int i = 0; i < kLaneSums; ++i) *At(i) += RoundToQuantum(sums[i]);
+      for (int i = 0; i < kLaneSums; ++i)
+        At<double>(i) += RoundToQuantum(sums[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kLaneSums; ++i)
-        *reinterpret_cast<float*>(At(i)) = sums[i];
+      for (int i = 0; i < kLaneSums; ++i) At<float>(i) = sums[i];
     }
 #pragma unroll
     for (float& sum : sums) sum = 0;
   }
 
  private:
-  __device__ __forceinline__ double* At(int i) const {
-    return first_ + (i % 2 * kJobStride + i / 2 * 8);
+  template <typename Total>
+  __device__ __forceinline__ Total& At(int i) const {
+    return *TotalAt<Total>(first_ + i % 2 * kJobStride + i / 2 * 8);
   }
 
   bool rounds_;
-  double* first_;
+  int first_;
 };
 
 template <Element kElement>
@@ -161,11 +173,10 @@ __device__ __forceinline__ void SumInF32(const Product& product,
 }
 
 template <typename Total>
-__device__ __forceinline__ Total AddSplits(const double* first, int splits) {
+__device__ __forceinline__ Total AddSplits(int first, int splits) {
   Total total = 0;
   for (int split = 0; split < splits; ++split)
-    total +=
-        *reinterpret_cast<const Total*>(first + int64_t{split} * kWarpTotals);
+    total += *TotalAt<Total>(first + split * kWarpTotals);
   return total;
 }
 
@@ -183,9 +194,8 @@ __global__ void __launch_bounds__(kMaxSplits * 32, 1)
   const int split = WarpUniform(threadIdx.y);
   const int tile = first_tile + WarpUniform(threadIdx.z);
   const bool has_rows = tile * kTileRows < work.end_row;
-  double* const totals =
-      DynamicShared<double>() + threadIdx.z * splits * kWarpTotals;
-  const RunSums runs(product.total, totals + int64_t{split} * kWarpTotals);
+  const int totals = static_cast<int>(threadIdx.z) * splits * kWarpTotals;
+  const RunSums runs(product.total, totals + split * kWarpTotals);
   const Walk walk(product, work.matrix.columns,
                   static_cast<int>(blockIdx.z) * splits + split);
   if constexpr (kArithmetic == Arithmetic::kF32) {
@@ -208,7 +218,7 @@ __global__ void __launch_bounds__(kMaxSplits * 32, 1)
   // A warp for each job, and a lane for each row.
   const int row = tile * kTileRows + lane;
   for (int job = split; job < work.count && row < work.end_row; job += splits) {
-    const double* first = totals + (job * kJobStride + lane);
+    const int first = totals + job * kJobStride + lane;
     const int64_t offset = work.Offset(product, product.out, job);
     if (product.total == DType::kF64) {
       Deliver(product, offset, row, AddSplits<double>(first, splits));
@@ -221,13 +231,15 @@ __global__ void __launch_bounds__(kMaxSplits * 32, 1)
 }  // namespace
 
 cudaError_t MultiplyFew(const Product& product, int blocks, int splits,
-                        cudaStream_t stream) {
+                        int block_warps, cudaStream_t stream) {
   const int64_t all_tiles = CeilDiv(product.rows.size(), kTileRows);
   const int64_t tiles =
-      std::clamp<int64_t>(all_tiles, 1, CeilDiv(kLeastWarps, splits));
+      std::clamp<int64_t>(all_tiles, 1, CeilDiv(block_warps, splits));
   const LaunchShape shape = {
       dim3(blocks, CeilDiv(all_tiles, tiles), product.slices),
-      dim3(32, splits, tiles), tiles * splits * kWarpTotals * sizeof(double)};
+      dim3(32, splits, tiles),
+      static_cast<size_t>(tiles * splits * kWarpTotals *
+                          SizeOf(product.total))};
   const auto launch = [&](auto arithmetic) {
     return Launch(MultiplyFewKernel<decltype(arithmetic)::value>, shape, stream,
                   product);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/tuning.h"
+
 namespace anyshard::cuda {
 
 struct BackendOptions {
@@ -20,6 +22,7 @@ struct BackendOptions {
   // pass through.
   int64_t scratch_bytes = int64_t{32} << 20;
   int64_t staging_bytes = int64_t{32} << 20;
+  Tuning tuning = DefaultTuning();
 };
 
 }  // namespace anyshard::cuda

@@ -27,8 +27,6 @@ inline constexpr int kFewJobs = 8;
 constexpr int ManyJobs(DType total) { return total == DType::kF64 ? 32 : 64; }
 // The rows of one block of MultiplyMany.
 inline constexpr int kManyRows = 4 * kTileRows;
-// With so few rows, MultiplyFew is the better kernel for any number of jobs.
-inline constexpr int kFewRows = 2 * kTileRows;
 
 inline constexpr int kMaxSplits = 16;
 inline constexpr int kShortestRun = 256;
@@ -136,8 +134,9 @@ struct Product {
 // For products that wait for memory: weights go straight to registers, and
 // `splits` warps of a block share a tile's runs. With F32 totals there must be
 // a warp for each run. `x` is F32. `blocks` counts those that differ in jobs.
+// A block takes tiles until it has `block_warps`.
 cudaError_t MultiplyFew(const Product& product, int blocks, int splits,
-                        cudaStream_t stream);
+                        int block_warps, cudaStream_t stream);
 
 // For products that wait for tensor cores. `x` is from PrepareInputs, in BF16.
 cudaError_t MultiplyMany(const Product& product, int blocks,

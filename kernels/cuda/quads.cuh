@@ -36,14 +36,15 @@ __device__ __forceinline__ void DotQuads(const Quad* queries, int quads,
   if (reinterpret_cast<uintptr_t>(key) % sizeof(uint4) == 0) {
     for (; channel + kPiece <= dim; channel += kPiece) {
       const auto* from = reinterpret_cast<const uint4*>(key + channel);
-      const uint4 piece[2] = {from[0], from[1]};
+      const uint4 bits[2] = {from[0], from[1]};
+      T piece[kPiece];
+      memcpy(static_cast<void*>(piece), bits, sizeof(piece));
 #pragma unroll
       for (int quad = 0; quad < kMaxQuads; ++quad) {
         if (quad >= quads) break;
 #pragma unroll
         for (int i = 0; i < kPiece; ++i)
-          add(quad, channel + i,
-              static_cast<float>(reinterpret_cast<const T*>(piece)[i]));
+          add(quad, channel + i, static_cast<float>(piece[i]));
       }
     }
   }

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace anyshard::cuda {
@@ -100,23 +101,20 @@ struct DeltaShape {
 #pragma unroll
       for (int i = 0; i < kRows / kLanes; ++i) {
         const int row = i * kLanes + Lane(), j = row / kColumnLanes;
-        reinterpret_cast<float*>(&rows[j / 4][row % kColumnLanes])[j % 4] =
-            own[i] * factor;
+        rows[j / 4][row % kColumnLanes].of_row[j % 4] = own[i] * factor;
       }
     }
 
     __device__ __forceinline__ void Get(float (&own)[kOwnRows]) const {
 #pragma unroll
       for (int j = 0; j < kOwnRows; j += 4) {
-        const float4 four = rows[j / 4][threadIdx.x % kColumnLanes];
-        own[j] = four.x;
-        own[j + 1] = four.y;
-        own[j + 2] = four.z;
-        own[j + 3] = four.w;
+        const Quad quad = rows[j / 4][threadIdx.x % kColumnLanes];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[j + i] = quad.of_row[i];
       }
     }
 
-    float4 rows[kOwnRows / 4][kColumnLanes];
+    Quad rows[kOwnRows / 4][kColumnLanes];
   };
 
   struct Token {

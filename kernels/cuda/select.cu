@@ -266,17 +266,19 @@ cudaError_t Select(const Queue& queue, const SelectArgs& args) {
     score = TensorScoresKernel;
     shared_bytes = RoundUp(heads, 8) * (kQueryPitch + 1) * sizeof(uint32_t);
   }
+  const Tuning& tuning = queue.options.tuning;
   const unsigned list_threads =
-      args.scores.columns > 2 * kRun * kRadix ? kMaxListThreads : kRadix;
+      args.scores.columns > tuning.indexer_wide_positions ? kMaxListThreads
+                                                          : kRadix;
 
   cudaError_t error = cudaSuccess;
   for (int64_t first = 0; first < args.out.rows && error == cudaSuccess;
        first += args.scores.rows) {
-    constexpr int64_t kBlocksPerMultiprocessor = 8;
     const int64_t tokens = std::min(args.scores.rows, args.out.rows - first);
-    const int64_t ways = std::min(
-        CeilDiv(args.scores.columns, kScoreThreads),
-        CeilDiv(kBlocksPerMultiprocessor * queue.multiprocessors, tokens));
+    const int64_t ways =
+        std::min(CeilDiv(args.scores.columns, kScoreThreads),
+                 CeilDiv(int64_t{tuning.indexer_blocks} * queue.multiprocessors,
+                         tokens));
     error = Launch(
         score, {{Extent(tokens), Extent(ways)}, kScoreThreads, shared_bytes},
         queue.stream, args, static_cast<int>(first));

@@ -115,6 +115,7 @@ class MembershipTest : public testing::Test {
       {.workers = 2,
        .timeout = seconds(5),
        .files_may_change = elastic_,
+       .exact_on_gpus = true,
        .plan = [this](const WorkerPool& pool) -> absl::StatusOr<Deployment> {
          ++plans_made_;
          if (pool.workers.size() < 2)
@@ -179,6 +180,43 @@ TEST_F(MembershipTest, RefusesAnotherProtocolOrVersionNamingBoth) {
                 HasSubstr(absl::StrCat("protocol ", v1::PROTOCOL_CURRENT))),
           AllOf(HasSubstr("0.0.0-old"), HasSubstr(ANYSHARD_VERSION))));
   EXPECT_EQ(membership_.Describe(now_).workers_size(), 0);
+}
+
+v1::Registration GpuWorker(const std::string& host,
+                           const std::string& arithmetic) {
+  v1::Registration worker = WorkerOn(host);
+  worker.set_device("cuda");
+  v1::Gpu& gpu = *worker.mutable_gpu();
+  gpu.set_uuid("GPU-" + host);
+  gpu.set_total_bytes(int64_t{1} << 34);
+  gpu.set_free_bytes(gpu.total_bytes());
+  gpu.set_arithmetic(arithmetic);
+  return worker;
+}
+
+TEST_F(MembershipTest, ExactTakesOnlyGpusWithTheBitsOfThoseThatHaveServed) {
+  const std::string hopper = "sm_90 with CUDA 13.0";
+  const auto refusal = [&](const std::string& id, const std::string& other) {
+    return ElementsAre(AllOf(StartsWith(id + ": close FAILED_PRECONDITION"),
+                             HasSubstr(other), HasSubstr(hopper)));
+  };
+  // One that has never served binds nobody once it is gone.
+  Join(1, GpuWorker("a", "sm_80 with CUDA 13.0"));
+  membership_.OnDisconnect(WorkerId{1}, now_);
+  Orders();
+
+  Join(2, GpuWorker("b", hopper));
+  Join(3, GpuWorker("c", "sm_90 with CUDA 12.8"));
+  EXPECT_THAT(Orders(), refusal("3", "CUDA 12.8"));
+  Join(4, GpuWorker("d", hopper));
+  FinishLoading(2, 4);
+
+  for (const uint64_t id : {2, 4}) membership_.OnDisconnect(WorkerId{id}, now_);
+  Orders();
+  Join(5, GpuWorker("e", "sm_80 with CUDA 13.0"));
+  EXPECT_THAT(Orders(), refusal("5", "sm_80"));
+  Join(6, GpuWorker("f", hopper));
+  EXPECT_EQ(membership_.Describe(now_).workers_size(), 1);
 }
 
 TEST_F(MembershipTest, ReplacementRestoresServiceInANewEpoch) {

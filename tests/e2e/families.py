@@ -80,6 +80,14 @@ FAMILIES = {
     "deepseek_v32": Recipe("deepseek_v32", LATENT | YARN | INDEXER),
 }
 
+# The other families, as plain as they come.
+DENSE = {
+    "llama": Recipe("llama", {"hidden_size": 78, "attention_bias": True}),
+    "mistral": Recipe("mistral", heads(5, 1, 16) | {"sliding_window": 7}, torch.float16),
+    "qwen2": Recipe("qwen2", dtype=torch.bfloat16),
+    "qwen3": Recipe("qwen3", heads(4, 2, 64) | {"tie_word_embeddings": True}, torch.bfloat16),
+}
+
 BAILING_NAMES = {
     "model.embed_tokens": "model.word_embeddings",
     "self_attn.q_norm": "attention.query_layernorm",

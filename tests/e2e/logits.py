@@ -1,5 +1,6 @@
 """Logits from anyshard and from transformers, and the standards they are held to."""
 
+import contextlib
 import functools
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import safetensors.numpy
 import torch
 import transformers
 
-from tests.support.gpus import SMALL_CACHE, emulated_gpus
+from tests.support.gpus import SMALL_CACHE, emulated_gpus, replaying
 from tests.support.processes import run
 
 # Several test processes share the machine.
@@ -113,12 +114,17 @@ class Subject:
 
 
 class GpuSubject(Subject):
-    """The same on emulated GPUs, which are slow: a few dozen tokens will do."""
+    """The same on emulated GPUs, which are slow: a few dozen tokens will do.
+
+    A layout that ends in `--max-num-batched-tokens 1` must replay CUDA graphs on every rank.
+    """
 
     def __init__(self, folder, tokens, numerics="exact"):
         super().__init__(folder, tokens)
         self._flags = " ".join(map(str, ["--device cuda --numerics", numerics, *SMALL_CACHE]))
 
     def logits(self, mode, layout, count=None):
-        with emulated_gpus(count=8):
+        decodes = layout.endswith("--max-num-batched-tokens 1")
+        steps = len(self.tokens[:count])
+        with emulated_gpus(count=8), replaying(steps) if decodes else contextlib.nullcontext():
             return super().logits(mode, f"{self._flags} {layout}", count)

@@ -12,9 +12,9 @@ import torch
 
 from tests.e2e.checkpoints import ODD_SIZES, Recipe, random_tokens, write_checkpoint
 from tests.e2e.clients import ENDLESS, likeliest, pids, sample, serving, transports
-from tests.e2e.families import heads
-from tests.e2e.logits import GpuSubject, rms
-from tests.support.gpus import SMALL_CACHE, emulated_gpus
+from tests.e2e.families import DENSE, FAMILIES, as_bailing, heads
+from tests.e2e.logits import GpuSubject, Subject, rms
+from tests.support.gpus import SMALL_CACHE, emulated_gpus, replaying
 from tests.support.processes import Server, run
 from tests.support.rpc import Rpc
 
@@ -52,6 +52,7 @@ def model(subjects):
         ("llama", "float32", ["--tp 2", "--tp 2,1 --max-num-batched-tokens 16"]),
         ("qwen3", "auto", ["--tp 3 --max-num-batched-tokens 17", "--tp 1,2"]),
         ("qwen3", "int4", ["--tp 3"]),
+        ("qwen3", "int8", []),
     ],
 )
 def test_exact_agrees_with_transformers_and_on_every_layout(subjects, name, mode, layouts):
@@ -59,8 +60,19 @@ def test_exact_agrees_with_transformers_and_on_every_layout(subjects, name, mode
     subject.check_accuracy(mode)
     for layout in layouts:
         subject.check_same_bits(mode, layout)
-    # From the third token on, these are replays of a graph.
     subject.check_same_bits(mode, "--tp 2 --max-num-batched-tokens 1", count=5)
+
+
+# The other families are in test_families.py.
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "bailing_moe"])
+def test_replayed_graphs_agree_with_transformers(name, tmp_path):
+    recipe = FAMILIES["glm4_moe"] if name == "bailing_moe" else DENSE[name]
+    twin = write_checkpoint(recipe, tmp_path / "twin")
+    folder = as_bailing(twin, tmp_path / name) if name == "bailing_moe" else twin
+    subject = GpuSubject(folder, random_tokens(9, ODD_SIZES["vocab_size"]))
+    subject.expected = Subject(twin, subject.tokens).expected
+    subject.check_accuracy("float32")
+    subject.check_same_bits("float32", "--tp 2 --max-num-batched-tokens 1")
 
 
 @pytest.mark.parametrize("mode", ["float32", "auto", "int8"])
@@ -138,7 +150,27 @@ def test_a_stream_goes_on_unchanged_when_a_rank_is_lost(model, layout, how):
         assert set(survivors) <= set(pids(after)) - {victim}
 
 
-def test_verify_is_exact_and_needs_only_one_gpu(model):
-    with emulated_gpus(1):
+def test_verify_is_exact_replays_graphs_and_needs_only_one_gpu(model):
+    with emulated_gpus(1), replaying(steps=4):
         result = run("verify", model, "--device", "cuda", "--tokens", 5, *SMALL_CACHE)
     assert "--tp 1 gives the same bits as --tp 2" in result.stdout
+    assert "4 drawn tokens" in result.stdout
+
+
+def test_tuning_comes_from_the_environment(model, tmp_path):
+    def decode(tuning, status=0):
+        variables = {"ANYSHARD_EMULATOR_COUNTERS": tmp_path, "ANYSHARD_CUDA_TUNING": tuning}
+        flags = ["--token-ids", 1, "--out", tmp_path / "logits", *SMALL_CACHE]
+        with emulated_gpus(1, **variables):
+            return run("logits", model, *flags, status=status).stderr
+
+    def cublas_calls(tuning):
+        decode(tuning)
+        [path] = tmp_path.glob("*.json")
+        calls = json.loads(path.read_text())["cublas_calls"]
+        path.unlink()
+        return calls
+
+    assert cublas_calls("") == 0
+    assert cublas_calls("blas_tokens=1") > 0
+    assert 'ANYSHARD_CUDA_TUNING: there is no threshold "blas"' in decode("blas=1", status=1)

@@ -55,12 +55,31 @@ def test_no_driver(checkpoint):
         ({"CUDA_VISIBLE_DEVICES": ""}, [], 'CUDA_VISIBLE_DEVICES=""'),
         ({"ANYSHARD_EMULATOR_CAPABILITY": 75}, [], "is sm_75, and sm_80 or later is needed"),
         ({"count": 1}, ["--pp", 2], "the layout has 2 ranks, but there is 1 GPU"),
+        ({"ANYSHARD_EMULATOR_NCCL_VERSION": 22605}, [], r"NCCL 2\.26\.5 is too old.* 2\.27\.0"),
     ],
-    ids=["old driver", "no GPU", "hidden", "old GPU", "too few"],
+    ids=["old driver", "no GPU", "hidden", "old GPU", "too few", "old NCCL"],
 )
 def test_unusable_gpus(checkpoint, machine, flags, reason):
     with emulated_gpus(**machine):
         check_falls_back(checkpoint, reason, *flags)
+
+
+def test_gpus_of_two_generations_go_together_unless_bits_are_promised(checkpoint):
+    exact = ["--numerics", "exact"]
+    with emulated_gpus(3, ANYSHARD_EMULATOR_LAST_CAPABILITY=90):
+        ranks = json.loads(bench(checkpoint).stdout)["ranks"]
+        assert sorted(rank["kernels"] for rank in ranks) == ["sm_86", "sm_86", "sm_90"]
+        error = bench(checkpoint, *exact, status=1).stderr
+        assert re.search(r"GPU 0 .* is sm_86 and GPU 2 .* is sm_90", error)
+        bench(checkpoint, *exact, "--tp", 2)
+
+        flags = ["--workers", 1, *exact, *SMALL_CACHE]
+        with Server(checkpoint, *flags, command="coordinator") as coordinator:
+            join = ["worker", "--coordinator", coordinator.grpc_address]
+            with Process(*join, "--gpu", 0):
+                coordinator.ready()
+                error = run(*join, "--gpu", 2, status=1).stderr
+        assert re.search(r"is sm_90 with CUDA [\d.]+, and this coordinator uses sm_86", error)
 
 
 def test_module_is_found_beside_the_program_and_must_be_of_its_build(checkpoint, tmp_path):

@@ -8,11 +8,15 @@ else()
   set(checks -fsanitize=address,alignment -fno-sanitize-recover=alignment)
 endif()
 
-anyshard_library(emulator
-  SOURCES address_space.cc collectives.cc communicator.cc cublas.cc fiber.cc grid.cc
-          machine.cc mesh.cc runtime_memory.cc runtime_streams.cc shared_memory.cc
-          stream.cc warp_instructions.cc
-  PUBLIC Threads::Threads)
+# Shared, so that the module and a test that links it see the same devices.
+set(folder "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated")
+add_library(anyshard_emulator SHARED
+  address_space.cc collectives.cc communicator.cc cublas.cc fiber.cc grid.cc
+  machine.cc mesh.cc runtime_memory.cc runtime_streams.cc shared_memory.cc
+  stream.cc warp_instructions.cc)
+target_link_libraries(anyshard_emulator PUBLIC ${ANYSHARD_FOLDER} Threads::Threads)
+target_link_options(anyshard_emulator PRIVATE LINKER:-Bsymbolic-functions)
+set_target_properties(anyshard_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${folder}")
 target_compile_options(anyshard_emulator PRIVATE -O2 -fno-sanitize=all)
 set_source_files_properties(cublas.cc PROPERTIES COMPILE_OPTIONS -O3)
 target_include_directories(anyshard_emulator PUBLIC include)
@@ -34,9 +38,10 @@ function(anyshard_emulated_sources target)
   target_compile_options(${target} PRIVATE ${checks} -g1 -Wno-unknown-pragmas)
   target_sources(${target} PRIVATE ${ARGN})
   list(FILTER ARGN INCLUDE REGEX "\\.cu$")
-  # Kernels reinterpret memory freely. ThreadSanitizer cannot follow fibers.
+  # Optimized, and with the strict aliasing that nvcc assumes too. ThreadSanitizer
+  # cannot follow fibers.
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX
-    COMPILE_OPTIONS "-O2;-fno-strict-aliasing;-fno-sanitize=thread;-include;cuda_runtime.h")
+    COMPILE_OPTIONS "-O2;-fno-sanitize=thread;-include;cuda_runtime.h")
 endfunction()
 
 get_property(sources GLOBAL PROPERTY ANYSHARD_CUDA_SOURCES)
@@ -44,12 +49,10 @@ get_property(dependencies GLOBAL PROPERTY ANYSHARD_CUDA_DEPS)
 anyshard_library(cuda_emulated PUBLIC ${dependencies})
 anyshard_emulated_sources(anyshard_cuda_emulated ${sources})
 target_compile_options(anyshard_cuda_emulated PRIVATE -Og)
-set_target_properties(anyshard_emulator anyshard_cuda_emulated PROPERTIES
-  POSITION_INDEPENDENT_CODE ON)
+set_target_properties(anyshard_cuda_emulated PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 # bin/emulated holds the emulated module, and the program's own objects linked
 # with the sanitizers' libraries, which cannot be loaded later.
-set(folder "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated")
 anyshard_cuda_module(anyshard_cuda_emulated_module anyshard_cuda_emulated "${folder}")
 add_executable(anyshard_emulated $<TARGET_OBJECTS:anyshard>)
 get_target_property(libraries anyshard LINK_LIBRARIES)
@@ -72,14 +75,18 @@ add_dependencies(anyshard_emulated anyshard_cuda_emulated_module anyshard_emulat
 # Only the emulated one defines ANYSHARD_EMULATED.
 function(anyshard_cuda_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "EMULATOR_ONLY" "" "SOURCES;DEPS")
-  anyshard_test(${name} DEPS anyshard_cuda_emulated anyshard_emulator_host ${arg_DEPS})
+  anyshard_test(${name} DEPS anyshard_cuda_emulated_module anyshard_emulator_host ${arg_DEPS})
   anyshard_emulated_sources(${name} ${arg_SOURCES})
   target_compile_definitions(${name} PRIVATE ANYSHARD_EMULATED)
-  if(TARGET anyshard_cuda AND NOT arg_EMULATOR_ONLY)
+  if(arg_EMULATOR_ONLY)
+    return()
+  endif()
+  set_property(GLOBAL APPEND PROPERTY ANYSHARD_KERNEL_TESTS ${name})
+  if(TARGET anyshard_cuda)
     add_executable(${name}_gpu EXCLUDE_FROM_ALL)
     anyshard_nvcc_sources(${name}_gpu ${arg_SOURCES})
     target_link_libraries(${name}_gpu PRIVATE
-      anyshard_cuda anyshard_test_support GTest::gtest_main ${arg_DEPS})
+      anyshard_cuda_module anyshard_test_support GTest::gtest_main ${arg_DEPS})
     set_target_properties(${name}_gpu PROPERTIES EXPORT_COMPILE_COMMANDS OFF LINKER_LANGUAGE CXX)
   endif()
 endfunction()

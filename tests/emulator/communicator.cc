@@ -231,7 +231,8 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) {
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  const int chosen = emulator::Machine::Get().options.nccl_version;
+  *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 

@@ -12,9 +12,11 @@ struct Options {
   int devices = 1;
   int64_t memory_bytes = int64_t{256} << 20;  // Of each device.
   bool has_driver = true;
-  uint64_t seed = 1;    // For the order of blocks and threads.
-  int capability = 86;  // Changes only what the device calls itself.
+  uint64_t seed = 1;        // For the order of blocks and threads.
+  int capability = 86;      // Changes only what the device calls itself.
+  int last_capability = 0;  // If not zero, that of the last device.
   int driver_version = 13000;
+  int nccl_version = 0;  // If not zero, in place of that of nccl.h.
   // Another program takes this much of a device just as it is first used.
   int64_t taken_later_bytes = 0;
 };

@@ -57,6 +57,10 @@ Options OptionsFromEnvironment() {
       NumberIn("ANYSHARD_EMULATOR_CAPABILITY", options.capability));
   options.driver_version = static_cast<int>(
       NumberIn("ANYSHARD_EMULATOR_DRIVER_VERSION", options.driver_version));
+  options.last_capability =
+      static_cast<int>(NumberIn("ANYSHARD_EMULATOR_LAST_CAPABILITY", 0));
+  options.nccl_version =
+      static_cast<int>(NumberIn("ANYSHARD_EMULATOR_NCCL_VERSION", 0));
   return options;
 }
 
@@ -312,15 +316,19 @@ cudaError_t cudaSetDevice(int ordinal) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
   EMULATOR_TRY(emulator::CheckOrdinal(ordinal));
   const int physical = Machine::Get().devices[ordinal]->physical;
+  const emulator::Options& options = Machine::Get().options;
+  const int capability =
+      physical == options.devices - 1 && options.last_capability != 0
+          ? options.last_capability
+          : options.capability;
   *properties = {
-      .totalGlobalMem =
-          static_cast<size_t>(Machine::Get().options.memory_bytes),
+      .totalGlobalMem = static_cast<size_t>(options.memory_bytes),
       .sharedMemPerBlock = emulator::kDefaultSharedBytes,
       .sharedMemPerBlockOptin = emulator::kMaxSharedBytes,
       .warpSize = 32,
       .maxThreadsPerBlock = emulator::kMaxBlockThreads,
-      .major = Machine::Get().options.capability / 10,
-      .minor = Machine::Get().options.capability % 10,
+      .major = capability / 10,
+      .minor = capability % 10,
       // Few, so that grids which are sized to fill the GPU stay small.
       .multiProcessorCount = 4,
       .memoryBusWidth = 128,

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lora.adapters import TARGETS, Adapted, worst_error, write_adapter
 from tests.lora.serving import complete, complete_together, load, serving, unload
-from tests.support.gpus import SMALL_CACHE, emulated_gpus
+from tests.support.gpus import SMALL_CACHE, emulated_gpus, replaying
 
 CUDA = " ".join(map(str, ["--device cuda", *SMALL_CACHE]))
 EXACT = f"{CUDA} --numerics exact"
@@ -20,7 +20,8 @@ def _gpus():
 def test_equals_the_merged_model_also_when_replayed(adapted, name):
     subject = Adapted(adapted(name).folder, adapted(name).adapter, count=9, flags=EXACT)
     subject.check_accuracy("float32")
-    subject.check_same_bits("float32", "--tp 2 --max-num-batched-tokens 1", count=4)
+    with replaying(steps=4):
+        subject.check_same_bits("float32", "--tp 2 --max-num-batched-tokens 1", count=4)
 
 
 def test_fast_numerics(adapted):

@@ -32,7 +32,7 @@ TEST(PlanTableTest, ShowsWhatEachRankHolds) {
   EXPECT_THAT(table, HasSubstr("rank  stage  layers  query heads  KV heads  "
                                "MLP channels  vocabulary rows"));
   EXPECT_THAT(table,
-              ContainsRegex("\n +0 +0 +0-2 +[0-2]-2 +(0-)?1 +128-256 +3[34] "));
+              ContainsRegex("\n +0 +0 +0-2 +[0-2]-2 +(0-)?1 +128-256 +64 "));
   EXPECT_THAT(table, ContainsRegex("\n +3 +1 +3 +4 +2 +512 +100 .* 128 B\n"));
   EXPECT_THAT(table, Not(HasSubstr("  memory")));
   EXPECT_THAT(table, HasSubstr("no memory limit"));

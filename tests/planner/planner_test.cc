@@ -163,6 +163,13 @@ TEST(PlannerTest, InventsNoRowsOrChannels) {
               UnorderedElementsAre(116 * 128, 115 * 128));
 }
 
+TEST(PlannerTest, VocabularyShardsAreAlignedForCublas) {
+  const ModelSpec model = ModelOf({.vocabulary = 151936});
+  const Plan plan = AuditedPlan(model, Layout({3}));
+  EXPECT_THAT(Counts(plan, static_cast<int>(model.blocks.size()) - 1),
+              UnorderedElementsAre(791 * 64, 791 * 64, 792 * 64));
+}
+
 TEST(PlannerTest, ShortAtomChangesHands) {
   const Plan plan = AuditedPlan(ModelOf({.width = 130}), Layout({2}));
   EXPECT_THAT(Counts(plan, kFirstMlp), UnorderedElementsAre(128, 2));

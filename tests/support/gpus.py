@@ -1,7 +1,10 @@
 """Runs the program on emulated GPUs, under AddressSanitizer."""
 
 import contextlib
+import json
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 from tests.support import processes
@@ -27,3 +30,17 @@ def emulated_gpus(count=4, memory_mib=8192, **variables):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update({name: str(value) for name, value in settings.items()})
         yield
+
+
+@contextlib.contextmanager
+def replaying(steps):
+    """Each rank that is started within must run all but the first of its steps as a graph."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ANYSHARD_EMULATOR_COUNTERS=folder),
+    ):
+        yield
+        ranks = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
+    assert steps > 2, "a graph is captured in the second step, and reused from the third"
+    launches = [rank["graph_launches"] for rank in ranks]
+    assert set(launches) == {steps - 1}, f"{steps} steps launched {launches} graphs"

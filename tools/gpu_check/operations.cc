@@ -1,0 +1,254 @@
+#include "tools/gpu_check/operations.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
+#include <string>
+#include <utility>
+
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/model/slicing.h"
+#include "nlohmann/json.hpp"
+
+namespace anyshard::gpu_check {
+namespace {
+
+constexpr int64_t kGroup = 128;  // Of scales, and the atom of an MLP.
+
+// Not zeros, with which a GPU draws less power and runs faster.
+float RandomF32(int64_t i) {
+  return static_cast<float>(static_cast<int32_t>(Mix64(i))) * 0x1p-31F;
+}
+uint16_t RandomF16(int64_t i) { return 0x3000 | (Mix64(i) & 0x87ff); }
+uint16_t RandomBf16(int64_t i) { return 0x3c00 | (Mix64(i) & 0x81ff); }
+
+MatrixSource RandomMatrix(WeightFormat format, int64_t rows, int64_t columns,
+                          int64_t copy) {
+  const int64_t seed = copy * rows * columns;
+  const Scaling scaling = {.group = kGroup};
+  // Without the highest bit of its exponent, an FP8 code is never NaN.
+  const uint8_t mask = format == WeightFormat::kFp8 ? 0xbf : 0x0f;
+  return {.rows = rows,
+          .columns = columns,
+          .stored = DType::kBF16,
+          .format = format,
+          .read =
+              [=](Range part, void* out) {
+                for (int64_t i = 0; i < part.size() * columns; ++i)
+                  static_cast<uint16_t*>(out)[i] =
+                      RandomBf16(seed + part.begin * columns + i);
+                return absl::OkStatus();
+              },
+          .scaling = IsCoded(format) ? scaling : Scaling(),
+          .read_coded =
+              [=](Range part, CodedRows out) {
+                for (int64_t i = 0; i < part.size() * columns; ++i)
+                  out.codes[i] = Mix64(seed + part.begin * columns + i) & mask;
+                std::fill_n(out.scales, part.size() * scaling.Groups(columns),
+                            0.01F);
+                return absl::OkStatus();
+              }};
+}
+
+class Builder {
+ public:
+  Builder(const Json& sizes, Backend& backend)
+      : sizes_(sizes), backend_(backend) {}
+
+  absl::StatusOr<Operation> Build() && {
+    static const auto* const kKinds =
+        new std::map<std::string, absl::Status (Builder::*)()>{
+            {"matmul", &Builder::MatMul},
+            {"experts", &Builder::Experts},
+            {"attention", &Builder::Attention},
+            {"indexer", &Builder::Indexer}};
+    RETURN_IF_ERROR((this->*kKinds->at(sizes_.at("operation")))());
+    RETURN_IF_ERROR(backend_.Synchronize());
+    return std::move(operation_);
+  }
+
+ private:
+  // The sequences of a step. Each copy has page tables of its own.
+  struct Sequences {
+    int64_t tokens = 0;
+    int64_t longest = 0;
+    int64_t pages = 0;  // Of one copy.
+    View chunks;
+    View tables;
+
+    View TablesOf(int64_t copy) const {
+      return tables.Rows({copy * pages, (copy + 1) * pages});
+    }
+  };
+
+  int64_t Size(const char* name) const { return sizes_.at(name); }
+
+  absl::StatusOr<View> Blank(DType dtype, int64_t rows, int64_t columns) {
+    ASSIGN_OR_RETURN(
+        operation_.buffers.emplace_back(),
+        backend_.Allocate(rows * columns * SizeOf(dtype) + kCacheSlack));
+    return View::Dense(operation_.buffers.back()->address(), dtype, rows,
+                       columns);
+  }
+
+  template <typename Generator>
+  absl::StatusOr<View> Filled(DType dtype, int64_t rows, int64_t columns,
+                              Generator value_at) {
+    std::vector<decltype(value_at(0))> values(rows * columns);
+    for (int64_t i = 0; i < rows * columns; ++i) values[i] = value_at(i);
+    ASSIGN_OR_RETURN(const View view, Blank(dtype, rows, columns));
+    backend_.Upload(values.data(), view);
+    return view;
+  }
+
+  absl::Status LoadMatrices(int64_t count) {
+    const std::map<std::string, WeightFormat> formats = {
+        {"bf16", WeightFormat::kBF16},
+        {"fp8", WeightFormat::kFp8},
+        {"int4", WeightFormat::kCoded4}};
+    for (int64_t i = 0; i < count; ++i) {
+      ASSIGN_OR_RETURN(
+          operation_.matrices.emplace_back(),
+          backend_.Load(RandomMatrix(formats.at(sizes_.at("format")),
+                                     Size("rows"), Size("columns"), i)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Sequences> MakeSequences() {
+    Sequences sequences;
+    std::vector<ChunkInfo> chunks;
+    const auto tokens = static_cast<int32_t>(Size("tokens"));
+    for (const int32_t context : sizes_.at("contexts")) {
+      chunks.push_back({.first_token = static_cast<int32_t>(sequences.tokens),
+                        .tokens = tokens,
+                        .position = context - tokens,
+                        .page_table = static_cast<int32_t>(sequences.pages)});
+      sequences.tokens += tokens;
+      sequences.longest = std::max<int64_t>(sequences.longest, context);
+      sequences.pages += CeilDiv(context, kPageTokens);
+    }
+    ASSIGN_OR_RETURN(sequences.chunks, Blank(DType::kI32, std::ssize(chunks),
+                                             kWordsIn<ChunkInfo>));
+    backend_.Upload(chunks.data(), sequences.chunks);
+    ASSIGN_OR_RETURN(sequences.tables,
+                     Filled(DType::kI32, Size("copies") * sequences.pages, 1,
+                            [](int64_t i) { return static_cast<int32_t>(i); }));
+    return sequences;
+  }
+
+  // With "partial", as the down projection of an MLP in exact mode.
+  absl::Status MatMul() {
+    RETURN_IF_ERROR(LoadMatrices(Size("copies")));
+    const bool partial = sizes_.at("partial");
+    ASSIGN_OR_RETURN(const View x, Filled(DType::kF32, Size("tokens"),
+                                          Size("columns"), RandomF32));
+    ASSIGN_OR_RETURN(const View out, Blank(partial ? DType::kF64 : DType::kF32,
+                                           x.rows, Size("rows")));
+    std::vector<const Matrix*> copies;
+    copies.reserve(operation_.matrices.size());
+    for (const auto& matrix : operation_.matrices)
+      copies.push_back(matrix.get());
+    operation_.out = out;
+    operation_.queue = [=](Backend& backend, const MatrixSet*, int64_t copy) {
+      if (partial) {
+        backend.PartialMatMul(x, *copies[copy], kGroup, out);
+      } else {
+        backend.MatMul(x, *copies[copy], {}, out);
+      }
+    };
+    return absl::OkStatus();
+  }
+
+  // The copies are other choices among the same experts.
+  absl::Status Experts() {
+    RETURN_IF_ERROR(LoadMatrices(Size("experts")));
+    const int64_t tokens = Size("tokens");
+    const int64_t chosen = operation_.choices = Size("chosen");
+    std::vector<int32_t> order(Size("experts"));
+    std::iota(order.begin(), order.end(), 0);
+    std::mt19937 random(Mix64(tokens));
+    ASSIGN_OR_RETURN(
+        const View choices,
+        Filled(DType::kI32, Size("copies") * tokens, chosen, [&](int64_t i) {
+          if (i % chosen == 0) std::shuffle(order.begin(), order.end(), random);
+          return order.at(i % chosen);
+        }));
+    ASSIGN_OR_RETURN(const View x,
+                     Filled(DType::kF32, tokens, Size("columns"), RandomF32));
+    const int64_t rows = Size("rows");
+    ASSIGN_OR_RETURN(const View out, Blank(DType::kF32, tokens, chosen * rows));
+    operation_.out = out;
+    operation_.queue = [=](Backend& backend, const MatrixSet* set,
+                           int64_t copy) {
+      backend.Zero(out);
+      backend.GroupedMatMul(
+          {.x = x,
+           .weights = set,
+           .choices = choices.Rows({copy * tokens, (copy + 1) * tokens}),
+           .out = out,
+           .out_step = rows});
+    };
+    return absl::OkStatus();
+  }
+
+  absl::Status Attention() {
+    ASSIGN_OR_RETURN(const Sequences sequences, MakeSequences());
+    AttentionArgs args = {.heads = {.dim = Size("dim"),
+                                    .queries = {0, Size("heads")},
+                                    .group = Size("heads") / Size("kv_heads")},
+                          .chunks = sequences.chunks};
+    const int64_t width = Size("heads") * Size("dim");
+    ASSIGN_OR_RETURN(args.queries,
+                     Filled(DType::kF32, sequences.tokens, width, RandomF32));
+    ASSIGN_OR_RETURN(
+        args.cache,
+        Filled(DType::kF16, sequences.tables.rows,
+               2 * Size("kv_heads") * Size("dim") * kPageTokens, RandomF16));
+    ASSIGN_OR_RETURN(args.out, Blank(DType::kF32, sequences.tokens, width));
+    operation_.out = args.out;
+    operation_.queue = [=](Backend& backend, const MatrixSet*,
+                           int64_t copy) mutable {
+      args.pages = sequences.TablesOf(copy);
+      backend.Attention(args);
+    };
+    return absl::OkStatus();
+  }
+
+  absl::Status Indexer() {
+    ASSIGN_OR_RETURN(const Sequences sequences, MakeSequences());
+    const int64_t tokens = sequences.tokens;
+    SelectArgs args = {.chunks = sequences.chunks};
+    ASSIGN_OR_RETURN(
+        args.queries,
+        Filled(DType::kF32, tokens, Size("heads") * Size("dim"), RandomF32));
+    ASSIGN_OR_RETURN(args.weights,
+                     Filled(DType::kF32, tokens, Size("heads"), RandomF32));
+    ASSIGN_OR_RETURN(args.cache, Filled(DType::kF16, sequences.tables.rows,
+                                        Size("dim") * kPageTokens, RandomF16));
+    ASSIGN_OR_RETURN(args.scores,
+                     Blank(DType::kF32, tokens, sequences.longest));
+    ASSIGN_OR_RETURN(args.out, Blank(DType::kI32, tokens, Size("chosen")));
+    operation_.out = args.out;
+    operation_.queue = [=](Backend& backend, const MatrixSet*,
+                           int64_t copy) mutable {
+      args.pages = sequences.TablesOf(copy);
+      backend.latent().Select(args);
+    };
+    return absl::OkStatus();
+  }
+
+  const Json& sizes_;
+  Backend& backend_;
+  Operation operation_;
+};
+
+}  // namespace
+
+absl::StatusOr<Operation> MakeOperation(const Json& sizes, Backend& backend) {
+  return Builder(sizes, backend).Build();
+}
+
+}  // namespace anyshard::gpu_check
