@@ -50,7 +50,7 @@ def test_every_command_and_flag_is_in_the_manual(spellings):
 
 
 # Where flags in running text are mostly those of other programs.
-ABOUT_OTHER_PROGRAMS = {"development.md", "install.md", "kubernetes.md"}
+ABOUT_OTHER_PROGRAMS = {"development.md", "gpu-check.md", "install.md", "kubernetes.md"}
 OF_OTHER_PROGRAMS = {"--gpus", "--no-build-isolation"}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -121,3 +122,34 @@ def test_failed_installation_is_no_silent_cpu_build(build, driver, variables, er
         assert result.returncode == 1
         assert re.search(f"({error}).*ANYSHARD_CUDA=OFF", result.stderr)
         assert "anyshard serve" not in calls
+
+
+NVCC_HERE = shutil.which("nvcc")
+
+
+@pytest.mark.skipif(not NVCC_HERE, reason="needs nvcc on the path")
+@pytest.mark.parametrize(
+    ("wrapper", "complaint"),
+    [
+        ("", None),
+        # As CUDA 12.0 sees GCC 13.
+        ("-U__GNUC__ -D__GNUC__=99", "unsupported GNU version"),
+        ('-I"$(dirname "$0")/old"', "NCCL 2.27 or later is needed"),
+    ],
+    ids=["sound", "newer GCC", "old NCCL"],
+)
+def test_cmake_trusts_a_toolkit_only_after_a_test_compile(tmp_path, wrapper, complaint):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f'#!/bin/sh\nexec "{NVCC_HERE}" {wrapper} "$@"\n')
+    nvcc.chmod(0o755)
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "nccl.h").write_text(
+        "#define NCCL_VERSION(x, y, z) (x * 10000 + y * 100 + z)\n#define NCCL_VERSION_CODE 22605\n"
+    )
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", "-G", "Ninja"]
+    command += [f"-DANYSHARD_NVCC={nvcc}", "-DANYSHARD_CUDA=ON"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if "was not found" in result.stderr:
+        pytest.skip("the toolkit on the path lacks cuBLAS or NCCL")
+    assert (result.returncode == 0) == (complaint is None), result.stderr
+    assert (complaint or "") in " ".join(result.stderr.split())

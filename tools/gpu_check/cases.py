@@ -1,0 +1,77 @@
+"""The checkpoints of the `models` stage. A new family or format gets a row here."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tests.e2e.checkpoints import Recipe
+from tests.e2e.families import DENSE, FAMILIES, heads
+from tools.gpu_check import formats
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    stored_as: formats.Format | None = None
+    loaded_bits: int | None = None  # For --quantization.
+    as_bailing: bool = False
+    with_adapter: bool = False
+    sharded: bool = False  # Whether it is also tried on three ranks, which is slow on one GPU.
+
+
+def resized(family: str, **sizes: object) -> Recipe:
+    recipe = (DENSE | FAMILIES)[family]
+    config = recipe.config | {"num_hidden_layers": 2, "hidden_size": 256} | sizes
+    return Recipe(recipe.model_type, config, torch.bfloat16)
+
+
+# The families' own sizes divide by nothing, which keeps attention off the tensor cores. These
+# have the heads of published models, and sizes that the formats' groups divide.
+EXPERTS = {"intermediate_size": 448, "moe_intermediate_size": 192}
+LLAMA = resized("llama", **heads(4, 2, 128), intermediate_size=704)
+MIXTURE = resized("qwen3_moe", **heads(8, 2, 64), **EXPERTS, num_experts=8, mlp_only_layers=[])
+HYBRID = resized(
+    "qwen3_5_moe",
+    **heads(2, 1, 256),
+    **EXPERTS,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=1,
+    linear_num_value_heads=3,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    shared_expert_intermediate_size=128,
+)
+LATENT = resized(
+    "deepseek_v32",
+    **heads(4, 4, 64),
+    **EXPERTS,
+    n_routed_experts=8,
+    q_lora_rank=128,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+    index_n_heads=32,
+    index_head_dim=128,
+    index_topk=256,
+)
+
+CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
+    "bailing_moe": Case(FAMILIES["glm4_moe"], as_bailing=True),
+    "llama-bf16": Case(LLAMA, sharded=True),
+    "llama-f16": Case(replace(LLAMA, dtype=torch.float16)),
+    "llama-int8": Case(LLAMA, loaded_bits=8),
+    "llama-int4": Case(LLAMA, loaded_bits=4),
+    "llama-awq": Case(LLAMA, formats.AWQ),
+    "llama-gptq-act-order": Case(LLAMA, formats.gptq(4, act_order=True), sharded=True),
+    "llama-gptq-8-bit": Case(LLAMA, formats.gptq(8, act_order=False)),
+    "llama-paroquant": Case(LLAMA, formats.paroquant(rounds=3)),
+    "llama-int8-channels": Case(LLAMA, formats.INT8_CHANNELS),
+    "llama-fp8-channels": Case(LLAMA, formats.FP8_CHANNELS),
+    "llama-lora": Case(LLAMA, with_adapter=True),
+    "qwen3_moe-bf16": Case(MIXTURE),
+    "qwen3_moe-w4a16": Case(MIXTURE, formats.W4A16),
+    "qwen3_5_moe-bf16": Case(HYBRID, sharded=True),
+    "deepseek_v32-bf16": Case(LATENT),
+    "deepseek_v32-fp8-blocks": Case(LATENT, formats.FP8_BLOCKS, sharded=True),
+}
