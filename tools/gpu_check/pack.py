@@ -53,7 +53,11 @@ class Build:
         return words[first : [*words, "&&"].index("&&", first)]
 
     def inputs_of(self, target: str) -> list[Path]:
-        listing = output_of("ninja", "-C", self.folder, "-t", "deps", target).splitlines()[1:]
+        # Ninja keeps what the host compiler reports, and leaves nvcc's reports in their files.
+        if (report := self.folder / f"{target}.d").exists():
+            listing = shlex.split(report.read_text().replace("\\\n", "").partition(":")[2])
+        else:
+            listing = output_of("ninja", "-C", self.folder, "-t", "deps", target).splitlines()[1:]
         files = [(self.folder / line.strip()).resolve() for line in listing if line.strip()]
         if not files:
             sys.exit(f"Ninja does not know what {target} was made of")
