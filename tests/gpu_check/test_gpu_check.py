@@ -60,7 +60,7 @@ def plant(bundle, tmp_path):
 
     def edit(file, right, wrong):
         checkout = tmp_path / "a checkout"
-        for folder in ["kernels", "common", "tests/emulator/include"]:
+        for folder in ["kernels", "common", "tests/cuda", "tests/emulator/include"]:
             shutil.copytree(ROOT / folder, checkout / folder)
         path = checkout / "kernels" / file
         assert right in path.read_text()
@@ -180,6 +180,13 @@ def test_a_mistake_fails_its_stage(check, plant, mistake, failing, passing, matc
     assert reason in outcome.console
 
 
+def test_the_tests_own_kernels_are_rebuilt_too(check, plant):
+    checkout = plant("../tests/cuda/intrinsics_kernels.cu", "FastExp2(", "2 * FastExp2(")
+    outcome = check("--rebuild", checkout, "--match", "tensor cores")
+    assert "compiling intrinsics_kernels.cu\n" in outcome.report
+    assert re.search("FAILED smoke: tensor cores.*FastExp2IsClose", outcome.console)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("stage", STAGES[1:])
 def test_stage_runs_to_its_end(check, stage):
@@ -193,6 +200,7 @@ def test_stage_runs_to_its_end(check, stage):
     ("file", "right", "wrong", "reason"),
     [
         ("view.h", "namespace anyshard {", "namespace anyshard { ", "pack the bundle again"),
+        ("cuda/options.h", "device = 0", "device = 1", "options.h changed: pack the bundle again"),
         ("cuda/tuning.cc", "constexpr int kAny", "constexpr in kAny", r"tuning\.cc:\d+.* error: "),
     ],
 )

@@ -1,6 +1,7 @@
 """The parts of the GPU check that the emulated bundle does not reach, or cannot judge."""
 
 import json
+import os
 import re
 import tarfile
 
@@ -11,8 +12,9 @@ import transformers
 
 from tests.support.processes import run
 from tools.gpu_check import baselines, logits, report, speed, trained
+from tools.gpu_check.bundle import Bundle
 from tools.gpu_check.cases import CASES
-from tools.gpu_check.checks import Failure, Result, Verdict
+from tools.gpu_check.checks import Check, Failure, Result, Runner, Verdict
 from tools.gpu_check.rebuild import for_this_gpu
 from tools.gpu_check.references import TEXT
 from tools.gpu_check.shapes import TIMED, TINY, TINY_EXPERTS
@@ -133,3 +135,20 @@ def test_many_failures_and_long_logs_stay_within_their_bounds(tmp_path):
     with tarfile.open(tmp_path / "logs.tar.gz") as logs:
         long, short = (logs.extractfile(log).read() for log in logs)
     assert (long[:5], long[-4:], short) == (b"first", b"last", b"whole")
+
+
+def test_ranks_run_alone_and_after_one_hang_no_others_are_tried(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"emulated": false}')
+    runner = Runner(Bundle(tmp_path, tmp_path, []), tmp_path, 100, lambda _: None)
+
+    def sleep(seconds, limit=60, **kind):
+        return Check("sleep", lambda job: job.run(["sleep", seconds], os.environ), limit, **kind)
+
+    before, hung, after, other = runner.run(
+        "stage",
+        [sleep(0.3), sleep(99, 0.3, several_ranks=True), sleep(0), sleep(0, several_ranks=True)],
+    )
+    assert before.began + before.seconds <= hung.began
+    assert hung.began + hung.seconds <= after.began
+    assert [before.verdict, hung.verdict, after.verdict] == ["passed", "FAILED", "passed"]
+    assert (other.verdict, other.reason) == ("FAILED", "not tried, since ranks have hung")

@@ -125,7 +125,8 @@ def copy_bandwidth(device: str) -> float:
     """Bytes read and written in a second."""
     source = torch.randn(1 << (30 if device == "cuda" else 20))
     target = torch.empty_like(source)
-    return float(2 * source.nbytes / seconds_for(lambda: target.copy_(source), device))
+    # A kernel, since a graph may leave a plain copy to the slower copy engines.
+    return float(2 * source.nbytes / seconds_for(lambda: torch.neg(source, out=target), device))
 
 
 def matmuls_alone(decoder: Decoder, tokens: int, device: str) -> float:

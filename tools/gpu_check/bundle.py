@@ -50,12 +50,12 @@ class Bundle:
     work: Path  # For what the checks write. It is removed at the end.
     given_models: list[Path]
     gpus: int = 1
-    # Where the program and its module are, which a rebuild changes.
+    # The folder with bin/ and tests/, which a rebuild changes.
     programs: Path = field(init=False)
     manifest: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.programs = self.folder / "bin"
+        self.programs = self.folder
         self.manifest = json.loads((self.folder / "manifest.json").read_text())
 
     @property
@@ -68,11 +68,11 @@ class Bundle:
 
     @property
     def anyshard(self) -> Path:
-        return self.programs / "anyshard"
+        return self.programs / "bin" / "anyshard"
 
     @property
-    def kernel_tests(self) -> list[Path]:
-        return sorted((self.folder / "tests").iterdir())
+    def kernel_tests(self) -> list[str]:
+        return sorted(test.name for test in (self.folder / "tests").iterdir())
 
     @property
     def trained_models(self) -> list[Path]:
@@ -95,7 +95,7 @@ class Bundle:
         """For the bundle's own programs. Others must not see its libraries."""
         # PyTorch's NCCL is likelier to be recent than the toolkit's.
         folders = [
-            self.programs,
+            self.programs / "bin",
             self.folder / "lib",
             *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)),
             *(folder / "lib" for folder in wheels()),

@@ -143,10 +143,15 @@ class Check:
     name: str
     run: Callable[[Job], object]
     seconds: float = 120  # On a GPU, after which it counts as hung.
-    # Timings need the GPU to themselves. So do ranks that share one: they wait for each other
-    # in kernels, and would time out behind other programs.
-    alone: bool = False
+    alone: bool = False  # For timings, and for what may take all of the GPU's memory.
+    # Ranks may share a GPU, where they wait for each other in kernels and would time out behind
+    # other programs. So such a check runs alone too.
+    several_ranks: bool = False
     optional: bool = False  # Running out of time is no failure.
+
+    @property
+    def out_of_time(self) -> Verdict:
+        return Verdict.UNFINISHED if self.optional else Verdict.FAILED
 
 
 @dataclass
@@ -170,6 +175,7 @@ class Runner:
         self._record = record
         self._running: set[Job] = set()
         self._count = 0
+        self._ranks_hung = False
 
     def stop(self) -> None:
         """Acts as if the time were up. It may be called from a signal handler."""
@@ -185,21 +191,27 @@ class Runner:
             for check in checks:
                 self._count += 1
                 name = re.sub(r"[^\w.]+", "-", f"{self._count:03} {stage} {check.name}")
-                if check.alone:
+                if check.alone or check.several_ranks:
                     wait(futures)
                 futures.append(pool.submit(self._run, stage, check, self._logs / f"{name}.log"))
-                if check.alone:
+                if check.alone or check.several_ranks:
                     wait(futures)
         return [future.result() for future in futures]
 
     def _run(self, stage: str, check: Check, log: Path) -> Result:
         result = Result(stage, check.name, Verdict.PASSED, began=time.monotonic())
-        out_of_time = Verdict.UNFINISHED if check.optional else Verdict.FAILED
         limit = min(check.seconds * self._bundle.sized(1, 30), self._deadline - result.began)
         if limit <= 0:
-            result.verdict, result.reason = out_of_time, "there was no time left for it"
-            self._record(result)
-            return result
+            result.verdict, result.reason = check.out_of_time, "there was no time left for it"
+        elif check.several_ranks and self._ranks_hung:
+            # Each would hang for as long again, and leave no time for the other stages.
+            result.verdict, result.reason = Verdict.FAILED, "not tried, since ranks have hung"
+        else:
+            self._attempt(check, log, limit, result)
+        self._record(result)
+        return result
+
+    def _attempt(self, check: Check, log: Path, limit: float, result: Result) -> None:
         job = Job(self._bundle, log)
         self._running.add(job)
         timer = threading.Timer(limit, job.stop)
@@ -214,12 +226,11 @@ class Runner:
             result.reason = str(error) if isinstance(error, Failure) else repr(error)
         result.seconds, result.figures = time.monotonic() - result.began, job.figures
         if job.stopped and result.verdict == Verdict.FAILED:
+            self._ranks_hung |= check.several_ranks
             complaint = complaint_in(job.output())
-            result.verdict = Verdict.FAILED if complaint else out_of_time
+            result.verdict = Verdict.FAILED if complaint else check.out_of_time
             result.reason = f"it was stopped after {result.seconds:.0f} s"
             result.reason += f": {complaint}" if complaint else ""
         timer.cancel()
         job.stop()
         self._running.discard(job)
-        self._record(result)
-        return result

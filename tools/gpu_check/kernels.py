@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 from tools.gpu_check.bundle import Bundle, find_tool
 from tools.gpu_check.checks import Check, Job, Skip, require
@@ -13,19 +12,22 @@ SHARDS = 4
 
 
 def run_tests(
-    program: Path, job: Job, variables: Mapping[str, str] = {}, prefix: Sequence[str] = ()
+    program: str, job: Job, variables: Mapping[str, str] = {}, prefix: Sequence[str] = ()
 ) -> None:
-    output = job.run([*prefix, program], {**job.bundle.environment(), **variables})
+    output = job.run(
+        [*prefix, job.bundle.programs / "tests" / program],
+        {**job.bundle.environment(), **variables},
+    )
     passed = re.search(r"^\[  PASSED  \] ([1-9]\d*) tests?", output, re.MULTILINE)
-    require(passed, f"{program.name} ran no test")
+    require(passed, f"{program} ran no test")
     job.note(passed[0] if passed else "")
 
 
-def shards(bundle: Bundle) -> Iterator[tuple[str, Path, dict[str, str]]]:
+def shards(bundle: Bundle) -> Iterator[tuple[str, str, dict[str, str]]]:
     for program in bundle.kernel_tests:
         for shard in range(SHARDS):
             variables = {"GTEST_TOTAL_SHARDS": str(SHARDS), "GTEST_SHARD_INDEX": str(shard)}
-            yield f"{program.name} {shard + 1}/{SHARDS}", program, variables
+            yield f"{program} {shard + 1}/{SHARDS}", program, variables
 
 
 def checks(bundle: Bundle) -> Iterator[Check]:
@@ -33,7 +35,7 @@ def checks(bundle: Bundle) -> Iterator[Check]:
         yield Check(name, partial(run_tests, program, variables=variables))
 
 
-def sanitize(tool: str, program: Path, variables: Mapping[str, str], job: Job) -> None:
+def sanitize(tool: str, program: str, variables: Mapping[str, str], job: Job) -> None:
     sanitizer = find_tool("compute-sanitizer")
     if sanitizer is None:
         raise Skip("compute-sanitizer is not installed")

@@ -15,6 +15,8 @@ Logits = npt.NDArray[np.float32]
 FLOAT32_BOUND = 1e-3
 # Of the error that transformers has in BF16. Anyshard rounds at fewer places.
 NARROW_BOUND = 1.5
+# Whatever that error is. In BF16, an indexer with random weights chooses quite other positions.
+WORST_NARROW_ERROR = 0.1
 
 
 def worst_error(actual: Logits, expected: Logits) -> float:
@@ -69,15 +71,18 @@ class Subject:
         ratio = error / self._case["yardstick"]
         self._job.note(f"{what}: median error {error:.2g}, or {ratio:.2f} of transformers' in BF16")
         require(ratio < NARROW_BOUND, f"{what} has {ratio:.1f} times transformers' error in BF16")
+        require(error < WORST_NARROW_ERROR, f"{what} has a median error of {error:.2g}")
 
     def check_on_one_rank(self) -> None:
         float32, exact = ["--dtype", "float32"], ["--numerics", "exact"]
-        expected, source = self._expected, "transformers"
-        if self._case["rounds_weights"]:
-            expected, source = self._logits([*float32, "--device", "cpu"]), "the CPU"
-        error = worst_error(self._logits(float32 + exact), expected)
-        self._job.note(f"float32: worst error {error:.2g} against {source}")
-        require(error < FLOAT32_BOUND, f"float32 differs from {source} by {error:.2g}")
+        source = "transformers"
+        if "--quantization" in self._case["flags"]:
+            # transformers would not round the weights alike.
+            self._expected, source = self._logits([*float32, "--device", "cpu"]), "the CPU"
+        for what, numerics in [("float32", exact), ("float32, fast", [])]:
+            error = worst_error(self._logits(float32 + numerics), self._expected)
+            self._job.note(f"{what}: worst error {error:.2g} against {source}")
+            require(error < FLOAT32_BOUND, f"{what} differs from {source} by {error:.2g}")
 
         whole = self._logits(exact)
         self._require_near("exact", whole)

@@ -47,4 +47,4 @@ def checks(bundle: Bundle) -> Iterator[Check]:
     for name in bundle.manifest["cases"]:
         yield Check(name, partial(compare, name, False), seconds=180)
     for name in bundle.manifest["sharded_cases"]:
-        yield Check(name + ON_THREE_RANKS, partial(compare, name, True), alone=True)
+        yield Check(name + ON_THREE_RANKS, partial(compare, name, True), several_ranks=True)

@@ -22,34 +22,57 @@ float RandomF32(int64_t i) {
   return static_cast<float>(static_cast<int32_t>(Mix64(i))) * 0x1p-31F;
 }
 uint16_t RandomF16(int64_t i) { return 0x3000 | (Mix64(i) & 0x87ff); }
-uint16_t RandomBf16(int64_t i) { return 0x3c00 | (Mix64(i) & 0x81ff); }
+
+// Rows are copied from random places in one buffer, since drawing billions of
+// weights would take longer than all the timing.
+template <typename T>
+class RandomRows {
+ public:
+  // Each value has the bits of `fixed`, and random ones within `mask`.
+  RandomRows(int64_t columns, T fixed, T mask)
+      : columns_(columns), values_(columns + kPlaces) {
+    for (size_t i = 0; i < values_.size(); ++i)
+      values_[i] = fixed | (Mix64(i) & mask);
+  }
+
+  void Copy(Range rows, T* out) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      out = std::copy_n(&values_[Mix64(row) % kPlaces], columns_, out);
+  }
+
+ private:
+  static constexpr int64_t kPlaces = 1 << 14;
+
+  int64_t columns_;
+  std::vector<T> values_;
+};
 
 MatrixSource RandomMatrix(WeightFormat format, int64_t rows, int64_t columns,
                           int64_t copy) {
-  const int64_t seed = copy * rows * columns;
-  const Scaling scaling = {.group = kGroup};
+  MatrixSource source = {.rows = rows,
+                         .columns = columns,
+                         .stored = DType::kBF16,
+                         .format = format};
+  const int64_t first = copy * rows;
+  if (!IsCoded(format)) {
+    source.read = [first, values = RandomRows<uint16_t>(
+                              columns, 0x3c00, 0x81ff)](Range part, void* out) {
+      values.Copy(part.Shifted(first), static_cast<uint16_t*>(out));
+      return absl::OkStatus();
+    };
+    return source;
+  }
+  source.scaling = {.group = kGroup};
   // Without the highest bit of its exponent, an FP8 code is never NaN.
   const uint8_t mask = format == WeightFormat::kFp8 ? 0xbf : 0x0f;
-  return {.rows = rows,
-          .columns = columns,
-          .stored = DType::kBF16,
-          .format = format,
-          .read =
-              [=](Range part, void* out) {
-                for (int64_t i = 0; i < part.size() * columns; ++i)
-                  static_cast<uint16_t*>(out)[i] =
-                      RandomBf16(seed + part.begin * columns + i);
-                return absl::OkStatus();
-              },
-          .scaling = IsCoded(format) ? scaling : Scaling(),
-          .read_coded =
-              [=](Range part, CodedRows out) {
-                for (int64_t i = 0; i < part.size() * columns; ++i)
-                  out.codes[i] = Mix64(seed + part.begin * columns + i) & mask;
-                std::fill_n(out.scales, part.size() * scaling.Groups(columns),
-                            0.01F);
-                return absl::OkStatus();
-              }};
+  source.read_coded = [first, groups = source.scaling.Groups(columns),
+                       codes = RandomRows<uint8_t>(columns, 0, mask)](
+                          Range part, CodedRows out) {
+    codes.Copy(part.Shifted(first), out.codes);
+    std::fill_n(out.scales, part.size() * groups, 0.01F);
+    return absl::OkStatus();
+  };
+  return source;
 }
 
 class Builder {
@@ -162,9 +185,10 @@ class Builder {
     return absl::OkStatus();
   }
 
-  // The copies are other choices among the same experts.
+  // Each copy has choices of its own.
   absl::Status Experts() {
-    RETURN_IF_ERROR(LoadMatrices(Size("experts")));
+    operation_.set_size = Size("experts");
+    RETURN_IF_ERROR(LoadMatrices(Size("sets") * operation_.set_size));
     const int64_t tokens = Size("tokens");
     const int64_t chosen = operation_.choices = Size("chosen");
     std::vector<int32_t> order(Size("experts"));

@@ -18,7 +18,10 @@ namespace anyshard::gpu_check {
 struct Operation {
   std::vector<std::unique_ptr<Buffer>> buffers;
   std::vector<std::unique_ptr<Matrix>> matrices;
-  int64_t choices = 0;  // If not zero, `queue` needs the matrices as a set.
+  // If not zero, each so many matrices make a set, and the copies take turns
+  // with the sets.
+  int64_t set_size = 0;
+  int64_t choices = 0;  // For each token, of a set.
   View out;
   std::function<void(Backend&, const MatrixSet*, int64_t copy)> queue;
 };

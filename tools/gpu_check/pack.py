@@ -12,7 +12,7 @@ from typing import Any
 
 from tools.gpu_check.bundle import MODULE
 from tools.gpu_check.cases import CASES
-from tools.gpu_check.rebuild import digest
+from tools.gpu_check.rebuild import KERNELS, digest
 from tools.gpu_check.trained import write_trained
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -63,11 +63,26 @@ class Build:
             sys.exit(f"Ninja does not know what {target} was made of")
         return files
 
-    def kernel_tests(self) -> dict[str, Path]:
-        """Those of tests/cuda that can run on a GPU."""
+    def link_of(self, program: Path) -> list[str]:
+        return self.command_for(str(program.relative_to(self.folder)))
+
+    def sources_of(self, program: Path) -> dict[Path, str]:
+        """The object that each was compiled to."""
+        objects = [word for word in self.link_of(program) if word.endswith(".o")]
+        commands = {target: self.command_for(target) for target in objects}
+        return {Path(words[words.index("-c") + 1]): target for target, words in commands.items()}
+
+    def is_ours(self, file: Path) -> bool:
+        return file.is_relative_to(ROOT) and not file.is_relative_to(self.folder)
+
+    def clients(self) -> dict[str, Path]:
+        """The programs that link the module, by their places in the bundle."""
         names = (self.folder / "tools/gpu_check/kernel_tests.txt").read_text().strip().split(";")
         suffix = "" if self.emulated else "_gpu"
-        return {name: self.folder / "bin" / (name + suffix) for name in names}
+        timer = f"time_operation{suffix or '_emulated'}"
+        programs = {f"tests/{name}": name + suffix for name in names}
+        programs["bin/time_operation"] = timer
+        return {place: self.folder / "bin" / name for place, name in programs.items()}
 
 
 def portable_flags(command: list[str]) -> list[str]:
@@ -86,10 +101,8 @@ def copy(source: Path, target: Path) -> Path:
 
 
 def pack_programs(build: Build, bundle: Path) -> None:
-    timer = build.folder / "bin" / f"time_operation_{'emulated' if build.emulated else 'gpu'}"
     programs = {f"bin/{name}": build.programs / name for name in ["anyshard", MODULE]}
-    programs |= {"bin/time_operation": timer}
-    programs |= {f"tests/{name}": test for name, test in build.kernel_tests().items()}
+    programs |= build.clients()
     copies = [copy(program, bundle / name) for name, program in programs.items()]
     output_of("strip", "--strip-unneeded", *copies)
     for name, path in set(re.findall(r"(\S+) => (/.*) \(0x", output_of("ldd", *programs.values()))):
@@ -99,39 +112,62 @@ def pack_programs(build: Build, bundle: Path) -> None:
         copy(build.programs / "driver" / "libcuda.so.1", bundle / "lib" / "libcuda.so.1")
 
 
+def pack_headers(files: set[Path], folder: Path) -> None:
+    for file in files:
+        if file.name in ("build_id.h", "nccl.h"):
+            copy(file, folder / file.name)
+        elif "absl" in file.parts and not (folder / "absl").exists():
+            # All of it, since an edit may include more.
+            shutil.copytree(Path(*file.parts[: file.parts.index("absl") + 1]), folder / "absl")
+
+
+def pack_objects(build: Build, program: Path, kit: Path) -> dict[str, Any]:
+    """Copies what `program` is linked from, and says how."""
+    link = build.link_of(program)
+    archives = [build.folder / word for word in link if word.endswith(".a")]
+    for archive in archives:
+        copy(archive, kit / "archives" / archive.name)
+    inputs = {}
+    for source, target in build.sources_of(program).items():
+        copy(build.folder / target, kit / "objects" / f"{source.name}.o")
+        files = build.inputs_of(target)
+        pack_headers(set(files), kit / "include")
+        ours = [str(file.relative_to(ROOT)) for file in files if build.is_ours(file)]
+        inputs[str(source.relative_to(ROOT))] = ours
+    flags = [word for word in link if re.match(r"-shared|-fsan|-Wl,(--as|--excl|-z|-son)", word)]
+    return {"flags": flags, "archives": [archive.name for archive in archives], "inputs": inputs}
+
+
 def pack_kit(build: Build, kit: Path) -> dict[str, Any]:
     """Copies what a rebuild needs besides a checkout and a compiler, and returns its recipe."""
-    link = build.command_for(str((build.programs / MODULE).relative_to(build.folder)))
-    archives = [word for word in link if word.endswith(".a")]
-    recipe: dict[str, Any] = {
-        "linker": "clang++" if "clang" in link[0] else "g++",
-        "link_flags": [word for word in link if re.match(r"-fsan|-Wl,(--as|--excl|-z)", word)],
-        "archives": [Path(archive).name for archive in archives],
-        "include_folders": ["tests/emulator/include", "."] if build.emulated else ["."],
-        "flags": {},
-        "inputs": {},
-        "digests": {},
+    module = build.programs / MODULE
+    targets = {f"bin/{MODULE}": pack_objects(build, module, kit)}
+    interface = set()
+    for place, program in build.clients().items():
+        sources = build.sources_of(program)
+        if any(source.suffix == ".cu" for source in sources):
+            targets[place] = pack_objects(build, program, kit)
+        for source, target in sources.items():
+            if source.suffix != ".cu":
+                interface |= set(filter(build.is_ours, build.inputs_of(target)))
+    output_of("strip", "--strip-debug", *(kit / "objects").iterdir(), *(kit / "archives").iterdir())
+    # What goes into the sources that a rebuild can compile.
+    watched = {
+        name
+        for target in targets.values()
+        for source, names in target["inputs"].items()
+        if source.startswith(KERNELS) or source.endswith(".cu")
+        for name in names
     }
-    for archive in archives:
-        copy(build.folder / archive, kit / "archives" / Path(archive).name)
-    for target in [word for word in link if word.endswith(".o")]:
-        command = build.command_for(target)
-        source = Path(command[command.index("-c") + 1])
-        recipe["flags"][source.suffix] = portable_flags(command)
-        copy(build.folder / target, kit / "objects" / f"{source.name}.o")
-        inputs = recipe["inputs"][source.name] = []
-        for file in build.inputs_of(target):
-            if file.is_relative_to(ROOT) and not file.is_relative_to(build.folder):
-                inputs.append(str(file.relative_to(ROOT)))
-                recipe["digests"][inputs[-1]] = digest(file)
-            elif file.name in ("build_id.h", "nccl.h"):
-                copy(file, kit / "include" / file.name)
-            elif "absl" in file.parts and not (kit / "include" / "absl").exists():
-                # All of it, since an edit may include more.
-                headers = Path(*file.parts[: file.parts.index("absl") + 1])
-                shutil.copytree(headers, kit / "include" / "absl")
-    output_of("strip", "--strip-debug", *(kit / "objects").iterdir())
-    return recipe
+    examples = {source.suffix: target for source, target in build.sources_of(module).items()}
+    return {
+        "linker": "clang++" if "clang" in build.link_of(module)[0] else "g++",
+        "flags": {kind: portable_flags(build.command_for(one)) for kind, one in examples.items()},
+        "include_folders": ["tests/emulator/include", "."] if build.emulated else ["."],
+        "targets": targets,
+        "digests": {name: digest(ROOT / name) for name in sorted(watched)},
+        "interface": sorted(watched & {str(file.relative_to(ROOT)) for file in interface}),
+    }
 
 
 def pack_scripts(bundle: Path) -> None:
@@ -169,7 +205,7 @@ def pack(build: Build, folder: Path, most_layers: int) -> Path:
         "emulated": build.emulated,
         "cases": list(CASES),
         "sharded_cases": [name for name, case in CASES.items() if case.sharded],
-        "module": recipe,
+        "kit": recipe,
     }
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     # The rest is for tar's own headers.

@@ -1,4 +1,4 @@
-"""Builds the CUDA module again from a checkout, with the objects and headers in the bundle."""
+"""Builds the CUDA module and the tests' own kernels again from a checkout."""
 
 import hashlib
 import os
@@ -7,14 +7,17 @@ import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tools.gpu_check.bundle import MODULE, find_tool, query_gpus, wheels
 from tools.gpu_check.checks import Failure, Job, require
 from tools.gpu_check.smoke import libraries_of
 
 KERNELS = "kernels/cuda/"
-# The bundle's programs were compiled against these, and against all headers outside the folder.
-INTERFACE = {KERNELS + name for name in ["cuda_backend.h", "options.h", "tuning.h"]}
+
+
+def is_kernel(name: str) -> bool:
+    return KERNELS in name or name.endswith(".cu")
 
 
 def digest(file: Path) -> str | None:
@@ -36,7 +39,7 @@ def for_this_gpu(flags: list[str], capabilities: Iterable[int]) -> list[str]:
 
 def compilers(job: Job) -> tuple[list[str], list[str]]:
     """The commands for .cu and for .cc files."""
-    recipe = job.bundle.manifest["module"]
+    recipe = job.bundle.manifest["kit"]
     name = job.bundle.sized("nvcc", recipe["linker"])
     compiler = find_tool(name)
     if compiler is None:
@@ -52,39 +55,50 @@ def compilers(job: Job) -> tuple[list[str], list[str]]:
 
 def rebuild(checkout: Path, job: Job) -> None:
     bundle = job.bundle
-    recipe, kit = bundle.manifest["module"], bundle.folder / "kit"
+    recipe, kit = bundle.manifest["kit"], bundle.folder / "kit"
     changed = {name for name, old in recipe["digests"].items() if digest(checkout / name) != old}
-    frozen = [name for name in changed if name in INTERFACE or KERNELS not in name]
+    # The program and the tests were compiled against these.
+    frozen = [name for name in changed if name in recipe["interface"] or not is_kernel(name)]
     require(not frozen, f"{', '.join(sorted(frozen))} changed: pack the bundle again")
+
+    # Each source, and whether the bundle's object of it is out of date.
+    targets = {
+        place: {source: bool(changed & set(names)) for source, names in target["inputs"].items()}
+        for place, target in recipe["targets"].items()
+    }
+    module = targets[f"bin/{MODULE}"]
+    present = [f"{KERNELS}{file.name}" for file in sorted(checkout.glob(f"{KERNELS}*.c[cu]"))]
+    targets[f"bin/{MODULE}"] = {source: module.get(source, True) for source in present}
+    stale = [source for sources in targets.values() for source, old in sources.items() if old]
+    job.note(f"compiling {', '.join(Path(source).name for source in stale) or 'nothing'}")
 
     for_cu, for_cc = compilers(job)
     includes = [f"-I{checkout / folder}" for folder in recipe["include_folders"]]
     includes += ["-isystem", str(kit / "include")]
-    sources = sorted([*checkout.glob(f"{KERNELS}*.cu"), *checkout.glob(f"{KERNELS}*.cc")])
-    stale = [
-        source
-        for source in sources
-        if source.name not in recipe["inputs"] or changed & set(recipe["inputs"][source.name])
-    ]
-    job.note(f"compiling {', '.join(source.name for source in stale) or 'nothing'}")
 
-    def object_of(source: Path) -> Path:
-        if source not in stale:
-            return kit / "objects" / f"{source.name}.o"
-        output = job.scratch / f"{source.name}.o"
-        command = for_cu if source.suffix == ".cu" else for_cc
-        job.run([*command, *includes, "-c", source, "-o", output], os.environ)
-        return output
+    def object_of(source: str) -> Path:
+        return (job.scratch if source in stale else kit / "objects") / f"{Path(source).name}.o"
+
+    def compile_source(source: str) -> None:
+        command = for_cu if source.endswith(".cu") else for_cc
+        job.run([*command, *includes, "-c", checkout / source, "-o", object_of(source)], os.environ)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(object_of, sources))
+        list(pool.map(compile_source, stale))
 
-    # The program takes the module from its own folder, and the tests from LD_LIBRARY_PATH.
-    programs = bundle.work / "rebuilt"
-    programs.mkdir()
-    shutil.copy(bundle.anyshard, programs)
-    archives = [kit / "archives" / name for name in recipe["archives"]]
-    libraries = libraries_of(job, bundle.programs / MODULE).values()
-    link = [recipe["linker"], "-shared", f"-Wl,-soname,{MODULE}", *recipe["link_flags"]]
-    job.run([*link, "-o", programs / MODULE, *objects, *archives, *libraries], os.environ)
-    bundle.programs = programs
+    # The program takes the module from its own folder, and the others from LD_LIBRARY_PATH.
+    rebuilt = bundle.work / "rebuilt"
+    for folder in ["bin", "tests"]:
+        shutil.copytree(bundle.folder / folder, rebuilt / folder)
+    for place, sources in targets.items():
+        objects = list(map(object_of, sources))
+        link(job, recipe["targets"][place], objects, bundle.folder / place, rebuilt / place)
+    bundle.programs = rebuilt
+
+
+def link(job: Job, target: dict[str, Any], objects: list[Path], old: Path, new: Path) -> None:
+    """With the shared libraries of the `old` program."""
+    archives = [job.bundle.folder / "kit" / "archives" / name for name in target["archives"]]
+    libraries = libraries_of(job, old).values()
+    command = [job.bundle.manifest["kit"]["linker"], *target["flags"], "-o", new]
+    job.run([*command, *objects, *archives, *libraries], os.environ)

@@ -98,12 +98,12 @@ def adapt(source: Path, folder: Path) -> tuple[Path, Path]:
     return folder / "adapter", folder / "twin"
 
 
-def describe(model: Path, twin: Path, rough: Path, tokens: list[int], device: str) -> Any:
-    """`twin` has the weights of `model` as floats, and `rough` as rounded as Anyshard's are."""
+def describe(model: Path, twin: Path, tokens: list[int], device: str) -> Any:
+    """`twin` has the weights of `model` as floats."""
     [expected] = logits_of(twin, torch.float32, tokens, device)
-    runs = logits_of(rough, torch.bfloat16, tokens, device, ROUGH_RUNS)
+    runs = logits_of(twin, torch.bfloat16, tokens, device, ROUGH_RUNS)
     yardstick = max(typical_error(run, expected) for run in runs)
-    return {"model": str(model), "tokens": tokens, "yardstick": yardstick}, expected
+    return {"model": str(model), "tokens": tokens, "yardstick": yardstick, "flags": []}, expected
 
 
 def write_case(case: Case, folder: Path, count: int, device: str) -> Any:
@@ -116,23 +116,16 @@ def write_case(case: Case, folder: Path, count: int, device: str) -> Any:
     if case.with_adapter:
         adapter, twin = adapt(twin, folder)
         flags = ["--lora", str(adapter)]
-    rough = twin
-    if bits := case.loaded_bits:
-        flags = ["--quantization", f"int{bits}"]
-        rough = changed_copy(
-            twin,
-            folder / "rounded",
-            lambda _, weight: {"weight": formats.round_to_codes(weight, bits, 32, True)[3]},
-        )
+    if case.loaded_bits:
+        flags = ["--quantization", f"int{case.loaded_bits}"]
     tokens = random_tokens(count, (ODD_SIZES | case.recipe.config)["vocab_size"])
-    description, expected = describe(model, twin, rough, tokens, device)
-    return description | {"flags": flags, "rounds_weights": rough != twin}, expected
+    description, expected = describe(model, twin, tokens, device)
+    return description | {"flags": flags}, expected
 
 
 def describe_trained(model: Path, count: int, device: str) -> Any:
     tokens = transformers.AutoTokenizer.from_pretrained(model)(TEXT * 8).input_ids[:count]
-    description, expected = describe(model, model, model, tokens, device)
-    return description | {"flags": [], "rounds_weights": False}, expected
+    return describe(model, model, tokens, device)
 
 
 def main(device: str, count: str, root: str, *names: str) -> None:

@@ -38,11 +38,13 @@ class Report:
         return [result for result in self._results if result.verdict == Verdict.FAILED]
 
     def record(self, result: Result) -> None:
-        """Keeps report.txt current, in case the run is killed."""
+        """Keeps report.txt and the logs of failures current, in case the run is killed."""
         with self._lock:
             self._results.append(result)
             print(self._line(result), flush=True)
             (self.folder / "report.txt").write_text(self._text())
+            if result.verdict == Verdict.FAILED:
+                self.archive_logs()
 
     def archive_logs(self) -> None:
         """The longest logs lose their middles, as far as is needed."""
@@ -50,7 +52,7 @@ class Report:
         most = LOG_BYTES
         while sum(min(size, most) for size in sizes.values()) > LOG_BYTES:
             most //= 2
-        with tarfile.open(self.folder / "logs.tar.gz", "w:gz") as archive:
+        with tarfile.open(self.folder / "logs.tar.gz", "w:gz", compresslevel=1) as archive:
             for log in sizes:
                 data = log.read_bytes()
                 if len(data) > most:

@@ -25,7 +25,7 @@ def libraries_of(job: Job, program: Path) -> dict[str, str]:
 def start(job: Job) -> None:
     """Comes before every stage, and counts the GPUs."""
     bundle = job.bundle
-    for name, path in libraries_of(job, bundle.programs / MODULE).items():
+    for name, path in libraries_of(job, bundle.programs / "bin" / MODULE).items():
         if name.startswith(("libcublas.", "libnccl.", "libanyshard")):
             job.note(path)
     output = job.anyshard("plan", bundle.folder / "smollm2", "--device", "cuda", "--json")
@@ -63,5 +63,5 @@ def checks(bundle: Bundle) -> Iterator[Check]:
         name = model.name
         yield Check(f"{name} generates", partial(with_defaults, model), seconds, alone)
         yield Check(f"{name} agrees with the CPU", partial(against_the_cpu, model), seconds, alone)
-    intrinsics = bundle.folder / "tests" / "cuda_intrinsics_test"
-    yield Check("tensor cores and copies", partial(kernels.run_tests, intrinsics), seconds=45)
+    intrinsics = partial(kernels.run_tests, "cuda_intrinsics_test")
+    yield Check("tensor cores and copies", intrinsics, seconds=45)

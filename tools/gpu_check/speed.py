@@ -178,7 +178,6 @@ class Shape:
                     seconds_for(server, prompts, tokens)
         columns = [("decode", batch) for batch in load.prompts]
         columns.append(("prefill", min(load.prefill, 512)))
-        job.note("The median time of a call, in microseconds, with its launch and a wait for it:")
         job.note(kernel_table(file, columns))
 
 
@@ -198,11 +197,18 @@ def kernel_table(profile: Path, columns: list[tuple[str, int]]) -> str:
             times[f"{block} {event['name']} {'x'.join(shape)}".strip()][step].append(event["dur"])
     for column in columns:
         require(any(column in row for row in times.values()), f"no step was a {column}")
-    rows = [
-        [name, *(f"{statistics.median(row[key]):.0f}" if key in row else "" for key in columns)]
+    medians = {
+        name: {key: statistics.median(spans) for key, spans in row.items()}
         for name, row in times.items()
+    }
+    # Some operations do next to nothing, so theirs is the time of a launch and a wait.
+    overhead = min(median for row in medians.values() for median in row.values())
+    rows = [
+        [name, *(f"{row[key] - overhead:.0f}" if key in row else "" for key in columns)]
+        for name, row in medians.items()
     ]
-    return table([["", *(f"{kind} {tokens}" for kind, tokens in columns)], *rows])
+    heading = f"Median microseconds a call, less the {overhead:.0f} of the shortest:\n"
+    return heading + table([["", *(f"{kind} {tokens}" for kind, tokens in columns)], *rows])
 
 
 def checks(bundle: Bundle) -> Iterator[Check]:

@@ -36,6 +36,7 @@ class Subject:
     folder: Path
     flags: list[str]
     requests: list[Json]
+    seconds: float = 120  # For a check.
     unbatched: list[Stream] | None = None
 
     def serve(self, job: Job, widths: str, numerics: str = "exact") -> Server:
@@ -76,7 +77,9 @@ def subjects(bundle: Bundle, tokens: int) -> Iterator[Subject]:
     # On a GPU, more than the eight tokens of MultiplyFew, and several segments of attention.
     prompts = bundle.sized([1, 2, 7, 16, 17, 33, 64, 100, 250, 255, 400, 600], [1, 2, 3, 5])
     for folder in bundle.trained_models:
-        yield Subject(folder.name, folder, [], make_requests(folder, prompts, tokens))
+        # Ranks that share a GPU take turns at each all-reduce, and a whole model has many.
+        seconds = 480 if bundle.given_models else 120
+        yield Subject(folder.name, folder, [], make_requests(folder, prompts, tokens), seconds)
     for name, config in SMALL_MIXTURES.items():
         folder = bundle.write_config(name, config)
         dummy = ["--load-format", "dummy"]
@@ -143,10 +146,10 @@ def fast(subject: Subject, widths: str, job: Job) -> None:
 
 def checks(bundle: Bundle) -> Iterator[Check]:
     for subject in subjects(bundle, tokens=bundle.sized(32, 4)):
-        for widths in ["1", "2", "2,1"]:
-            name = f"{subject.name}, exact, --tp {widths}"
-            yield Check(name, partial(exact, subject, widths), alone=True)
-        yield Check(f"{subject.name}, fast, --tp 2", partial(fast, subject, "2"), alone=True)
+        for numerics, widths in [(exact, "1"), (exact, "2"), (exact, "2,1"), (fast, "2")]:
+            name = f"{subject.name}, {numerics.__name__}, --tp {widths}"
+            run = partial(numerics, subject, widths)
+            yield Check(name, run, subject.seconds, alone=True, several_ranks=widths != "1")
 
 
 def kill(subject: Subject, widths: str, rank: int, job: Job) -> None:
@@ -175,4 +178,6 @@ def faults(bundle: Bundle) -> Iterator[Check]:
     losses = [(subject, "2", 1) for subject in trained] + [(hybrid, "3", 0), (latent, "2,1", 2)]
     for subject, widths, rank in losses:
         name = f"{subject.name}, rank {rank} of --tp {widths}"
-        yield Check(name, partial(kill, subject, widths, rank), seconds=180, alone=True)
+        yield Check(
+            name, partial(kill, subject, widths, rank), 1.5 * subject.seconds, several_ranks=True
+        )

@@ -124,7 +124,7 @@ def shrunk(sizes: Sizes) -> Sizes:
     small = {name: min(sizes[name], limit) for name, limit in limits.items() if name in sizes}
     if "contexts" in sizes:
         small["contexts"] = [min(context, 300) for context in sizes["contexts"][:2]]
-    return sizes | small | {"kv_heads": 1, "copies": 2, "rounds": 0}
+    return sizes | small | {"kv_heads": 1, "copies": 2, "sets": 2, "rounds": 0}
 
 
 def completed(sizes: Sizes) -> Sizes:
@@ -133,7 +133,10 @@ def completed(sizes: Sizes) -> Sizes:
     else:
         read = BYTES[sizes["format"]] * sizes["rows"] * sizes["columns"] * sizes.get("chosen", 1)
     # Enough copies to hide the launch of their graph, too.
-    copies = min(max(math.ceil(UNCACHED_BYTES / read), 4), 200)
+    copies = min(max(math.ceil(UNCACHED_BYTES / read), 4), 1000)
+    if "experts" in sizes:
+        stored = read / sizes["chosen"] * sizes["experts"]
+        sizes = sizes | {"sets": math.ceil(UNCACHED_BYTES / stored)}
     usual = {"exact": False, "float32": False, "step_tokens": 512, "context_tokens": 131072}
     return usual | {"copies": copies, "rounds": 7} | sizes
 

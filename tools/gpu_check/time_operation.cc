@@ -54,10 +54,14 @@ absl::StatusOr<Timing> Time(const Operation& operation, const Json& sizes,
     RETURN_IF_ERROR(backend.Adopt(*matrix));
     matrices.push_back(matrix.get());
   }
-  std::unique_ptr<MatrixSet> set;
-  if (operation.choices > 0) {
-    ASSIGN_OR_RETURN(set, backend.MakeSet(matrices, operation.choices));
+  std::vector<std::unique_ptr<MatrixSet>> sets;
+  const int64_t size = operation.set_size;
+  for (size_t first = 0; size > 0 && first < matrices.size(); first += size) {
+    ASSIGN_OR_RETURN(sets.emplace_back(),
+                     backend.MakeSet(std::span(matrices).subspan(first, size),
+                                     operation.choices));
   }
+  if (sets.empty()) sets.emplace_back();
   const View out = operation.out;
   backend.Zero(out);
 
@@ -69,7 +73,7 @@ absl::StatusOr<Timing> Time(const Operation& operation, const Json& sizes,
     const TimePoint start = Clock::now();
     RETURN_IF_ERROR(backend.Repeat(0, [&] {
       for (int64_t copy = 0; copy < copies; ++copy)
-        operation.queue(backend, set.get(), copy);
+        operation.queue(backend, sets[copy % sets.size()].get(), copy);
       return absl::OkStatus();
     }));
     RETURN_IF_ERROR(backend.Synchronize());
