@@ -209,7 +209,7 @@ def pack(build: Build, folder: Path, most_layers: int) -> Path:
     }
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     # The rest is for tar's own headers.
-    room = int(0.995 * MOST_BYTES) - compress(bundle).stat().st_size
+    room = MOST_BYTES - 30_000 - compress(bundle).stat().st_size
     layers = write_trained(bundle / "smollm2", room, most_layers)
     archive = compress(bundle)
     size = archive.stat().st_size
