@@ -20,8 +20,8 @@ def bundle(tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not unpacked.exists():
             pack = [sys.executable, "-m", "tools.gpu_check.pack", "--emulated"]
-            # One layer of SmolLM2 is slow enough.
-            pack += [BIN_DIR.parent, folder / "packed", "--layers", "1"]
+            # Two layers of SmolLM2 are slow enough.
+            pack += [BIN_DIR.parent, folder / "packed", "--layers", "2"]
             archive = subprocess.check_output(pack, cwd=ROOT, text=True).strip()
             assert os.path.getsize(archive) < 50e6
             subprocess.run(["tar", "-xf", archive], cwd=folder, check=True)

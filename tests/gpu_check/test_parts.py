@@ -101,7 +101,7 @@ def test_a_step_reads_the_published_number_of_weights():
 
 
 def test_the_cut_model_keeps_what_fits_and_its_tokenizer_loses_no_text(real_model, tmp_path):
-    assert trained.write_trained(tmp_path / "cut", 17_000_000, 30) == 2
+    assert trained.write_trained(tmp_path / "cut", 23_000_000, 30) == 3
     cut, whole = map(transformers.AutoTokenizer.from_pretrained, [tmp_path / "cut", real_model])
     ids = cut(TEXT).input_ids
     assert max(ids) < trained.VOCABULARY

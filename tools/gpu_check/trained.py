@@ -36,7 +36,7 @@ def packed_size(tensors: dict[str, Any]) -> int:
 
 
 def write_trained(folder: Path, room: int, most_layers: int) -> int:
-    """Takes as many layers as compress to `room` bytes, and at least one. Returns how many."""
+    """Takes as many layers as compress to `room` bytes, and says how many. Two stages need two."""
     patterns = ["*.json", "model.safetensors"]
     source = Path(
         huggingface_hub.snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns="*/*")
@@ -53,7 +53,7 @@ def write_trained(folder: Path, room: int, most_layers: int) -> int:
     for layers in itertools.count():
         layer = {name: tensor for name, tensor in tensors.items() if f".layers.{layers}." in name}
         room -= packed_size(layer)
-        if not layer or layers == most_layers or (room < 0 and layers > 0):
+        if not layer or layers == most_layers or (room < 0 and layers >= 2):
             break
         kept |= layer
     safetensors.torch.save_file(kept, folder / "model.safetensors", {"format": "pt"})
