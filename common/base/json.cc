@@ -38,7 +38,8 @@ bool IsTooDeep(absl::string_view text) {
   return too_deep;
 }
 
-std::string NonFiniteNumbersToNull(absl::string_view text) {
+// So that no reader takes one for a number, or for an absent field.
+std::string TagNonFiniteNumbers(absl::string_view text) {
   std::string out;
   size_t copied = 0;
   ForEachOutsideStrings(text, [&](size_t i) {
@@ -46,7 +47,8 @@ std::string NonFiniteNumbersToNull(absl::string_view text) {
       return;
     for (const absl::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (!absl::StartsWith(text.substr(i), word)) continue;
-      absl::StrAppend(&out, text.substr(copied, i - copied), "null");
+      absl::StrAppend(&out, text.substr(copied, i - copied),
+                      R"({"__float__":")", word, R"("})");
       copied = i + word.size();
     }
   });
@@ -104,7 +106,7 @@ absl::StatusOr<Json> ReadJsonObject(const std::string& path,
     if (!converted.ok()) return Annotate(converted.status(), path);
     text = *std::move(converted);
   }
-  ASSIGN_OR_RETURN(Json value, ParseJson(NonFiniteNumbersToNull(text), path));
+  ASSIGN_OR_RETURN(Json value, ParseJson(TagNonFiniteNumbers(text), path));
   if (!value.is_object()) {
     return absl::InvalidArgumentError(absl::StrCat(
         path, " must hold a JSON object, but holds a value of type ",

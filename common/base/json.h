@@ -25,8 +25,8 @@ inline constexpr int64_t kMaxConfigBytes = 16 * kMiB;
 absl::StatusOr<Json> ParseJson(absl::string_view text, absl::string_view name);
 
 // Reads and parses a file whose top level is an object. NotFound if absent.
-// Also takes what Python and Windows write: NaN and Infinity (read as null),
-// and UTF-16 with a byte-order mark.
+// Also takes UTF-16 with a byte-order mark, and Python's NaN and Infinity,
+// which it writes as transformers does: {"__float__": "NaN"}.
 absl::StatusOr<Json> ReadJsonObject(const std::string& path, int64_t max_bytes);
 
 // Writes compact JSON. Invalid UTF-8 in strings becomes U+FFFD.

@@ -2,12 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {
+namespace {
+
+// "NaN", "Infinity" or "-Infinity" if `value` stands for that. Otherwise empty.
+absl::string_view NonFiniteName(const Json& value) {
+  const auto name = value.find("__float__");
+  if (name == value.end() || !name->is_string()) return {};
+  return name->get_ref<const std::string&>();
+}
+
+}  // namespace
 
 ConfigReader::ConfigReader(const Json& object,
                            std::vector<std::string>& problems,
@@ -42,6 +53,8 @@ void ConfigReader::Refuse(const std::string& key,
   constexpr size_t kShown = 80;
   const Json* value = Find(key);
   std::string shown = value != nullptr ? DumpJson(*value) : "missing";
+  if (value != nullptr && !NonFiniteName(*value).empty())
+    shown = std::string(NonFiniteName(*value));
   if (shown.size() > kShown) shown = shown.substr(0, kShown) + "...";
   problems_->push_back(
       absl::StrCat(prefix_, key, " is ", shown, ", but ", reason));
@@ -73,9 +86,12 @@ double ConfigReader::Number(const std::string& key,
                             std::optional<double> fallback) const {
   const Json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
-  if (value != nullptr && value->is_number() && value->get<double>() >= 0)
+  // The arithmetic is in F32, where a larger one would be infinite.
+  if (value != nullptr && value->is_number() && value->get<double>() >= 0 &&
+      value->get<double>() <= std::numeric_limits<float>::max()) {
     return value->get<double>();
-  Refuse(key, "must be a number, and not negative");
+  }
+  Refuse(key, "must be a finite number, and not negative");
   return fallback.value_or(1);
 }
 
@@ -123,7 +139,7 @@ std::vector<int64_t> ConfigReader::IntegerList(const std::string& key) const {
 std::optional<ConfigReader> ConfigReader::Object(const std::string& key) const {
   const Json* value = Find(key);
   if (value == nullptr || value->empty()) return std::nullopt;
-  if (value->is_object())
+  if (value->is_object() && NonFiniteName(*value).empty())
     return ConfigReader(*value, *problems_, absl::StrCat(prefix_, key, "."));
   Refuse(key, "must be an object");
   return std::nullopt;

@@ -28,7 +28,7 @@ class ConfigReader {
   // An integer from `min` to `max`. Required unless there is a fallback.
   int64_t Integer(const std::string& key, int64_t min, int64_t max,
                   std::optional<int64_t> fallback = std::nullopt) const;
-  // A number that is not negative. Required unless there is a fallback.
+  // A finite number that is not negative. Required unless there is a fallback.
   double Number(const std::string& key,
                 std::optional<double> fallback = std::nullopt) const;
   bool Flag(const std::string& key, bool fallback) const;

@@ -1,6 +1,7 @@
 """What cannot work is refused by name, before any worker starts."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -94,6 +95,32 @@ def test_mismatched_tensor(folder, shard, change, words):
 def test_config_that_cannot_be_honoured(folder, changes, words):
     edit_json(folder / "config.json", **changes)
     assert_refused(folder, "config.json", *words)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_parameters": None, "rope_theta": math.nan}, "rope_theta is NaN"),
+        ({"rope_parameters": {"rope_theta": math.inf}}, "rope_parameters.rope_theta is Infinity"),
+        ({"rope_parameters": {"rope_theta": {"__float__": "NaN"}}}, "rope_theta is NaN"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": math.nan}}, "factor is NaN"),
+        ({"rope_parameters": math.nan}, "rope_parameters is NaN"),
+        ({"rms_norm_eps": -math.inf}, "rms_norm_eps is -Infinity"),
+        ({"rms_norm_eps": 1e300}, "rms_norm_eps is 1e+300"),
+        ({"num_key_value_heads": math.nan}, "num_key_value_heads is NaN"),
+        ({"tie_word_embeddings": math.nan}, "tie_word_embeddings is NaN"),
+    ],
+)
+def test_number_that_is_not_finite(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    assert message in run("plan", folder, status=1).stderr
+
+
+def test_number_that_is_not_finite_matters_only_where_it_is_read(folder):
+    edit_json(folder / "config.json", time_step_limit=[0, math.inf], best_loss=math.nan)
+    run("plan", folder)
+    edit_json(folder / "generation_config.json", temperature=math.nan)
+    assert_refused(folder, "generation_config.json", "temperature")
 
 
 def test_missing_config(folder):

@@ -56,11 +56,12 @@ TEST(JsonTest, ReadsFilesAsEditorsSaveThem) {
               AllOf(FailsWith("config.json"), FailsWith("save it as UTF-8")));
 }
 
-TEST(JsonTest, ReadsNonFiniteNumbersAsNullInFilesOnly) {
+TEST(JsonTest, TagsNonFiniteNumbersInFilesOnly) {
   constexpr char kText[] =
       R"({"NaN": [NaN, Infinity, -Infinity, -1, "\" NaN"]})";
   EXPECT_EQ(DumpJson(Read(kText).value()),
-            R"({"NaN":[null,null,null,-1,"\" NaN"]})");
+            R"({"NaN":[{"__float__":"NaN"},{"__float__":"Infinity"},)"
+            R"({"__float__":"-Infinity"},-1,"\" NaN"]})");
   EXPECT_THAT(ParseJson(kText, "body"), FailsWith("not valid JSON"));
 }
 
