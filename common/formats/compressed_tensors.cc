@@ -1,9 +1,10 @@
 // The config of the compressed-tensors library. What it says about activations
-// is not read, since they are never quantized its way.
+// and the KV cache is not read, since they are never quantized its way.
 
 #include <optional>
 #include <string>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -128,6 +129,12 @@ void AddRules(const Selector& targets, const Weights& weights,
   scheme.rules.push_back({targets, coding});
 }
 
+std::optional<ConfigReader> WeightsOf(const ConfigReader& groups,
+                                      const std::string& name) {
+  const std::optional<ConfigReader> group = groups.Object(name);
+  return group ? group->Object("weights") : std::nullopt;
+}
+
 void ReadGroup(const ConfigReader& groups, const std::string& name,
                absl::string_view format, Scheme& scheme) {
   if (groups.IsList(name)) {
@@ -139,9 +146,8 @@ void ReadGroup(const ConfigReader& groups, const std::string& name,
     return groups.Refuse(name, "no preset of that name is implemented");
   }
   const std::optional<ConfigReader> group = groups.Object(name);
-  const std::optional<ConfigReader> weights =
-      group ? group->Object("weights") : std::nullopt;
-  if (!weights) return;
+  const std::optional<ConfigReader> weights = WeightsOf(groups, name);
+  if (!group || !weights) return;
   AddRules(ReadSelector(*group, "targets"), ReadWeights(*weights),
            ReadFormat(*group, format), scheme);
 }
@@ -149,8 +155,6 @@ void ReadGroup(const ConfigReader& groups, const std::string& name,
 }  // namespace
 
 void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme) {
-  if (config.Object("kv_cache_scheme"))
-    config.Refuse("kv_cache_scheme", "a quantized KV cache is not implemented");
   if (config.Object("transform_config"))
     config.Refuse("transform_config", "transforms are not implemented");
   if (const std::optional<ConfigReader> sparsity =
@@ -160,6 +164,12 @@ void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme) {
   }
   const std::optional<ConfigReader> groups = config.Object("config_groups");
   if (!groups) return;
+  // Without quantized weights, the format is "dense" and says nothing.
+  if (absl::c_none_of(groups->Keys(), [&](const std::string& name) {
+        return groups->IsList(name) || WeightsOf(*groups, name);
+      })) {
+    return;
+  }
   const std::string format = ReadFormat(config, kMixed);
   for (const std::string& name : groups->Keys())
     ReadGroup(*groups, name, format, scheme);

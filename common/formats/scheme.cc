@@ -136,9 +136,12 @@ void ReadParoQuant(const ConfigReader& config, Scheme& scheme) {
 }
 
 void ReadFp8(const ConfigReader& config, Scheme& scheme) {
-  RequireText(config, "fmt", "e4m3");
-  if (config.Has("kv_cache_scheme"))
-    config.Refuse("kv_cache_scheme", "a quantized KV cache is not implemented");
+  const std::string name = absl::AsciiStrToLower(config.Text("fmt", "e4m3"));
+  absl::string_view format = name;
+  for (const char* prefix : {"torch.", "float8_", "fp8_"})
+    absl::ConsumePrefix(&format, prefix);
+  if (format != "e4m3" && format != "e4m3fn")
+    config.Refuse("fmt", "only e4m3 is implemented");
   Coding coding = {.packing = Packing::kBytes,
                    .format = WeightFormat::kFp8,
                    .group_rows = 0};
@@ -151,9 +154,9 @@ void ReadFp8(const ConfigReader& config, Scheme& scheme) {
     scheme.rules.push_back({{.kinds = {Kind::kLinear}}, coding});
   }
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    for (const std::string& name : config.TextList(key)) {
-      scheme.ignored.names.insert(name);
-      scheme.ignored.substrings.push_back(name + ".");
+    for (const std::string& module : config.TextList(key)) {
+      scheme.ignored.names.insert(module);
+      scheme.ignored.substrings.push_back(module + ".");
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "common/model/architectures.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -59,22 +60,52 @@ void RefuseUnimplemented(const ConfigReader& config) {
   }
 }
 
-// A checkpoint may hold more than the text model: a vision tower, and layers
-// that predict further tokens.
+// Where writers put the text model. Some versions of transformers nest it again
+// when they save it, and one saved without its head has no prefix.
 void LocateTextModel(bool nested, Draft& draft) {
   constexpr char kNested[] = "model.language_model.";
-  if (draft.is_stored)
-    nested = draft.is_stored(absl::StrCat(kNested, "norm.weight"));
-  draft.prefix = nested ? kNested : "model.";
+  draft.prefix = nested && !draft.is_stored ? kNested : "model.";
+  if (!draft.is_stored) return;
+  for (const char* prefix :
+       {kNested, "model.",
+        "model.language_model.language_model.language_model.", ""}) {
+    if (!draft.is_stored(absl::StrCat(prefix, "norm.weight"))) continue;
+    draft.prefix = prefix;
+    return;
+  }
+}
 
+// A checkpoint may hold tensors on which no logit of the text model depends.
+void ListSkippedTensors(Draft& draft) {
   ModelSpec& model = draft.model;
-  model.skipped_suffixes = {".rotary_emb.inv_freq"};
-  if (draft.family.mixer == Mixer::kHybrid)
-    model.skipped_prefixes = {"model.visual.", "mtp."};
-  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
-    for (int64_t i = draft.config.Integer(key, 0, kMaxLayers, 0); i > 0; --i)
-      model.skipped_prefixes.push_back(
-          draft.At(static_cast<int>(model.layers + i - 1)));
+  model.skipped_suffixes = {
+      // Tables that follow from the config, and Transformer Engine's state.
+      "rotary_emb.inv_freq", "rotary_emb.original_inv_freq",
+      "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids",
+      "._extra_state",
+      // For attention and a KV cache in 8 bits. Ours keep more.
+      ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
+      ".q_zero_point", ".k_zero_point", ".v_zero_point", ".k_proj.output_scale",
+      ".v_proj.output_scale"};
+  // TRL's value head.
+  model.skipped_prefixes = {"v_head."};
+  if (draft.family.mixer == Mixer::kHybrid) {
+    for (const char* parent : {"", "model.", "model.language_model."}) {
+      for (const char* module : {"visual.", "mtp."})
+        model.skipped_prefixes.push_back(absl::StrCat(parent, module));
+    }
+  }
+
+  // Layers that predict further tokens follow the last. A config may have lost
+  // count of them, but they alone have an eh_proj.
+  int64_t counted = 0;
+  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"})
+    counted = std::max(counted, draft.config.Integer(key, 0, kMaxLayers, 0));
+  for (int layer = model.layers;
+       layer < model.layers + counted ||
+       (draft.is_stored && draft.is_stored(draft.At(layer) + "eh_proj.weight"));
+       ++layer) {
+    model.skipped_prefixes.push_back(draft.At(layer));
   }
 }
 
@@ -184,6 +215,7 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   Draft draft{nested ? *nested : outer, *family, is_stored};
   ReadSizes(draft);
   LocateTextModel(nested.has_value(), draft);
+  ListSkippedTensors(draft);
   RefuseUnimplemented(draft.config);
   const Part mixer = ReadMixer(draft);
   const Part feed_forward = ReadFeedForward(draft);

@@ -101,6 +101,7 @@ std::vector<Family> MakeFamilies() {
        .qkv_bias = {.key = "use_qkv_bias"},
        .output_bias = {.key = "use_bias"},
        .qk_norm = {true, "use_qk_norm"},
+       .has_rotary_dim = true,
        .names = {.embedding = "word_embeddings",
                  .fused_qkv = "attention.query_key_value",
                  .query_norm = "attention.query_layernorm",

@@ -78,6 +78,8 @@ struct Family {
   When qk_norm;
   When sliding_window;
   When interleaved_rope;
+  // Whether rotary_dim stands in for an absent partial_rotary_factor.
+  bool has_rotary_dim = false;
   float norm_offset = 0;  // Norms multiply by this plus their weight.
   Names names;
   Experts experts;

@@ -116,6 +116,11 @@ double ApplyScaling(const ConfigReader& config, const ConfigReader& rope,
 int64_t ReadChannels(const ConfigReader& config, const ConfigReader& holder,
                      const Family& family, int64_t head_dim) {
   const std::string key = "partial_rotary_factor";
+  if (family.has_rotary_dim && !holder.Has(key)) {
+    const int64_t dim = config.Integer("rotary_dim", 2, head_dim, head_dim);
+    if (dim % 2 != 0) config.Refuse("rotary_dim", "must be even");
+    return dim;
+  }
   const double share =
       holder.Number(key, family.rotary_share > 0 ? family.rotary_share : 1);
   const auto channels = static_cast<int64_t>(static_cast<double>(head_dim) *

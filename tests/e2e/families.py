@@ -132,16 +132,22 @@ def as_bailing(source, folder):
     return folder
 
 
-def as_multimodal(source, folder):
+def as_ling_1t(source, folder):
+    """Likewise, but its config counts the channels that are rotated."""
+    path = as_bailing(source, folder) / "config.json"
+    config = json.loads(path.read_text())
+    config["rotary_dim"] = int(config["head_dim"] * config.pop("partial_rotary_factor"))
+    path.write_text(json.dumps(config))
+    return folder
+
+
+def as_multimodal(source, folder, prefix="model.language_model.", tower="model.visual."):
     """Writes a text-only Qwen3.5 checkpoint as they are published: inside a larger model."""
 
     def nest(tensors):
-        nested = {
-            name.replace("model.", "model.language_model.", 1): tensor
-            for name, tensor in tensors.items()
-        }
+        nested = {name.replace("model.", prefix, 1): tensor for name, tensor in tensors.items()}
         return nested | {
-            name: torch.ones(3, 5) for name in ["model.visual.pos_embed.weight", "mtp.fc.weight"]
+            name: torch.ones(3, 5) for name in [tower + "pos_embed.weight", "mtp.fc.weight"]
         }
 
     shutil.copytree(source, folder, dirs_exist_ok=True)
@@ -160,6 +166,15 @@ def as_multimodal(source, folder):
     return folder
 
 
+def as_saved_again(source, folder):
+    return as_multimodal(source, folder, tower="model.language_model.visual.")
+
+
+def as_nested_again(source, folder):
+    prefix = "model." + 3 * "language_model."
+    return as_multimodal(source, folder, prefix, tower="model.language_model.visual.")
+
+
 def with_prediction_layer(source, folder):
     """Adds a layer for multi-token prediction, as DeepSeek's and GLM's checkpoints have."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
@@ -167,4 +182,9 @@ def with_prediction_layer(source, folder):
     extra = {f"model.layers.{layers}.eh_proj.weight": torch.ones(3, 5)}
     rewrite_tensors(folder, lambda tensors: tensors | extra)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    return folder
+
+
+def with_uncounted_prediction_layer(source, folder):
+    edit_json(with_prediction_layer(source, folder) / "config.json", num_nextn_predict_layers=0)
     return folder

@@ -116,9 +116,13 @@ def test_same_bits_with_portable_kernels(subjects, name):
     ("name", "publish"),
     [
         ("glm4_moe", families.as_bailing),
+        ("glm4_moe", families.as_ling_1t),
         ("qwen3_5", families.as_multimodal),
+        ("qwen3_5", families.as_saved_again),
+        ("qwen3_5", families.as_nested_again),
         ("qwen3_5_moe", families.as_multimodal),
         ("deepseek_v32", families.with_prediction_layer),
+        ("deepseek_v32", families.with_uncounted_prediction_layer),
     ],
 )
 def test_reads_checkpoints_as_they_are_published(subjects, name, publish, tmp_path):
