@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/formats/scheme_fields.h"
+#include "common/formats/scheme_files.h"
 #include "common/model/model_spec.h"
 
 namespace anyshard {
@@ -177,11 +178,17 @@ constexpr Method kMethods[] = {{"awq", ReadAwq, "awq_marlin moe_wna16"},
                                 "compressed_tensors w8a8_int8 w8a8_fp8"},
                                {"fp8", ReadFp8},
                                {"gptq", ReadGptq, "gptq_marlin moe_wna16"},
+                               {"modelopt", ReadModelOpt, "modelopt_fp8"},
                                {"paroquant", ReadParoQuant}};
+
+bool IsModelOpt(const ConfigReader& config) {
+  return config.Has("quantization") || config.Has("quant_algo");
+}
 
 void ReadMethod(const ConfigReader& config, absl::string_view fallback,
                 Scheme& scheme) {
-  scheme.method = absl::AsciiStrToLower(config.Text("quant_method", fallback));
+  scheme.method = absl::AsciiStrToLower(
+      config.Text("quant_method", IsModelOpt(config) ? "modelopt" : fallback));
   if (scheme.method == "compressed_tensors" || scheme.method == "sparseml")
     scheme.method = "compressed-tensors";
   std::vector<absl::string_view> known;
@@ -296,7 +303,7 @@ std::vector<const Coding*> Scheme::Candidates(const Module& module) const {
 }
 
 Element Scheme::UsualScales(DType floats) const {
-  if (method == "fp8") return Element::kF32;
+  if (method == "fp8" || method == "modelopt") return Element::kF32;
   if (method != "compressed-tensors" || floats == DType::kF16)
     return Element::kF16;
   return floats == DType::kBF16 ? Element::kBF16 : Element::kF32;
@@ -321,8 +328,9 @@ absl::StatusOr<Scheme> ReadScheme(const Json& config,
   absl::string_view file = "config.json";
   if (!ReadEmbedded(ConfigReader(config, problems), scheme) &&
       problems.empty() && quantize_config != nullptr) {
-    file = "quantize_config.json";
-    ReadMethod(ConfigReader(*quantize_config, problems), "gptq", scheme);
+    const ConfigReader separate(*quantize_config, problems);
+    file = IsModelOpt(separate) ? kModelOptFile : kGptqFile;
+    ReadMethod(separate, "gptq", scheme);
   }
   if (problems.empty()) return scheme;
   return absl::InvalidArgumentError(

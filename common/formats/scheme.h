@@ -66,8 +66,8 @@ struct Scheme {
   Selector ignored;
 };
 
-// Reads the scheme from config.json or, failing that, from
-// quantize_config.json, which may be null. Refuses, by name, what is not
+// Reads the scheme from config.json or, failing that, from `quantize_config`:
+// the first of kSchemeFiles that exists, or null. Refuses, by name, what is not
 // implemented.
 absl::StatusOr<Scheme> ReadScheme(const Json& config,
                                   const Json* quantize_config);

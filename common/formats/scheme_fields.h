@@ -23,6 +23,7 @@ void AddPattern(const ConfigReader& config, const std::string& key,
                 absl::string_view pattern, Selector& selector);
 
 void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme);
+void ReadModelOpt(const ConfigReader& config, Scheme& scheme);
 
 }  // namespace anyshard
 

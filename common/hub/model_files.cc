@@ -17,6 +17,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/checkpoint/weight_files.h"
+#include "common/formats/scheme_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/client.h"
 #include "common/hub/download.h"
@@ -28,11 +29,14 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kConfigFile[] = "config.json";
-constexpr const char* kOptionalFiles[] = {
-    "generation_config.json",  "quantize_config.json",
-    "tokenizer.json",          "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json",      "additional_chat_templates/tool_use.jinja"};
+constexpr const char* kTextFiles[] = {
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja"};
 constexpr int64_t kMaxSmallFileBytes = 256 * kMiB;
 
 // "name" or "owner/name", by the hub's rules.
@@ -111,8 +115,10 @@ class ModelFiles::Snapshot {
   absl::Status FetchSmallFiles(bool config_only) {
     RETURN_IF_ERROR(Pin());
     listing_ = cache_.ReadListing(commit_);
+    for (const char* name : kSchemeFiles)
+      RETURN_IF_ERROR(FetchIfItExists(name));
     if (!config_only) {
-      for (const char* name : kOptionalFiles)
+      for (const char* name : kTextFiles)
         RETURN_IF_ERROR(FetchIfItExists(name));
       if (!Has(kSingleWeightsFile) && !Has(kWeightsIndexFile)) {
         ASSIGN_OR_RETURN(const auto single, FindIfItExists(kSingleWeightsFile));

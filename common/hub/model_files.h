@@ -12,7 +12,7 @@ namespace anyshard {
 struct ModelFilesOptions {
   // A branch, tag or commit hash; empty means "main". Ignored for a folder.
   std::string revision;
-  // Resolve fetches config.json and nothing else.
+  // Resolve fetches only config.json, and any file with a quantization scheme.
   bool config_only = false;
   // A bar if standard error is a terminal, occasional log lines if not.
   bool show_progress = true;

@@ -120,6 +120,12 @@ def test_each_step_fetches_only_what_it_needs(hub, user, sharded):
         assert content_of(folder) == files
 
 
+@pytest.mark.parametrize("name", ["quantize_config.json", "hf_quant_config.json"])
+def test_a_quantization_scheme_comes_with_the_config(hub, user, name):
+    hub.push(SINGLE | {name: b"{}"})
+    assert content_of(user.fetch("config").folder) == {"config.json": b"{}", name: b"{}"}
+
+
 def test_huggingface_hub_reads_our_download(hub, user):
     ours = user.fetch()
     hub.requests.clear()
