@@ -7,6 +7,7 @@
 #include "common/base/json.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/formats/scheme_files.h"
 #include "common/hub/model_files.h"
 #include "common/wire/model_source.h"
 #include "nlohmann/json.hpp"
@@ -29,13 +30,14 @@ absl::Status ReadText(ServedModel& model) {
   return absl::OkStatus();
 }
 
-// Of the tools that write this file, the early ones leave config.json as it
-// was.
 absl::Status ReadQuantizeConfig(ServedModel& model) {
-  const absl::StatusOr<Json> config =
-      ReadJsonObject(model.folder + "/quantize_config.json", kMaxConfigBytes);
-  if (config.ok()) model.source.set_quantize_config_json(DumpJson(*config));
-  return absl::IsNotFound(config.status()) ? absl::OkStatus() : config.status();
+  for (const char* name : kSchemeFiles) {
+    const absl::StatusOr<Json> config =
+        ReadJsonObject(absl::StrCat(model.folder, "/", name), kMaxConfigBytes);
+    if (config.ok()) model.source.set_quantize_config_json(DumpJson(*config));
+    if (!absl::IsNotFound(config.status())) return config.status();
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckSchemeName(const std::string& name,
