@@ -1,5 +1,5 @@
 anyshard_library(hub
-  SOURCES cache.cc client.cc download.cc environment.cc model_files.cc
-          progress.cc
+  SOURCES cache.cc client.cc connection.cc download.cc environment.cc
+          hugging_face.cc model_files.cc modelscope.cc progress.cc
   PUBLIC anyshard_base
   PRIVATE anyshard_checkpoint CURL::libcurl OpenSSL::Crypto)

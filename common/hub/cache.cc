@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -49,8 +50,9 @@ void TryToWrite(const fs::path& path, const std::string& content,
 }  // namespace
 
 RepositoryCache::RepositoryCache(const std::string& root,
-                                 const std::string& repository)
-    : root_(root) {
+                                 const std::string& repository,
+                                 std::string variable)
+    : root_(root), variable_(std::move(variable)) {
   const std::string name =
       "models--" + absl::StrReplaceAll(repository, {{"/", "--"}});
   folder_ = fs::path(root) / name;
@@ -131,7 +133,7 @@ absl::Status RepositoryCache::MakeFolders(const RemoteFile& file) const {
     const fs::path folder = fs::path(path).parent_path();
     std::error_code error;
     fs::create_directories(folder, error);
-    if (error) return CacheWriteError(error.value(), folder);
+    if (error) return WriteError(error.value(), folder);
   }
   return absl::OkStatus();
 }
@@ -167,11 +169,11 @@ absl::Status RepositoryCache::CheckFreeSpace(int64_t bytes) const {
   if (error || space.capacity == 0 ||
       space.available >= static_cast<uintmax_t>(bytes))
     return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("the download needs %s, but the disk of %s has %s free: "
-                      "make room, or set HF_HOME to a folder on a larger disk",
-                      FormatBytes(bytes), root_,
-                      FormatBytes(static_cast<int64_t>(space.available))));
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the download needs %s, but the disk of %s has %s free: "
+      "make room, or set %s to a folder on a larger disk",
+      FormatBytes(bytes), root_,
+      FormatBytes(static_cast<int64_t>(space.available)), variable_));
 }
 
 absl::Status RepositoryCache::Link(const RemoteFile& file) const {
@@ -184,13 +186,14 @@ absl::Status RepositoryCache::Link(const RemoteFile& file) const {
       error);
   // On a file system without links, the snapshot holds the file itself.
   fs::rename(error ? BlobPath(file) : link, path, error);
-  return error ? CacheWriteError(error.value(), path) : absl::OkStatus();
+  return error ? WriteError(error.value(), path) : absl::OkStatus();
 }
 
-absl::Status CacheWriteError(int error_number, const std::string& path) {
+absl::Status RepositoryCache::WriteError(int error_number,
+                                         const std::string& path) const {
   return absl::FailedPreconditionError(absl::StrFormat(
-      "cannot write %s (%s): set HF_HOME to a writable folder with enough room",
-      path, std::generic_category().message(error_number)));
+      "cannot write %s (%s): set %s to a writable folder with enough room",
+      path, std::generic_category().message(error_number), variable_));
 }
 
 }  // namespace anyshard

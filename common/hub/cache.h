@@ -15,7 +15,9 @@ namespace anyshard {
 // lays it out. Revisions and file names must pass IsContainedPath.
 class RepositoryCache {
  public:
-  RepositoryCache(const std::string& root, const std::string& repository);
+  // Errors advise to move `root` with the environment variable `variable`.
+  RepositoryCache(const std::string& root, const std::string& repository,
+                  std::string variable = "HF_HOME");
 
   std::string SnapshotFolder(const std::string& commit) const;
   std::string SnapshotPath(const RemoteFile& file) const;
@@ -57,17 +59,18 @@ class RepositoryCache {
   // Makes the blob of `file` appear in its snapshot.
   absl::Status Link(const RemoteFile& file) const;
 
+  // The error for a failed write to `path` in the cache.
+  absl::Status WriteError(int error_number, const std::string& path) const;
+
  private:
   std::string AbsencePath(const std::string& commit, const std::string& name,
                           bool certain) const;
 
   std::string root_;
+  std::string variable_;
   std::string folder_;
   std::string locks_;
 };
-
-// The error for a failed write to `path` in the cache.
-absl::Status CacheWriteError(int error_number, const std::string& path);
 
 }  // namespace anyshard
 

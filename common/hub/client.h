@@ -2,18 +2,21 @@
 #define ANYSHARD_COMMON_HUB_CLIENT_H_
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "common/hub/connection.h"
 #include "common/hub/environment.h"
 
 namespace anyshard {
 
 struct RemoteFile {
+  static constexpr int64_t kMaxBytes = int64_t{1} << 50;
+
   std::string name;
   std::string commit;  // Passes IsCommitHash.
   std::string etag;    // Safe as a file name.
@@ -26,10 +29,6 @@ bool IsCommitHash(absl::string_view text);
 // returns Unavailable if another is worth making. Not thread-safe.
 class HubClient {
  public:
-  // Receives the bytes at `offset` in the file. An error ends the download.
-  using Sink =
-      std::function<absl::Status(int64_t offset, absl::string_view bytes)>;
-
   struct Lookup {
     std::optional<RemoteFile> file;
     // For an absent file: the hub itself said so. A bare 404 may only mean that
@@ -37,29 +36,40 @@ class HubClient {
     bool certain = true;
   };
 
-  HubClient(HubEnvironment environment, std::string repository);
+  virtual ~HubClient() = default;
 
-  absl::StatusOr<Lookup> Find(const std::string& revision,
-                              const std::string& name);
+  virtual absl::StatusOr<Lookup> Find(const std::string& revision,
+                                      const std::string& name) = 0;
 
   // Passes the file from `offset` to its end to `sink`, in order. If the server
   // ignores the range, the bytes start from 0 instead.
   absl::Status Download(const RemoteFile& file, int64_t offset,
-                        const Sink& sink);
+                        const DownloadSink& sink);
+
+  HubConnection& connection() { return connection_; }
+
+ protected:
+  explicit HubClient(HubEnvironment environment)
+      : connection_(std::move(environment)) {}
+
+  // Where the content of `file` is, below the endpoint.
+  virtual std::string PathOf(const RemoteFile& file) const = 0;
+
+  // Hubs give one answer for a private model and for none at all.
+  absl::Status NoSuchModel(const HubResponse& response) const;
+  std::string TokenAdvice() const;
 
  private:
-  struct Exchange;
-
-  absl::Status Perform(const std::string& revision, const std::string& name,
-                       Exchange& exchange);
-  absl::Status Refusal(const Exchange& exchange,
-                       const std::string& revision) const;
-
-  HubEnvironment environment_;
-  std::string repository_;
-  std::string server_;          // The endpoint without any password.
-  std::shared_ptr<void> curl_;  // Made on first use; keeps connections open.
+  HubConnection connection_;
 };
+
+std::unique_ptr<HubClient> MakeHuggingFaceClient(HubEnvironment environment,
+                                                 std::string repository);
+
+// Its Find takes `revision`, or the commit that it found for that.
+std::unique_ptr<HubClient> MakeModelScopeClient(HubEnvironment environment,
+                                                std::string repository,
+                                                std::string revision);
 
 }  // namespace anyshard
 

@@ -99,6 +99,12 @@ class Download {
   }
 
  private:
+  std::string Advice() const {
+    return absl::StrCat("check ",
+                        client_.connection().environment().variables.endpoint,
+                        " and any proxy");
+  }
+
   void Report(int64_t bytes) {
     progress_.Add(bytes - counted_);
     counted_ = bytes;
@@ -131,7 +137,7 @@ class Download {
 
   absl::Status FetchBlob() {
     const int fd = open(partial_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (fd < 0) return CacheWriteError(errno, partial_);
+    if (fd < 0) return cache_.WriteError(errno, partial_);
     const absl::Cleanup closer = [fd] { close(fd); };
 
     Checksum checksum(file_);
@@ -142,19 +148,18 @@ class Download {
       checksum.Add(absl::string_view(chunk).substr(0, count));
     }
 
-    const HubClient::Sink sink = [&](int64_t offset, absl::string_view bytes) {
+    const DownloadSink sink = [&](int64_t offset, absl::string_view bytes) {
       if (offset < 0 || offset > have ||
           std::ssize(bytes) > file_.size - offset) {
         return absl::FailedPreconditionError(
-            "the server sent bytes that were not asked for: check HF_ENDPOINT "
-            "and any proxy");
+            "the server sent bytes that were not asked for: " + Advice());
       }
       // A server that ignores the range sends again what is here already.
       bytes.remove_prefix(std::min<size_t>(have - offset, bytes.size()));
       while (!bytes.empty()) {
         const ssize_t count = pwrite(fd, bytes.data(), bytes.size(), have);
         if (count < 0 && errno == EINTR) continue;
-        if (count < 0) return CacheWriteError(errno, partial_);
+        if (count < 0) return cache_.WriteError(errno, partial_);
         checksum.Add(bytes.substr(0, count));
         bytes.remove_prefix(count);
         have += count;
@@ -167,8 +172,10 @@ class Download {
       const absl::Status status = client_.Download(file_, have, sink);
       if (have == file_.size) break;
       failures = have > had ? 1 : failures + 1;
-      if (!absl::IsUnavailable(status) || !BackOff(failures)) return status;
       progress_.Clear();
+      if (!absl::IsUnavailable(status) ||
+          !client_.connection().AwaitRetry(failures))
+        return status;
       LogWarning("continuing %s from %s, as %s", file_.name, FormatBytes(have),
                  status.message());
     }
@@ -177,14 +184,15 @@ class Download {
       unlink(partial_.c_str());
       return absl::DataLossError(
           "the download does not match its checksum: try again, and if it "
-          "recurs check HF_ENDPOINT and any proxy");
+          "recurs " +
+          Advice());
     }
     // Nothing checks a blob again, so its data must reach the disk before its
     // name.
     if (fdatasync(fd) != 0 ||
         rename(partial_.c_str(), cache_.BlobPath(file_).c_str()) != 0) {
       const int error = errno;
-      if (!cache_.HasContent(file_)) return CacheWriteError(error, partial_);
+      if (!cache_.HasContent(file_)) return cache_.WriteError(error, partial_);
     }
     return absl::OkStatus();
   }
@@ -221,13 +229,6 @@ absl::Status DownloadFiles(std::span<const RemoteFile> files, HubClient& client,
         files[i].name));
   }
   return absl::OkStatus();
-}
-
-bool BackOff(int failures) {
-  constexpr int kMaxAttempts = 5;
-  if (failures >= kMaxAttempts) return false;
-  std::this_thread::sleep_for(std::chrono::milliseconds(125) * (1 << failures));
-  return true;
 }
 
 }  // namespace anyshard

@@ -17,10 +17,6 @@ absl::Status DownloadFiles(std::span<const RemoteFile> files, HubClient& client,
                            const RepositoryCache& cache,
                            const HubEnvironment& environment);
 
-// Sleeps after the `failures`-th failure in a row and returns true, or returns
-// false if it is time to give up.
-bool BackOff(int failures);
-
 }  // namespace anyshard
 
 #endif  // ANYSHARD_COMMON_HUB_DOWNLOAD_H_

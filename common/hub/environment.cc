@@ -6,16 +6,19 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <initializer_list>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/hub/connection.h"
 
 namespace anyshard {
 namespace {
@@ -30,14 +33,46 @@ std::string Variable(std::initializer_list<const char*> names,
   return fallback;
 }
 
-// A container's or a service's environment passes through no shell, so a "~"
-// arrives as it was written.
 std::string ExpandHome(const std::string& path) {
-  if (path != "~" && !absl::StartsWith(path, "~/")) return path;
-  std::string home = Variable({"HOME"});
-  if (const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr)
+  if (!absl::StartsWith(path, "~")) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string name = path.substr(1, end - 1);
+  std::string home = name.empty() ? Variable({"HOME"}) : "";
+  if (home.empty()) {
+    const passwd* user =
+        name.empty() ? getpwuid(getuid()) : getpwnam(name.c_str());
+    if (user == nullptr) return path;
     home = user->pw_dir;
-  return home + path.substr(1);
+  }
+  return home + path.substr(end);
+}
+
+// As in Python, $NAME or ${NAME} stays if there is no such variable.
+std::string ExpandVariables(std::string path) {
+  const auto is_word = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_';
+  };
+  for (size_t at = path.find('$'); at != std::string::npos;
+       at = path.find('$', at)) {
+    const bool braces = path[at + 1] == '{';
+    const size_t begin = at + (braces ? 2 : 1);
+    size_t end = begin;
+    while (is_word(path[end])) ++end;
+    const char* value = std::getenv(path.substr(begin, end - begin).c_str());
+    if (value == nullptr || (braces && path[end] != '}')) {
+      ++at;
+      continue;
+    }
+    path.replace(at, end + (braces ? 1 : 0) - at, value);
+    at += std::strlen(value);
+  }
+  return path;
+}
+
+// A container's or a service's environment passes through no shell, so "~" and
+// "$" arrive as they were written.
+std::string Expand(const std::string& path) {
+  return ExpandVariables(ExpandHome(path));
 }
 
 bool IsTrue(const std::string& value) {
@@ -60,45 +95,79 @@ absl::StatusOr<int64_t> Timeout(const char* name) {
              : static_cast<int64_t>(std::ceil(std::min(seconds, kMaxSeconds)));
 }
 
+// `origin` names where it came from.
+absl::StatusOr<std::string> CleanToken(std::string token,
+                                       absl::string_view origin) {
+  if (absl::StartsWith(token, "\xEF\xBB\xBF")) token.erase(0, 3);
+  absl::StripAsciiWhitespace(&token);
+  if (std::all_of(token.begin(), token.end(), absl::ascii_isgraph))
+    return token;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the token in %s holds a space or a "
+                      "character that no token has: copy it again",
+                      origin));
+}
+
+absl::Status ReadHuggingFace(const std::string& home, HubEnvironment& result) {
+  constexpr char kDefaultEndpoint[] = "https://huggingface.co";
+  result.endpoint = Variable({"HF_ENDPOINT"}, kDefaultEndpoint);
+  for (const char* url :
+       {kDefaultEndpoint, "https://hf.co", "https://hub-ci.huggingface.co"})
+    result.own_origins.push_back(OriginOf(url));
+  result.cache = Expand(
+      Variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home + "/hub"));
+  if (IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})))
+    return absl::OkStatus();
+  const std::string file = Expand(Variable({"HF_TOKEN_PATH"}, home + "/token"));
+  ASSIGN_OR_RETURN(result.token,
+                   CleanToken(Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"},
+                                       ReadFile(file, 64 * kKiB).value_or("")),
+                              "HF_TOKEN or " + file));
+  return absl::OkStatus();
+}
+
+absl::Status ReadModelScope(const std::string& home, HubEnvironment& result) {
+  result.hub = Hub::kModelScope;
+  result.variables = {.endpoint = "MODELSCOPE_ENDPOINT",
+                      .token = "MODELSCOPE_API_TOKEN",
+                      .cache = "MODELSCOPE_CACHE"};
+  result.endpoint = Variable({result.variables.endpoint, "MODELSCOPE_DOMAIN"},
+                             "modelscope.cn");
+  if (!absl::StrContains(result.endpoint, "://"))
+    result.endpoint.insert(0, "https://");
+  // Apart from the other hub's models, which may have the same names. Images
+  // and services can write only to HF_HOME.
+  const std::string cache = Variable({result.variables.cache});
+  result.cache =
+      Expand(cache.empty() ? home + "/modelscope" : cache + "/anyshard");
+  ASSIGN_OR_RETURN(result.token, CleanToken(Variable({result.variables.token}),
+                                            result.variables.token));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<HubEnvironment> HubEnvironment::Read() {
   HubEnvironment result;
-  result.endpoint = Variable({"HF_ENDPOINT"}, "https://huggingface.co");
+  const std::string home = Variable(
+      {"HF_HOME"}, Variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
+  const bool modelscope = IsTrue(Variable({"VLLM_USE_MODELSCOPE"})) ||
+                          IsTrue(Variable({"SGLANG_USE_MODELSCOPE"}));
+  RETURN_IF_ERROR(modelscope ? ReadModelScope(home, result)
+                             : ReadHuggingFace(home, result));
+
   while (absl::EndsWith(result.endpoint, "/")) result.endpoint.pop_back();
   if (!absl::StartsWithIgnoreCase(result.endpoint, "https://") &&
       !absl::StartsWithIgnoreCase(result.endpoint, "http://")) {
-    return absl::InvalidArgumentError(
-        "HF_ENDPOINT must begin with https:// or http://");
+    return absl::InvalidArgumentError(absl::StrCat(
+        result.variables.endpoint, " must begin with https:// or http://"));
   }
+  result.own_origins.push_back(OriginOf(result.endpoint));
 
-  const std::string home = Variable(
-      {"HF_HOME"}, Variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
   std::error_code error;
-  result.cache = std::filesystem::absolute(
-      ExpandHome(
-          Variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home + "/hub")),
-      error);
+  result.cache = std::filesystem::absolute(result.cache, error);
   if (error)
-    return absl::ErrnoToStatus(error.value(),
-                               "cannot find the Hugging Face cache");
-
-  if (!IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}))) {
-    const std::string file =
-        ExpandHome(Variable({"HF_TOKEN_PATH"}, home + "/token"));
-    result.token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"},
-                            ReadFile(file, 64 * kKiB).value_or(""));
-    if (absl::StartsWith(result.token, "\xEF\xBB\xBF"))
-      result.token.erase(0, 3);
-    absl::StripAsciiWhitespace(&result.token);
-    if (!std::all_of(result.token.begin(), result.token.end(),
-                     absl::ascii_isgraph)) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("the token in HF_TOKEN or %s holds a space or a "
-                          "character that no token has: copy it again",
-                          file));
-    }
-  }
+    return absl::ErrnoToStatus(error.value(), "cannot find the model cache");
 
   result.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   result.hide_progress = IsTrue(Variable({"HF_HUB_DISABLE_PROGRESS_BARS"}));

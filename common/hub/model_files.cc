@@ -105,8 +105,10 @@ class ModelFiles::Snapshot {
       : environment_(environment),
         repository_(repository),
         revision_(std::move(revision)),
-        client_(environment, repository),
-        cache_(environment.cache, repository) {}
+        client_(environment.hub == Hub::kModelScope
+                    ? MakeModelScopeClient(environment, repository, revision_)
+                    : MakeHuggingFaceClient(environment, repository)),
+        cache_(environment.cache, repository, environment.variables.cache) {}
 
   const std::string& repository() const { return repository_; }
   const std::string& commit() const { return commit_; }
@@ -150,7 +152,7 @@ class ModelFiles::Snapshot {
       LogInfo("downloading %s of weights for %s to %s", FormatBytes(bytes),
               repository_, environment_.cache);
     }
-    RETURN_IF_ERROR(DownloadFiles(files, client_, cache_, environment_));
+    RETURN_IF_ERROR(DownloadFiles(files, *client_, cache_, environment_));
     cache_.WriteRef(revision_, commit_);
     return absl::OkStatus();
   }
@@ -204,9 +206,10 @@ class ModelFiles::Snapshot {
   absl::StatusOr<HubClient::Lookup> Find(const std::string& revision,
                                          const std::string& name) {
     for (int failures = 1;; ++failures) {
-      absl::StatusOr<HubClient::Lookup> found = client_.Find(revision, name);
+      absl::StatusOr<HubClient::Lookup> found = client_->Find(revision, name);
       if (!absl::IsUnavailable(found.status()) ||
-          (can_do_without_hub_ && HasWeights()) || !BackOff(failures))
+          (can_do_without_hub_ && HasWeights()) ||
+          !client_->connection().AwaitRetry(failures))
         return found;
     }
   }
@@ -244,7 +247,7 @@ class ModelFiles::Snapshot {
           "%s has %s, over the limit of %s", file.name, FormatBytes(file.size),
           FormatBytes(kMaxSmallFileBytes)));
     }
-    return DownloadFiles({&file, 1}, client_, cache_, environment_);
+    return DownloadFiles({&file, 1}, *client_, cache_, environment_);
   }
 
   absl::StatusOr<std::vector<RemoteFile>> FindMissingWeights() {
@@ -287,7 +290,7 @@ class ModelFiles::Snapshot {
   const HubEnvironment environment_;
   const std::string repository_;
   const std::string revision_;
-  HubClient client_;
+  const std::unique_ptr<HubClient> client_;
   const RepositoryCache cache_;
   std::string commit_;
   std::optional<std::set<std::string>> listing_;
@@ -302,13 +305,15 @@ absl::StatusOr<ModelFiles> ModelFiles::Resolve(
     ASSIGN_OR_RETURN(files.folder_, LocalFolder(model));
     return files;
   }
-  std::string revision = options.revision.empty() ? "main" : options.revision;
+  ASSIGN_OR_RETURN(HubEnvironment environment, HubEnvironment::Read());
+  std::string revision = options.revision;
+  if (revision.empty())
+    revision = environment.hub == Hub::kModelScope ? "master" : "main";
   if (!IsContainedPath(revision)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the revision \"%s\" is not a branch, a tag or a commit hash",
         revision));
   }
-  ASSIGN_OR_RETURN(HubEnvironment environment, HubEnvironment::Read());
   environment.hide_progress |= !options.show_progress;
   files.snapshot_ =
       std::make_shared<Snapshot>(environment, model, std::move(revision));

@@ -10,7 +10,8 @@
 namespace anyshard {
 
 struct ModelFilesOptions {
-  // A branch, tag or commit hash; empty means "main". Ignored for a folder.
+  // A branch, tag or commit hash; empty means the hub's usual branch. Ignored
+  // for a folder.
   std::string revision;
   // Resolve fetches only config.json, and any file with a quantization scheme.
   bool config_only = false;

@@ -1,3 +1,5 @@
-# For test_hub.py.
-add_executable(fetch_model fetch_model.cc)
-target_link_libraries(fetch_model PRIVATE anyshard_hub)
+# For the Python tests.
+foreach(program fetch_file fetch_model)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE anyshard_hub)
+endforeach()

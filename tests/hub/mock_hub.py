@@ -24,13 +24,21 @@ def etag_of(name, data):
 class MockHub:
     """Small files redirect within the hub, and weights to a second server, the CDN."""
 
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, handler=None):
         self.commits = {}
         self.refs = {}
         self.requests = []
         self.gate = None  # The token that opens the repository.
         self.down = False  # Hang up on every request.
         self.busy = 0  # Answer this many requests with 503.
+        self.limits = {}  # By method: the seconds and headers of a rate limit, from its next use.
+        self.limit_headers = {}
+        self.limited_until = 0
+        self.refused = 0  # Requests, for that limit.
+        self.expired = None  # A token that is refused everywhere.
+        self.moved_to = None  # The URL to which every request is redirected.
+        self.longest_range = None  # The CDN refuses to send more, and whole files.
+        self.shorten_ranges = False  # It sends that much instead.
         self.error_codes = True
         self.ignore_range = False
         self.corrupt = False
@@ -38,7 +46,7 @@ class MockHub:
         self.faults = []  # "cut", "slow" or "stall": what befalls the next weights downloads.
         self.stalled = threading.Event()
         self.release = threading.Event()
-        self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+        self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler or Handler) for _ in range(2)]
         for server in self.servers:
             server.hub = self
             if tls:
@@ -102,6 +110,12 @@ class Handler(BaseHTTPRequestHandler):
         elif hub.busy:
             hub.busy -= 1
             self.reply(503, {}, b"busy")
+        elif self.is_limited():
+            self.reply(429, hub.limit_headers, b"slow down")
+        elif hub.moved_to:
+            self.reply(308, {"Location": hub.moved_to + self.path})
+        elif authorization == f"Bearer {hub.expired}":
+            self.reply(401, {"X-Error-Message": 'User Access Token "laptop" is expired'})
         elif owner == "api":
             self.describe_repository(*name.split("/")[:2])
         elif f"{owner}/{model}" != REPO:
@@ -118,6 +132,15 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(commit, name, hub.commits[commit][name], at_cdn)
 
     do_HEAD = do_GET
+
+    def is_limited(self):
+        hub = self.server.hub
+        if self.command in hub.limits:
+            seconds, hub.limit_headers = hub.limits.pop(self.command)
+            hub.limited_until = time.monotonic() + seconds
+        limited = time.monotonic() < hub.limited_until
+        hub.refused += limited
+        return limited
 
     def describe_repository(self, route, revision):
         hub = self.server.hub
@@ -145,10 +168,16 @@ class Handler(BaseHTTPRequestHandler):
         code, headers = 200, {"ETag": f'W/"{etag_of(name, data)}"', "X-Repo-Commit": commit}
         if at_cdn and hub.corrupt:
             data = data[::-1]
-        if self.headers["Range"] and not hub.ignore_range:
-            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-            code, data = 206, data[start:]
+        first, _, last = (self.headers["Range"] or "0-").removeprefix("bytes=").partition("-")
+        start, end = int(first), int(last) + 1 if last else len(data)
+        ranged = self.headers["Range"] and not hub.ignore_range
+        if at_cdn and hub.longest_range and hub.shorten_ranges:
+            ranged, end = True, min(end, start + hub.longest_range)
+        elif at_cdn and hub.longest_range and (not ranged or end - start > hub.longest_range):
+            return self.reply(400, {}, b"too large")
+        if ranged:
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+            code, data = 206, data[start:end]
         if not (at_cdn and hub.faults):
             return self.reply(code, headers, data)
         fault, half = hub.faults.pop(0), len(data) // 2

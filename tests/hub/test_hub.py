@@ -1,95 +1,19 @@
 """Model downloads against a mock hub, and the cache against huggingface_hub."""
 
 import contextlib
+import email.utils
 import fcntl
-import json
 import os
 import pty
-import random
+import re
 import ssl
 import subprocess
-import sys
 import time
-from collections import namedtuple
 from pathlib import Path
 
 import pytest
+from hub_user import BIN, HALF, SINGLE, SMALL, STRAYS, WEIGHTS, User, content_of, index_of
 from mock_hub import REPO, MockHub, etag_of
-
-BIN = Path(os.environ.get("ANYSHARD_BIN_DIR", Path(__file__).parents[2] / "build" / "bin"))
-WEIGHTS = random.Random(0).randbytes(2 << 20)
-HALF = len(WEIGHTS) // 2
-SMALL = {"config.json": b"{}", "tokenizer.json": b'{"a": 1}', "tokenizer_config.json": b""}
-SINGLE = SMALL | {"model.safetensors": WEIGHTS}
-STRAYS = {"consolidated.safetensors": b"1", "pytorch_model.bin": b"2", "README.md": b"3"}
-Fetched = namedtuple("Fetched", "folder commit has_weights")
-
-
-def index_of(*shards):
-    index = {"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}
-    return {"model.safetensors.index.json": json.dumps(index).encode()}
-
-
-def content_of(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-class User:
-    """Runs programs in an environment of their own, which knows only the mock hub."""
-
-    def __init__(self, home, hub):
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url + "/"}
-
-    def start(self, step="weights", model=REPO, revision="", stderr=subprocess.PIPE, **env):
-        command = [BIN.resolve() / "fetch_model", model, revision, step]
-        return subprocess.Popen(
-            command,
-            env=self.env | env,
-            cwd=self.home,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-        )
-
-    def finish(self, process):
-        out, self.log = process.communicate(timeout=60)
-        assert process.returncode == 0, self.log
-        folder, commit, has_weights = out.splitlines()
-        return Fetched(Path(folder), commit, has_weights == "1")
-
-    def fetch(self, *args, **kwargs):
-        return self.finish(self.start(*args, **kwargs))
-
-    def error(self, *args, **kwargs):
-        process = self.start(*args, **kwargs)
-        _, log = process.communicate(timeout=60)
-        assert process.returncode == 1, log
-        return log
-
-    def python(self, code, **env):
-        env = self.env | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"} | env
-        command = [sys.executable, "-c", f"from huggingface_hub import *\n{code}"]
-        return subprocess.check_output(command, env=env, text=True, timeout=120).strip()
-
-    def partials(self):
-        return list(self.cache.rglob("*.incomplete"))
-
-    def start_and_stall(self, hub):
-        hub.faults = ["stall"]
-        process = self.start(HF_HUB_DOWNLOAD_TIMEOUT="60")
-        assert hub.stalled.wait(30)
-        deadline = time.monotonic() + 30
-        while [p.stat().st_size for p in self.partials()] != [HALF]:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        return process
-
-    def get_killed_halfway(self, hub):
-        process = self.start_and_stall(hub)
-        process.kill()
-        process.communicate()
 
 
 @pytest.fixture
@@ -320,6 +244,97 @@ def test_a_busy_hub_is_tried_again_but_not_for_ever(hub, user):
     assert "HTTP 503" in user.error()
     hub.busy = 2
     assert user.fetch().has_weights
+
+
+@pytest.mark.parametrize(
+    ("method", "headers"),
+    [
+        ("HEAD", {"RateLimit": '"api";r=7;t=9000, "resolvers";r=0;t=1'}),
+        ("GET", {"RateLimit": '"resolvers";r=0;t=1'}),
+        ("HEAD", {"Retry-After": "1", "RateLimit": '"resolvers";r=3;t=9000'}),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, user, method, headers):
+    hub.limits[method] = (1, headers)
+    assert user.fetch().has_weights
+    assert f"waiting for 1 s, as {hub.url} asks" in user.log
+    assert hub.refused == 1
+
+
+def test_a_long_rate_limit_is_reported_unless_the_cache_can_serve(hub, user):
+    cached = user.fetch()
+    hub.limits["HEAD"] = (
+        9000,
+        {"Retry-After": email.utils.formatdate(time.time() + 9000, usegmt=True)},
+    )
+    assert re.search(r"HTTP 429\): try again in [89]\d{3} s", user.error(HF_HOME="empty"))
+    hub.limit_headers = {"Retry-After": "3000"}
+    assert user.fetch() == cached
+    assert hub.refused == 2
+
+
+def test_an_expired_token_does_not_bar_a_public_model(hub, user):
+    hub.expired = "hf_old"
+    assert user.fetch(HF_TOKEN="hf_old").has_weights
+    assert user.log.count('"laptop" is expired') == 1
+    hub.gate = "hf_new"
+    error = user.error(HF_TOKEN="hf_old", HF_HOME="empty")
+    assert re.search("does not accept the token .* is expired.* set HF_TOKEN to a new one", error)
+
+
+def test_the_token_follows_a_redirect_to_the_hubs_own_origins_alone(hub, user):
+    hub.gate = "hf_secret"
+    with contextlib.closing(MockHub()) as mirror:
+        mirror.moved_to = hub.url
+
+        def fetch(*own):
+            command = [BIN.resolve() / "fetch_file", REPO, "model.safetensors", *own]
+            env = user.env | {"HF_ENDPOINT": mirror.url, "HF_TOKEN": hub.gate}
+            return subprocess.run(command, env=env, capture_output=True, timeout=60)
+
+        assert b"gated" in fetch().stderr
+        assert {request.authorization for request in hub.requests} == {None}
+        origins, _, content = fetch(hub.url).stdout.partition(b"\n")
+        assert content == WEIGHTS
+        assert [request.authorization for request in hub.weight_downloads()] == [None]
+        theirs = user.python(
+            "from huggingface_hub.utils._http import _HUB_ORIGINS\n"
+            "print(*('%s://%s:%d' % origin for origin in _HUB_ORIGINS))",
+            HF_ENDPOINT=mirror.url,
+        )
+        assert set(origins.decode().split()) == set(theirs.split())
+
+        hub.moved_to = mirror.url
+        assert b"redirects in a circle" in fetch(hub.url).stderr
+
+
+@pytest.mark.parametrize(
+    ("longest", "shorten"), [(len(WEIGHTS), False), (HALF, False), (100_000, True)]
+)
+def test_a_file_that_is_served_only_in_ranges(hub, user, longest, shorten):
+    hub.longest_range, hub.shorten_ranges = longest, shorten
+    assert content_of(user.fetch().folder) == SINGLE
+    assert "continuing" not in user.log
+
+
+def test_a_file_that_is_served_in_no_range_is_given_up(hub, user):
+    hub.longest_range = 1
+    assert "refused the request (HTTP 400)" in user.error()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"HF_HOME": "$DISK/hf"},
+        {"HF_HUB_CACHE": "${DISK}2/$NAME.$UNSET/${NAME/$"},
+        {"XDG_CACHE_HOME": "~/$NAME$NAME"},
+        {"HF_HOME": "~no-such-user/$NAME"},
+    ],
+)
+def test_paths_are_expanded_as_huggingface_hub_does(user, env):
+    env = env | {"DISK": str(user.home / "disk"), "NAME": "a b"}
+    theirs = user.python("from huggingface_hub.constants import HF_HUB_CACHE as c; print(c)", **env)
+    assert user.fetch("config", **env).folder.parents[2] == user.home / theirs
 
 
 def test_settings(user):

@@ -1,0 +1,153 @@
+// ModelScope, which describes all files of a revision in one listing.
+
+#include <openssl/sha.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/hub/client.h"
+#include "nlohmann/json.hpp"
+
+namespace anyshard {
+namespace {
+
+// The server cuts a listing off here, and does not say so.
+constexpr size_t kMaxListedFiles = 3000;
+
+// Null if `object` is none, or lacks `key`.
+const Json& Member(const Json& object, const char* key) {
+  static const auto* const kNull = new Json;
+  const auto found = object.find(key);
+  return found == object.end() ? *kNull : *found;
+}
+
+std::string TextOf(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+bool IsSha256(absl::string_view text) {
+  return text.size() == size_t{2} * SHA256_DIGEST_LENGTH &&
+         std::all_of(text.begin(), text.end(), absl::ascii_isxdigit);
+}
+
+// A listing does not name its commit, so a hash of its files stands for that.
+std::string CommitOf(const std::map<std::string, RemoteFile>& files) {
+  std::string text;
+  for (const auto& [name, file] : files)
+    absl::StrAppend(&text, name.size(), ":", name, file.etag, "\n");
+  std::array<char, SHA256_DIGEST_LENGTH> digest = {};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(),
+         reinterpret_cast<unsigned char*>(digest.data()));
+  return absl::BytesToHexString({digest.data(), SHA_DIGEST_LENGTH});
+}
+
+class ModelScopeClient : public HubClient {
+ public:
+  ModelScopeClient(HubEnvironment environment, std::string repository,
+                   std::string revision)
+      : HubClient(std::move(environment)),
+        repository_(std::move(repository)),
+        revision_(std::move(revision)) {}
+
+  absl::StatusOr<Lookup> Find(const std::string& revision,
+                              const std::string& name) override {
+    if (commit_.empty()) RETURN_IF_ERROR(List());
+    if (revision != revision_ && revision != commit_) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "revision %s has changed since it was cached: try again", revision_));
+    }
+    const auto found = files_.find(name);
+    if (found == files_.end()) return Lookup{};
+    RemoteFile file = found->second;
+    if (!IsSha256(file.etag) || file.size < 0 ||
+        file.size > RemoteFile::kMaxBytes)
+      return NotModelScope(absl::StrCat("Sha256 and Size for ", name));
+    file.commit = commit_;
+    return Lookup{.file = std::move(file)};
+  }
+
+ private:
+  // If the revision moves meanwhile, the file fails its checksum.
+  std::string PathOf(const RemoteFile& file) const override {
+    return absl::StrCat("/api/v1/models/", repository_,
+                        "/repo?Revision=", UrlEscape(revision_),
+                        "&FilePath=", UrlEscape(file.name));
+  }
+
+  absl::Status NotModelScope(absl::string_view missing) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s gave no valid %s: check MODELSCOPE_ENDPOINT and any proxy",
+        connection().server(), missing));
+  }
+
+  absl::StatusOr<Json> FetchListing() {
+    std::string body;
+    const DownloadSink collect = [&](int64_t, absl::string_view bytes) {
+      absl::StrAppend(&body, bytes);
+      return std::ssize(body) > kMaxConfigBytes ? NotModelScope("list of files")
+                                                : absl::OkStatus();
+    };
+    ASSIGN_OR_RETURN(
+        const HubResponse response,
+        connection().Get(absl::StrCat("/api/v1/models/", repository_,
+                                      "/repo/files?Revision=",
+                                      UrlEscape(revision_), "&Recursive=True"),
+                         collect));
+    if (response.code == 401 || response.code == 403 || response.code == 404) {
+      return Annotate(NoSuchModel(response),
+                      absl::StrCat("revision ", revision_));
+    }
+    if (response.code != 200) return connection().Refusal(response);
+    return ParseJson(body,
+                     absl::StrCat("the answer of ", connection().server()));
+  }
+
+  absl::Status List() {
+    ASSIGN_OR_RETURN(const Json listing, FetchListing());
+    const Json& entries = Member(Member(listing, "Data"), "Files");
+    if (!entries.is_array())
+      return NotModelScope(absl::StrCat("list of files at ", revision_));
+    if (entries.size() >= kMaxListedFiles) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "ModelScope lists only %d of the model's files: download it with "
+          "`modelscope download`, and name the folder",
+          kMaxListedFiles));
+    }
+    for (const Json& entry : entries) {
+      if (TextOf(Member(entry, "Type")) == "tree") continue;
+      const std::string name = TextOf(Member(entry, "Path"));
+      const Json& size = Member(entry, "Size");
+      files_[name] = {
+          .name = name,
+          .etag = TextOf(Member(entry, "Sha256")),
+          .size = size.is_number_integer() ? size.get<int64_t>() : -1};
+    }
+    commit_ = IsCommitHash(revision_) ? revision_ : CommitOf(files_);
+    return absl::OkStatus();
+  }
+
+  const std::string repository_;
+  const std::string revision_;
+  std::string commit_;  // Empty until the files have been listed.
+  std::map<std::string, RemoteFile> files_;
+};
+
+}  // namespace
+
+std::unique_ptr<HubClient> MakeModelScopeClient(HubEnvironment environment,
+                                                std::string repository,
+                                                std::string revision) {
+  return std::make_unique<ModelScopeClient>(
+      std::move(environment), std::move(repository), std::move(revision));
+}
+
+}  // namespace anyshard
