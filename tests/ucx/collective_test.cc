@@ -11,6 +11,7 @@
 
 #include "absl/time/clock.h"
 #include "tests/ucx/thread_ranks.h"
+#include "worker/ucx/context.h"
 #include "worker/ucx/interface.h"
 
 namespace anyshard {
@@ -217,6 +218,11 @@ TEST(UcxTest, SharedMemoryLeavesDevShmAlone) {
   maps << std::ifstream("/proc/self/maps").rdbuf();
   EXPECT_THAT(maps.str(), HasSubstr("/SYSV"));
   EXPECT_THAT(maps.str(), Not(HasSubstr("/dev/shm")));
+}
+
+TEST(UcxTest, ListsTheDevicesThatItCanOpen) {
+  EXPECT_THAT(UsableDevices(Path::kTcp, Loopback(false)),
+              testing::ElementsAre("lo"));
 }
 
 TEST(UcxTest, SignalsAreGivenBack) {

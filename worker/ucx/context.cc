@@ -17,9 +17,11 @@
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/log.h"
@@ -76,18 +78,26 @@ std::string SharedMemoryDomain() {
   return absl::StrCat(domain, " ", geteuid());
 }
 
-// Such as "mlx5_0:1,mlx5_1:1,".
-std::string ActiveRdmaPorts() {
+// Such as "mlx5_0:1". A container sees its host's, whether or not it may open
+// them.
+std::vector<std::string> ActiveRdmaPorts() {
   glob_t found = {};
   glob("/sys/class/infiniband/*/ports/*/state", 0, nullptr, &found);
-  std::string ports;
+  std::vector<std::string> ports;
   for (const char* path : std::span(found.gl_pathv, found.gl_pathc)) {
     if (!absl::EndsWith(FirstLine(path), ": ACTIVE")) continue;
     const std::vector<absl::string_view> parts = absl::StrSplit(path, '/');
-    absl::StrAppend(&ports, parts[4], ":", parts[6], ",");
+    ports.push_back(absl::StrCat(parts[4], ":", parts[6]));
   }
   globfree(&found);
   return ports;
+}
+
+// Of the library that is running, which may be newer than its headers were.
+bool VersionIsAtLeast(unsigned major, unsigned minor) {
+  std::array<unsigned, 3> version = {};
+  ucp_get_version(version.data(), &version[1], &version[2]);
+  return version >= std::array{major, minor, 0U};
 }
 
 Settings SettingsFor(Path path, const UcxOptions& options) {
@@ -114,8 +124,12 @@ Settings SettingsFor(Path path, const UcxOptions& options) {
   const bool rdma = path == Path::kRdma;
   settings["TLS"] = rdma ? "ib,tcp" : "tcp";
   if (!options.interface.empty()) {
-    settings["NET_DEVICES"] =
-        absl::StrCat(rdma ? ActiveRdmaPorts() : "", options.interface);
+    std::vector<std::string> devices;
+    if (rdma) devices = ActiveRdmaPorts();
+    devices.push_back(options.interface);
+    settings["NET_DEVICES"] = absl::StrJoin(devices, ",");
+    // These versions pass over a bridge, even one that is asked for by name.
+    if (VersionIsAtLeast(1, 16)) settings["TCP_BRIDGE_ENABLE"] = "y";
   }
   // A blocking connect over a cut link outlasts any abort.
   settings["TCP_CONN_NB"] = "y";
@@ -150,15 +164,11 @@ absl::StatusOr<ucp_context_h> CreateContext(const Settings& settings) {
                            "read the UCX_* variables"));
   const absl::Cleanup release = [config] { ucp_config_release(config); };
 
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned patch = 0;
-  ucp_get_version(&major, &minor, &patch);
   for (const auto& [name, value] : settings) {
     if (SetByUser(name)) continue;
     // Older versions know a transport's settings only without its prefix.
     const std::string key(
-        major == 1 && minor < 17 ? absl::StripPrefix(name, "TCP_") : name);
+        VersionIsAtLeast(1, 17) ? name : absl::StripPrefix(name, "TCP_"));
     RETURN_IF_ERROR(
         ToStatus(ucp_config_modify(config, key.c_str(), value.c_str()),
                  absl::StrCat("set ", name)));
@@ -231,6 +241,21 @@ absl::StatusOr<ucp_worker_h> CreateWorkerWithin(const UcxOptions& options,
   return NoFreePortError(ports);
 }
 
+// Without a port, the RDMA path would run over TCP with zero-copy.
+bool CanUseRdma(const UcxOptions& options) {
+  const std::vector<std::string> ports = ActiveRdmaPorts();
+  if (options.interface == "lo" || ports.empty()) return false;
+  const std::set<std::string> usable = UsableDevices(Path::kRdma, options);
+  if (absl::c_find_first_of(ports, usable) != ports.end()) return true;
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    LogInfo(
+        "not using RDMA, as UCX cannot open %s or UCX_* variables exclude it",
+        absl::StrJoin(ports, ", "));
+  });
+  return false;
+}
+
 }  // namespace
 
 absl::string_view Name(Path path) {
@@ -242,11 +267,38 @@ std::string Domain(Path path, const UcxOptions& options) {
   if (path == Path::kSharedMemory) {
     return options.shared_memory ? SharedMemoryDomain() : "";
   }
-  if (path == Path::kRdma &&
-      (options.interface == "lo" || ActiveRdmaPorts().empty())) {
-    return "";
+  return path == Path::kRdma && !CanUseRdma(options) ? "" : "any";
+}
+
+// UCX tells them only in print, where "a" marks those that only set up others:
+//   #      resource 0  :  md 0  dev 0  flags -- rc_verbs/mlx5_0:1
+std::set<std::string> UsableDevices(Path path, const UcxOptions& options) {
+  const QuietUcx quiet;
+  const absl::StatusOr<ucp_context_h> context =
+      SharedContext(WithUserValues(SettingsFor(path, options)));
+  if (!context.ok()) return {};
+  const std::string text =
+      Printed([&](FILE* stream) { ucp_context_print_info(*context, stream); });
+  std::set<std::string> devices;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const std::vector<absl::string_view> words =
+        absl::StrSplit(line, absl::ByAnyChar(" /"), absl::SkipEmpty());
+    const auto flags = absl::c_find(words, "flags");
+    if (words.end() - flags >= 4 && !absl::StartsWith(flags[1], "a"))
+      devices.emplace(flags[3]);
   }
-  return "any";
+  return devices;
+}
+
+std::string Printed(absl::FunctionRef<void(FILE*)> print) {
+  char* text = nullptr;
+  size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  if (stream == nullptr) return "";
+  print(stream);
+  std::fclose(stream);
+  const absl::Cleanup release = [text] { std::free(text); };
+  return {text, size};
 }
 
 absl::StatusOr<ucp_worker_h> CreateWorker(Path path,

@@ -6,8 +6,11 @@
 #include <ucp/api/ucp.h>
 
 #include <array>
+#include <cstdio>
+#include <set>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "worker/ucx/options.h"
@@ -28,6 +31,13 @@ absl::string_view Name(Path path);
 // Two ranks can use `path` if their domains are equal. Empty if this rank
 // cannot use it at all.
 std::string Domain(Path path, const UcxOptions& options);
+
+// The devices that UCX has opened for messages on `path`, such as "eth0" or
+// "mlx5_0:1". Thread-safe.
+std::set<std::string> UsableDevices(Path path, const UcxOptions& options);
+
+// What `print` writes to its stream.
+std::string Printed(absl::FunctionRef<void(FILE*)> print);
 
 // Makes a worker, which the caller destroys. Its context is shared by equal
 // settings and lasts as long as the process. Thread-safe.

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <set>
 #include <thread>
@@ -64,13 +63,8 @@ absl::StatusOr<std::vector<std::string>> SplitFields(absl::string_view in) {
 // UCX 1.13 tells an endpoint's transports only in print. Messages take the lane
 // marked "am":   lane[0]:  0:sysv/memory.0 md[0] -> md[0]/sysv am am_bw#0
 std::string TransportOf(ucp_ep_h endpoint) {
-  char* text = nullptr;
-  size_t size = 0;
-  FILE* stream = open_memstream(&text, &size);
-  if (stream == nullptr) return "unknown";
-  ucp_ep_print_info(endpoint, stream);
-  std::fclose(stream);
-  const std::unique_ptr<char, void (*)(void*)> owner(text, std::free);
+  const std::string text =
+      Printed([&](FILE* stream) { ucp_ep_print_info(endpoint, stream); });
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     const std::vector<absl::string_view> words =
         absl::StrSplit(line, absl::ByAnyChar("# :/"), absl::SkipEmpty());
