@@ -91,8 +91,12 @@ Assumptions AssumptionsOf(const Options& options) {
 void PrintJson(const ModelSpec& model, const LayoutChooser& chooser,
                const LayoutChoice& choice, bool explain) {
   Json json = PlanJson(model, choice.attempt.plan);
-  for (size_t rank = 0; rank < choice.candidate.workers.size(); ++rank)
-    json["ranks"][rank]["worker"] = choice.candidate.workers[rank];
+  for (size_t rank = 0; rank < choice.candidate.workers.size(); ++rank) {
+    const int worker = choice.candidate.workers[rank];
+    json["ranks"][rank]["worker"] = worker;
+    json["ranks"][rank]["host"] =
+        explain ? Json(chooser.workers()[worker].host()) : Json();
+  }
   json["layout"] =
       explain ? LayoutJson(ExplainLayout(chooser, choice)) : Json();
   json["spares"] = Json::array();
@@ -116,10 +120,16 @@ void PrintExplanation(const LayoutChooser& chooser,
 }
 
 absl::Status PrintPlan(const ModelSpec& model, const Options& options,
-                       const Attempt& attempt) {
+                       const WorkerPool& pool, const LayoutChoice& choice) {
+  const Attempt& attempt = choice.attempt;
   const DeploymentOptions& deployment = attempt.options;
   const Plan& plan = attempt.plan;
-  std::cout << PlanTable(model, plan);
+  std::vector<std::string> hosts;
+  if (DescribesWorkers(options)) {
+    for (const int worker : choice.candidate.workers)
+      hosts.push_back(Printable(pool.workers[worker].host()));
+  }
+  std::cout << PlanTable(model, plan, hosts);
   const int context = deployment.max_model_len;
   const bool too_short =
       plan.fits() && plan.context_tokens.value_or(context) < context;
@@ -160,7 +170,7 @@ absl::Status PlanCommand(const Options& options) {
     PrintJson(model.spec, chooser, choice, DescribesWorkers(options));
     return absl::OkStatus();
   }
-  RETURN_IF_ERROR(PrintPlan(model.spec, options, choice.attempt));
+  RETURN_IF_ERROR(PrintPlan(model.spec, options, pool, choice));
   if (DescribesWorkers(options) && choice.attempt.capacity.ok())
     PrintExplanation(chooser, choice);
   return absl::OkStatus();

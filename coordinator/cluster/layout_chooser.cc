@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -93,13 +94,17 @@ LayoutChooser::LayoutChooser(const ModelSpec& model,
       assumptions_(std::move(assumptions)),
       count_(static_cast<int>(pool.workers.size())),
       speeds_(UnitSpeeds(pool.workers)),
-      links_(count_,
-             [&pool](int a, int b) {
-               const bool ask =
-                   pool.link && !AreAdjacent(pool.workers[a], pool.workers[b]);
-               return LinkBetween(pool.workers[a], pool.workers[b],
-                                  ask ? pool.link(a, b) : v1::Link());
-             }),
+      links_(
+          count_,
+          [&pool](int a, int b) {
+            const bool ask =
+                pool.link && !AreAdjacent(pool.workers[a], pool.workers[b]);
+            return LinkBetween(pool.workers[a], pool.workers[b],
+                               ask ? pool.link(a, b) : v1::Link());
+          },
+          [&pool](int a, int b) {
+            return AreAdjacent(pool.workers[a], pool.workers[b]);
+          }),
       costs_(model,
              {.max_width = count_,
               .sum_dtype = options.IsExact(pool.workers.front()) ? DType::kF64
@@ -335,6 +340,57 @@ const LayoutCandidate* LayoutChooser::Prefer(
   return preferred;
 }
 
+// Of the candidates with one stage on each host of `on_hosts_of`, and no other,
+// the one with the most workers. May be null.
+const LayoutCandidate* LayoutChooser::FindStagePerHost(
+    std::span<const LayoutCandidate> candidates,
+    const std::vector<int>& on_hosts_of) const {
+  // A host goes by its first worker.
+  std::vector<int> host(count_);
+  for (int worker = 0; worker < count_; ++worker) {
+    while (!AreAdjacent(pool_.workers[host[worker]], pool_.workers[worker]))
+      ++host[worker];
+  }
+  std::set<int> hosts;
+  for (const int worker : on_hosts_of) hosts.insert(host[worker]);
+
+  const auto has_stage_per_host = [&](const LayoutCandidate& candidate) {
+    std::set<int> left = hosts;
+    auto begin = candidate.workers.begin();
+    for (const int width : candidate.stage_widths) {
+      const auto is_here = [&](int i) { return host[i] == host[*begin]; };
+      if (left.erase(host[*begin]) == 0 ||
+          !std::all_of(begin, begin + width, is_here))
+        return false;
+      begin += width;
+    }
+    return left.empty();
+  };
+  const LayoutCandidate* found = nullptr;
+  for (const LayoutCandidate& candidate : candidates) {
+    if ((found == nullptr ||
+         candidate.workers.size() > found->workers.size()) &&
+        has_stage_per_host(candidate))
+      found = &candidate;
+  }
+  return found;
+}
+
+// How GPUs are usually laid out, unless that is clearly worse than `preferred`.
+const LayoutCandidate* LayoutChooser::FindUsual(
+    std::span<const LayoutCandidate> candidates,
+    const LayoutCandidate& preferred) const {
+  if (!pool_.workers.front().has_gpu()) return nullptr;
+  const LayoutCandidate* usual =
+      FindStagePerHost(candidates, preferred.workers);
+  if (usual == nullptr || usual->slack < 1) return nullptr;
+  const double cost = MeritOf(*usual).cost;
+  const bool trivial =
+      usual->stage_widths.size() == 1 && cost <= kTrivialSeconds;
+  return trivial || cost <= kClearlyWorse * MeritOf(preferred).cost ? usual
+                                                                    : nullptr;
+}
+
 LayoutChoice LayoutChooser::Propose(
     LayoutCause cause, std::vector<int> workers,
     const std::vector<int>& stage_widths) const {
@@ -431,11 +487,6 @@ absl::StatusOr<LayoutChoice> LayoutChooser::ChooseAmong(
         return std::pair(b.workers.size(), a.stage_widths.size()) <
                std::pair(a.workers.size(), b.stage_widths.size());
       });
-  const v1::Registration& front = pool_.workers[one_stage.workers.front()];
-  const bool local_gpus =
-      front.has_gpu() &&
-      std::all_of(one_stage.workers.begin(), one_stage.workers.end(),
-                  [&](int i) { return AreAdjacent(front, pool_.workers[i]); });
 
   std::vector<const LayoutCandidate*> tried;
   std::optional<LayoutChoice> nearest_miss;
@@ -448,12 +499,11 @@ absl::StatusOr<LayoutChoice> LayoutChooser::ChooseAmong(
                                                          : &one_stage;
     if (next == nullptr) continue;
     LayoutCause cause = LayoutCause::kBest;
-    if (attempt == 0 && local_gpus && next != &one_stage &&
-        one_stage.slack >= 1 &&
-        MeritOf(one_stage).cost <=
-            std::max(kTrivialSeconds, kClearlyWorse * MeritOf(*next).cost)) {
-      next = &one_stage;
-      cause = LayoutCause::kLocalGpus;
+    if (const LayoutCandidate* usual =
+            attempt == 0 ? FindUsual(best_first, *next) : nullptr;
+        usual != nullptr && usual != next) {
+      next = usual;
+      cause = LayoutCause::kStagePerHost;
     }
     if (held && (attempt >= kAttempts ||
                  !IsEnoughGain(MeritOf(held->candidate), MeritOf(*next)))) {

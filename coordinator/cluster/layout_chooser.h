@@ -27,10 +27,10 @@ struct Assumptions {
 };
 
 enum class LayoutCause {
-  kAsked,      // By --tp and --pp.
-  kBest,       // By the cost model.
-  kHeld,       // The workers have it, and no other is much better.
-  kLocalGpus,  // One stage of all, and no other is far better.
+  kAsked,         // By --tp and --pp.
+  kBest,          // By the cost model.
+  kHeld,          // The workers have it, and no other is much better.
+  kStagePerHost,  // Of its GPUs, and no other layout is far better.
 };
 
 struct LayoutChoice {
@@ -96,6 +96,11 @@ class LayoutChooser {
   std::vector<LayoutCandidate> Search(const std::vector<int>& workers) const;
   const LayoutCandidate* Prefer(std::span<const LayoutCandidate> best_first,
                                 double least_slack) const;
+  const LayoutCandidate* FindStagePerHost(
+      std::span<const LayoutCandidate> candidates,
+      const std::vector<int>& on_hosts_of) const;
+  const LayoutCandidate* FindUsual(std::span<const LayoutCandidate> candidates,
+                                   const LayoutCandidate& preferred) const;
 
   LayoutChoice Propose(LayoutCause cause, std::vector<int> workers,
                        const std::vector<int>& stage_widths) const;

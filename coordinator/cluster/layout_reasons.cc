@@ -56,8 +56,8 @@ std::string WhyThisLayout(const LayoutChooser& chooser,
     return absl::StrCat("The workers hold the weights for ", flags,
                         ", and no other layout gains enough to load anew.");
   }
-  if (choice.cause == LayoutCause::kLocalGpus) {
-    return "The GPUs of one machine form one stage, as no other layout is "
+  if (choice.cause == LayoutCause::kStagePerHost) {
+    return "The GPUs of each machine form one stage, as no other layout is "
            "clearly better.";
   }
   if (chooser.MeritOf(choice.candidate).trivial) {
@@ -69,41 +69,55 @@ std::string WhyThisLayout(const LayoutChooser& chooser,
                       "within 5% of it with more workers or fewer stages.");
 }
 
-// The slowest link between neighbours within a stage, or else between stages.
-std::optional<std::pair<int, int>> SlowestLink(const LayoutChooser& chooser,
-                                               const LayoutCandidate& candidate,
-                                               bool within) {
-  const LinkSpeeds& links = chooser.links();
-  std::optional<std::pair<int, int>> slowest;
-  int rank = 0;
-  for (const int width : candidate.stage_widths) {
-    for (int i = 0; i < width; ++i, ++rank) {
-      if (rank == 0 || (i > 0) != within) continue;
-      const int a = candidate.workers[rank - 1];
-      const int b = candidate.workers[rank];
-      if (!slowest ||
-          links.Grade(a, b) > links.Grade(slowest->first, slowest->second))
-        slowest = {a, b};
+// The links between some pairs of workers.
+struct Links {
+  bool local = false;                // Whether any is within a host.
+  std::optional<LinkSpeed> network;  // The worst figures of the others.
+};
+
+// Those within each stage, or else from each stage to the next.
+Links LinksOf(const LayoutChooser& chooser, const LayoutCandidate& candidate,
+              bool within) {
+  std::vector<int> stage_of;
+  for (int stage = 0; stage < std::ssize(candidate.stage_widths); ++stage)
+    stage_of.insert(stage_of.end(), candidate.stage_widths[stage], stage);
+  Links links;
+  for (size_t rank = 0; rank < stage_of.size(); ++rank) {
+    for (size_t later = rank + 1; later < stage_of.size(); ++later) {
+      if (stage_of[later] - stage_of[rank] != (within ? 0 : 1)) continue;
+      const int a = candidate.workers[rank];
+      const int b = candidate.workers[later];
+      if (AreAdjacent(chooser.workers()[a], chooser.workers()[b])) {
+        links.local = true;
+        continue;
+      }
+      const LinkSpeed& link = chooser.links().Between(a, b);
+      const LinkSpeed worst = links.network.value_or(link);
+      links.network = {std::max(worst.latency, link.latency),
+                       std::min(worst.bytes_per_second, link.bytes_per_second)};
     }
   }
-  return slowest;
+  return links;
 }
 
 void AddLinks(const LayoutChooser& chooser, const LayoutCandidate& candidate,
               v1::LayoutStatus& status) {
+  const char* const local = chooser.workers().front().has_gpu()
+                                ? "over the links between one machine's GPUs"
+                                : "through shared memory";
   for (const bool within : {true, false}) {
-    const auto pair = SlowestLink(chooser, candidate, within);
-    if (!pair) continue;
-    const auto [a, b] = *pair;
-    const v1::Registration& worker = chooser.workers()[a];
+    const Links links = LinksOf(chooser, candidate, within);
+    if (!links.local && !links.network) continue;
+    std::string way = local;
+    if (links.network) {
+      way = absl::StrCat("over a network (", Describe(*links.network), ")");
+      if (links.local)
+        absl::StrAppend(&way, " between hosts, and otherwise ", local);
+    }
     status.add_reasons(absl::StrCat(
         within ? "Ranks of a stage add up their sums twice a layer, "
                : "Stages pass on activations once a step, ",
-        !AreAdjacent(worker, chooser.workers()[b])
-            ? absl::StrCat("over a network (",
-                           Describe(chooser.links().Between(a, b)), ").")
-        : worker.has_gpu() ? "over the links between one machine's GPUs."
-                           : "through shared memory."));
+        way, "."));
   }
 }
 

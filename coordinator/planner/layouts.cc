@@ -99,7 +99,8 @@ bool HoldsWholeLayers(const LayerLoads& loads,
 }  // namespace
 
 LinkSpeeds::LinkSpeeds(int workers,
-                       const std::function<LinkSpeed(int, int)>& link)
+                       const std::function<LinkSpeed(int, int)>& link,
+                       const std::function<bool(int, int)>& on_one_host)
     : workers_(workers),
       links_(static_cast<size_t>(workers) * workers, {0, kUnlimited}),
       grades_(links_.size()) {
@@ -116,11 +117,15 @@ LinkSpeeds::LinkSpeeds(int workers,
     if (limits.empty() || time > limits.back())
       limits.push_back(kGradeRatio * time);
   }
-  for (size_t i = 0; i < links_.size(); ++i) {
-    grades_[i] = static_cast<uint8_t>(
-        std::lower_bound(limits.begin(), limits.end(),
-                         links_[i].SecondsFor(kTypicalMessage)) -
-        limits.begin());
+  for (int a = 0; a < workers; ++a) {
+    for (int b = a + 1; b < workers; ++b) {
+      const auto slowness =
+          std::lower_bound(limits.begin(), limits.end(),
+                           Between(a, b).SecondsFor(kTypicalMessage)) -
+          limits.begin();
+      grades_[a * workers + b] = grades_[b * workers + a] =
+          static_cast<uint8_t>(2 * slowness + (on_one_host(a, b) ? 0 : 1));
+    }
   }
 }
 

@@ -17,14 +17,16 @@ namespace anyshard {
 // The links between all pairs of some workers.
 class LinkSpeeds {
  public:
-  // Calls `link` once for each pair.
-  LinkSpeeds(int workers, const std::function<LinkSpeed(int, int)>& link);
+  // Calls `link` and `on_one_host` once for each pair.
+  LinkSpeeds(int workers, const std::function<LinkSpeed(int, int)>& link,
+             const std::function<bool(int, int)>& on_one_host);
 
   const LinkSpeed& Between(int a, int b) const {
     return links_[a * workers_ + b];
   }
-  // Zero for the fastest links. Measurements are noisy, so a grade covers all
-  // links that are not several times slower than its fastest.
+  // Lower is nearer. Measurements are noisy, so links count as equally fast
+  // unless one is several times slower. Of such links those within a host are
+  // nearer, since all that leave it share its network card.
   int Grade(int a, int b) const { return grades_[a * workers_ + b]; }
 
  private:

@@ -106,7 +106,8 @@ Json ToJson(std::optional<int64_t> limit) {
 
 }  // namespace
 
-std::string PlanTable(const ModelSpec& model, const Plan& plan) {
+std::string PlanTable(const ModelSpec& model, const Plan& plan,
+                      std::span<const std::string> hosts) {
   const std::vector<std::string> axes = AxisNames(model);
   const bool show_memory = std::any_of(
       plan.ranks.begin(), plan.ranks.end(),
@@ -120,6 +121,7 @@ std::string PlanTable(const ModelSpec& model, const Plan& plan) {
   heading.insert(heading.end(), {"weights", "KV/token"});
   if (show_state) heading.emplace_back("state/sequence");
   if (show_memory) heading.emplace_back("memory");
+  if (!hosts.empty()) heading.emplace_back("host");
 
   std::vector<TableRow> rows = {heading};
   for (const RankPlan& rank : plan.ranks) {
@@ -133,6 +135,7 @@ std::string PlanTable(const ModelSpec& model, const Plan& plan) {
     if (show_memory) {
       row.push_back(rank.memory_bytes ? FormatBytes(*rank.memory_bytes) : "-");
     }
+    if (!hosts.empty()) row.push_back(hosts[rank.rank]);
     rows.push_back(std::move(row));
   }
   return absl::StrCat(AlignRight(rows), Verdict(model, plan), "\n");

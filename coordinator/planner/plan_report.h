@@ -4,6 +4,7 @@
 #ifndef ANYSHARD_COORDINATOR_PLANNER_PLAN_REPORT_H_
 #define ANYSHARD_COORDINATOR_PLANNER_PLAN_REPORT_H_
 
+#include <span>
 #include <string>
 
 #include "common/base/json.h"
@@ -14,7 +15,9 @@ namespace anyshard {
 
 // A row for each rank, then a line that says whether the model fits and how
 // much context is left, or which ranks lack how much. Ends with a newline.
-std::string PlanTable(const ModelSpec& model, const Plan& plan);
+// `hosts` is empty, or names that of each rank.
+std::string PlanTable(const ModelSpec& model, const Plan& plan,
+                      std::span<const std::string> hosts = {});
 
 // {"architecture", "parameters", "fits", "context_tokens", "ranks": [{"rank",
 // "stage", "layers", "weight_bytes", "kv_bytes_per_token",
