@@ -9,16 +9,19 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/wire/conversions.h"
 
 namespace anyshard {
 namespace {
 
 using Names = std::initializer_list<absl::string_view>;
 
-// Neither list changes what a request gets.
+// These tune another server's speed, or ask for what is always so here. None
+// changes which requests are served, in what order, or with what answers.
 const Names kIgnoredSwitches = {"-O0",
                                 "-O1",
                                 "-O2",
@@ -32,7 +35,6 @@ const Names kIgnoredSwitches = {"-O0",
                                 "--disable-uvicorn-access-log",
                                 "--enable-auto-tool-choice",
                                 "--enable-chunked-prefill",
-                                "--enable-log-requests",
                                 "--enable-lora-overlap-loading",
                                 "--enable-metrics",
                                 "--enable-mixed-chunk",
@@ -42,8 +44,6 @@ const Names kIgnoredSwitches = {"-O0",
                                 "--enable-torch-compile",
                                 "--enforce-eager",
                                 "--fully-sharded-loras",
-                                "--grpc",
-                                "--grpc-mode",
                                 "--no-enable-chunked-prefill",
                                 "--no-enable-log-requests",
                                 "--no-enforce-eager",
@@ -51,32 +51,22 @@ const Names kIgnoredSwitches = {"-O0",
 const Names kIgnoredOptions = {"--attention-backend",
                                "--block-size",
                                "--compilation-config",
-                               "--cpu-offload-gb",
                                "--cuda-graph-max-bs",
                                "--distributed-executor-backend",
-                               "--ep-size",
                                "--limit-mm-per-prompt",
                                "--lora-backend",
-                               "--lora-dtype",
-                               "--lora-eviction-policy",
                                "--lora-extra-vocab-size",
                                "--max-cpu-loras",
                                "--max-loaded-loras",
                                "--max-log-len",
-                               "--max-logprobs",
                                "--max-lora-chunk-size",
                                "--max-prefill-tokens",
                                "--max-seq-len-to-capture",
-                               "--max-total-tokens",
                                "--model-impl",
-                               "--otlp-traces-endpoint",
                                "--page-size",
                                "--sampling-backend",
                                "--schedule-conservativeness",
-                               "--schedule-policy",
-                               "--scheduling-policy",
                                "--swap-space",
-                               "--tokenizer-mode",
                                "--uvicorn-log-level",
                                "--watchdog-timeout"};
 // These take "8k", or "auto" or -1 for the default.
@@ -89,16 +79,33 @@ const Names kGreedyLists = {"--api-key", "--lora-modules", "--lora-paths",
 struct Unsupported {
   absl::string_view flag;
   absl::string_view advice;
-  absl::string_view harmless_value = {};
+  // With these it asks for what is so anyway. Separated by spaces.
+  absl::string_view harmless_values = {};
+
+  bool IsHarmless(absl::string_view value) const {
+    const std::vector<absl::string_view> values =
+        absl::StrSplit(harmless_values, ' ', absl::SkipEmpty());
+    return std::find(values.begin(), values.end(), value) != values.end();
+  }
 };
 
 constexpr absl::string_view kSeveralHosts =
     "run `anyshard coordinator` on one host and `anyshard worker` on each";
 constexpr absl::string_view kClientCertificates =
     "clients are admitted by --api-key, and workers by --tls-client-ca";
+constexpr absl::string_view kOrder =
+    "requests are served by their `priority`, if they have one, and then by "
+    "arrival; leave the flag out";
+constexpr absl::string_view kOwnGrpc =
+    "the gRPC API is Anyshard's own, and is always on at --grpc-port";
+static_assert(kMaxAlternatives == 20, "--max-logprobs quotes it");
 constexpr Unsupported kUnsupported[] = {
     {"--admin-api-key", "use --admin-key"},
     {"--config", "pass the flags on the command line"},
+    {"--cpu-offload-gb",
+     "a rank holds all of its weights on its device; add ranks, or use "
+     "--quantization",
+     "0 0.0"},
     {"--data-parallel-size", "start one server for each replica", "1"},
     {"--default-chat-template-kwargs",
      "send chat_template_kwargs with each request"},
@@ -106,17 +113,29 @@ constexpr Unsupported kUnsupported[] = {
     {"--download-dir", "set HF_HUB_CACHE"},
     {"--dp", "start one server for each replica", "1"},
     {"--dp-size", "start one server for each replica", "1"},
+    {"--enable-log-requests", "prompts and answers are never logged"},
+    {"--grpc", kOwnGrpc},
+    {"--grpc-mode", kOwnGrpc},
     {"--headless", kSeveralHosts},
     {"--hf-overrides", "edit a copy of config.json"},
     {"--hf-token", "set HF_TOKEN"},
     {"--json-model-override-args", "edit a copy of config.json"},
     {"--kv-cache-dtype", "the KV cache is F16, or F32 with --dtype float32",
      "auto"},
+    {"--lora-dtype", "adapters follow --dtype; leave the flag out", "auto"},
+    {"--lora-eviction-policy", "the least recently used adapter gives way",
+     "lru"},
     {"--master-addr", kSeveralHosts},
+    {"--max-logprobs", "the limit is always 20", "20"},
+    {"--max-total-tokens", "use --kv-cache-memory-bytes"},
     {"--nnodes", kSeveralHosts, "1"},
     {"--node-rank", kSeveralHosts, "0"},
+    {"--otlp-traces-endpoint",
+     "no traces are exported; scrape /metrics, or use --profile"},
     {"--override-generation-config", "edit a copy of generation_config.json"},
     {"--rope-scaling", "edit a copy of config.json"},
+    {"--schedule-policy", kOrder},
+    {"--scheduling-policy", kOrder, "priority"},
     {"--speculative-algorithm", "leave it out"},
     {"--speculative-config", "leave it out"},
     {"--ssl-ca-certs", kClientCertificates},
@@ -124,6 +143,9 @@ constexpr Unsupported kUnsupported[] = {
     {"--ssl-keyfile-password",
      "`openssl pkey -in FILE -out NEW` removes the passphrase"},
     {"--tokenizer", "put tokenizer.json in the model's folder"},
+    {"--tokenizer-mode",
+     "tokenizer.json and the model's chat template are used",
+     "auto hf slow deepseek_v32"},
     {"--tokenizer-path", "put tokenizer.json in the model's folder"},
 };
 
@@ -220,8 +242,7 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
         std::begin(kUnsupported), std::end(kUnsupported),
         [&](const Unsupported& entry) { return entry.flag == flag; });
     if (unsupported != std::end(kUnsupported)) {
-      const std::string value = take_value();
-      if (value.empty() || value != unsupported->harmless_value) {
+      if (!unsupported->IsHarmless(take_value())) {
         return absl::InvalidArgumentError(
             absl::StrCat(flag, " is not supported: ", unsupported->advice));
       }
@@ -232,6 +253,12 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
       const std::string value = take_value();
       if (!Has({"auto", "-1"}, value))
         native.insert(native.end(), {flag, ExpandCount(value)});
+    } else if (flag == "--ep-size") {
+      int ranks = 0;
+      if (!absl::SimpleAtoi(take_value(), &ranks) || ranks < 1)
+        return absl::InvalidArgumentError("--ep-size takes a number of ranks");
+      // Experts are always dealt out over all ranks of their stage.
+      if (ranks > 1) native.emplace_back("--enable-expert-parallel");
     } else if (flag == "--allowed-origins") {
       native.insert(native.end(), {flag, JsonListToCommas(take_value())});
     } else if (Has(kGreedyLists, flag) && value_follows) {

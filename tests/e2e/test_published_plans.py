@@ -105,3 +105,12 @@ def test_plan_says_what_recurrent_state_leaves_of_the_context(tmp_path):
     assert 0.5 <= context / whole["context_tokens"] < 0.55
     assert served("--max-model-len", whole["context_tokens"]) == (1, 0, whole["context_tokens"])
     assert served("--max-num-seqs", 1, "--state-snapshots", 0) == (1, 0, whole["context_tokens"])
+
+
+def test_flags_of_other_servers_are_honoured(plan):
+    def planned(flags):
+        return plan("qwen3-30b-a3b", f"--tp 4 {flags}")
+
+    usual = "--scheduling-policy priority --max-logprobs 20 --cpu-offload-gb 0 --ep-size 1"
+    assert planned(f"{usual} --tokenizer-mode deepseek_v32 --lora-dtype=auto") == planned("")
+    assert planned("--ep-size 4") == planned("--enable-expert-parallel") != planned("")
