@@ -186,6 +186,33 @@ def test_model_caches():
     assert caches(objects, "coordinator") == caches(objects, "worker") == [volume]
 
 
+@pytest.mark.parametrize(
+    ("setting", "requested"),
+    [
+        ("replicas=1", "20Gi"),
+        ("leaderWorkerSet.enabled=true,modelCache.ephemeralStorage=700Gi", "700Gi"),
+        ("modelCache.volume.emptyDir.sizeLimit=1Ti", "20Gi"),
+        ("coordinator.resources.requests.ephemeral-storage=5Gi", "5Gi"),
+        ("coordinator.resources.limits.ephemeral-storage=5Gi", None),
+        ("modelCache.volume.emptyDir.medium=Memory", None),
+        ("modelCache.volume.hostPath.path=/models", None),
+        ("modelCache.size=50Gi", None),
+        ("model=/models/mine", None),
+    ],
+)
+def test_a_cache_on_the_nodes_disk_is_requested(setting, requested):
+    [pod] = render(setting).pods("coordinator")
+    requests = container_of(pod)["resources"]["requests"]
+    assert requests.get("ephemeral-storage") == requested
+    assert requests["memory"] == "512Mi"
+
+
+def test_the_rollout_runs_the_kubectl_that_kubernetes_publishes():
+    [pod] = render("replicas=2").pods("rollout")
+    for container in pod["spec"]["initContainers"] + pod["spec"]["containers"]:
+        assert container["image"].startswith("registry.k8s.io/kubectl:v1.")
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_only_its_own_group_reaches_a_worker(form):
     clients = {"podSelector": {"matchLabels": {"app": "gateway"}}}

@@ -68,6 +68,9 @@ logFormat: text
 
 # The Hugging Face cache. Without `size` or `volume`, each new coordinator pod downloads the model.
 modelCache:
+  # What a coordinator requests of its node's disk while the cache is an emptyDir. Raise it above
+  # the model's size, or the pod may be evicted in mid-download.
+  ephemeralStorage: 20Gi
   # Makes a claim of this size, such as 100Gi, for each group.
   size: ""
   storageClassName: ""
@@ -128,8 +131,8 @@ leaderWorkerSet:
 
 # The Job that upgrades several groups in turn, unless a LeaderWorkerSet does.
 rollout:
-  # Any image that has kubectl 1.31 or later on its PATH. CRI-O may want its registry's name in front.
-  image: rancher/kubectl:v1.34.1
+  # Any image that has kubectl 1.31 or later on its PATH.
+  image: registry.k8s.io/kubectl:v1.34.1
 
 rdma:
   # What the device plugin offers, for each worker pod, such as {rdma/hca_shared_devices_a: 1}.

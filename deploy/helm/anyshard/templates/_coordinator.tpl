@@ -3,6 +3,16 @@
 {{- $values := .root.Values -}}
 {{- $name := include "anyshard.name" .root -}}
 {{- $scheme := ternary "HTTPS" "HTTP" $values.tls.enabled -}}
+{{- $resources := deepCopy $values.coordinator.resources -}}
+{{- $cache := $values.modelCache -}}
+{{- $volume := $cache.volume | default (dict "emptyDir" dict) -}}
+{{- $downloads := not (hasPrefix "/" $values.model) -}}
+{{- $onNodeDisk := and (not $cache.size) (hasKey $volume "emptyDir") (not ($volume.emptyDir).medium) -}}
+{{- /* Kubernetes takes a limit for the request if there is none. */ -}}
+{{- $limited := hasKey ($resources.limits | default dict) "ephemeral-storage" -}}
+{{- if and $downloads $onNodeDisk $cache.ephemeralStorage (not $limited) -}}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" $cache.ephemeralStorage)) -}}
+{{- end -}}
 args:
   - {{ include "anyshard.literal" (print "--model=" $values.model) }}
   {{- with $values.revision }}
@@ -75,7 +85,7 @@ readinessProbe:
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: {{ div (add $values.timeouts.unready 4) 5 }}
-resources: {{- toYaml $values.coordinator.resources | nindent 2 }}
+resources: {{- toYaml $resources | nindent 2 }}
 securityContext: {{- toYaml $values.securityContext | nindent 2 }}
 {{- end }}
 
