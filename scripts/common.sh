@@ -20,7 +20,8 @@ source "$root/scripts/cuda.sh"
 # shellcheck source=scripts/tools.sh
 source "$root/scripts/tools.sh"
 
-# Debian 12 and Ubuntu 24.04 agree on these names. Of "a|b", either will do.
+# For Debian 12 and 13, and Ubuntu 24.04. Of "a|b", either will do, and the
+# first that apt has is installed.
 product_packages=(
   ca-certificates ccache cmake g++ mold ninja-build 'pkg-config|pkgconf'
   libabsl-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev'
@@ -34,8 +35,6 @@ test_packages=(
   curl git iproute2 nftables openssl libbenchmark-dev libgmock-dev libgtest-dev python3-venv
   "${packaging_packages[@]}"
 )
-# Each version of clang-format lays code out a little differently.
-lint_packages=(clang-format-14 shellcheck)
 
 # Covers the compiler on a file that includes gRPC or the SIMD kernels.
 bytes_per_job=$((1536 * 1024 * 1024))
@@ -67,21 +66,22 @@ install_packages() {
   local installed package missing=()
   installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p')
   for package; do
-    grep -qxF "${package//|/$'\n'}" <<<"$installed" || missing+=("${package%%|*}")
+    grep -qxF "${package//|/$'\n'}" <<<"$installed" || missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
 
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300)
   if ((EUID != 0)); then
     command -v sudo >/dev/null ||
-      die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"
+      die "packages are missing and there is no sudo. As root, run: apt-get install $(choose_packages "${missing[@]}")"
     apt=(sudo "${apt[@]}")
   fi
-  say "Installing ${missing[*]}"
   # One unreachable repository fails the update, though it may not be needed.
   "${apt[@]}" update </dev/null >&2 || true
+  read -ra missing <<<"$(choose_packages "${missing[@]}")"
+  say "Installing ${missing[*]}"
   "${apt[@]}" install -y --no-install-recommends --no-remove "${missing[@]}" </dev/null >&2 ||
-    die "could not install ${missing[*]}. Debian 12 and Ubuntu 24.04 (with universe) have them all."
+    die "could not install ${missing[*]}. Debian 12 and 13 and Ubuntu 24.04 (with universe) have them all."
 }
 
 # package_available NAME: whether apt has a package of exactly this name.
@@ -89,9 +89,30 @@ package_available() {
   command -v apt-cache >/dev/null && [[ -n $(apt-cache madison "$1" 2>/dev/null) ]]
 }
 
-# Version 22 of clang-tidy skips system headers, which saves 40% of its time.
+# choose_packages PACKAGE...: prints them on one line, each "a|b" as one name.
+choose_packages() {
+  local package rest chosen=()
+  for package; do
+    rest=$package
+    while [[ $rest == *'|'* ]] && ! package_available "${rest%%|*}"; do
+      rest=${rest#*|}
+    done
+    # Until its first update, apt knows none.
+    [[ $rest == "$package" ]] || package_available "${rest%%|*}" || rest=$package
+    chosen+=("${rest%%|*}")
+  done
+  echo "${chosen[*]}"
+}
+
 install_lint_packages() {
-  install_packages "${product_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
+  install_packages "${product_packages[@]}" "${test_packages[@]}" shellcheck
+  # Each version of clang-format lays code out a little differently.
+  if package_available clang-format-14; then
+    install_packages clang-format-14
+  elif ! command -v clang-format-14 >/dev/null; then
+    install_packages clang-format
+  fi
+  # Version 22 of clang-tidy skips system headers, which saves 40% of its time.
   if package_available clang-tidy-22; then
     install_packages clang-tidy-22 libclang-rt-22-dev
   elif ! command -v clang-tidy-22 >/dev/null; then

@@ -20,6 +20,13 @@ def root(pristine_root, tmp_path):
     shutil.rmtree(root.path)
 
 
+@pytest.fixture
+def debian_13(tmp_path):
+    root = bootstrap(tmp_path / "debian-13", "trixie")
+    yield root
+    shutil.rmtree(root.path)
+
+
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):
     return commit_checkout(tmp_path_factory.mktemp("repository"))

@@ -89,8 +89,8 @@ class Root:
         self.run("apt-get", "install", "-y", "--no-install-recommends", *packages)
 
 
-def bootstrap(path):
-    """The least that this machine's distribution installs, from this machine's mirrors."""
+def bootstrap(path, debian_release=None):
+    """The least that this machine's distribution, or another Debian, installs from its mirrors."""
     debootstrap = tool("debootstrap")
     if os.geteuid() != 0 or subprocess.run(["unshare", "-mpnf", "true"]).returncode != 0:
         pytest.skip("a clean root needs root's rights, and namespaces")
@@ -100,6 +100,10 @@ def bootstrap(path):
     lines = sorted({tuple(line.split()) for line in targets.splitlines()})
     sources = [line[1:] for line in lines if line[0] in ("Debian", "Ubuntu")]
     mirror = next(uri for uri, suite, _ in sources if suite == release)
+    if debian_release:
+        if all(origin != "Debian" for origin, *_ in lines):
+            pytest.skip("this machine knows no mirror of Debian")
+        release, sources = debian_release, [(mirror, debian_release, "main")]
     output("unshare", "--mount", debootstrap, "--variant=minbase", release, path, mirror)
 
     root = Root(path)

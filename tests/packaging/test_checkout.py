@@ -13,17 +13,21 @@ pytestmark = pytest.mark.full
 README = (ROOT / "README.md").read_text()
 
 
-@pytest.fixture
-def clone(root, repository):
-    """A clean root, whose working folder is a new clone."""
+def clone_into(root, repository):
     root.install("git")
     root.run("git", "clone", "file:///origin", "/anyshard", mounts={"/origin": repository})
     root.folder = "/anyshard"
-    share_compiler_cache(root)
     return root
 
 
-def test_readme_run_command_serves_in_a_clean_root(clone, network):
+@pytest.fixture
+def clone(root, repository):
+    """A clean root, whose working folder is a new clone."""
+    share_compiler_cache(clone_into(root, repository))
+    return root
+
+
+def assert_run_command_serves(clone, network):
     assert re.search(r"^scripts/run( +#.*)?$", README, re.MULTILINE)
     assert "Paris" in clone.run("scripts/run", *GENERATE)
 
@@ -31,6 +35,14 @@ def test_readme_run_command_serves_in_a_clean_root(clone, network):
     eventually(network.healthy)
     request = re.search(r"^curl .*?[^\\]$", README, re.MULTILINE | re.DOTALL)[0]
     assert re.search(r'"content": ?"\w', network.shell(request))
+
+
+def test_readme_run_command_serves_in_a_clean_root(clone, network):
+    assert_run_command_serves(clone, network)
+
+
+def test_readme_run_command_serves_in_a_clean_debian_13(debian_13, repository, network):
+    assert_run_command_serves(clone_into(debian_13, repository), network)
 
 
 def test_readme_test_command_passes_in_a_clean_root(clone):
