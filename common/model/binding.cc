@@ -118,6 +118,30 @@ void AssumeLayouts(const Scheme& scheme, const BlockSpec& block,
   }
 }
 
+// Samples tell most tensors apart quickly, but not a head in which only the
+// rows of a few added tokens were trained.
+absl::StatusOr<bool> AreEqual(const Checkpoint& checkpoint,
+                              const std::string& a, const std::string& b) {
+  if (a == b) return true;
+  ASSIGN_OR_RETURN(const uint64_t hash_of_a, checkpoint.SampleHash(a));
+  ASSIGN_OR_RETURN(const uint64_t hash_of_b, checkpoint.SampleHash(b));
+  const int64_t size = checkpoint.tensors().at(a).bytes;
+  if (hash_of_a != hash_of_b || checkpoint.tensors().at(b).bytes != size)
+    return false;
+  constexpr int64_t kPiece = int64_t{4} << 20;
+  std::string of_a;
+  std::string of_b;
+  for (int64_t begin = 0; begin < size; begin += kPiece) {
+    const Range piece = {begin, std::min(size, begin + kPiece)};
+    of_a.resize(piece.size());
+    of_b.resize(piece.size());
+    RETURN_IF_ERROR(checkpoint.ReadBytes(a, size, {0, 1}, piece, of_a.data()));
+    RETURN_IF_ERROR(checkpoint.ReadBytes(b, size, {0, 1}, piece, of_b.data()));
+    if (of_a != of_b) return false;
+  }
+  return true;
+}
+
 class Binder {
  public:
   Binder(const Checkpoint& checkpoint, const Scheme& scheme, Findings& found)
@@ -132,10 +156,9 @@ class Binder {
       if (own.empty()) continue;
       std::string& source = MatrixName(model.blocks[*block.tied_to]);
       if (ValuesOf(source).empty()) source = MatrixName(block);
-      ASSIGN_OR_RETURN(const uint64_t source_hash,
-                       checkpoint_.SampleHash(ValuesOf(source)));
-      ASSIGN_OR_RETURN(const uint64_t own_hash, checkpoint_.SampleHash(own));
-      if (source_hash != own_hash) block.tied_to.reset();
+      ASSIGN_OR_RETURN(const bool equal,
+                       AreEqual(checkpoint_, ValuesOf(source), own));
+      if (!equal) block.tied_to.reset();
       // This accounts for the tensors of a redundant copy.
       for (WeightSpec& weight : block.weights) Bind(block, weight);
     }

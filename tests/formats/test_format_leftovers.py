@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.e2e.checkpoints import edit_json
+from tests.e2e.checkpoints import Recipe, edit_json, write_checkpoint
 from tests.e2e.families import rewrite_tensors
 from tests.e2e.logits import Subject
 from tests.formats.quantized import MODELS, make_quantized
@@ -68,6 +68,20 @@ def test_a_model_saved_without_its_head(plain, copy):
         lambda tensors: {name.removeprefix("model."): tensor for name, tensor in tensors.items()},
     )
     subject.check_accuracy("float32")
+
+
+@pytest.mark.parametrize("row", [777, 19_990])
+def test_a_tie_that_one_row_of_the_stored_head_contradicts(row, tmp_path):
+    sizes = {"vocab_size": 20_000, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    write_checkpoint(Recipe("qwen3", sizes), tmp_path)
+
+    def add_head(tensors):
+        head = tensors["model.embed_tokens.weight"].clone()
+        head[row] *= -3
+        return tensors | {"lm_head.weight": head}
+
+    rewrite_tensors(tmp_path, add_head)
+    Subject(tmp_path, [1, 2, 3]).check_accuracy("float32")
 
 
 @pytest.mark.parametrize(
