@@ -38,13 +38,8 @@ absl::Status CheckSequence(const SequenceRequest& request,
   if (!request.output.empty() &&
       std::ssize(request.output) >= request.max_tokens)
     return absl::InvalidArgumentError("the stream to resume has ended already");
-  std::vector<int32_t> biased;
-  for (const auto& entry : request.sampler.bias())
-    biased.push_back(entry.first);
   for (const auto& [field, ids] : {std::pair{"the prompt", &request.prompt},
-                                   {"resume", &request.output},
-                                   {"stop_token_ids", &request.stop_ids},
-                                   {"logit_bias", &biased}}) {
+                                   {"resume", &request.output}}) {
     for (const int32_t id : *ids) {
       if (id >= 0 && id < model.vocabulary) continue;
       return absl::InvalidArgumentError(absl::StrFormat(

@@ -39,6 +39,12 @@ Controller::Options ControllerOptions(const EngineOptions& options) {
       }};
 }
 
+absl::Status QueueFull(const std::string& excess) {
+  if (excess.empty()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      "the queue is full: with this request it would have " + excess);
+}
+
 }  // namespace
 
 Engine::Engine(ModelRef model, EngineOptions options)
@@ -142,6 +148,15 @@ absl::Status Engine::CheckFitsQueue(const v1::Capacity& capacity,
       "the request has ", excess, ": send fewer prompts, or lower n"));
 }
 
+absl::Status Engine::CheckHasRoom(const v1::Capacity& capacity,
+                                  int64_t sequences,
+                                  int64_t prompt_tokens) const {
+  RETURN_IF_ERROR(CheckFitsQueue(capacity, sequences, prompt_tokens));
+  const std::lock_guard lock(mutex_);
+  return QueueFull(Excess(capacity, unfinished_ + sequences,
+                          unfinished_tokens_ + prompt_tokens));
+}
+
 absl::StatusOr<SequenceId> Engine::Submit(SequenceRequest request, Sink sink) {
   std::vector<Submission> one;
   one.push_back({std::move(request), std::move(sink)});
@@ -164,12 +179,8 @@ absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
   RETURN_IF_ERROR(CheckFitsQueue(capacity, count, tokens));
   {
     const std::lock_guard lock(mutex_);
-    const std::string excess =
-        Excess(capacity, unfinished_ + count, unfinished_tokens_ + tokens);
-    if (!excess.empty()) {
-      return absl::ResourceExhaustedError(
-          "the queue is full: with this request it would have " + excess);
-    }
+    RETURN_IF_ERROR(QueueFull(
+        Excess(capacity, unfinished_ + count, unfinished_tokens_ + tokens)));
     unfinished_ += count;
     unfinished_tokens_ += tokens;
   }

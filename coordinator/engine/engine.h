@@ -90,6 +90,9 @@ class Engine {
   // InvalidArgument if even an empty queue has no room for so much at once.
   absl::Status CheckFitsQueue(const v1::Capacity& capacity, int64_t sequences,
                               int64_t prompt_tokens) const;
+  // The same, and ResourceExhausted if the queue has no room for it now.
+  absl::Status CheckHasRoom(const v1::Capacity& capacity, int64_t sequences,
+                            int64_t prompt_tokens) const;
   // Refuses at once what can never run, or cannot be queued now; `sink` is then
   // never called.
   absl::StatusOr<SequenceId> Submit(SequenceRequest request, Sink sink);
