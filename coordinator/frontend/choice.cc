@@ -41,16 +41,19 @@ std::string Choice::Text::Decode(int32_t token) {
 
 std::vector<Choice> Choice::MakeAll(
     const v1::GenerateRequest& request, std::span<const int32_t> prompt,
-    const ServedModel& model,
-    std::vector<std::optional<OutputParser>> parsers) {
+    const ServedModel& model, std::vector<std::optional<OutputParser>> parsers,
+    const StopMatcher* stops) {
   std::optional<Text> text;
   if (model.tokenizer.ok()) {
     const Tokenizer& tokenizer = **model.tokenizer;
     text = Text{.tokenizer = &tokenizer,
                 .keep_special_tokens = request.keep_special_tokens(),
                 .detokenizer = {tokenizer, {}, /*skip_special_tokens=*/false},
-                .stops = {{request.stop().begin(), request.stop().end()},
-                          request.include_stop_in_output()}};
+                .stops = stops != nullptr
+                             ? *stops
+                             : StopMatcher({request.stop().begin(),
+                                            request.stop().end()},
+                                           request.include_stop_in_output())};
     for (const int32_t token : prompt) text->Decode(token);
     if (const std::optional<OutputParser>& parser = parsers.front()) {
       for (const std::string& marker : parser->markers()) {

@@ -26,11 +26,13 @@ uint64_t PromptHash(std::span<const int32_t> prompt);
 class Choice {
  public:
   // One choice for each of `parsers`. Only `model` has to outlive them. The
-  // request has the seed that is in force.
+  // request has the seed that is in force. `stops`, if given, is a fresh
+  // matcher of the request's stop strings, whose tables the choices then share.
   static std::vector<Choice> MakeAll(
       const v1::GenerateRequest& request, std::span<const int32_t> prompt,
       const ServedModel& model,
-      std::vector<std::optional<OutputParser>> parsers);
+      std::vector<std::optional<OutputParser>> parsers,
+      const StopMatcher* stops = nullptr);
 
   // Returns nothing while the prompt is still being scored. At a stop string
   // the choice finishes before its sequence, which is the caller's to cancel.
