@@ -190,7 +190,11 @@ class Client::Connection {
     Reply reply;
     grpc::Status status;
     if constexpr (std::is_same_v<Stub, v1::Admin::Stub>) {
-      Prepare(context, options_.admin_key, options);
+      // A server without an admin key takes an API key from its own machine.
+      Prepare(
+          context,
+          options_.admin_key.empty() ? options_.api_key : options_.admin_key,
+          options);
       status = (admin_.*method)(&context, request, &reply);
     } else {
       Prepare(context, options_.api_key, options);

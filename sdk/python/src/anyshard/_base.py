@@ -71,8 +71,9 @@ class BaseClient(ABC, Generic[StreamT]):
         Args:
             address: The coordinator's host and gRPC port.
             api_key: By default $ANYSHARD_API_KEY.
-            admin_key: For `status`, draining, adapters and weight updates from another machine.
-                By default $ANYSHARD_ADMIN_KEY.
+            admin_key: For `status`, draining, adapters and weight updates. By default
+                $ANYSHARD_ADMIN_KEY, or else the API key, which a server without an admin key
+                takes from its own machine.
             tls: Whether to encrypt, or how. True trusts the public authorities.
             timeout: Seconds for a whole call that gives none of its own. By default no limit.
             resume_timeout: For how many seconds after a break a stream is tried again. Each
@@ -98,7 +99,7 @@ class BaseClient(ABC, Generic[StreamT]):
         self._closed = False
         self._metadata = {
             "Inference": _authorization(api_key, "api_key"),
-            "Admin": _authorization(admin_key, "admin_key"),
+            "Admin": _authorization(admin_key, "admin_key") or _authorization(api_key, "api_key"),
         }
         if not isinstance(tls, Tls | bool):
             raise TypeError(f"tls must be True, False or Tls(authority=...), not {tls!r}")
