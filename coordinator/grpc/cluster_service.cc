@@ -34,7 +34,17 @@ class WorkerStream final : public JoinReactor, public WorkerLink {
   explicit WorkerStream(Engine& engine) : engine_(engine) {}
 
   void Send(const v1::CoordinatorMessage& message) override {
-    outbox_.Push(message);
+    if (!message.has_step()) return outbox_.Push(message);
+    // Each rank queues its own copy, so the step goes in as bytes, which are
+    // the same on the wire. Its maps of biases would take five times the
+    // memory.
+    v1::CoordinatorMessage packed;
+    packed.set_epoch(message.epoch());
+    message.step().SerializeToString(
+        v1::CoordinatorMessage::GetReflection()
+            ->MutableUnknownFields(&packed)
+            ->AddLengthDelimited(v1::CoordinatorMessage::kStepFieldNumber));
+    outbox_.Push(std::move(packed));
   }
   void Close(const absl::Status& reason) override { outbox_.Close(reason); }
 
