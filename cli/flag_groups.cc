@@ -234,6 +234,8 @@ void AddListening(CLI::App& app, Options& options) {
       ->capture_default_str();
   AddList(app, "--allowed-origins", options.http.allowed_origins,
           "Web pages that may call the API (CORS), or *");
+  AddList(app, "--allowed-hosts", options.http.allowed_hosts,
+          "Further names by which a server without a key may be called, or *");
   FrontendOptions& frontend = options.coordinator.frontend;
   AddRepeated(app, "--served-model-name", frontend.model_names,
               "What clients call the model; may be repeated. Default: MODEL")

@@ -124,6 +124,15 @@ absl::Status ResolveServing(const LooseFlags& loose, Options& options) {
           origin + " is neither * nor an origin such as https://example.org");
     }
   }
+  for (const std::string& name : options.http.allowed_hosts) {
+    if (name.empty() ||
+        (name != "*" && name.find_first_of(":/* ") != name.npos)) {
+      return BadFlag("--allowed-hosts",
+                     "\"" + name +
+                         "\" is neither * nor a name such as llm.example.org, "
+                         "without a port");
+    }
+  }
   for (const std::string& text : loose.adapters) {
     const absl::StatusOr<NamedAdapter> adapter = ParseNamedAdapter(text);
     if (!adapter.ok())

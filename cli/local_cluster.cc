@@ -30,12 +30,6 @@ absl::StatusOr<std::string> RandomSecret() {
 
 }  // namespace
 
-std::string OwnAddress(const std::string& host, int port) {
-  return JoinHostPort(
-      host == "0.0.0.0" || host == "::" || host == "[::]" ? "127.0.0.1" : host,
-      port);
-}
-
 absl::StatusOr<ServedModel> OpenForLocalUse(const Options& options,
                                             Needs needs) {
   if (!options.worker.kernels.empty())
@@ -54,13 +48,15 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
     const ServedModel& model, const Options& options) {
   Options secured = options;
   ASSIGN_OR_RETURN(secured.coordinator.grpc.own_token, RandomSecret());
+  secured.coordinator.grpc.loopback = LoopbackAddress();
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
   ASSIGN_OR_RETURN(cluster->coordinator_,
                    Coordinator::Start(model, secured.coordinator));
   const GrpcOptions& grpc = secured.coordinator.grpc;
   secured.worker.coordinator =
       grpc.tls != nullptr
-          ? JoinHostPort("127.0.0.1", cluster->coordinator_->local_grpc_port())
+          ? JoinHostPort(grpc.loopback,
+                         cluster->coordinator_->local_grpc_port())
           : OwnAddress(grpc.host, cluster->coordinator_->grpc_port());
   secured.worker.cluster_token = grpc.own_token;
   if (secured.worker.interface.empty())
@@ -78,7 +74,9 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Private(
     const ServedModel& model, Options options) {
-  options.coordinator.grpc = {.port = 0};
+  options.coordinator.grpc = {.host = LoopbackAddress(), .port = 0};
+  // A secret that nobody knows closes the port to this machine's other users.
+  ASSIGN_OR_RETURN(options.coordinator.grpc.cluster_token, RandomSecret());
   options.coordinator.engine.recovery_timeout = {};
   options.coordinator.engine.deployment.automatic = false;
   ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster,

@@ -12,9 +12,6 @@
 
 namespace anyshard {
 
-// Where a process on this machine reaches a server that listens on `host`.
-std::string OwnAddress(const std::string& host, int port);
-
 // Opens the model, first making sure that it fits this machine.
 absl::StatusOr<ServedModel> OpenForLocalUse(const Options& options,
                                             Needs needs);

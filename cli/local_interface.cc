@@ -81,4 +81,19 @@ std::string InterfaceForOwnWorkers(const GrpcOptions& grpc) {
   return OutwardInterface();
 }
 
+std::string LoopbackAddress() {
+  const auto is_there = [](const std::string& address) {
+    return InterfaceTowards(address).value_or("") == kLoopback;
+  };
+  return !is_there("127.0.0.1") && is_there("::1") ? "::1" : "127.0.0.1";
+}
+
+std::string OwnAddress(const std::string& host, int port) {
+  const std::string address = NumericAddress(host);
+  return JoinHostPort(address == "::"        ? LoopbackAddress()
+                      : address == "0.0.0.0" ? "127.0.0.1"
+                                             : host,
+                      port);
+}
+
 }  // namespace anyshard

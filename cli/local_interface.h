@@ -13,6 +13,12 @@ namespace anyshard {
 // every address, the one with the default route, or else the first with a link.
 std::string InterfaceForOwnWorkers(const GrpcOptions& grpc);
 
+// 127.0.0.1, or ::1 on a machine that has only that.
+std::string LoopbackAddress();
+
+// Where a process on this machine reaches a server that listens on `host`.
+std::string OwnAddress(const std::string& host, int port);
+
 }  // namespace anyshard
 
 #endif  // ANYSHARD_CLI_LOCAL_INTERFACE_H_

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -40,6 +41,21 @@ std::string NotEmpty(const std::string& value) {
   return value.empty() ? "must not be empty" : "";
 }
 
+// A comment begins a line or follows a blank. "//" and ";" also need a blank
+// after them, since a key in base64 may begin with the first.
+absl::string_view WithoutComment(absl::string_view line) {
+  for (size_t at = 0; at < line.size(); ++at) {
+    if (at > 0 && !absl::ascii_isspace(line[at - 1])) continue;
+    absl::string_view rest = line.substr(at);
+    if (rest.front() == '#' ||
+        ((absl::ConsumePrefix(&rest, "//") ||
+          absl::ConsumePrefix(&rest, ";")) &&
+         (rest.empty() || absl::ascii_isspace(rest.front()))))
+      return line.substr(0, at);
+  }
+  return line;
+}
+
 // Returns the secret without the white space around it, which no header keeps.
 // Errors name `source`, and never quote the secret.
 std::string Cleaned(const std::string& source, absl::string_view text) {
@@ -51,10 +67,16 @@ std::string Cleaned(const std::string& source, absl::string_view text) {
         source, absl::StrCat("a secret is one line of at most ",
                              kMaxSecretBytes, " printable ASCII characters"));
   }
+  // As from `$(cat FILE)`, or from systemd, which keeps a comment after a
+  // value.
+  if (absl::StrContains(text, ' ') && WithoutComment(text) != text) {
+    throw CLI::ValidationError(
+        source, "the secret has a comment in it: give the secret alone");
+  }
   return std::string(text);
 }
 
-// One for each line that is not blank.
+// One for each line that has more than blanks and a comment.
 std::vector<std::string> SecretsIn(const std::string& flag,
                                    const std::string& path) {
   const absl::StatusOr<std::string> text = ReadFile(path, kMaxSecretFileBytes);
@@ -63,10 +85,15 @@ std::vector<std::string> SecretsIn(const std::string& flag,
   const std::string source = absl::StrCat(flag, " ", path);
   std::vector<std::string> secrets;
   for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n',
-                      absl::SkipWhitespace()))
-    secrets.push_back(Cleaned(source, line));
-  if (secrets.empty()) throw CLI::ValidationError(source, "the file is empty");
+       absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
+    const absl::string_view secret = WithoutComment(line);
+    if (!absl::StripAsciiWhitespace(secret).empty())
+      secrets.push_back(Cleaned(source, secret));
+  }
+  if (secrets.empty()) {
+    throw CLI::ValidationError(source,
+                               "the file is empty, or has only comments");
+  }
   return secrets;
 }
 
@@ -201,6 +228,9 @@ void AddServerSecurity(CLI::App& app, Options& options) {
   app.add_flag("--allow-unauthenticated-workers",
                grpc.allow_unauthenticated_workers,
                "Lets anyone who reaches the gRPC port join as a worker");
+  app.add_flag("--allow-unauthenticated-clients",
+               options.coordinator.frontend.allow_unauthenticated_clients,
+               "Asks clients for no key, though the server has other secrets");
   AddServerTls(app, options);
 }
 
@@ -230,9 +260,15 @@ void AddUserSecurity(CLI::App& app, Options& options) {
 
 void AddOperatorSecurity(CLI::App& app, Options& options) {
   ClientOptions& client = options.client;
-  BeforeFlags(
-      app, [&client] { client.admin_key = TakeVariable(kAdminKey.variable); });
-  AddSecret(app, kAdminKey, client.admin_key, "If the server has one");
+  BeforeFlags(app, [&client] {
+    // A server without an admin key takes either of the others.
+    for (const Secret& secret : {kAdminKey, kClusterToken, kApiKey}) {
+      if (client.admin_key.empty())
+        client.admin_key = TakeVariable(secret.variable);
+    }
+  });
+  AddSecret(app, kAdminKey, client.admin_key,
+            "If the server has none, another of its secrets");
   AddClientTls(app, client.tls);
 }
 
@@ -246,6 +282,18 @@ void ResolveSecurity(Options& options) {
         "--allow-unauthenticated-workers",
         "does not go with a cluster token or --tls-client-ca: leave out one or "
         "the other");
+  }
+  const FrontendOptions& frontend = options.coordinator.frontend;
+  if (frontend.allow_unauthenticated_clients && !frontend.api_keys.empty()) {
+    throw CLI::ValidationError(
+        "--allow-unauthenticated-clients",
+        "does not go with an API key: leave out one or the other");
+  }
+  if (options.command == CoordinatorCommand && !grpc.AdmitsRemoteWorkers() &&
+      (!frontend.api_keys.empty() || !grpc.admin_key.empty())) {
+    throw CLI::ValidationError(
+        "a coordinator with a key admits no worker without a credential: set "
+        "ANYSHARD_CLUSTER_TOKEN for it and for its workers");
   }
   ResolveClientTls(options.worker.tls);
   ResolveClientTls(options.client.tls);

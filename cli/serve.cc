@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "cli/local_cluster.h"
+#include "cli/local_interface.h"
 #include "cli/options.h"
 #include "common/base/status.h"
 #include "coordinator/http/api.h"
@@ -67,8 +68,14 @@ absl::Status Serve(const Options& options, Coordinator& coordinator,
     if (stop_requests > 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(ready, duties.poll_ready());
   }
-  if (!options.coordinator.frontend.api_keys.empty())
+  if (!options.coordinator.frontend.api_keys.empty()) {
     LogInfo("for the line below, set ANYSHARD_API_KEY to a key");
+  } else if (!coordinator.frontend().access().admits_any_client()) {
+    LogWarning(
+        "clients need the admin key or the cluster token in place of an API "
+        "key, until you start the server with ANYSHARD_API_KEY or with "
+        "--allow-unauthenticated-clients");
+  }
   if (options.http.tls != nullptr)
     LogInfo(
         "in the line below, write a name that the certificate has, and add "

@@ -14,7 +14,6 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
   RETURN_IF_ERROR(PrepareAdmin(*weights, options.frontend.model_names,
                                options.admin, options.engine));
   std::unique_ptr<Coordinator> self(new Coordinator());
-  self->admin_key_ = options.grpc.admin_key;
   self->metrics_ = std::make_unique<Metrics>(
       MetricsOptions{.model_name = options.frontend.model_names.front(),
                      .prefix_caching = options.engine.prefix_caching,
@@ -38,9 +37,14 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
   self->admin_ = std::make_unique<Admin>(std::move(options.admin),
                                          options.frontend.model_names,
                                          *self->engine_, *self->metrics_);
-  ASSIGN_OR_RETURN(self->frontend_,
-                   Frontend::Create(model, *self->engine_, *self->metrics_,
-                                    std::move(options.frontend)));
+  AccessPolicy access({.api_keys = options.frontend.api_keys,
+                       .admin_key = options.grpc.admin_key,
+                       .cluster_token = options.grpc.cluster_token},
+                      options.frontend.allow_unauthenticated_clients);
+  ASSIGN_OR_RETURN(
+      self->frontend_,
+      Frontend::Create(model, *self->engine_, *self->metrics_,
+                       std::move(options.frontend), std::move(access)));
   ASSIGN_OR_RETURN(self->grpc_, GrpcServer::Start(options.grpc, *self->engine_,
                                                   *self->frontend_,
                                                   *self->admin_, self->files_));
@@ -50,7 +54,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
 Coordinator::~Coordinator() { engine_->Stop(); }
 
 std::unique_ptr<HttpHandler> Coordinator::MakeHttpHandler() {
-  return MakeHttpApi(*frontend_, *engine_, *admin_, admin_key_);
+  return MakeHttpApi(*frontend_, *engine_, *admin_);
 }
 
 }  // namespace anyshard

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <mutex>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "coordinator/admin/admin.h"
@@ -48,7 +47,6 @@ class Coordinator {
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Frontend> frontend_;
   std::unique_ptr<Admin> admin_;
-  std::string admin_key_;
   std::mutex starting_;  // Workers can be ready before Start has returned.
   std::unique_ptr<GrpcServer> grpc_;
 };

@@ -11,11 +11,11 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/model/slicing.h"
-#include "coordinator/frontend/credentials.h"
 #include "coordinator/frontend/generation.h"
 #include "coordinator/frontend/prompt_encoder.h"
 #include "coordinator/frontend/request_rules.h"
 #include "coordinator/frontend/resume.h"
+#include "coordinator/frontend/stop_matcher.h"
 #include "coordinator/frontend/work_pool.h"
 
 namespace anyshard {
@@ -23,10 +23,10 @@ namespace {
 
 constexpr int kPoolThreads = 2;
 constexpr int64_t kMaxPoolBytes = 256 * kMiB;
-// A request of this size is tokenized in a few milliseconds.
-constexpr int64_t kMaxShortBytes = 32 * kKiB;
 constexpr int64_t kOverheadBytes = kKiB;  // What any waiting request holds.
 constexpr size_t kMaxNamesListed = 20;
+// What SGLang's clients call whichever model is served.
+constexpr absl::string_view kDefaultModel = "default";
 
 uint64_t RandomWord() {
   std::random_device device;
@@ -37,31 +37,54 @@ uint64_t RandomWord() {
 
 absl::StatusOr<std::unique_ptr<Frontend>> Frontend::Create(
     const ServedModel& model, Engine& engine, Metrics& metrics,
-    FrontendOptions options) {
+    FrontendOptions options, AccessPolicy access) {
   ASSIGN_OR_RETURN(std::unique_ptr<PromptEncoder> encoder,
                    PromptEncoder::Create(model, options));
-  return std::unique_ptr<Frontend>(new Frontend(
-      model, engine, metrics, std::move(options), std::move(encoder)));
+  return std::unique_ptr<Frontend>(
+      new Frontend(model, engine, metrics, std::move(options),
+                   std::move(access), std::move(encoder)));
 }
 
 Frontend::Frontend(const ServedModel& model, Engine& engine, Metrics& metrics,
-                   FrontendOptions options,
+                   FrontendOptions options, AccessPolicy access,
                    std::unique_ptr<PromptEncoder> encoder)
     : model_(model),
       engine_(engine),
       metrics_(metrics),
       options_(std::move(options)),
+      access_(std::move(access)),
       encoder_(std::move(encoder)),
       next_seed_(Mix64(options_.seed.value_or(0))),
-      next_id_(RandomWord()),
-      short_prompts_(std::make_unique<WorkPool>(kPoolThreads, kMaxPoolBytes)),
-      long_prompts_(std::make_unique<WorkPool>(kPoolThreads, kMaxPoolBytes)) {}
+      next_id_(RandomWord()) {
+  for (std::unique_ptr<WorkPool>& pool : pools_)
+    pool = std::make_unique<WorkPool>(kPoolThreads, kMaxPoolBytes);
+}
 
 Frontend::~Frontend() = default;
 
-struct Frontend::Pending {
-  v1::GenerateRequest request;
-  std::shared_ptr<Generation> generation;
+// A request with one prompt or several.
+struct Frontend::Batch {
+  struct Item {
+    v1::Prompt prompt;
+    uint64_t seed;
+    std::shared_ptr<Generation> generation;
+  };
+
+  void Refuse(const absl::Status& status) const {
+    items.front().generation->Finish(status);
+    for (const Item& other : std::span(items).subspan(1))
+      other.generation->FinishUnrecorded(status);
+  }
+
+  // Says which prompt of a list an error is about.
+  absl::Status About(size_t item, const absl::Status& error) const {
+    if (items.size() == 1) return error;
+    return Annotate(error, absl::StrCat("prompt[", item, "]"));
+  }
+
+  v1::GenerateRequest settings;
+  Tenant tenant;
+  std::vector<Item> items;
 };
 
 uint64_t Frontend::SeedOf(const v1::GenerateRequest& request) {
@@ -72,40 +95,42 @@ uint64_t Frontend::SeedOf(const v1::GenerateRequest& request) {
 }
 
 CancelFunction Frontend::Generate(v1::GenerateRequest request,
-                                  std::shared_ptr<ResponseSink> sink) {
-  std::vector<v1::GenerateRequest> one;
-  one.push_back(std::move(request));
-  return GenerateAll(std::move(one), {std::move(sink)});
+                                  std::shared_ptr<ResponseSink> sink,
+                                  Tenant tenant) {
+  std::vector<v1::Prompt> one(1);
+  one.front().Swap(request.mutable_prompt());
+  return GenerateAll(std::move(request), std::move(one), {std::move(sink)},
+                     tenant);
 }
 
 CancelFunction Frontend::GenerateAll(
-    std::vector<v1::GenerateRequest> requests,
-    std::vector<std::shared_ptr<ResponseSink>> sinks) {
-  absl::Status status = CheckSettings(requests.front(), model_);
-  if (status.ok()) status = CheckResume(requests.front());
-  const auto all = std::make_shared<std::vector<Pending>>();
+    v1::GenerateRequest settings, std::vector<v1::Prompt> prompts,
+    std::vector<std::shared_ptr<ResponseSink>> sinks, Tenant tenant) {
+  absl::Status status = CheckSettings(settings, model_);
+  if (status.ok()) status = CheckResume(settings);
+  const auto batch = std::make_shared<Batch>();
   std::vector<std::weak_ptr<Generation>> generations;
-  int64_t bytes = 0;
-  for (size_t i = 0; i < requests.size(); ++i) {
-    v1::GenerateRequest& request = requests[i];
+  auto bytes = static_cast<int64_t>(settings.ByteSizeLong());
+  for (size_t i = 0; i < prompts.size(); ++i) {
     const auto generation = std::make_shared<Generation>(
-        request.request_id().empty()
+        settings.request_id().empty()
             ? absl::StrFormat("%016x", Mix64(next_id_++))
-            : request.request_id().substr(0, kMaxLabelBytes),
+            : settings.request_id().substr(0, kMaxLabelBytes),
         std::move(sinks[i]), engine_, metrics_);
     generations.push_back(generation);
-    bytes += static_cast<int64_t>(request.ByteSizeLong());
-    if (status.ok()) request.mutable_sampling()->set_seed(SeedOf(request));
-    all->push_back({std::move(request), generation});
+    bytes += static_cast<int64_t>(prompts[i].ByteSizeLong()) + kOverheadBytes;
+    batch->items.push_back({std::move(prompts[i]),
+                            status.ok() ? SeedOf(settings) : 0, generation});
   }
+  batch->settings = std::move(settings);
+  batch->tenant = tenant;
   if (status.ok()) {
-    WorkPool& pool = bytes <= kMaxShortBytes ? *short_prompts_ : *long_prompts_;
-    status = pool.Post(bytes + std::ssize(*all) * kOverheadBytes, [this, all] {
-      const absl::Status refusal = Submit(*all);
-      if (!refusal.ok()) Refuse(*all, refusal);
+    status = pools_[SizeClassOf(bytes)]->Post(bytes, [this, batch] {
+      const absl::Status refusal = Submit(*batch);
+      if (!refusal.ok()) batch->Refuse(refusal);
     });
   }
-  if (!status.ok()) Refuse(*all, status);
+  if (!status.ok()) batch->Refuse(status);
   return [generations = std::move(generations)] {
     for (const std::weak_ptr<Generation>& weak : generations) {
       if (const std::shared_ptr<Generation> unfinished = weak.lock())
@@ -114,51 +139,64 @@ CancelFunction Frontend::GenerateAll(
   };
 }
 
-absl::Status Frontend::Submit(std::span<const Pending> all) const {
-  const v1::GenerateRequest& first = all.front().request;
+absl::Status Frontend::Submit(Batch& batch) const {
+  v1::GenerateRequest& request = batch.settings;
+  const std::vector<Batch::Item>& all = batch.items;
   // A restarted coordinator learns of its adapters from the workers, so until
   // it is ready a missing one means nothing.
-  if (first.has_resume()) RETURN_IF_ERROR(engine_.Capacity().status());
-  const absl::StatusOr<std::string> adapter = AdapterNamed(first.model());
+  if (request.has_resume()) RETURN_IF_ERROR(engine_.Capacity().status());
+  const absl::StatusOr<std::string> adapter = AdapterNamed(request.model());
   if (!adapter.ok()) {
-    if (!first.has_resume()) return adapter.status();
+    if (!request.has_resume()) return adapter.status();
     return absl::FailedPreconditionError(absl::StrCat(
         "the stream cannot be resumed: ", adapter.status().message()));
   }
   ASSIGN_OR_RETURN(const v1::Capacity capacity, engine_.Capacity());
   const int context = capacity.context_tokens();
-  const int64_t n = std::max(1, first.n());
-  std::vector<EncodedPrompt> prompts;
-  int64_t tokens = 0;
-  for (const auto& [request, generation] : all) {
-    RETURN_IF_ERROR(generation->CheckNotCancelled());
-    ASSIGN_OR_RETURN(
-        EncodedPrompt prompt,
-        encoder_->Encode(request.prompt(), request.has_truncate_prompt_tokens()
-                                               ? std::nullopt
-                                               : std::optional(context)));
-    // One that exceeds the context gets a better message below.
-    tokens += std::min<int64_t>(
-        KeptTokens(request, std::ssize(prompt.ids), context), context);
-    prompts.push_back(std::move(prompt));
-  }
-  RETURN_IF_ERROR(
-      engine_.CheckFitsQueue(capacity, n * std::ssize(all), n * tokens));
+  const int64_t n = std::max(1, request.n());
+  const int64_t count = n * std::ssize(all);
+  RETURN_IF_ERROR(engine_.CheckFitsQueue(capacity, count, 0));
+  ASSIGN_OR_RETURN(const SequenceRequest settings,
+                   SharedSettings(request, batch.tenant, model_));
 
+  // Whatever can refuse the request comes before it is copied for each choice.
+  std::vector<EncodedPrompt> prompts;
+  std::vector<SequenceRequest> firsts;
+  int64_t tokens = 0;
+  for (size_t i = 0; i < all.size(); ++i) {
+    RETURN_IF_ERROR(all[i].generation->CheckNotCancelled());
+    absl::StatusOr<EncodedPrompt> prompt =
+        encoder_->Encode(all[i].prompt, request.has_truncate_prompt_tokens()
+                                            ? std::nullopt
+                                            : std::optional(context));
+    if (!prompt.ok()) return batch.About(i, prompt.status());
+    absl::StatusOr<SequenceRequest> first = WithPrompt(
+        settings, request, std::exchange(prompt->ids, {}), model_, context);
+    if (!first.ok()) return batch.About(i, first.status());
+    tokens += std::ssize(first->prompt);
+    prompts.push_back(*std::move(prompt));
+    firsts.push_back(*std::move(first));
+  }
+  RETURN_IF_ERROR(CheckPromptScores(request, tokens));
+  RETURN_IF_ERROR(engine_.CheckHasRoom(capacity, count, n * tokens));
+
+  const StopMatcher stops({request.stop().begin(), request.stop().end()},
+                          request.include_stop_in_output());
   // Submitted as one, so that no update of the weights comes between them.
   std::vector<Engine::Submission> submissions;
-  std::vector<size_t> bounds = {0};  // Of each request's submissions.
+  submissions.reserve(count);
+  std::vector<size_t> bounds = {0};  // Of each prompt's submissions.
   for (size_t i = 0; i < all.size(); ++i) {
-    const auto& [request, generation] = all[i];
-    RETURN_IF_ERROR(generation->CheckNotCancelled());
-    ASSIGN_OR_RETURN(std::vector<SequenceRequest> sequences,
-                     MakeSequences(request, std::exchange(prompts[i].ids, {}),
-                                   model_, context));
+    Generation& generation = *all[i].generation;
+    RETURN_IF_ERROR(generation.CheckNotCancelled());
+    request.mutable_sampling()->set_seed(all[i].seed);
+    std::vector<SequenceRequest> sequences = ForEachChoice(firsts[i], request);
     std::vector<Choice> choices = Choice::MakeAll(
         request, sequences.front().prompt, model_,
-        std::vector(sequences.size(), encoder_->MakeParser(prompts[i])));
+        std::vector(sequences.size(), encoder_->MakeParser(prompts[i])),
+        &stops);
     RETURN_IF_ERROR(ApplyResume(request, model_.spec, sequences, choices));
-    generation->Prepare(std::move(sequences), std::move(choices), submissions);
+    generation.Prepare(std::move(sequences), std::move(choices), submissions);
     bounds.push_back(submissions.size());
   }
   ASSIGN_OR_RETURN(const std::vector<SequenceId> ids,
@@ -169,13 +207,6 @@ absl::Status Frontend::Submit(std::span<const Pending> all) const {
   return absl::OkStatus();
 }
 
-void Frontend::Refuse(std::span<const Pending> all,
-                      const absl::Status& status) {
-  all.front().generation->Finish(status);
-  for (const Pending& other : all.subspan(1))
-    other.generation->FinishUnrecorded(status);
-}
-
 absl::StatusOr<std::string> Frontend::AdapterNamed(
     const std::string& model) const {
   std::vector<std::string> names = options_.model_names;
@@ -183,6 +214,7 @@ absl::StatusOr<std::string> Frontend::AdapterNamed(
     return "";
   const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
   if (adapters->contains(model)) return model;
+  if (model == kDefaultModel) return "";
   for (const auto& [name, adapter] : *adapters) {
     if (names.size() < kMaxNamesListed) names.push_back(name);
   }
@@ -224,10 +256,6 @@ v1::ModelInfo Frontend::Info() const {
   const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
   for (const auto& [name, adapter] : *adapters) info.add_adapters(name);
   return info;
-}
-
-absl::Status Frontend::Authorize(absl::string_view authorization_header) const {
-  return CheckApiKey(authorization_header, options_.api_keys);
 }
 
 std::string Frontend::RenderMetrics() {

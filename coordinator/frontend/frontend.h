@@ -1,6 +1,7 @@
 #ifndef ANYSHARD_COORDINATOR_FRONTEND_FRONTEND_H_
 #define ANYSHARD_COORDINATOR_FRONTEND_FRONTEND_H_
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -13,8 +14,10 @@
 #include "absl/strings/string_view.h"
 #include "anyshard/v1/inference.pb.h"
 #include "coordinator/engine/engine.h"
+#include "coordinator/frontend/credentials.h"
 #include "coordinator/frontend/frontend_options.h"
 #include "coordinator/frontend/response_sink.h"
+#include "coordinator/frontend/size_class.h"
 #include "coordinator/metrics/metrics.h"
 
 namespace anyshard {
@@ -41,20 +44,23 @@ class Frontend {
   // before the frontend is destroyed.
   static absl::StatusOr<std::unique_ptr<Frontend>> Create(
       const ServedModel& model, Engine& engine, Metrics& metrics,
-      FrontendOptions options);
+      FrontendOptions options, AccessPolicy access);
   // Finishes the sinks of the requests that have not reached the engine.
   ~Frontend();
 
   // Returns at once, though `sink` may have been finished by then. The prompt
   // is rendered and tokenized on the frontend's own threads.
   CancelFunction Generate(v1::GenerateRequest request,
-                          std::shared_ptr<ResponseSink> sink);
+                          std::shared_ptr<ResponseSink> sink,
+                          Tenant tenant = Tenant::kAnonymous);
 
-  // The same for requests, at least one, that differ only in their prompts.
-  // They must fit an empty queue together, and run with the same weights. A
-  // refusal is logged once, and finishes all sinks.
-  CancelFunction GenerateAll(std::vector<v1::GenerateRequest> requests,
-                             std::vector<std::shared_ptr<ResponseSink>> sinks);
+  // The same for each of `prompts`, at least one, in place of the prompt of
+  // `settings`. They must fit an empty queue together, and run with the same
+  // weights. A refusal is logged once, and finishes all sinks.
+  CancelFunction GenerateAll(v1::GenerateRequest settings,
+                             std::vector<v1::Prompt> prompts,
+                             std::vector<std::shared_ptr<ResponseSink>> sinks,
+                             Tenant tenant);
 
   // These two take time in proportion to their input, on the caller's thread.
   // They need no workers, and the context length does not bound them.
@@ -69,35 +75,32 @@ class Frontend {
   v1::ModelInfo Info() const;
   const FrontendOptions& options() const { return options_; }
   const ServedModel& model() const { return model_; }
-
-  // Unauthenticated unless the header is "Bearer" and one of the API keys, or
-  // there are none. The time taken tells nothing of the keys.
-  absl::Status Authorize(absl::string_view authorization_header) const;
+  const AccessPolicy& access() const { return access_; }
+  Metrics& metrics() { return metrics_; }
 
   // Prometheus text. Waits briefly for the engine, so not for a sink to call.
   std::string RenderMetrics();
 
  private:
-  struct Pending;
+  struct Batch;
 
   Frontend(const ServedModel& model, Engine& engine, Metrics& metrics,
-           FrontendOptions options, std::unique_ptr<PromptEncoder> encoder);
+           FrontendOptions options, AccessPolicy access,
+           std::unique_ptr<PromptEncoder> encoder);
 
   uint64_t SeedOf(const v1::GenerateRequest& request);
-  absl::Status Submit(std::span<const Pending> all) const;
-  static void Refuse(std::span<const Pending> all, const absl::Status& status);
+  absl::Status Submit(Batch& batch) const;
 
   const ServedModel& model_;
   Engine& engine_;
   Metrics& metrics_;
   const FrontendOptions options_;
+  const AccessPolicy access_;
   const std::unique_ptr<const PromptEncoder> encoder_;
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> next_id_;
-  // Apart, so that no short prompt waits behind a long one. Declared last,
-  // since they run their remaining tasks when destroyed.
-  const std::unique_ptr<WorkPool> short_prompts_;
-  const std::unique_ptr<WorkPool> long_prompts_;
+  // Declared last, since they run their remaining tasks when destroyed.
+  std::array<std::unique_ptr<WorkPool>, kSizeClasses> pools_;
 };
 
 }  // namespace anyshard

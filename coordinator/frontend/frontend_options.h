@@ -13,6 +13,9 @@ struct FrontendOptions {
   std::vector<std::string> model_names;
   // If there are any, inference needs "Authorization: Bearer" and one of them.
   std::vector<std::string> api_keys;
+  // Without API keys: clients need nothing, though the server has other
+  // secrets.
+  bool allow_unauthenticated_clients = false;
   std::string chat_template;  // A file that replaces the model's own.
   // By vLLM's or SGLang's name. Empty: whichever the chat template calls for.
   std::string tool_call_parser;

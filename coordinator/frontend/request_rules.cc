@@ -115,7 +115,6 @@ v1::Sampler MakeSampler(const v1::GenerateRequest& request,
     penalties.set_presence(given.presence_penalty());
     penalties.set_frequency(given.frequency_penalty());
   }
-  *sampler.mutable_bias() = given.logit_bias();
   if (request.has_logprobs()) sampler.set_logprobs(request.logprobs());
   return sampler;
 }
@@ -134,6 +133,16 @@ std::vector<int32_t> StopIds(const v1::GenerateRequest& request,
 int LeastOutput(const v1::GenerateRequest& request) {
   return request.has_max_tokens() ? request.max_tokens()
                                   : std::max(1, request.min_tokens());
+}
+
+// How many of a prompt's tokens are left after any truncation.
+int64_t KeptTokens(const v1::GenerateRequest& request, int64_t prompt_tokens,
+                   int context_tokens) {
+  if (!request.has_truncate_prompt_tokens()) return prompt_tokens;
+  return std::min<int64_t>(
+      prompt_tokens, request.truncate_prompt_tokens() > 0
+                         ? request.truncate_prompt_tokens()
+                         : std::max(1, context_tokens - LeastOutput(request)));
 }
 
 }  // namespace
@@ -165,49 +174,60 @@ absl::Status CheckSettings(const v1::GenerateRequest& request,
                 "bytes");
 }
 
-int64_t KeptTokens(const v1::GenerateRequest& request, int64_t prompt_tokens,
-                   int context_tokens) {
-  if (!request.has_truncate_prompt_tokens()) return prompt_tokens;
-  return std::min<int64_t>(
-      prompt_tokens, request.truncate_prompt_tokens() > 0
-                         ? request.truncate_prompt_tokens()
-                         : std::max(1, context_tokens - LeastOutput(request)));
+absl::Status CheckPromptScores(const v1::GenerateRequest& request,
+                               int64_t prompt_tokens) {
+  if (!request.has_prompt_logprobs()) return absl::OkStatus();
+  return AtMost("prompt_logprobs",
+                prompt_tokens * std::max(1, request.n()) *
+                    (1 + request.prompt_logprobs()),
+                kMaxPromptScores, "scores over all prompts and choices");
 }
 
-absl::StatusOr<std::vector<SequenceRequest>> MakeSequences(
-    const v1::GenerateRequest& request, std::vector<int32_t> prompt,
-    const ServedModel& model, int context_tokens) {
-  prompt.erase(
-      prompt.begin(),
-      prompt.end() - KeptTokens(request, std::ssize(prompt), context_tokens));
-  const int size = static_cast<int>(prompt.size());
-  SequenceRequest first{
-      .prompt = std::move(prompt),
-      .max_tokens = request.has_max_tokens()
-                        ? request.max_tokens()
-                        : std::max(LeastOutput(request), context_tokens - size),
+absl::StatusOr<SequenceRequest> SharedSettings(
+    const v1::GenerateRequest& request, Tenant tenant,
+    const ServedModel& model) {
+  const auto& bias = request.sampling().logit_bias();
+  SequenceRequest settings{
       .sampler = MakeSampler(request, model),
-      .stop_ids = StopIds(request, model),
+      .bias = SharedList(
+          std::vector<std::pair<int32_t, float>>(bias.begin(), bias.end())),
+      .stop_ids = SharedList(StopIds(request, model)),
       .min_tokens = request.min_tokens(),
       .priority = request.priority(),
-      .cache_salt = request.cache_salt()};
-  // Before the prompt is copied for each choice.
-  RETURN_IF_ERROR(CheckSequence(first, model.spec, context_tokens));
-  if (first.min_tokens > 0 &&
-      std::ssize(first.stop_ids) == model.spec.vocabulary) {
+      // The tenant comes first, so that no salt can spell another's.
+      .cache_salt =
+          absl::StrCat(static_cast<int>(tenant), ":", request.cache_salt())};
+  if (request.has_prompt_logprobs())
+    settings.prompt_logprobs = request.prompt_logprobs();
+  if (settings.min_tokens > 0 &&
+      std::ssize(settings.stop_ids) == model.spec.vocabulary) {
     return absl::InvalidArgumentError(
         "min_tokens cannot be met, since every token is in stop_token_ids");
   }
-  const int choices = std::max(1, request.n());
-  if (request.has_prompt_logprobs()) {
-    first.prompt_logprobs = request.prompt_logprobs();
-    RETURN_IF_ERROR(AtMost(
-        "prompt_logprobs",
-        static_cast<size_t>(size) * choices * (1 + request.prompt_logprobs()),
-        kMaxPromptScores, "scores over all choices"));
-  }
+  return settings;
+}
 
-  std::vector<SequenceRequest> sequences(choices, first);
+absl::StatusOr<SequenceRequest> WithPrompt(SequenceRequest settings,
+                                           const v1::GenerateRequest& request,
+                                           std::span<const int32_t> prompt,
+                                           const ServedModel& model,
+                                           int context_tokens) {
+  const int64_t kept = KeptTokens(request, std::ssize(prompt), context_tokens);
+  settings.prompt.assign(prompt.end() - kept, prompt.end());
+  const int usual =
+      std::min(context_tokens - static_cast<int>(kept),
+               model.generation.max_new_tokens.value_or(kUnbounded));
+  settings.max_tokens = request.has_max_tokens()
+                            ? request.max_tokens()
+                            : std::max(LeastOutput(request), usual);
+  RETURN_IF_ERROR(CheckSequence(settings, model.spec, context_tokens));
+  return settings;
+}
+
+std::vector<SequenceRequest> ForEachChoice(const SequenceRequest& sequence,
+                                           const v1::GenerateRequest& request) {
+  const int choices = std::max(1, request.n());
+  std::vector<SequenceRequest> sequences(choices, sequence);
   const uint64_t seed = request.sampling().seed();
   // Not seed + index, or requests with neighbouring seeds would share choices.
   for (int index = 0; index < choices; ++index)

@@ -4,11 +4,13 @@
 #define ANYSHARD_COORDINATOR_FRONTEND_REQUEST_RULES_H_
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
 #include "coordinator/engine/served_model.h"
+#include "coordinator/frontend/credentials.h"
 #include "coordinator/scheduler/sequence.h"
 
 namespace anyshard {
@@ -20,22 +22,35 @@ inline constexpr int kMaxStopIds = 1024;
 inline constexpr int kMaxBiasEntries = 1024;
 inline constexpr int kMaxLabelBytes = 256;  // Of a request id or a cache salt.
 // A choice's prompt scores are all held until its first token. This many, over
-// all choices, allow a prompt of 128K tokens with every alternative.
+// all prompts and choices, allow a prompt of 128K tokens with every
+// alternative.
 inline constexpr int64_t kMaxPromptScores = 1 << 22;
 
 // Checks all but the prompt. The error is InvalidArgument, and names the field.
 absl::Status CheckSettings(const v1::GenerateRequest& request,
                            const ServedModel& model);
 
-// How many of a prompt's tokens are left after any truncation.
-int64_t KeptTokens(const v1::GenerateRequest& request, int64_t prompt_tokens,
-                   int context_tokens);
+// InvalidArgument if prompts of so many tokens in all have too many scores.
+absl::Status CheckPromptScores(const v1::GenerateRequest& request,
+                               int64_t prompt_tokens);
 
-// One sequence for each choice of a request that has passed CheckSettings and
-// has its seed. What it leaves unset comes from the model. Stop ids are sorted.
-absl::StatusOr<std::vector<SequenceRequest>> MakeSequences(
-    const v1::GenerateRequest& request, std::vector<int32_t> prompt,
-    const ServedModel& model, int context_tokens);
+// What all sequences of a request that has passed CheckSettings have in common.
+// What it leaves unset comes from the model. Stop ids are sorted.
+absl::StatusOr<SequenceRequest> SharedSettings(
+    const v1::GenerateRequest& request, Tenant tenant,
+    const ServedModel& model);
+
+// Gives `settings` one of the request's prompts, truncated if it asks for that,
+// and a length. InvalidArgument if they do not fit the context.
+absl::StatusOr<SequenceRequest> WithPrompt(SequenceRequest settings,
+                                           const v1::GenerateRequest& request,
+                                           std::span<const int32_t> prompt,
+                                           const ServedModel& model,
+                                           int context_tokens);
+
+// A copy of `sequence` for each choice of a request that has its seed.
+std::vector<SequenceRequest> ForEachChoice(const SequenceRequest& sequence,
+                                           const v1::GenerateRequest& request);
 
 }  // namespace anyshard
 

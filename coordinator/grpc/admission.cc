@@ -89,8 +89,14 @@ absl::Status Admission::CheckWorker(const grpc::ServerContextBase& call) const {
   }
   if (!reasons.empty())
     return absl::UnauthenticatedError(absl::StrJoin(reasons, "; or else, "));
-  if (options_.allow_unauthenticated_workers || IsOnThisMachine(call))
-    return absl::OkStatus();
+  if (options_.allow_unauthenticated_workers) return absl::OkStatus();
+  if (IsOnThisMachine(call)) {
+    if (!access_.has_secrets()) return absl::OkStatus();
+    return absl::UnauthenticatedError(
+        "the server has secrets but no cluster token, so it takes only the "
+        "workers that it starts: set ANYSHARD_CLUSTER_TOKEN for it and for "
+        "this worker");
+  }
   return absl::UnauthenticatedError(
       "the coordinator takes no workers from other machines: start it with "
       "ANYSHARD_CLUSTER_TOKEN set as for its workers, with --tls-client-ca, or "
@@ -99,8 +105,7 @@ absl::Status Admission::CheckWorker(const grpc::ServerContextBase& call) const {
 
 absl::Status Admission::AdmitOperator(
     const grpc::ServerContextBase& call) const {
-  return CheckAdminKey(IsOnThisMachine(call), AuthorizationOf(call),
-                       options_.admin_key);
+  return access_.AdmitOperator(IsOnThisMachine(call), AuthorizationOf(call));
 }
 
 }  // namespace anyshard

@@ -15,7 +15,9 @@ namespace anyshard {
 // refusal is Unauthenticated, and tells the caller the cure. Thread-safe.
 class Admission {
  public:
-  explicit Admission(GrpcOptions options) : options_(std::move(options)) {}
+  // `access` must outlive this.
+  Admission(GrpcOptions options, const AccessPolicy& access)
+      : options_(std::move(options)), access_(access) {}
 
   // Logs refusals, but at most one a second.
   absl::Status AdmitWorker(const grpc::ServerContextBase& call);
@@ -25,6 +27,7 @@ class Admission {
   absl::Status CheckWorker(const grpc::ServerContextBase& call) const;
 
   const GrpcOptions options_;
+  const AccessPolicy& access_;
   std::atomic<TimePoint> quiet_until_ = TimePoint::min();
 };
 

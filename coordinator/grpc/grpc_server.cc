@@ -53,7 +53,8 @@ void LogExposure(const GrpcOptions& options,
 
 class Server final : public GrpcServer {
  public:
-  explicit Server(const GrpcOptions& options) : admission_(options) {}
+  Server(const GrpcOptions& options, const AccessPolicy& access)
+      : admission_(options, access) {}
   ~Server() override {
     if (server_ != nullptr)
       server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
@@ -80,8 +81,8 @@ class Server final : public GrpcServer {
                                           : grpc::InsecureServerCredentials();
     builder.AddListeningPort(address, credentials_, &port_);
     if (options.tls != nullptr && !options.own_token.empty()) {
-      builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(),
-                               &local_port_);
+      builder.AddListeningPort(JoinHostPort(options.loopback, 0),
+                               grpc::InsecureServerCredentials(), &local_port_);
     }
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
     // Or a second coordinator on this port would take half of the workers.
@@ -133,7 +134,7 @@ bool GrpcOptions::AdmitsByCertificate() const {
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
     const GrpcOptions& options, Engine& engine, Frontend& frontend,
     Admin& admin, const SharedFiles& files) {
-  auto server = std::make_unique<Server>(options);
+  auto server = std::make_unique<Server>(options, frontend.access());
   if (absl::Status status =
           server->Listen(options, engine, frontend, admin, files);
       !status.ok())

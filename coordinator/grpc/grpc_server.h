@@ -25,11 +25,13 @@ struct GrpcOptions {
   std::shared_ptr<ServerTls> tls;  // Null for plain gRPC.
 
   // With this, or an authority in `tls`, every worker needs a credential. With
-  // neither, workers on this machine need none and others are refused.
+  // neither, workers are admitted only from this machine, and only by a server
+  // that has no secret at all.
   std::string cluster_token;
   bool allow_unauthenticated_workers = false;
   // Admits the workers that this process starts, and asks nothing of others.
   std::string own_token;
+  std::string loopback = "127.0.0.1";  // An address that this machine has.
   // With this every operator needs it. Without, only local ones are admitted.
   std::string admin_key;
 };
@@ -47,8 +49,8 @@ class GrpcServer {
   virtual ~GrpcServer() = default;
 
   virtual int port() const = 0;
-  // With TLS and an `own_token`, a second port on 127.0.0.1 that has no TLS, so
-  // that the certificate need not suit those workers. Otherwise zero.
+  // With TLS and an `own_token`, a second port on `loopback` that has no TLS,
+  // so that the certificate need not suit those workers. Otherwise zero.
   virtual int local_port() const = 0;
   // Thread-safe.
   virtual void SetReady(bool ready) = 0;

@@ -5,7 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "anyshard/v1/inference.grpc.pb.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/wire/peer.h"
 #include "coordinator/grpc/outbox.h"
 #include "coordinator/grpc/services.h"
 
@@ -31,15 +33,15 @@ class GenerateStream final : public GenerateReactor, public ResponseSink {
   static GenerateStream* Open(Frontend& frontend,
                               grpc::CallbackServerContext& context,
                               const v1::GenerateRequest& request,
-                              const absl::Status& authorized) {
+                              const absl::StatusOr<Tenant>& tenant) {
     const auto stream = std::make_shared<GenerateStream>(context);
     stream->self_ = stream;
-    if (authorized.ok()) {
-      CancelFunction cancel = frontend.Generate(request, stream);
+    if (tenant.ok()) {
+      CancelFunction cancel = frontend.Generate(request, stream, *tenant);
       const std::lock_guard lock(stream->mutex_);
       stream->cancel_ = std::move(cancel);
     } else {
-      stream->Finish(authorized);
+      stream->Finish(tenant.status());
     }
     return stream.get();
   }
@@ -116,7 +118,7 @@ class InferenceService final
                         const v1::TokenizeRequest* request,
                         v1::TokenizeResponse* response) override {
     return ToGrpc([&]() -> absl::Status {
-      RETURN_IF_ERROR(Authorize(*context));
+      RETURN_IF_ERROR(Authorize(*context).status());
       ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
                        frontend_.Tokenize(request->prompt()));
       response->mutable_token_ids()->Add(ids.begin(), ids.end());
@@ -128,7 +130,7 @@ class InferenceService final
                           const v1::DetokenizeRequest* request,
                           v1::DetokenizeResponse* response) override {
     return ToGrpc([&]() -> absl::Status {
-      RETURN_IF_ERROR(Authorize(*context));
+      RETURN_IF_ERROR(Authorize(*context).status());
       const auto& ids = request->token_ids();
       ASSIGN_OR_RETURN(
           *response->mutable_text(),
@@ -141,14 +143,22 @@ class InferenceService final
   grpc::Status GetModelInfo(grpc::ServerContext* context,
                             const v1::GetModelInfoRequest* /*request*/,
                             v1::ModelInfo* response) override {
-    const absl::Status authorized = Authorize(*context);
+    const absl::Status authorized = Authorize(*context).status();
     if (authorized.ok()) *response = frontend_.Info();
     return ToGrpc(authorized);
   }
 
  private:
-  absl::Status Authorize(const grpc::ServerContextBase& context) const {
-    return frontend_.Authorize(AuthorizationOf(context));
+  absl::StatusOr<Tenant> Authorize(
+      const grpc::ServerContextBase& context) const {
+    absl::StatusOr<Tenant> tenant =
+        frontend_.access().AdmitClient(AuthorizationOf(context));
+    if (!tenant.ok()) {
+      frontend_.metrics().OnRequestFailed(tenant.status());
+      LogInfo("a gRPC client at %s is refused: %s", PeerAddress(context.peer()),
+              tenant.status().message());
+    }
+    return tenant;
   }
 
   Frontend& frontend_;

@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
-#include "coordinator/frontend/credentials.h"
 #include "coordinator/http/json_text.h"
 #include "coordinator/http/openai_reply.h"
 #include "coordinator/http/openai_request.h"
@@ -47,15 +46,12 @@ HttpResponse UpdateReply(
 }  // namespace
 
 absl::Status AuthorizeOperator(const HttpRequest& head,
-                               const std::string& admin_key,
-                               std::span<const std::string> api_keys) {
-  const absl::string_view header = head.Header("Authorization");
+                               const AccessPolicy& access) {
   const bool relayed =
       std::any_of(std::begin(kRelayHeaders), std::end(kRelayHeaders),
                   [&](const char* name) { return !head.Header(name).empty(); });
-  RETURN_IF_ERROR(
-      CheckAdminKey(head.over_loopback && !relayed, header, admin_key));
-  return admin_key.empty() ? CheckApiKey(header, api_keys) : absl::OkStatus();
+  return access.AdmitOperator(head.over_loopback && !relayed,
+                              head.Header("Authorization"));
 }
 
 absl::Status ServeLoadAdapter(Admin& admin, const std::string& body,

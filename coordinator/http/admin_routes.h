@@ -4,21 +4,19 @@
 #define ANYSHARD_COORDINATOR_HTTP_ADMIN_ROUTES_H_
 
 #include <memory>
-#include <span>
 #include <string>
 
 #include "absl/status/status.h"
 #include "coordinator/admin/admin.h"
+#include "coordinator/frontend/credentials.h"
 #include "coordinator/http/http_server.h"
 
 namespace anyshard {
 
-// Admits whoever presents the admin key. Without one, it admits a program on
-// this machine that presents an API key, if there are any. A browser or a proxy
-// on this machine may be acting for anyone, and so does not count as one.
+// A browser or a proxy on this machine may be acting for anyone, and so does
+// not count as being on it.
 absl::Status AuthorizeOperator(const HttpRequest& head,
-                               const std::string& admin_key,
-                               std::span<const std::string> api_keys);
+                               const AccessPolicy& access);
 
 // Each answers the client in time, or returns the error that is to be the
 // answer.

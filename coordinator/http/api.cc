@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/wire/cluster_json.h"
 #include "coordinator/frontend/credentials.h"
@@ -26,8 +27,7 @@ namespace {
 
 // Parsing this much takes the loop a fraction of a millisecond.
 constexpr size_t kMaxBodyOnLoop = 8 * kKiB;
-// Tokenizing this much takes a few milliseconds.
-constexpr size_t kMaxShortText = 32 * kKiB;
+constexpr int kDefaultCompletionTokens = 16;
 constexpr absl::string_view kModelPrefix = "/v1/models/";
 
 // Routes of other servers, with a hint for each.
@@ -41,13 +41,24 @@ std::string ShellQuoted(absl::string_view text) {
   return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", R"('\'')"}}), "'");
 }
 
+// A message may go on to quote the request, whose text is not for the log.
+absl::string_view UpToQuotation(absl::string_view message) {
+  return message.substr(0, std::min(message.find(" \""), message.find(" '")));
+}
+
+// The inverse of ErrorResponse, as far as the metrics tell failures apart.
+absl::Status FailureOf(int http_status) {
+  if (http_status == 401 || http_status == 403)
+    return absl::UnauthenticatedError("");
+  if (http_status == 429) return absl::ResourceExhaustedError("");
+  return http_status < 500 ? absl::InvalidArgumentError("")
+                           : absl::UnavailableError("");
+}
+
 class Api final : public HttpHandler {
  public:
-  Api(Frontend& frontend, Engine& engine, Admin& admin, std::string admin_key)
-      : frontend_(frontend),
-        engine_(engine),
-        admin_(admin),
-        admin_key_(std::move(admin_key)) {}
+  Api(Frontend& frontend, Engine& engine, Admin& admin)
+      : frontend_(frontend), engine_(engine), admin_(admin) {}
 
   std::optional<HttpResponse> Screen(const HttpRequest& head) override {
     const Route* route = Find(head.path);
@@ -73,14 +84,7 @@ class Api final : public HttpHandler {
       refusal.headers.emplace_back("Allow", is_get ? "GET, HEAD" : "POST");
       return refusal;
     }
-    if (route->access == Access::kOpen) return std::nullopt;
-    if (route->access == Access::kEitherKey &&
-        Presents(head.Header("Authorization"), admin_key_))
-      return std::nullopt;
-    const absl::Status allowed =
-        route->access == Access::kOperator
-            ? AuthorizeOperator(head, admin_key_, frontend_.options().api_keys)
-            : frontend_.Authorize(head.Header("Authorization"));
+    const absl::Status allowed = Authorize(route->access, head);
     if (!allowed.ok()) return ErrorResponse(allowed);
     return std::nullopt;
   }
@@ -93,10 +97,8 @@ class Api final : public HttpHandler {
       const absl::Status status = (this->*route.serve)(request, exchange);
       if (!status.ok()) exchange->Reply(ErrorResponse(status));
     };
-    if (route.pace == Pace::kTokenizes && bytes > kMaxShortText) {
-      exchange->RunOnSlowPool(std::move(task));
-    } else if (route.pace != Pace::kQuick || bytes > kMaxBodyOnLoop) {
-      exchange->RunOnPool(std::move(task));
+    if (route.pace == Pace::kSlow || bytes > kMaxBodyOnLoop) {
+      exchange->RunOnPool(static_cast<int64_t>(bytes), std::move(task));
     } else {
       task();
     }
@@ -106,10 +108,27 @@ class Api final : public HttpHandler {
     return ErrorResponse(status, message);
   }
 
+  void OnReply(const HttpRequest& head, const HttpResponse& reply) override {
+    const Route* route = Find(head.path);
+    frontend_.metrics().OnHttpReply(
+        route != nullptr ? std::string(route->path) : "other", reply.status);
+    if (reply.refusal.empty()) return;
+    frontend_.metrics().OnRequestFailed(FailureOf(reply.status));
+    LogRequest(head.id.empty() ? UniqueId() : head.id,
+               absl::StrFormat(
+                   "refused status=%d method=%.20s path=%.200s reason=%.300s",
+                   reply.status, head.method, head.path,
+                   UpToQuotation(reply.refusal)));
+  }
+
+  bool AdmitsAnyone() const override {
+    return frontend_.access().admits_any_client();
+  }
+
  private:
   using Client = std::shared_ptr<HttpExchange>;
   enum class Access { kOpen, kKeyed, kEitherKey, kOperator };
-  enum class Pace { kQuick, kBlocks, kTokenizes };
+  enum class Pace { kQuick, kSlow };  // Slow even for a small body.
   struct Route {
     absl::string_view method;
     absl::string_view path;
@@ -128,6 +147,22 @@ class Api final : public HttpHandler {
     return nullptr;
   }
 
+  absl::Status Authorize(Access needed, const HttpRequest& head) const {
+    const AccessPolicy& access = frontend_.access();
+    const absl::string_view header = head.Header("Authorization");
+    switch (needed) {
+      case Access::kOpen:
+        return absl::OkStatus();
+      case Access::kKeyed:
+        return access.AdmitClient(header).status();
+      case Access::kEitherKey:
+        return access.AdmitObserver(header);
+      case Access::kOperator:
+        break;
+    }
+    return AuthorizeOperator(head, access);
+  }
+
   absl::Status CheckModel(const std::string& name) const {
     return frontend_.AdapterNamed(name).status();
   }
@@ -137,12 +172,13 @@ class Api final : public HttpHandler {
     return capacity.ok() ? absl::StrCat(capacity->context_tokens()) : "null";
   }
 
-  template <absl::StatusOr<CompletionCall> (*Parse)(const std::string&)>
+  template <absl::StatusOr<CompletionCall> (*Parse)(std::string)>
   absl::Status Complete(const HttpRequest& request, const Client& client) {
+    ASSIGN_OR_RETURN(const Tenant tenant, frontend_.access().AdmitClient(
+                                              request.Header("Authorization")));
     ASSIGN_OR_RETURN(CompletionCall call, Parse(request.body));
     std::string id = request.id;
-    if (const std::string& own = call.requests.front().request_id();
-        !own.empty()) {
+    if (const std::string& own = call.settings.request_id(); !own.empty()) {
       id = ChooseRequestId(own);
       client->SetRequestId(id);
     }
@@ -150,11 +186,14 @@ class Api final : public HttpHandler {
                      frontend_.AdapterNamed(call.model));
     call.model =
         adapter.empty() ? frontend_.options().model_names.front() : adapter;
-    for (v1::GenerateRequest& one : call.requests) {
-      one.set_request_id(id);
-      one.set_model(adapter);
+    call.settings.set_request_id(id);
+    call.settings.set_model(adapter);
+    if (!call.shape.chat && !call.settings.has_max_tokens()) {
+      call.settings.set_max_tokens(std::min(
+          kDefaultCompletionTokens,
+          frontend_.model().generation.max_new_tokens.value_or(INT32_MAX)));
     }
-    StartCompletion(frontend_, std::move(call), client);
+    StartCompletion(frontend_, std::move(call), tenant, client);
     return absl::OkStatus();
   }
 
@@ -219,8 +258,12 @@ class Api final : public HttpHandler {
   }
 
   absl::Status Health(const HttpRequest& /*request*/, const Client& client) {
-    RETURN_IF_ERROR(engine_.Health());
-    return Reply(client, R"({"status":"ready"})");
+    const absl::Status health = engine_.Health();
+    if (health.ok()) return Reply(client, R"({"status":"ready"})");
+    HttpResponse answer = ErrorResponse(health);
+    answer.refusal.clear();  // The probe has got what it asked for.
+    client->Reply(std::move(answer));
+    return absl::OkStatus();
   }
 
   absl::Status Page(const HttpRequest& /*request*/, const Client& client) {
@@ -257,7 +300,6 @@ class Api final : public HttpHandler {
   Frontend& frontend_;
   Engine& engine_;
   Admin& admin_;
-  const std::string admin_key_;
   const int64_t created_ = absl::ToUnixSeconds(absl::Now());
 };
 
@@ -267,8 +309,8 @@ const std::array<Api::Route, 14> Api::kRoutes = {{
     {"POST", "/v1/completions", Access::kKeyed, Pace::kQuick,
      &Api::Complete<ParseCompletion>},
     {"GET", "/v1/models", Access::kKeyed, Pace::kQuick, &Api::Models},
-    {"GET", "/v1/cluster", Access::kEitherKey, Pace::kBlocks, &Api::Cluster},
-    {"POST", "/tokenize", Access::kKeyed, Pace::kTokenizes, &Api::Tokenize},
+    {"GET", "/v1/cluster", Access::kEitherKey, Pace::kSlow, &Api::Cluster},
+    {"POST", "/tokenize", Access::kKeyed, Pace::kSlow, &Api::Tokenize},
     {"POST", "/detokenize", Access::kKeyed, Pace::kQuick, &Api::Detokenize},
     {"POST", "/v1/load_lora_adapter", Access::kOperator, Pace::kQuick,
      &Api::Administer<ServeLoadAdapter>},
@@ -279,15 +321,15 @@ const std::array<Api::Route, 14> Api::kRoutes = {{
     {"GET", "/health", Access::kOpen, Pace::kQuick, &Api::Health},
     {"GET", "/live", Access::kOpen, Pace::kQuick, &Api::Live},
     {"GET", "/version", Access::kOpen, Pace::kQuick, &Api::Version},
-    {"GET", "/metrics", Access::kOpen, Pace::kBlocks, &Api::Prometheus},
+    {"GET", "/metrics", Access::kOpen, Pace::kSlow, &Api::Prometheus},
     {"GET", "/", Access::kOpen, Pace::kQuick, &Api::Page},
 }};
 
 }  // namespace
 
 std::unique_ptr<HttpHandler> MakeHttpApi(Frontend& frontend, Engine& engine,
-                                         Admin& admin, std::string admin_key) {
-  return std::make_unique<Api>(frontend, engine, admin, std::move(admin_key));
+                                         Admin& admin) {
+  return std::make_unique<Api>(frontend, engine, admin);
 }
 
 std::string ExampleCurlCommand(const Frontend& frontend,
@@ -302,7 +344,7 @@ std::string ExampleCurlCommand(const Frontend& frontend,
   return absl::StrCat(
       "curl ",
       ShellQuoted(url + (chat ? "/v1/chat/completions" : "/v1/completions")),
-      frontend.options().api_keys.empty()
+      frontend.access().admits_any_client()
           ? ""
           : R"( -H "Authorization: Bearer $ANYSHARD_API_KEY")",
       " -H 'Content-Type: application/json' -d ",

@@ -12,9 +12,9 @@
 
 namespace anyshard {
 
-// The first three must outlive the handler.
+// All three must outlive the handler.
 std::unique_ptr<HttpHandler> MakeHttpApi(Frontend& frontend, Engine& engine,
-                                         Admin& admin, std::string admin_key);
+                                         Admin& admin);
 
 // A shell command that gets a completion from the server at `url`. It holds no
 // API key, but reads one, if needed, from the environment.

@@ -17,6 +17,8 @@ constexpr size_t kResponsesPerWake = 64;
 // More tokens than this at once, as in a scored prompt, are written on the
 // pool.
 constexpr int64_t kMaxTokensOnLoop = 256;
+// Roughly what a token with its scores adds to a reply.
+constexpr int64_t kBytesPerToken = 64;
 
 // The engine's thread leaves news in a mailbox, and one task at a time, on the
 // loop or the pool, turns it into the reply.
@@ -104,9 +106,12 @@ class Completion : public std::enable_shared_from_this<Completion> {
         news.finished == unfinished_ && writer_.held_bytes() > 64 * kKiB;
     if (news.tokens <= kMaxTokensOnLoop && !ends_long_reply)
       return Process(news);
-    exchange_->RunOnPool([self = shared_from_this(), news = std::move(news)] {
-      self->Process(news);
-    });
+    const int64_t bytes = news.tokens * kBytesPerToken +
+                          (ends_long_reply ? writer_.held_bytes() : 0);
+    exchange_->RunOnPool(bytes,
+                         [self = shared_from_this(), news = std::move(news)] {
+                           self->Process(news);
+                         });
   }
 
   // Once the reply is complete `draining_` stays set, so nothing runs again.
@@ -116,9 +121,10 @@ class Completion : public std::enable_shared_from_this<Completion> {
     for (const auto& [prompt, response] : news.responses) {
       writer_.Add(prompt, response, events_);
       if (writer_.held_bytes() <= kMaxWholeReplyBytes) continue;
-      return Fail(absl::InvalidArgumentError(absl::StrFormat(
-          "the reply exceeds the limit of %d bytes: stream it, or ask for less",
-          kMaxWholeReplyBytes)));
+      return Fail(ErrorResponse(
+          400, absl::StrFormat("the reply exceeds the limit of %d bytes: "
+                               "stream it, or ask for less",
+                               kMaxWholeReplyBytes)));
     }
     // Until every prompt is accepted, a refusal can have its status code.
     if (stream_ && unstarted_ == 0 && !std::exchange(streaming_, true)) {
@@ -127,7 +133,11 @@ class Completion : public std::enable_shared_from_this<Completion> {
                                           {"X-Accel-Buffering", "no"}}},
                              ": keep-alive\n\n");
     }
-    if (!news.status.ok()) return Fail(news.status);
+    if (!news.status.ok()) {
+      HttpResponse error = ErrorResponse(news.status);
+      error.refusal.clear();  // The frontend has counted and logged it.
+      return Fail(std::move(error));
+    }
     if (unfinished_ == 0) {
       TakeCancel();  // It may own the sinks, which own this.
       return stream_ ? exchange_->EndStream(events_ + writer_.Finish())
@@ -143,9 +153,8 @@ class Completion : public std::enable_shared_from_this<Completion> {
     exchange_->RunOnLoop([self = shared_from_this()] { self->Drain(); });
   }
 
-  void Fail(const absl::Status& error) {
+  void Fail(HttpResponse response) {
     Cancel();
-    HttpResponse response = ErrorResponse(error);
     if (!streaming_) return exchange_->Reply(std::move(response));
     exchange_->EndStream(
         absl::StrCat(events_, "data: ", response.body, "\n\ndata: [DONE]\n\n"));
@@ -186,10 +195,10 @@ class PromptSink final : public ResponseSink {
 
 }  // namespace
 
-void StartCompletion(Frontend& frontend, CompletionCall call,
+void StartCompletion(Frontend& frontend, CompletionCall call, Tenant tenant,
                      std::shared_ptr<HttpExchange> exchange) {
   HttpExchange& client = *exchange;
-  const int prompts = static_cast<int>(call.requests.size());
+  const int prompts = static_cast<int>(call.prompts.size());
   const auto completion =
       std::make_shared<Completion>(frontend, call.model, std::move(call.shape),
                                    prompts, std::move(exchange));
@@ -197,8 +206,9 @@ void StartCompletion(Frontend& frontend, CompletionCall call,
   std::vector<std::shared_ptr<ResponseSink>> sinks(prompts);
   for (int i = 0; i < prompts; ++i)
     sinks[i] = std::make_shared<PromptSink>(completion, i);
-  completion->Adopt(
-      frontend.GenerateAll(std::move(call.requests), std::move(sinks)));
+  completion->Adopt(frontend.GenerateAll(std::move(call.settings),
+                                         std::move(call.prompts),
+                                         std::move(sinks), tenant));
 }
 
 }  // namespace anyshard

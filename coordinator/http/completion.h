@@ -12,7 +12,7 @@ namespace anyshard {
 // Starts the requests of `call`, and returns. Replies name `call.model`. Their
 // output goes to `exchange`. If one of them fails, or the client leaves, all
 // are cancelled.
-void StartCompletion(Frontend& frontend, CompletionCall call,
+void StartCompletion(Frontend& frontend, CompletionCall call, Tenant tenant,
                      std::shared_ptr<HttpExchange> exchange);
 
 }  // namespace anyshard

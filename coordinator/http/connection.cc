@@ -10,11 +10,10 @@
 #include "absl/time/time.h"
 #include "common/base/log.h"
 #include "common/base/units.h"
+#include "coordinator/http/browser_guard.h"
 
 namespace anyshard {
 namespace {
-
-using Lane = HttpThreads::Lane;
 
 constexpr std::chrono::seconds kLinger{10};
 
@@ -62,23 +61,16 @@ class Exchange final : public HttpExchange {
         });
   }
   void RunOnLoop(std::function<void()> task) override {
-    threads_->Post(Lane::kLoop, std::move(task));
+    threads_->PostToLoop(std::move(task));
   }
-  void RunOnPool(std::function<void()> task) override {
-    RunUnlessGone(Lane::kPool, std::move(task));
-  }
-  void RunOnSlowPool(std::function<void()> task) override {
-    RunUnlessGone(Lane::kSlowPool, std::move(task));
-  }
-
- private:
   // Nothing holds on to a connection that is closed.
-  void RunUnlessGone(Lane pool, std::function<void()> task) {
-    threads_->Post(pool, [weak = connection_, task = std::move(task)] {
+  void RunOnPool(int64_t bytes, std::function<void()> task) override {
+    threads_->PostToPool(bytes, [weak = connection_, task = std::move(task)] {
       if (!weak.expired()) task();
     });
   }
 
+ private:
   template <typename Action>
   void Visit(Action action) {
     RunOnLoop([weak = connection_, turn = turn_, action = std::move(action)] {
@@ -149,6 +141,12 @@ void HttpConnection::OnHead() {
     return Refuse(fault->status, fault->message);
   // An answer given before the body is read has to end the connection.
   keep_alive_ = parser_.IsComplete() && parser_.KeepsAlive();
+  if (site_.handler->AdmitsAnyone()) {
+    const absl::Status welcome =
+        CheckCaller(request_, site_.options, site_.listens_on_loopback);
+    if (!welcome.ok())
+      return Reply(site_.handler->Refusal(403, welcome.message()));
+  }
   if (IsPreflight(request_) && !site_.options.allowed_origins.empty())
     return Reply({.content_type = "text/plain"});
   if (std::optional<HttpResponse> answer = site_.handler->Screen(request_))
@@ -175,8 +173,10 @@ void HttpConnection::Dispatch() {
     if (self->stream_->PeerHasLeft()) return self->Close();
     self->pipelined_ = true;
   });
+  HttpRequest head{
+      .method = request_.method, .path = request_.path, .id = request_.id};
   site_.handler->Handle(
-      std::exchange(request_, {}),
+      std::exchange(request_, std::move(head)),
       std::make_shared<Exchange>(site_.threads, weak_from_this(), turn_));
 }
 
@@ -224,6 +224,7 @@ void HttpConnection::Send(absl::string_view data, bool last) {
 
 void HttpConnection::QueueHead(const HttpResponse& response,
                                absl::string_view framing) {
+  site_.handler->OnReply(request_, response);
   parser_.EndRequest();
   CountBodyAs(0);
   absl::StrAppendFormat(

@@ -22,10 +22,9 @@ class HttpConnection;
 // the task is then dropped.
 class HttpThreads {
  public:
-  enum class Lane { kLoop, kPool, kSlowPool };
-
   virtual ~HttpThreads() = default;
-  virtual void Post(Lane lane, std::function<void()> task) = 0;
+  virtual void PostToLoop(std::function<void()> task) = 0;
+  virtual void PostToPool(int64_t bytes, std::function<void()> task) = 0;
 };
 
 // What a server's connections share. Other threads only post.
@@ -35,6 +34,7 @@ struct HttpSite {
   std::shared_ptr<HttpThreads> threads;
   std::unordered_set<std::shared_ptr<HttpConnection>> connections;
   int64_t body_bytes = 0;
+  bool listens_on_loopback = false;
 };
 
 // One client, whose requests are answered in turn. For the loop alone.
@@ -62,7 +62,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     return phase_ == Phase::kAnswering || phase_ == Phase::kAnswered;
   }
   void SetRequestId(const std::string& id) {
-    common_headers_.back().second = id;
+    common_headers_.back().second = request_.id = id;
   }
   void Reply(const HttpResponse& response);
   void BeginStream(const HttpResponse& start, std::string heartbeat);
@@ -102,7 +102,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   TimePoint progress_;  // When anything last moved.
 
   RequestParser parser_;
-  HttpRequest request_;
+  HttpRequest request_;     // Once it is dispatched, only method, path and id.
   int64_t body_bytes_ = 0;  // This connection's share of the site's.
   bool http11_ = true;
   bool head_only_ = false;

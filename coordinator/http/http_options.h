@@ -36,6 +36,8 @@ struct HttpOptions {
   int port = 8000;  // Zero picks a free one.
   // Pages from these origins, or from any if one is "*", may call the API.
   std::vector<std::string> allowed_origins;
+  // Names that a Host header may have, as CheckCaller describes.
+  std::vector<std::string> allowed_hosts;
   HttpLimits limits;
   std::shared_ptr<ServerTls> tls;  // Null for plain HTTP.
 };

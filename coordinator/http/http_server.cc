@@ -22,6 +22,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/wire/tls.h"
+#include "coordinator/frontend/size_class.h"
 #include "coordinator/http/connection.h"
 #include "coordinator/http/socket_stream.h"
 
@@ -32,8 +33,9 @@ namespace asio = boost::asio;
 using Tcp = asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
-constexpr int kPoolThreads = 4;
-constexpr int kSlowPoolThreads = 2;
+using Pools = std::array<asio::io_context, kSizeClasses>;
+
+constexpr std::array<int, kSizeClasses> kPoolThreads = {4, 2, 2};
 // Descriptors left to gRPC and files, and to clients that are being told that
 // the server is full.
 constexpr int64_t kOtherDescriptors = 256;
@@ -61,13 +63,15 @@ void BlockSigpipe() {
 // Lets exchanges outlive the server: once it is shut, tasks are dropped.
 class Gate final : public HttpThreads {
  public:
-  using Lanes = std::array<asio::io_context*, 3>;  // In the order of Lane.
+  Gate(asio::io_context& loop, Pools& pools) : loop_(loop), pools_(pools) {}
 
-  explicit Gate(Lanes lanes) : lanes_(lanes) {}
-
-  void Post(Lane lane, std::function<void()> task) override {
+  void PostToLoop(std::function<void()> task) override {
     const std::lock_guard lock(mutex_);
-    if (open_) asio::post(*lanes_[static_cast<size_t>(lane)], std::move(task));
+    if (open_) asio::post(loop_, std::move(task));
+  }
+  void PostToPool(int64_t bytes, std::function<void()> task) override {
+    const std::lock_guard lock(mutex_);
+    if (open_) asio::post(pools_[SizeClassOf(bytes)], std::move(task));
   }
   void Shut() {
     const std::lock_guard lock(mutex_);
@@ -75,7 +79,8 @@ class Gate final : public HttpThreads {
   }
 
  private:
-  const Lanes lanes_;
+  asio::io_context& loop_;
+  Pools& pools_;
   std::mutex mutex_;
   bool open_ = true;
 };
@@ -97,8 +102,7 @@ class Server final : public HttpServer {
       loop_thread_.join();
     }
     gate_->Shut();
-    pool_.stop();
-    slow_pool_.stop();
+    for (asio::io_context& pool : pools_) pool.stop();
     for (std::thread& thread : pool_threads_) thread.join();
     for (const auto& connection : Snapshot()) connection->Close();
   }
@@ -123,8 +127,8 @@ class Server final : public HttpServer {
       BlockSigpipe();
       loop_.run();
     });
-    StartPool(pool_, kPoolThreads);
-    StartPool(slow_pool_, kSlowPoolThreads);
+    for (int i = 0; i < kSizeClasses; ++i)
+      StartPool(pools_[i], kPoolThreads[i]);
     return absl::OkStatus();
   }
 
@@ -172,6 +176,7 @@ class Server final : public HttpServer {
     for (const auto& entry : found) {
       if (!endpoint.address().is_v4()) endpoint = entry;
     }
+    site_.listens_on_loopback = endpoint.address().is_loopback();
     acceptor_.open(endpoint.protocol(), error);
     if (!error) acceptor_.set_option(Tcp::acceptor::reuse_address(true), error);
     if (!error && endpoint.address().is_v6())
@@ -226,10 +231,8 @@ class Server final : public HttpServer {
   // No hint of a single thread: it would let other threads' posts overtake the
   // loop's own.
   asio::io_context loop_;
-  asio::io_context pool_;
-  asio::io_context slow_pool_;
-  const std::shared_ptr<Gate> gate_ =
-      std::make_shared<Gate>(Gate::Lanes{&loop_, &pool_, &slow_pool_});
+  Pools pools_;
+  const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>(loop_, pools_);
   std::shared_ptr<const TlsPem> pem_;  // What `tls_` was made from.
   SslContext tls_;
   Tcp::acceptor acceptor_{loop_};

@@ -4,6 +4,7 @@
 #ifndef ANYSHARD_COORDINATOR_HTTP_HTTP_SERVER_H_
 #define ANYSHARD_COORDINATOR_HTTP_HTTP_SERVER_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -34,11 +35,12 @@ class HttpExchange {
   // reading, before the reply is complete; or if the exchange is over already.
   virtual void OnAbandon(std::function<void()> callback) = 0;
 
-  // For brief work, for work that may block, and for work that may take seconds
-  // and must not hold up the rest. The pools skip a task whose client has gone.
+  // For brief work.
   virtual void RunOnLoop(std::function<void()> task) = 0;
-  virtual void RunOnPool(std::function<void()> task) = 0;
-  virtual void RunOnSlowPool(std::function<void()> task) = 0;
+  // For work that may block, or that takes time in proportion to `bytes`. It
+  // waits only for tasks of its size class, and is skipped if its client has
+  // gone by then.
+  virtual void RunOnPool(int64_t bytes, std::function<void()> task) = 0;
 };
 
 // Called on the loop, so no method may block.
@@ -53,6 +55,11 @@ class HttpHandler {
                       std::shared_ptr<HttpExchange> exchange) = 0;
   // Words a refusal of the server's own.
   virtual HttpResponse Refusal(int status, absl::string_view message) = 0;
+  // Told of each reply as it begins. `head` has only method, path and id, and
+  // none of them if the request could not be read.
+  virtual void OnReply(const HttpRequest& head, const HttpResponse& reply) = 0;
+  // If so, the server keeps foreign web pages out.
+  virtual bool AdmitsAnyone() const = 0;
 };
 
 class HttpServer {

@@ -67,17 +67,20 @@ bool IsPreflight(const HttpRequest& request) {
          !request.Header("Access-Control-Request-Method").empty();
 }
 
+bool IsAllowedOrigin(absl::string_view origin,
+                     std::span<const std::string> allowed_origins) {
+  return std::ranges::any_of(allowed_origins, [&](absl::string_view allowed) {
+    return allowed == "*" ||
+           absl::EqualsIgnoreCase(absl::StripSuffix(allowed, "/"), origin);
+  });
+}
+
 HttpHeaders CorsHeaders(const HttpRequest& request,
                         std::span<const std::string> allowed_origins) {
   if (allowed_origins.empty()) return {};
   HttpHeaders headers = {{"Vary", "Origin"}};
   const absl::string_view origin = request.Header("Origin");
-  const auto admits = [&](absl::string_view allowed) {
-    return allowed == "*" ||
-           absl::EqualsIgnoreCase(absl::StripSuffix(allowed, "/"), origin);
-  };
-  if (origin.empty() ||
-      std::none_of(allowed_origins.begin(), allowed_origins.end(), admits))
+  if (origin.empty() || !IsAllowedOrigin(origin, allowed_origins))
     return headers;
   headers.emplace_back("Access-Control-Allow-Origin", origin);
   if (IsPreflight(request)) {

@@ -31,6 +31,8 @@ struct HttpResponse {
   std::string content_type = "application/json";
   HttpHeaders headers;
   std::string body;
+  // Why the request is refused, unless that is on record already. Not sent.
+  std::string refusal;
 };
 
 // "/a%20b?c" and "http://host/a%20b" both give "/a b".
@@ -45,6 +47,10 @@ std::string UniqueId();
 
 // Whether a browser asks if it may send the real request.
 bool IsPreflight(const HttpRequest& request);
+
+// Whether `origin`, or "*", is among `allowed_origins`.
+bool IsAllowedOrigin(absl::string_view origin,
+                     std::span<const std::string> allowed_origins);
 
 // What tells a browser that the page behind `request` may read the reply. They
 // grant nothing unless its origin, or "*", is among `allowed_origins`.

@@ -41,6 +41,7 @@ int HttpStatus(absl::StatusCode code) {
 
 const char* ErrorType(int status) {
   if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
   if (status == 404) return "not_found_error";
   if (status == 429) return "rate_limit_error";
   return status < 500 ? "invalid_request_error" : "server_error";
@@ -89,7 +90,8 @@ HttpResponse ErrorResponse(int status, absl::string_view message) {
       .status = status,
       .body = absl::StrFormat(
           R"({"error":{"message":%s,"type":"%s","param":null,"code":%d}})",
-          Quoted(message), ErrorType(status), status)};
+          Quoted(message), ErrorType(status), status),
+      .refusal = std::string(message)};
   if (status == 401)
     response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (status == 429) response.headers.emplace_back("Retry-After", "1");
@@ -105,9 +107,9 @@ int64_t ReplyWriter::Delta::size() const {
   int64_t bytes = 0;
   for (const std::string* part :
        {&text, &reasoning, &token_ids, &prompt_token_ids, &prompt_logprobs,
-        &logprobs, &tokens, &top_logprobs, &text_offsets})
+        &logprobs, &tokens, &top_logprobs})
     bytes += std::ssize(*part);
-  return bytes;
+  return bytes + std::ssize(text_offsets) * int64_t{sizeof(int64_t)};
 }
 
 ReplyWriter::ReplyWriter(ReplyShape shape, absl::string_view model,
@@ -118,7 +120,7 @@ ReplyWriter::ReplyWriter(ReplyShape shape, absl::string_view model,
 
 void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
                       std::string& events) {
-  if (choices_.empty()) {
+  if (!std::exchange(begun_, true)) {
     // The same for all choices, and known only once the first has run.
     absl::StrAppend(&opening_, R"("weight_version":)",
                     Quoted(response.weight_version()), ",");
@@ -134,10 +136,19 @@ void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
   const int64_t size_before = choice.delta.size();
   if (is_new) AddPrompt(prompt, response, choice);
   AddOutput(response, choice);
-  if (!shape_.stream) {
+  if (shape_.stream) {
+    WriteEvent(index, choice, events);
+    choice.delta = {};
+  } else {
     held_bytes_ += choice.delta.size() - size_before;
-    return;
   }
+  if (response.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return;
+  Retire(index, choice);
+  choices_.erase(place);
+}
+
+void ReplyWriter::WriteEvent(int64_t index, const Choice& choice,
+                             std::string& events) const {
   absl::StrAppend(&events, "data: ", opening_);
   WriteChoice(index, choice.delta, events);
   events += ']';
@@ -148,20 +159,23 @@ void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
                                    choice.usage.cached_tokens()));
   }
   events += "}\n\n";
-  choice.delta = {};
+}
+
+void ReplyWriter::Retire(int64_t index, const Choice& choice) {
+  completion_tokens_ += choice.usage.completion_tokens();
+  if (index % shape_.choices_per_prompt == 0) {
+    prompt_tokens_ += choice.usage.prompt_tokens();
+    cached_tokens_ += choice.usage.cached_tokens();
+  }
+  if (shape_.stream) return;
+  WriteChoice(index, choice.delta, written_[index]);
+  if (shape_.chat && index == 0)
+    WritePromptFields(choice.delta, prompt_fields_);
 }
 
 std::string ReplyWriter::Finish() {
-  int64_t prompt = 0;
-  int64_t completion = 0;
-  int64_t cached = 0;
-  for (const auto& [index, choice] : choices_) {
-    completion += choice.usage.completion_tokens();
-    if (index % shape_.choices_per_prompt != 0) continue;
-    prompt += choice.usage.prompt_tokens();
-    cached += choice.usage.cached_tokens();
-  }
-  const std::string usage = UsageMember(prompt, completion, cached);
+  const std::string usage =
+      UsageMember(prompt_tokens_, completion_tokens_, cached_tokens_);
   if (shape_.stream) {
     return absl::StrCat(shape_.usage_at_end ? absl::StrCat("data: ", opening_,
                                                            "],", usage, "}\n\n")
@@ -169,11 +183,9 @@ std::string ReplyWriter::Finish() {
                         "data: [DONE]\n\n");
   }
   std::string out = opening_;
-  for (const auto& [index, choice] : choices_)
-    WriteChoice(index, choice.delta, out);
+  for (const auto& [index, json] : written_) AppendItem(out, json);
   out += ']';
-  if (shape_.chat && !choices_.empty())
-    WritePromptFields(choices_.begin()->second.delta, out);
+  if (!prompt_fields_.empty()) AppendItem(out, prompt_fields_);
   AppendItem(out, usage, "}");
   return out;
 }
@@ -181,31 +193,53 @@ std::string ReplyWriter::Finish() {
 void ReplyWriter::AddPrompt(int prompt, const v1::GenerateResponse& response,
                             Choice& choice) const {
   Delta& delta = choice.delta;
-  const auto& ids = response.prompt_token_ids();
+  const std::span ids(response.prompt_token_ids().data(),
+                      response.prompt_token_ids().size());
   delta.first = true;
-  choice.usage.set_prompt_tokens(ids.size());
+  choice.usage.set_prompt_tokens(static_cast<int32_t>(ids.size()));
   if (shape_.token_ids) delta.prompt_token_ids = absl::StrJoin(ids, ",");
   if (shape_.prompt_logprobs) {
     delta.prompt_logprobs = "null";
     for (const v1::ScoredToken& scored : response.prompt_logprobs())
       AppendItem(delta.prompt_logprobs, PromptLogprob(scored));
   }
-  if (!shape_.echo) return;
-  if (!shape_.prompt_texts.empty()) delta.text = shape_.prompt_texts[prompt];
-  if (delta.text.empty() && tokenizer_ != nullptr) {
-    delta.text = tokenizer_->Decode(std::span(ids.data(), ids.size()),
-                                    !shape_.keep_special_tokens);
+  const bool skips = !shape_.keep_special_tokens;
+  absl::string_view given;
+  if (!shape_.prompt_texts.empty()) given = shape_.prompt_texts[prompt];
+  if (shape_.echo) {
+    delta.text = given.empty() && tokenizer_ != nullptr
+                     ? tokenizer_->Decode(ids, skips)
+                     : std::string(given);
   }
-  if (!shape_.logprobs || ids.empty()) return;
+  if (shape_.chat || !shape_.logprobs) return;
+  choice.characters = CountCharacters(delta.text);
+  if (tokenizer_ != nullptr) {
+    choice.offsets = std::make_unique<DecodedOffsets>(*tokenizer_, ids, skips,
+                                                      choice.characters);
+  }
+  if (!shape_.echo || ids.empty()) return;
+  delta.text_offsets = EchoOffsets(given, ids);
   AddCompletionLogprob(ids[0], nullptr, choice);
   for (const v1::ScoredToken& scored : response.prompt_logprobs())
     AddCompletionLogprob(scored.token().token_id(), &scored, choice);
+}
+
+std::vector<int64_t> ReplyWriter::EchoOffsets(
+    absl::string_view given, std::span<const int32_t> ids) const {
+  if (tokenizer_ == nullptr) return std::vector<int64_t>(ids.size());
+  if (!given.empty())
+    return EncodedOffsets(*tokenizer_, given, ids, shape_.add_special_tokens);
+  DecodedOffsets decoded(*tokenizer_, {}, !shape_.keep_special_tokens, 0);
+  std::vector<int64_t> offsets;
+  for (const int32_t id : ids) offsets.push_back(decoded.Push(id));
+  return offsets;
 }
 
 void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
                             Choice& choice) const {
   Delta& delta = choice.delta;
   delta.text += response.text();
+  choice.characters += CountCharacters(response.text());
   if (shape_.reasoning) delta.reasoning += response.reasoning();
   for (const v1::ToolCallDelta& fragment : response.tool_calls()) {
     if (fragment.index() > 0 && !shape_.parallel_tool_calls) continue;
@@ -220,7 +254,10 @@ void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
   }
   for (const v1::ScoredToken& scored : response.logprobs()) {
     if (!shape_.chat) {
-      AddCompletionLogprob(scored.token().token_id(), &scored, choice);
+      const int32_t id = scored.token().token_id();
+      AddCompletionLogprob(id, &scored, choice);
+      delta.text_offsets.push_back(choice.offsets ? choice.offsets->Push(id)
+                                                  : 0);
       continue;
     }
     AppendItem(delta.logprobs, "{", ChatLogprob(scored.token()),
@@ -235,6 +272,9 @@ void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
   const v1::FinishReason finish = response.finish_reason();
   if (finish == v1::FINISH_REASON_UNSPECIFIED) return;
   choice.usage = response.usage();
+  // The tokens of a stop string are not in the text.
+  for (int64_t& offset : delta.text_offsets)
+    offset = std::min(offset, choice.characters);
   delta.finish_reason = finish == v1::FINISH_REASON_STOP ? R"("stop")"
                         : finish == v1::FINISH_REASON_LENGTH
                             ? R"("length")"
@@ -250,10 +290,6 @@ void ReplyWriter::AddCompletionLogprob(int32_t id,
                                        Choice& choice) const {
   Delta& delta = choice.delta;
   AppendItem(delta.tokens, TokenText(id));
-  AppendItem(delta.text_offsets, choice.text_offset);
-  // Offsets count characters, and each has one byte that is no continuation.
-  for (const char byte : TokenBytes(id))
-    choice.text_offset += (byte & 0xC0) != 0x80 ? 1 : 0;
   if (scored == nullptr) {
     AppendItem(delta.logprobs, "null");
     AppendItem(delta.top_logprobs, "null");
@@ -325,7 +361,8 @@ void ReplyWriter::WriteChoice(int64_t index, const Delta& delta,
     AppendItem(out, R"("logprobs":{"tokens":[)", delta.tokens,
                R"(],"token_logprobs":[)", delta.logprobs,
                R"(],"top_logprobs":[)", delta.top_logprobs,
-               R"(],"text_offset":[)", delta.text_offsets, "]}");
+               R"(],"text_offset":[)", absl::StrJoin(delta.text_offsets, ","),
+               "]}");
   }
   if (shape_.token_ids)
     AppendItem(out, R"("token_ids":[)", delta.token_ids, "]");

@@ -5,12 +5,15 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "anyshard/v1/inference.pb.h"
 #include "coordinator/http/message.h"
 #include "coordinator/http/openai_request.h"
+#include "coordinator/http/text_offsets.h"
 #include "coordinator/text/tokenizer.h"
 
 namespace anyshard {
@@ -31,7 +34,8 @@ class ReplyWriter {
   // is streamed, appends its event to `events`.
   void Add(int prompt, const v1::GenerateResponse& response,
            std::string& events);
-  // What follows the last Add: a stream's closing events, or the whole reply.
+  // Once all choices have finished: a stream's closing events, or the whole
+  // reply.
   std::string Finish();
 
   // Roughly what a reply that is not streamed has come to.
@@ -58,19 +62,26 @@ class ReplyWriter {
     std::string logprobs;  // Objects in a chat, and otherwise numbers.
     std::string tokens;
     std::string top_logprobs;
-    std::string text_offsets;
+    std::vector<int64_t> text_offsets;
     const char* finish_reason = "null";
     std::string stop_reason = "null";
   };
 
   struct Choice {
     Delta delta;
-    int64_t text_offset = 0;
+    // For the logprobs of a completion, if there is a tokenizer.
+    std::unique_ptr<DecodedOffsets> offsets;
+    int64_t characters = 0;  // Of its text so far.
     v1::Usage usage;
   };
 
+  void WriteEvent(int64_t index, const Choice& choice,
+                  std::string& events) const;
+  void Retire(int64_t index, const Choice& choice);
   void AddPrompt(int prompt, const v1::GenerateResponse& response,
                  Choice& choice) const;
+  std::vector<int64_t> EchoOffsets(absl::string_view given,
+                                   std::span<const int32_t> ids) const;
   void AddOutput(const v1::GenerateResponse& response, Choice& choice) const;
   // `scored` is null for the first token of a prompt.
   void AddCompletionLogprob(int32_t id, const v1::ScoredToken* scored,
@@ -87,7 +98,15 @@ class ReplyWriter {
   const ReplyShape shape_;
   const Tokenizer* const tokenizer_;
   std::string opening_;  // After the first Add, up to the bracket of "choices".
-  std::map<int64_t, Choice> choices_;
+  bool begun_ = false;
+  std::map<int64_t, Choice> choices_;  // Those that are under way.
+  // Of the others, if the reply is not streamed: their JSON, and what a chat
+  // says of its prompt.
+  std::map<int64_t, std::string> written_;
+  std::string prompt_fields_;
+  int64_t prompt_tokens_ = 0;
+  int64_t completion_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
   int64_t held_bytes_ = 0;
 };
 

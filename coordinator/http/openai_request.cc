@@ -1,95 +1,21 @@
 #include "coordinator/http/openai_request.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/wire/conversions.h"
 #include "coordinator/frontend/media.h"
+#include "coordinator/http/foreign_fields.h"
+#include "coordinator/http/request_fields.h"
 #include "coordinator/text/json_field.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {
 namespace {
-
-constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
-constexpr int kDefaultCompletionTokens = 16;
-// Every prompt of a list gets its own copy of the other parameters.
-constexpr size_t kMaxCopiedBytes = 16 * kMiB;
-
-constexpr const char* kNoConstraints =
-    "constrained decoding is not implemented";
-constexpr const char* kLeaveOut = "leave it out";
-
-// Parameters of OpenAI, vLLM, SGLang and llama.cpp, with a hint for each.
-constexpr std::pair<const char*, const char*> kUnimplemented[] = {
-    {"structured_outputs", kNoConstraints},
-    {"structural_tag", kNoConstraints},
-    {"guided_choice", kNoConstraints},
-    {"guided_grammar", kNoConstraints},
-    {"guided_json", kNoConstraints},
-    {"guided_regex", kNoConstraints},
-    {"ebnf", kNoConstraints},
-    {"grammar", kNoConstraints},
-    {"json_schema", kNoConstraints},
-    {"regex", kNoConstraints},
-    {"allowed_token_ids", "use logit_bias"},
-    {"bad_words", "use logit_bias"},
-    {"logits_processors", "use logit_bias"},
-    {"custom_logit_processor", "use logit_bias"},
-    {"use_beam_search", "sample with n instead"},
-    {"stop_regex", "use stop"},
-    {"no_stop_trim", "use include_stop_str_in_output"},
-    {"functions", "use tools"},
-    {"function_call", "use tools"},
-    {"chat_template", "start the server with --chat-template"},
-    {"documents", "put them in chat_template_kwargs"},
-    {"suffix", "write the model's fill-in-the-middle tokens in the prompt"},
-    {"prompt_embeds", "send text or token ids"},
-    {"logprob_token_ids", "use logprobs"},
-    {"thinking_token_budget", kLeaveOut},
-    {"repetition_detection", kLeaveOut},
-    {"lora_path", "name the adapter in model"},
-    {"mirostat", kLeaveOut},
-    {"dry_multiplier", "use repetition_penalty or frequency_penalty"},
-    {"web_search_options", kLeaveOut},
-};
-
-// Clients send false, 0, "", [] and {} to mean that they want no such thing.
-bool AsksForSomething(const JsonField& field) {
-  const Json* value = field.value();
-  if (value == nullptr) return false;
-  if (value->is_boolean()) return field.Bool(false);
-  if (value->is_string()) return !field.String().empty();
-  if (value->is_number()) return value->get<double>() != 0;
-  return !value->empty();
-}
-
-bool IsString(const JsonField& field) {
-  return field.present() && field.value()->is_string();
-}
-
-std::string Text(const JsonField& field) {
-  return field.present() ? std::string(field.String()) : "";
-}
-
-std::optional<int32_t> Integer(const JsonField& field, int32_t min = -kMaxInt) {
-  if (!field.present()) return std::nullopt;
-  if (!field.value()->is_number()) field.Expected("a whole number");
-  return static_cast<int32_t>(field.Int(min, kMaxInt));
-}
-
-std::optional<float> Real(const JsonField& field) {
-  constexpr double kMax = std::numeric_limits<float>::max();
-  if (!field.present()) return std::nullopt;
-  if (!field.value()->is_number()) field.Expected("a number");
-  return static_cast<float>(field.Number(-kMax, kMax));
-}
 
 // Unlike JsonField::Items, this holds no field for each of a million items.
 template <typename Visit>
@@ -105,31 +31,6 @@ void ReadIds(const JsonField& list,
   ForEachItem(list, [&](const JsonField& item) {
     if (!item.present()) item.Expected("a whole number");
     ids.Add(Integer(item).value_or(0));
-  });
-}
-
-void RefuseUnimplemented(const JsonField& body) {
-  for (const auto& [name, hint] : kUnimplemented) {
-    if (AsksForSomething(body[name])) body[name].Refuse(hint);
-  }
-  if (const JsonField type = body["response_format"]["type"];
-      type.present() && type.String() != "text")
-    type.Refuse(kNoConstraints);
-  if (const JsonField choice = body["tool_choice"]; choice.present() &&
-                                                    *choice.value() != "auto" &&
-                                                    *choice.value() != "none")
-    choice.Refuse(absl::StrCat(kNoConstraints, ", so use auto or none"));
-  if (Integer(body["best_of"]) > Integer(body["n"]).value_or(1))
-    body["best_of"].Refuse("ask for n choices with logprobs, and pick one");
-  if (Real(body["typical_p"]).value_or(1) != 1)
-    body["typical_p"].Refuse("use top_p or min_p");
-  if (Real(body["repeat_penalty"]).value_or(1) != 1)
-    body["repeat_penalty"].Refuse("use repetition_penalty");
-  if (const JsonField side = body["truncation_side"];
-      side.present() && side.String() != "left")
-    side.Refuse("prompts are truncated on the left");
-  ForEachItem(body["modalities"], [](const JsonField& modality) {
-    if (modality.String() != "text") modality.Refuse("output is text");
   });
 }
 
@@ -158,31 +59,25 @@ v1::SamplingParams ReadSampling(const JsonField& body) {
   sampling.set_presence_penalty(Real(body["presence_penalty"]).value_or(0));
   sampling.set_frequency_penalty(Real(body["frequency_penalty"]).value_or(0));
   ReadLogitBias(body["logit_bias"], sampling);
-  if (const JsonField seed = body["seed"]; seed.present()) {
-    // Not by way of a double, which would merge large seeds. -1 means none.
-    if (!seed.value()->is_number_integer()) {
-      seed.Expected("a whole number of at most 64 bits");
-    } else if (seed.value()->get<double>() != -1) {
-      sampling.set_seed(seed.value()->get<uint64_t>());
-    }
-  }
+  if (const auto v = Seed(body["seed"])) sampling.set_seed(*v);
   return sampling;
 }
 
 // Reads what completions and chats have in common.
 v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
-  RefuseUnimplemented(body);
-  shape.stream = body["stream"].Bool(false);
+  shape.stream = Flag(body["stream"]).value_or(false);
   const JsonField options = body["stream_options"];
-  shape.usage_at_end = options["include_usage"].Bool(false);
-  shape.usage_in_every_chunk = options["continuous_usage_stats"].Bool(false) &&
-                               shape.usage_at_end && shape.stream;
+  shape.usage_at_end = Flag(options["include_usage"]).value_or(false);
+  shape.usage_in_every_chunk =
+      Flag(options["continuous_usage_stats"]).value_or(false) &&
+      shape.usage_at_end && shape.stream;
   shape.choices_per_prompt = Integer(body["n"], 1).value_or(1);
   shape.prompt_logprobs = Integer(body["prompt_logprobs"]);
-  shape.echo = body["echo"].Bool(false);
-  shape.keep_special_tokens = !body["skip_special_tokens"].Bool(true);
-  shape.token_ids = body["return_token_ids"].Bool(false);
-  shape.tokens_as_ids = body["return_tokens_as_token_ids"].Bool(false);
+  shape.echo = Flag(body["echo"]).value_or(false);
+  shape.keep_special_tokens = !Flag(body["skip_special_tokens"]).value_or(true);
+  shape.token_ids = Flag(body["return_token_ids"]).value_or(false);
+  shape.tokens_as_ids =
+      Flag(body["return_tokens_as_token_ids"]).value_or(false);
 
   v1::GenerateRequest request;
   *request.mutable_sampling() = ReadSampling(body);
@@ -200,9 +95,9 @@ v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
     add_stop(stop);
   }
   ReadIds(body["stop_token_ids"], *request.mutable_stop_token_ids());
-  request.set_ignore_eos(body["ignore_eos"].Bool(false));
+  request.set_ignore_eos(Flag(body["ignore_eos"]).value_or(false));
   request.set_include_stop_in_output(
-      body["include_stop_str_in_output"].Bool(false));
+      Flag(body["include_stop_str_in_output"]).value_or(false));
   request.set_keep_special_tokens(shape.keep_special_tokens);
   request.set_n(shape.choices_per_prompt);
   if (shape.logprobs) request.set_logprobs(*shape.logprobs);
@@ -220,16 +115,16 @@ v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
 
 v1::Prompt EmptyPrompt(const JsonField& body) {
   v1::Prompt prompt;
-  if (const JsonField add = body["add_special_tokens"]; add.present())
-    prompt.set_add_special_tokens(add.Bool(true));
+  if (const auto v = Flag(body["add_special_tokens"]))
+    prompt.set_add_special_tokens(*v);
   return prompt;
 }
 
 // The text itself is passed on, which keeps the order of keys in tool schemas.
-v1::Prompt ChatPrompt(const JsonField& body, const std::string& text) {
+v1::Prompt ChatPrompt(const JsonField& body, std::string text) {
   if (!body["messages"].is_list()) body["messages"].Expected("a list");
   v1::Prompt prompt = EmptyPrompt(body);
-  prompt.mutable_chat()->set_openai_json(text);
+  prompt.mutable_chat()->set_openai_json(std::move(text));
   return prompt;
 }
 
@@ -258,11 +153,15 @@ std::vector<v1::Prompt> ReadPrompts(const JsonField& body) {
   return prompts;
 }
 
-template <typename Call, typename Reader>
-absl::StatusOr<Call> Parse(const std::string& text, Reader read) {
-  ASSIGN_OR_RETURN(const Json json, ParseJson(text, "the body"));
+absl::StatusOr<Json> ParseObject(const std::string& text) {
+  ASSIGN_OR_RETURN(Json json, ParseJson(text, "the body"));
   if (!json.is_object())
     return absl::InvalidArgumentError("the body must be a JSON object");
+  return json;
+}
+
+template <typename Call, typename Reader>
+absl::StatusOr<Call> Read(const Json& json, Reader read) {
   RETURN_IF_ERROR(RefuseMedia(json));
   absl::Status error;
   const JsonField body(json, error);
@@ -273,65 +172,72 @@ absl::StatusOr<Call> Parse(const std::string& text, Reader read) {
   return call;
 }
 
+template <typename Call, typename Reader>
+absl::StatusOr<Call> Parse(const std::string& text, Reader read) {
+  ASSIGN_OR_RETURN(const Json json, ParseObject(text));
+  return Read<Call>(json, read);
+}
+
+// For a request with a prompt, which may be in other servers' words.
+template <typename Call, typename Reader>
+absl::StatusOr<Call> ParseTranslated(std::string& text, Reader read) {
+  ASSIGN_OR_RETURN(Json json, ParseObject(text));
+  RETURN_IF_ERROR(TranslateForeignFields(json, text));
+  return Read<Call>(json, read);
+}
+
 void ReadCompletion(const JsonField& body, CompletionCall& call) {
   ReplyShape& shape = call.shape;
   shape.logprobs = Integer(body["logprobs"]);
-  v1::GenerateRequest shared = ReadParameters(body, shape);
-  if (!shared.has_max_tokens()) shared.set_max_tokens(kDefaultCompletionTokens);
-  if (shape.echo && shape.logprobs && shared.prompt_logprobs() >= 0) {
-    shared.set_prompt_logprobs(
-        std::max(*shape.logprobs, shared.prompt_logprobs()));
+  v1::GenerateRequest& settings = call.settings = ReadParameters(body, shape);
+  // What a token adds to the text, and so its offset, depends on the prompt.
+  if (shape.logprobs) settings.set_return_prompt_token_ids(true);
+  if (shape.echo && shape.logprobs && settings.prompt_logprobs() >= 0) {
+    settings.set_prompt_logprobs(
+        std::max(*shape.logprobs, settings.prompt_logprobs()));
   }
-  std::vector<v1::Prompt> prompts = ReadPrompts(body);
-  if (prompts.size() * shared.ByteSizeLong() > kMaxCopiedBytes) {
-    return body["prompt"].Fail(absl::StrFormat(
-        "lists %d prompts with %d bytes of parameters each, but the limit is "
-        "%d "
-        "bytes in all",
-        prompts.size(), shared.ByteSizeLong(), kMaxCopiedBytes));
-  }
-  for (v1::Prompt& prompt : prompts) {
-    if (shape.echo && !shared.has_truncate_prompt_tokens())
-      shape.prompt_texts.push_back(prompt.text());
-    *call.requests.emplace_back(shared).mutable_prompt() = std::move(prompt);
-  }
+  call.prompts = ReadPrompts(body);
+  if (!shape.echo || settings.has_truncate_prompt_tokens()) return;
+  shape.add_special_tokens = Flag(body["add_special_tokens"]).value_or(true);
+  for (const v1::Prompt& prompt : call.prompts)
+    shape.prompt_texts.push_back(prompt.text());
 }
 
 }  // namespace
 
-absl::StatusOr<CompletionCall> ParseCompletion(const std::string& body) {
-  return Parse<CompletionCall>(body, ReadCompletion);
+absl::StatusOr<CompletionCall> ParseCompletion(std::string body) {
+  return ParseTranslated<CompletionCall>(body, ReadCompletion);
 }
 
-absl::StatusOr<CompletionCall> ParseChatCompletion(const std::string& body) {
-  return Parse<CompletionCall>(body, [&](const JsonField& root,
-                                         CompletionCall& call) {
-    ReplyShape& shape = call.shape;
-    shape.chat = true;
-    shape.reasoning = root["include_reasoning"].Bool(true);
-    shape.parallel_tool_calls = root["parallel_tool_calls"].Bool(true);
-    const int alternatives = Integer(root["top_logprobs"], 0).value_or(0);
-    if (alternatives > kMaxAlternatives) {
-      root["top_logprobs"].Fail(absl::StrFormat(
-          "must be from 0 to %d, not %d", kMaxAlternatives, alternatives));
-    } else if (root["logprobs"].Bool(false)) {
-      shape.logprobs = alternatives;
-    } else if (alternatives > 0) {
-      root["top_logprobs"].Fail("needs logprobs to be true");
-    }
-    *call.requests.emplace_back(ReadParameters(root, shape)).mutable_prompt() =
-        ChatPrompt(root, body);
-    if (shape.echo) root["echo"].Refuse("only /v1/completions echoes");
-  });
+absl::StatusOr<CompletionCall> ParseChatCompletion(std::string body) {
+  return ParseTranslated<CompletionCall>(
+      body, [&](const JsonField& root, CompletionCall& call) {
+        ReplyShape& shape = call.shape;
+        shape.chat = true;
+        shape.reasoning = Flag(root["include_reasoning"]).value_or(true);
+        shape.parallel_tool_calls =
+            Flag(root["parallel_tool_calls"]).value_or(true);
+        const int alternatives = Integer(root["top_logprobs"], 0).value_or(0);
+        if (alternatives > kMaxAlternatives) {
+          root["top_logprobs"].Fail(absl::StrFormat(
+              "must be from 0 to %d, not %d", kMaxAlternatives, alternatives));
+        } else if (Flag(root["logprobs"]).value_or(false)) {
+          shape.logprobs = alternatives;
+        } else if (alternatives > 0) {
+          root["top_logprobs"].Fail("needs logprobs to be true");
+        }
+        call.settings = ReadParameters(root, shape);
+        call.prompts.push_back(ChatPrompt(root, std::move(body)));
+        if (shape.echo) root["echo"].Refuse("only /v1/completions echoes");
+      });
 }
 
-absl::StatusOr<TokenizeCall> ParseTokenize(const std::string& body) {
-  return Parse<TokenizeCall>(
+absl::StatusOr<TokenizeCall> ParseTokenize(std::string body) {
+  return ParseTranslated<TokenizeCall>(
       body, [&](const JsonField& root, TokenizeCall& call) {
-        RefuseUnimplemented(root);
-        call.spellings = root["return_token_strs"].Bool(false);
+        call.spellings = Flag(root["return_token_strs"]).value_or(false);
         if (root["messages"].present()) {
-          call.prompt = ChatPrompt(root, body);
+          call.prompt = ChatPrompt(root, std::move(body));
         } else {
           call.prompt = EmptyPrompt(root);
           call.prompt.set_text(std::string(root["prompt"].String()));
@@ -346,7 +252,8 @@ absl::StatusOr<DetokenizeCall> ParseDetokenize(const std::string& body) {
         google::protobuf::RepeatedField<int32_t> ids;
         ReadIds(root["tokens"], ids);
         call.ids.assign(ids.begin(), ids.end());
-        call.skip_special_tokens = root["skip_special_tokens"].Bool(false);
+        call.skip_special_tokens =
+            Flag(root["skip_special_tokens"]).value_or(false);
       });
 }
 

@@ -32,6 +32,7 @@ struct ReplyShape {
   bool echo = false;
   // For `echo`: the prompts as given, if they are text and are not truncated.
   std::vector<std::string> prompt_texts;
+  bool add_special_tokens = true;  // To those texts.
   bool keep_special_tokens = false;
   bool token_ids = false;
   bool tokens_as_ids = false;  // "token_id:12" in place of a token's text.
@@ -43,7 +44,8 @@ struct ReplyShape {
 
 struct CompletionCall {
   std::string model;
-  std::vector<v1::GenerateRequest> requests;  // One for each prompt.
+  v1::GenerateRequest settings;  // Without a prompt.
+  std::vector<v1::Prompt> prompts;
   ReplyShape shape;
 };
 
@@ -59,9 +61,9 @@ struct DetokenizeCall {
   bool skip_special_tokens = false;
 };
 
-absl::StatusOr<CompletionCall> ParseCompletion(const std::string& body);
-absl::StatusOr<CompletionCall> ParseChatCompletion(const std::string& body);
-absl::StatusOr<TokenizeCall> ParseTokenize(const std::string& body);
+absl::StatusOr<CompletionCall> ParseCompletion(std::string body);
+absl::StatusOr<CompletionCall> ParseChatCompletion(std::string body);
+absl::StatusOr<TokenizeCall> ParseTokenize(std::string body);
 absl::StatusOr<DetokenizeCall> ParseDetokenize(const std::string& body);
 
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(

@@ -72,6 +72,7 @@ struct Metrics::Series {
   Counter& called_tools = Success("tool_calls");
   Counter& cancelled = Failure("cancelled");
   Counter& invalid = Failure("invalid");
+  Counter& unauthorized = Failure("unauthorized");
   Counter& overloaded = Failure("overloaded");
   Counter& unavailable = Failure("unavailable");
   Counter& aborted = Failure("aborted");
@@ -164,10 +165,18 @@ void Metrics::OnRequestFailed(const absl::Status& status) {
   const bool invalid =
       absl::IsInvalidArgument(status) || absl::IsNotFound(status);
   (absl::IsCancelled(status)           ? s.cancelled
+   : absl::IsUnauthenticated(status)   ? s.unauthorized
    : invalid                           ? s.invalid
    : absl::IsAborted(status)           ? s.aborted
    : absl::IsResourceExhausted(status) ? s.overloaded
                                        : s.unavailable)
+      .Increment();
+}
+
+void Metrics::OnHttpReply(const std::string& route, int status) {
+  series_->catalog
+      .Count("http_requests_total", "HTTP requests that were answered.",
+             {{"route", route}, {"status", std::to_string(status)}})
       .Increment();
 }
 

@@ -31,7 +31,8 @@ struct ChoiceRecord {
 };
 
 // The Prometheus series, named and meant as vLLM's are where it has them. All
-// exist from the start, but a rank has series only while a worker holds it.
+// exist from the start, but a rank has series only while a worker holds it, and
+// a route has one for each status that it has given.
 // Thread-safe.
 class Metrics {
  public:
@@ -44,6 +45,8 @@ class Metrics {
   void OnToken(std::optional<Clock::duration> gap);
   void OnChoiceDone(const ChoiceRecord& choice, v1::FinishReason reason);
   void OnRequestFailed(const absl::Status& status);
+  // `route` is one of a fixed few, and never a client's own text.
+  void OnHttpReply(const std::string& route, int status);
   // A call to change weights has been answered.
   enum class Change { kModel, kAdapter };
   void OnChange(Change kind, bool ok, Clock::duration took);

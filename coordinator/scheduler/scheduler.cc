@@ -389,6 +389,7 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
 
   if (end >= sequence.known() && request.max_tokens > 0) {
     v1::Sampler& sampler = *chunk.mutable_sampler() = request.sampler;
+    sampler.mutable_bias()->insert(request.bias.begin(), request.bias.end());
     if (sequence.drawn() < request.min_tokens) {
       for (const int32_t id : request.stop_ids)
         (*sampler.mutable_bias())[id] = -std::numeric_limits<float>::infinity();

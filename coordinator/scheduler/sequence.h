@@ -8,10 +8,12 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "anyshard/v1/step.pb.h"
 #include "common/base/clock.h"
+#include "coordinator/scheduler/shared_list.h"
 
 namespace anyshard {
 
@@ -33,8 +35,11 @@ struct Versions {
 struct SequenceRequest {
   std::vector<int32_t> prompt;
   int max_tokens = 0;   // Zero only runs the prompt.
-  v1::Sampler sampler;  // Without a history.
-  std::vector<int32_t> stop_ids;
+  v1::Sampler sampler;  // Without a history or a bias.
+  // These can be long, and a request can have thousands of sequences. Their ids
+  // are in the vocabulary.
+  SharedList<std::pair<int32_t, float>> bias;
+  SharedList<int32_t> stop_ids;
   int min_tokens = 0;  // The stop ids cannot be drawn before this many tokens.
   int priority = 0;    // Lower runs first.
   std::string cache_salt;

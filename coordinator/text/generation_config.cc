@@ -62,6 +62,12 @@ void ReadSamplingDefaults(const JsonField& file, GenerationConfig& config) {
     config.top_k =
         std::max(0, static_cast<int32_t>(file["top_k"].Int(-1, INT32_MAX)));
   }
+  if (const JsonField length = file["max_new_tokens"]; length.present()) {
+    // Some files say 0, -1 or a huge number for no limit.
+    const double tokens = length.Number(-1, Limits::max());
+    if (tokens >= 1 && tokens <= INT32_MAX)
+      config.max_new_tokens = static_cast<int32_t>(tokens);
+  }
 }
 
 }  // namespace

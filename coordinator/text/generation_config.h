@@ -24,6 +24,7 @@ struct GenerationConfig {
   std::optional<float> top_p;               // In [0, 1].
   std::optional<float> min_p;               // In [0, 1].
   std::optional<float> repetition_penalty;  // Above 0.
+  std::optional<int32_t> max_new_tokens;    // Above 0.
 };
 
 // Reads the sampling defaults from generation_config.json, and the stop ids as

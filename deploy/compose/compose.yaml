@@ -37,6 +37,9 @@ services:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --workers=${WORKERS:-3}
       - --host=0.0.0.0
+      # The ports below are for this machine only. Prometheus calls it by the service's name.
+      - --allow-unauthenticated-clients
+      - --allowed-hosts=coordinator
     # So that it stops first, and its requests finish while there are workers.
     depends_on: [worker]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]

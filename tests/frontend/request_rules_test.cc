@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "common/base/status.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/support/status_matchers.h"
@@ -24,7 +25,13 @@ class RequestRulesTest : public testing::Test {
   }
 
   absl::StatusOr<std::vector<SequenceRequest>> Make(int context_tokens = 8) {
-    return MakeSequences(request_, {1, 2, 3, 4, 5}, model_, context_tokens);
+    const int32_t prompt[] = {1, 2, 3, 4, 5};
+    ASSIGN_OR_RETURN(const SequenceRequest settings,
+                     SharedSettings(request_, Tenant::kAnonymous, model_));
+    ASSIGN_OR_RETURN(
+        const SequenceRequest first,
+        WithPrompt(settings, request_, prompt, model_, context_tokens));
+    return ForEachChoice(first, request_);
   }
 
   ServedModel model_;
@@ -71,6 +78,26 @@ TEST_F(RequestRulesTest, NeighbouringSeedsShareNoChoice) {
       seeds.insert(sequence.sampler.seed());
   }
   EXPECT_EQ(seeds.size(), 4 * kMaxChoices);
+}
+
+TEST_F(RequestRulesTest, ChoicesShareTheirLists) {
+  request_.set_n(2);
+  (*request_.mutable_sampling()->mutable_logit_bias())[3] = 7;
+  ASSERT_OK_AND_ASSIGN(const auto sequences, Make());
+  EXPECT_THAT(sequences[1].bias, ElementsAre(testing::Pair(3, 7)));
+  EXPECT_TRUE(sequences[1].sampler.bias().empty());
+  EXPECT_EQ(sequences[0].bias.begin(), sequences[1].bias.begin());
+  EXPECT_EQ(sequences[0].stop_ids.begin(), sequences[1].stop_ids.begin());
+}
+
+TEST_F(RequestRulesTest, TheModelsLengthIsADefaultAndNoLimit) {
+  model_.generation.max_new_tokens = 20;
+  EXPECT_EQ(Make(100).value()[0].max_tokens, 20);
+  EXPECT_EQ(Make(8).value()[0].max_tokens, 3);
+  request_.set_min_tokens(25);
+  EXPECT_EQ(Make(100).value()[0].max_tokens, 25);
+  request_.set_max_tokens(30);
+  EXPECT_EQ(Make(100).value()[0].max_tokens, 30);
 }
 
 TEST_F(RequestRulesTest, TruncationKeepsTheEnd) {

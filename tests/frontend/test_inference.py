@@ -441,7 +441,7 @@ def test_metrics_exist_before_any_worker_and_count_what_happens(server, rpc, tin
         complete(rpc, cache_salt="metrics")
     refusal(lambda: complete(rpc, n=-1))
     after = scrape(server)
-    assert {name for name in after if not name.startswith("rank_")} == at_start.keys()
+    assert {name for name in after if not name.startswith(("rank_", "http_"))} == at_start.keys()
     expected = {
         "prompt_tokens_total": 140,
         "generation_tokens_total": 80,

@@ -49,6 +49,9 @@ class Relay final : public HttpHandler {
   HttpResponse Refusal(int status, absl::string_view message) override {
     return {.status = status, .body = std::string(message)};
   }
+  void OnReply(const HttpRequest& /*head*/,
+               const HttpResponse& /*reply*/) override {}
+  bool AdmitsAnyone() const override { return true; }
 
  private:
   Exchanges& exchanges_;
@@ -237,17 +240,21 @@ TEST_F(HttpServerTest, SlowTasksHoldUpNoOthersAndAreSkippedOnceAbandoned) {
   Queue<bool> gate;
   Queue<bool> done;
   constexpr int kTasks = 12;
-  for (int i = 0; i < kTasks; ++i) exchange->RunOnSlowPool([&] { gate.Pop(); });
+  constexpr int64_t kLarge = 6 * kMiB;
+  for (int i = 0; i < kTasks; ++i)
+    exchange->RunOnPool(kLarge, [&] { gate.Pop(); });
   std::atomic<bool> ran = false;
   {
     const Client leaving(*server_, kGet);
-    NextWatched()->RunOnSlowPool([&] { ran = true; });
+    NextWatched()->RunOnPool(kLarge, [&] { ran = true; });
   }
   abandoned_.Pop();
-  exchange->RunOnPool([&] { exchange->Reply({.body = "brief"}); });
+  exchange->RunOnPool(200 * kKiB, [&] { done.Push(true); });
+  done.Pop();
+  exchange->RunOnPool(0, [&] { exchange->Reply({.body = "brief"}); });
   EXPECT_THAT(patient.Read("brief"), EndsWith("brief"));
 
-  exchange->RunOnSlowPool([&] { done.Push(true); });
+  exchange->RunOnPool(kLarge, [&] { done.Push(true); });
   for (int i = 0; i < kTasks; ++i) gate.Push(true);
   done.Pop();
   server_.reset();

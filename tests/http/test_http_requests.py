@@ -1,11 +1,12 @@
 """What requests may hold, and how bad ones are refused."""
 
 import json
+from collections import Counter
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.http_client import events, openai_client, web_client
+from tests.support.http_client import connect, events, openai_client, read_to_end, web_client
 from tests.support.processes import Server, run
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -187,7 +188,11 @@ def test_what_is_not_implemented_is_refused_by_name(web, field, value):
         (COMPLETIONS, {"prompt": ["a", [-1]], "stream": True}, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": "a" * 40000, "stream": True}, "32768"),
         (COMPLETIONS, {"prompt": ["a"] * 2049}, "2049 prompts, but the limit is 2048"),
-        (COMPLETIONS, {"prompt": ["a"] * 2000, "cache_salt": "s" * 9000}, "bytes in all"),
+        (COMPLETIONS, {"prompt": ["a", "b" * 40000]}, "prompt[1]: this model's maximum"),
+        (COMPLETIONS, {"prompt": [[1], [1], [1] * 32760]}, "prompt[2]: this model's maximum"),
+        (COMPLETIONS, {"prompt": ["a", "", "a"]}, "prompt[1]: the prompt is empty"),
+        (COMPLETIONS, {"prompt": ["a" * 1000] * 8, "n": 125, "prompt_logprobs": 20}, "21000000"),
+        (COMPLETIONS, {"prompt": ["a"] * 2000, "cache_salt": "s" * 9000}, "cache_salt has 9000"),
         (COMPLETIONS, {"temperature": "hot"}, 'temperature must be a number, but is "hot"'),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
         (COMPLETIONS, {"top_p": 1e300}, "top_p"),
@@ -197,7 +202,7 @@ def test_what_is_not_implemented_is_refused_by_name(web, field, value):
         (COMPLETIONS, {"n": 2**31 - 1}, "2147483647"),
         (COMPLETIONS, {"logprobs": -5, "echo": True}, "logprobs"),
         (COMPLETIONS, {"seed": "x"}, "seed"),
-        (COMPLETIONS, {"stream": "yes"}, "stream must be true or false"),
+        (COMPLETIONS, {"stream": "maybe"}, "stream must be true or false"),
         (COMPLETIONS, {"stream_options": 1}, "stream_options must be an object"),
         (COMPLETIONS, {"stop": [1]}, "stop[0] must be a string"),
         (COMPLETIONS, {"logit_bias": {"x" + "é" * 99: 1}}, "logit_bias must have token ids"),
@@ -248,6 +253,53 @@ def test_a_body_past_the_limit(web):
     message = refusal(web.post("/detokenize", content=fits + b" "), 413)
     assert f"{limit + 1} bytes, but the limit is {limit}" in message
     assert str(limit) in refusal(web.post("/detokenize", content=iter([fits, b" "])), 413)
+
+
+def counts(web):
+    families = text_string_to_metric_families(web.get("/metrics").text)
+    return Counter(
+        {
+            s.labels.get("reason") or f"{s.labels['route']} {s.labels['status']}": s.value
+            for family in families
+            if family.name in ["anyshard_http_requests", "anyshard_request_failure"]
+            for s in family.samples
+        }
+    )
+
+
+def test_refusals_are_counted_once_and_logged_without_the_users_text(scripted_model):
+    with Server(scripted_model, "--api-key", "k") as server, web_client(server.ready()) as web:
+        before = counts(web)
+        web.post(CHAT, json={}, headers={"X-Request-Id": "no-key"})
+        web.headers["Authorization"] = "Bearer k"
+        web.post(CHAT, json={"messages": "private"}, headers={"X-Request-Id": "bad-type"})
+        web.post(CHAT, content='{"a": "private', headers={"X-Request-Id": "bad-json"})
+        web.post(COMPLETIONS, json={"prompt": "private", "top_p": 2})
+        web.post(COMPLETIONS, json={"prompt": "private", "model": "other", "request_id": "own"})
+        web.post(COMPLETIONS, json={"prompt": "private", "stream": True})
+        web.get("/absent?private")
+        read_to_end(connect(server, b"private\r\n\r\n"))
+        assert counts(web) - before == {
+            f"{CHAT} 401": 1,
+            f"{CHAT} 400": 2,
+            f"{COMPLETIONS} 400": 1,
+            f"{COMPLETIONS} 404": 1,
+            f"{COMPLETIONS} 200": 1,
+            "other 404": 1,
+            "other 400": 1,
+            "/metrics 200": 1,
+            "unauthorized": 1,
+            "invalid": 6,
+        }
+        for line in [
+            f"no-key: refused status=401 method=POST path={CHAT} reason=.*needs an API key",
+            "bad-type: refused status=400 .*messages must be a list",
+            "bad-json: refused status=400 .*not valid JSON.*column",
+            "own: refused status=404 .*the model other does not exist",
+            "refused status=400 .*not valid HTTP",
+        ]:
+            server.await_log(line)
+        assert "private" not in server.log
 
 
 def test_version_and_metrics(web):

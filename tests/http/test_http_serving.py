@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from tests.e2e.namespaces import Machine
 from tests.support.http_client import (
     connect,
     events,
@@ -90,6 +91,18 @@ def test_the_curl_line_suits_the_model_and_is_quoted(scripted_model, tmp_path, l
         assert "hidden-key" not in server.log
 
 
+@pytest.mark.parametrize("lacking", ["127.0.0.1/8", "::1/128"])
+def test_every_address_on_a_machine_with_one_loopback_address(scripted_model, lacking):
+    with Machine("alone") as machine:
+        if "::1" not in machine.shell("ip address show lo"):
+            pytest.skip("this kernel has no IPv6")
+        machine.shell(f"ip address del {lacking} dev lo")
+        flags = [scripted_model, "--tp", 2, "--threads", 1]
+        with Server(*flags, "--host", "::", prefix=machine.prefix) as server:
+            assert run_curl_line(server, machine.prefix)["choices"]
+        assert "cities" in machine.run(ANYSHARD, "generate", "--prompt", "a", *map(str, flags))
+
+
 def test_a_port_in_use(scripted_model, scripted_server):
     port = scripted_server.url.rsplit(":", 1)[1]
     result = run("serve", scripted_model, "--port", port, "--grpc-port", 0, status=1)
@@ -106,6 +119,7 @@ def test_health_follows_the_workers(scripted_model):
     ):
         for response in [web.get("/health"), web.post("/v1/completions", json=LONG)]:
             assert (response.status_code, response.headers["retry-after"]) == (503, "2")
+        assert re.search(r'reason="unavailable"} 1\n', web.get("/metrics").text)  # Not the probe.
         assert web.get("/v1/cluster").json()["state"] == "waiting"
         assert web.get("/v1/models").json()["data"][0]["max_model_len"] is None
 

@@ -11,9 +11,10 @@ from tests.support.processes import Process, Server, eventually
 class Cluster(contextlib.ExitStack):
     def __init__(self, model, *flags, key=None, port=0):
         super().__init__()
+        self._admission = ["--cluster-token", "for workers"] if key else []
         flags = [*flags, "--port", port, "--max-model-len", 1024, "--max-num-seqs", 4]
         if key:
-            flags += ["--api-key", key]
+            flags += ["--api-key", key, *self._admission]
         self.coordinator = self.enter_context(Server(model, *flags, command="coordinator"))
         self.web = self.enter_context(web_client(self.coordinator))
         if key:
@@ -21,7 +22,7 @@ class Cluster(contextlib.ExitStack):
 
     def add_worker(self, name, **options):
         flags = ["--coordinator", self.coordinator.grpc_address, "--name", name, "--threads", 1]
-        return self.enter_context(Process("worker", *flags, **options))
+        return self.enter_context(Process("worker", *flags, *self._admission, **options))
 
     def status(self):
         return self.web.get("/v1/cluster").raise_for_status().json()

@@ -6,6 +6,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.http_client import web_client
 from tests.support.processes import PATIENCE_S, Process, Server, eventually, run
 
 SECRET = "s3cr3t"
@@ -54,6 +55,23 @@ def test_secrets_from_files_work_and_show_nowhere(dummy, ours, tmp_path):
         assert not any(secret in text for secret in [SECRET, *key_lines])
 
 
+def test_comments_are_no_secrets(dummy, tmp_path):
+    comments = ["# production", "#sk-old", "  # indented", "// staging", "; spare", "# für Tests"]
+    keys = ["sk-1", "sk-2", "sk#3", "//base64+"]
+    lines = [*comments, "sk-1  # note", "sk-2\t#note", *keys[2:]]
+    (tmp_path / "keys").write_text("\n".join(lines), encoding="utf-8")
+    (tmp_path / "admin").write_text("# Ask the operators.\nadmin # since May\n")
+    flags = ["--api-key-file", tmp_path / "keys", "--admin-key-file", tmp_path / "admin"]
+    with Server(*dummy, *flags) as server, web_client(server) as web:
+
+        def is_admitted(key):
+            headers = {"Authorization": f"Bearer {key}".encode()}
+            return web.get("/v1/cluster", headers=headers).status_code == 200
+
+        tried = [*comments, "sk-old", "sk-1  # note", "sk", *keys, "admin"]
+        assert list(filter(is_admitted, tried)) == [*keys, "admin"]
+
+
 @pytest.mark.parametrize("name", ["api-key", "admin-key", "cluster-token"])
 def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
     def error(*flags, env=None):
@@ -66,6 +84,7 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
     for content, message in [
         (b"", "the file is empty"),
         (b"\xef\xbb\xbf \r\n", "the file is empty"),
+        (f"# {SECRET}\n".encode(), "the file is empty, or has only comments"),
         (SECRET.encode("utf-16"), "a secret is one line"),
         (SECRET.encode() * 1000, "a secret is one line of at most 4096"),
     ] + (name != "api-key") * [(f"{SECRET}\n{SECRET}".encode(), "it has more than one line")]:
@@ -75,6 +94,7 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
     assert "excludes" in error(f"--{name}", SECRET, f"--{name}-file", file)
     assert "must not be empty" in error(f"--{name}", "")
     assert "printable ASCII" in error(f"--{name}", f"{SECRET}\N{EM DASH}")
+    assert "has a comment in it" in error(f"--{name}", f"{SECRET}  # note")
     variable = "ANYSHARD_" + name.upper().replace("-", "_")
     assert variable in error(env={variable: f"{SECRET}\n{SECRET}"})
 
@@ -99,6 +119,6 @@ def test_help_names_the_variables_and_not_their_values(command):
 
 
 def test_one_secret_for_two_roles_is_warned_of(dummy):
-    flags = ["--workers", 1, "--api-key", SECRET, "--admin-key", SECRET]
+    flags = ["--workers", 1, "--api-key", SECRET, "--admin-key", SECRET, "--cluster-token", "t"]
     with Server(*dummy, *flags, command="coordinator") as server:
         server.await_log("are not all different")

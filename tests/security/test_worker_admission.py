@@ -26,7 +26,7 @@ def refusal(server, *flags, env=None):
 
 
 def workers(server, *flags):
-    status = run("status", "--coordinator", server.grpc_address, "--json", *flags)
+    status = run("status", "--coordinator", server.grpc_address, "--json", *flags, env=TOKEN)
     return json.loads(status.stdout)["workers"]
 
 
@@ -149,9 +149,8 @@ def test_own_workers_face_the_network_only_if_others_can_come(dummy, ours, admit
             local = address.replace(Network.HUB, "127.0.0.1")
 
             def cluster():
-                return json.loads(
-                    hub.run(ANYSHARD, "status", "--coordinator", local, "--json", *trust)
-                )
+                flags = ["--coordinator", local, "--json", "--admin-key", *TOKEN.values()]
+                return json.loads(hub.run(ANYSHARD, "status", *flags, *trust))
 
             def placed_hosts():
                 now = cluster()

@@ -52,6 +52,15 @@ TEST(GenerationConfigTest, ReadsSamplingDefaults) {
   EXPECT_EQ(config.repetition_penalty, 1.1F);
 }
 
+TEST(GenerationConfigTest, ReadsTheDefaultLengthUnlessItMeansNoLimit) {
+  for (const std::string tokens : {"2048", "0", "-1", "1e30", "null"}) {
+    const TempDir dir;
+    dir.Write("generation_config.json", "{\"max_new_tokens\": " + tokens + "}");
+    EXPECT_EQ(ReadGenerationConfig(dir.path(), nullptr).value().max_new_tokens,
+              tokens == "2048" ? std::optional(2048) : std::nullopt);
+  }
+}
+
 TEST(GenerationConfigTest, NamesTheFileAndTheField) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"eos_token_id": [1, "2"]})", "_config.json: eos_token_id[1] must"},
