@@ -70,7 +70,7 @@ def cluster(pair: Pair, model: Path, workers: int, *flags: str) -> Iterator[tupl
         for prefix in pair.prefixes[:workers]:
             arguments = ["--coordinator", f"{hub.address}:{port}", "--device", "cpu"]
             stack.enter_context(Process("worker", *arguments, prefix=prefix, env=token))
-        yield server, stack.enter_context(Rpc(f"unix:{hub.relay(port)}"))
+        yield server, stack.enter_context(Rpc(f"unix:{hub.relay(port)}", *token.values()))
 
 
 def probed_speed(pair: Pair, model: Path) -> Speed:

@@ -204,6 +204,7 @@ def test_commands_that_end(terminal, key, expected):
 
 def test_several_machines(terminal):
     assert re.search(r"State +ready", terminal.shell(text(MACHINES), machines=3))
+    terminal.env["ANYSHARD_CLUSTER_TOKEN"] = "sesame"  # As the block has exported it.
     assert len(status(terminal)["workers"]) == 3
 
 

@@ -59,8 +59,8 @@ class Machine(contextlib.ExitStack):
     def shell(self, script):
         return self.run("sh", "-ec", f"PATH=$PATH:/usr/sbin:/sbin; {script}")
 
-    def rpc(self, address):
-        return RemoteRpc(self, address)
+    def rpc(self, address, secret=""):
+        return RemoteRpc(self, address, secret)
 
     def relay(self, port):
         """The path of a Unix socket that leads to a port on this machine's loopback."""
@@ -99,16 +99,17 @@ class Machine(contextlib.ExitStack):
 class RemoteRpc:
     """The calls of Rpc, made from within a Machine."""
 
-    def __init__(self, machine, address):
+    def __init__(self, machine, address, secret):
         self._machine = machine
+        self._secret = secret
         self._address = address
 
     def _call(self, method, **request):
         script = (
             "import json, sys; from tests.support.rpc import Rpc;"
-            f"print(json.dumps(Rpc(sys.argv[1]).{method}(**json.loads(sys.argv[2]))))"
+            f"print(json.dumps(Rpc(*sys.argv[1:3]).{method}(**json.loads(sys.argv[3]))))"
         )
-        arguments = [self._address, json.dumps(request)]
+        arguments = [self._address, self._secret, json.dumps(request)]
         return json.loads(self._machine.run(sys.executable, "-c", script, *arguments))
 
     def generate(self, **request):

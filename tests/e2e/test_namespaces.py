@@ -32,7 +32,7 @@ class Site(contextlib.ExitStack):
             )
         )
         self.port = self.coordinator.grpc_address.split(":")[1]
-        self.rpc = hub.rpc(f"127.0.0.1:{self.port}")
+        self.rpc = hub.rpc(f"127.0.0.1:{self.port}", *TOKEN.values())
 
     def add_worker(self, node, *flags, host=Network.HUB, env=TOKEN):
         arguments = ["worker", "--coordinator", f"{host}:{self.port}", *flags]

@@ -66,6 +66,7 @@ class Site(contextlib.ExitStack):
         self._command = command
         self._flags = [*model.flags, "--host", "0.0.0.0", "--worker-timeout", timeout]
         self._flags += ["--port", HTTP_PORT, "--grpc-port", GRPC_PORT, *flags]
+        self._flags.append("--allow-unauthenticated-clients")
 
     def __enter__(self):
         try:
@@ -99,7 +100,7 @@ class Site(contextlib.ExitStack):
         self._processes.append((self._command, self.coordinator))
         self.coordinator.await_log("HTTP on ")
         self.coordinator.await_log("gRPC on ")
-        self.rpc = self.enter_context(Rpc(f"unix:{self._grpc_path}"))
+        self.rpc = self.enter_context(Rpc(f"unix:{self._grpc_path}", *TOKEN.values()))
 
     def add_node(self, has_files=True):
         node = self.network.add_node()

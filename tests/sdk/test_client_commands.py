@@ -158,7 +158,8 @@ def test_chat_refuses_what_it_cannot_send(fake):
     assert not fake.requests
 
 
-def test_status_of_a_real_cluster(server):
+def test_status_of_a_real_cluster(server, monkeypatch):
+    monkeypatch.setenv("ANYSHARD_API_KEY", "sesame")
     text = run("status", "--coordinator", server.grpc_address).stdout
     assert re.search(r"State +ready\n.*Numerics +exact", text, re.DOTALL)
     heading, *rows = (re.split(r"  +", line.strip()) for line in text.splitlines()[-4:])

@@ -17,7 +17,8 @@ def as_dict(message):
 
 
 class Rpc:
-    def __init__(self, address):
+    def __init__(self, address, secret=None):
+        self._metadata = [("authorization", f"Bearer {secret}")] if secret else None
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
         self._pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
 
@@ -37,7 +38,7 @@ class Rpc:
             response_deserializer=self.message_class(method.output_type.name).FromString,
         )
         message = json_format.ParseDict(request, request_class())
-        return call(message, timeout=timeout, metadata=metadata)
+        return call(message, timeout=timeout, metadata=metadata or self._metadata)
 
     def generate(self, **request):
         return [as_dict(response) for response in self.start("Inference/Generate", request)]
