@@ -32,6 +32,8 @@ args:
   - --admin-key-file=/etc/anyshard/keys/admin-key
   {{- if $values.secrets.requireApiKey }}
   - --api-key-file=/etc/anyshard/keys/api-key
+  {{- else }}
+  - --allow-unauthenticated-clients
   {{- end }}
   {{- if $values.tls.enabled }}
   - --tls-cert=/etc/anyshard/tls/tls.crt

@@ -56,6 +56,7 @@
   "drain-timeout" "timeouts.drain" "recovery-timeout" "timeouts.recovery"
   "api-key" "secrets.existingSecret" "admin-key" "secrets.existingSecret"
   "cluster-token" "secrets.existingSecret" "tls-cert" "tls" "tls-key" "tls"
+  "allow-unauthenticated-clients" "secrets.requireApiKey"
   "ssl-certfile" "tls" "ssl-keyfile" "tls" }}
 {{- range $role := list "coordinator" "worker" }}
 {{- range (get $.Values $role).args }}
