@@ -12,7 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.http_client import web_client
+import httpx
+
 from tests.support.processes import Server
 
 IDS = range(1024)
@@ -30,6 +31,10 @@ def serve(model: str) -> Server:
     return Server(model, *flags)
 
 
+def connect(server: Server) -> httpx.Client:
+    return httpx.Client(base_url=server.ready().url, timeout=None, trust_env=False)
+
+
 def peak_mib(server: Server) -> float:
     status = Path(f"/proc/{server.pid}/status").read_text()
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
@@ -37,9 +42,9 @@ def peak_mib(server: Server) -> float:
 
 def measure_memory(model: str) -> None:
     for name, request in PRODUCTS.items():
-        with serve(model) as server, web_client(server.ready()) as web:
+        with serve(model) as server, connect(server) as web:
             before = peak_mib(server)
-            web.post("/v1/completions", json=request, timeout=None).raise_for_status()
+            web.post("/v1/completions", json=request).raise_for_status()
             print(f"{name}: the peak grows from {before:.0f} to {peak_mib(server):.0f} MiB")
 
 
@@ -53,7 +58,7 @@ def measure_waits(model: str) -> None:
         "a chat of 100 KB": ("POST", "/v1/chat/completions", small | {"user": "u" * 100_000}),
     }
     worst = dict.fromkeys(probes, 0.0)
-    with serve(model) as server, web_client(server.ready()) as web, ThreadPoolExecutor(24) as pool:
+    with serve(model) as server, connect(server) as web, ThreadPoolExecutor(24) as pool:
         load = [pool.submit(web.post, "/v1/chat/completions", content=large) for _ in range(24)]
         while not all(one.done() for one in load):
             for name, (method, path, body) in probes.items():

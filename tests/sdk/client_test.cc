@@ -292,6 +292,8 @@ TEST_F(ClientTest, EachServiceGetsItsOwnSecret) {
   drain.set_id(7);
   EXPECT_EQ(client.DrainWorker(drain).status(),
             absl::NotFoundError("7 Bearer token"));
+  EXPECT_EQ(Connect({.api_key = "key"}).GetStatus().value().model(),
+            "Bearer key");
 }
 
 TEST(ClientOptionsTest, MalformedOnesAreRefused) {

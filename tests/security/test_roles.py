@@ -44,6 +44,9 @@ def test_one_secret_closes_every_role(dummy, name):
     with Server(*dummy, env=env) as server:
         reach = ["--coordinator", server.ready().grpc_address]
         assert admitted_to(server) == admitted_to(server, "wrong") == {"metrics"}
+        server.await_log("a gRPC client at 127.0.0.1 is refused: .*API key")
+        with web_client(server) as web:  # Twice three routes and one call of Inference.
+            assert 'reason="unauthorized"} 8\n' in web.get("/metrics").text
         assert admitted_to(server, "sesame") == CLIENT | OPERATOR
         assert "ANYSHARD_CLUSTER_TOKEN" in run("worker", *reach, status=1).stderr
         if name != "CLUSTER_TOKEN":
