@@ -32,6 +32,8 @@ class AddedTokens {
 
   void Add(absl::string_view content, AddedToken token);
 
+  bool empty() const { return edges_.empty(); }
+
   // Cuts `text` at the leftmost, then longest, matches.
   std::vector<Segment> Split(absl::string_view text) const;
 

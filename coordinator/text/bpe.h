@@ -37,6 +37,9 @@ class Bpe {
   const StringTable& tokens() const { return tokens_; }  // In the file's order.
   size_t size() const { return vocabulary_.size(); }
   std::optional<int32_t> IdOf(absl::string_view token) const;
+  std::optional<int32_t> unknown_id() const {
+    return unknown_ ? IdOf(*unknown_) : std::nullopt;
+  }
 
   // Appends the tokens of `word` to `ids`.
   absl::Status Encode(absl::string_view word, Scratch& scratch,

@@ -20,6 +20,7 @@ class Normalizer {
   // Errors are recorded in `config`.
   explicit Normalizer(const JsonField& config);
 
+  bool empty() const { return steps_.empty(); }
   std::string Apply(absl::string_view text) const;
 
  private:

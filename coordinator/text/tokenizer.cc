@@ -1,13 +1,17 @@
 #include "coordinator/text/tokenizer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
 #include "coordinator/text/detokenizer.h"
+#include "coordinator/text/tokenizer_config.h"
 #include "coordinator/text/tokenizer_parts.h"
 #include "coordinator/text/unicode.h"
 
@@ -38,15 +42,54 @@ absl::StatusOr<std::unique_ptr<const TokenizerParts>> Assemble(
   return parts;
 }
 
+// Some vocabularies have merges that lead to an added token. This takes each
+// such token of `word`, from `first` on, apart again.
+absl::Status SpellOutAddedTokens(const TokenizerParts& parts,
+                                 absl::string_view word, size_t first,
+                                 Bpe::Scratch& scratch,
+                                 std::vector<int32_t>& ids) {
+  const std::vector<int32_t> merged(ids.begin() + static_cast<ptrdiff_t>(first),
+                                    ids.end());
+  ids.resize(first);
+  const std::optional<int32_t> unknown = parts.model.unknown_id();
+  const bool spells_unknown =
+      unknown && absl::StrContains(word, parts.Find(*unknown)->spelling);
+  for (const int32_t id : merged) {
+    const absl::string_view spelling = parts.Find(id)->spelling;
+    // The unknown token stands for other text than its own.
+    if (!parts.added_ids.contains(spelling) ||
+        (id == unknown && !spells_unknown)) {
+      ids.push_back(id);
+      continue;
+    }
+    for (size_t at = 0; at < spelling.size();) {
+      const size_t start = at;
+      NextChar(spelling, at);
+      RETURN_IF_ERROR(
+          parts.model.Encode(spelling.substr(start, at - start), scratch, ids));
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Appends the tokens of `piece`, in which no raw added token is left.
 absl::Status EncodePiece(const TokenizerParts& parts, PreTokenizer::Piece piece,
-                         Bpe::Scratch& scratch, std::vector<int32_t>& ids) {
+                         absl::string_view mark, Bpe::Scratch& scratch,
+                         std::vector<int32_t>& ids) {
   const std::string normalized = parts.normalizer.Apply(piece.text);
   for (const auto& [text, id] : parts.normalized_tokens.Split(normalized)) {
+    const bool is_marked = !mark.empty() && absl::StrContains(text, mark);
+    const std::string unmarked =
+        is_marked ? absl::StrReplaceAll(text, {{mark, ""}}) : "";
     RETURN_IF_ERROR(parts.pre_tokenizer.Split(
-        {text, std::exchange(piece.starts_input, false)},
+        {is_marked ? absl::string_view(unmarked) : text,
+         std::exchange(piece.starts_input, false)},
         [&](PreTokenizer::Piece word) {
-          return parts.model.Encode(word.text, scratch, ids);
+          const size_t first = ids.size();
+          RETURN_IF_ERROR(parts.model.Encode(word.text, scratch, ids));
+          return is_marked ? SpellOutAddedTokens(parts, word.text, first,
+                                                 scratch, ids)
+                           : absl::OkStatus();
         }));
     if (id) ids.push_back(*id);
   }
@@ -59,7 +102,9 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::string& folder) {
   const std::string path = folder + "/tokenizer.json";
   if (!FileExists(path)) return MissingTokenizer(folder);
-  ASSIGN_OR_RETURN(auto parts, Assemble(ReadTokenizerJson(path), path));
+  ASSIGN_OR_RETURN(TokenizerJson file, ReadTokenizerJson(path));
+  RETURN_IF_ERROR(ApplyTokenizerConfig(folder, *file.settings));
+  ASSIGN_OR_RETURN(auto parts, Assemble(std::move(file), path));
   return absl::WrapUnique(new Tokenizer(std::move(parts)));
 }
 
@@ -77,7 +122,8 @@ Tokenizer::Tokenizer(std::unique_ptr<const TokenizerParts> parts)
 Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(
-    absl::string_view text, bool add_special_tokens) const {
+    absl::string_view text, bool add_special_tokens,
+    absl::string_view mark) const {
   if (text.size() > kMaxTextBytes) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the text is longer than the limit of ", FormatBytes(kMaxTextBytes)));
@@ -93,12 +139,32 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(
   Bpe::Scratch scratch;
   bool starts_input = true;
   for (const auto& [piece, id] : parts_->raw_tokens.Split(text)) {
-    RETURN_IF_ERROR(EncodePiece(
-        *parts_, {piece, std::exchange(starts_input, false)}, scratch, ids));
+    RETURN_IF_ERROR(EncodePiece(*parts_,
+                                {piece, std::exchange(starts_input, false)},
+                                mark, scratch, ids));
     if (id) ids.push_back(*id);
   }
   if (add_special_tokens) {
     ids.insert(ids.end(), parts_->suffix.begin(), parts_->suffix.end());
+  }
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::AddedIds() const {
+  std::vector<int32_t> ids;
+  for (const auto& [spelling, id] : parts_->added_ids) ids.push_back(id);
+  std::sort(ids.begin(), ids.end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::FindNormalizedTokens(
+    absl::string_view text) const {
+  std::vector<int32_t> ids;
+  if (parts_->normalizer.empty() || parts_->normalized_tokens.empty())
+    return ids;
+  const std::string normalized = parts_->normalizer.Apply(text);
+  for (const auto& [piece, id] : parts_->normalized_tokens.Split(normalized)) {
+    if (id) ids.push_back(*id);
   }
   return ids;
 }

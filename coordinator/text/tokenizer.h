@@ -30,23 +30,35 @@ struct TokenizerParts;
 // Immutable and thread-safe.
 class Tokenizer {
  public:
-  // Reads `folder`/tokenizer.json. NotFound if it is absent. Unimplemented,
+  // Reads `folder`/tokenizer.json, and what transformers takes from the files
+  // beside it. NotFound if it is absent. Unimplemented,
   // naming the field, if it asks for something that this class lacks.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(
       const std::string& folder);
 
-  // The same from the contents of that file.
+  // The same from the contents of that file alone.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> FromJson(
       absl::string_view json);
 
   ~Tokenizer();
 
-  // Added tokens spelled out in `text`, special ones too, always become their
-  // ids. `add_special_tokens` adds those that the model wants around a text,
-  // such as BOS. Never truncates or pads. InvalidArgument unless `text` is
-  // UTF-8. Takes O(n log n) time.
-  absl::StatusOr<std::vector<int32_t>> Encode(absl::string_view text,
-                                              bool add_special_tokens) const;
+  // Added tokens spelled out in `text`, special ones too, become their ids.
+  // `add_special_tokens` adds those that the model wants around a text, such as
+  // BOS. Never truncates or pads. InvalidArgument unless `text` is UTF-8. Takes
+  // O(n log n) time.
+  //
+  // `mark`, if any, is a string of digits that is no part of the text. Where it
+  // stands within the spelling of an added token, that spelling is plain text.
+  absl::StatusOr<std::vector<int32_t>> Encode(
+      absl::string_view text, bool add_special_tokens,
+      absl::string_view mark = "") const;
+
+  // The ids of the added tokens, in ascending order.
+  std::vector<int32_t> AddedIds() const;
+
+  // The added tokens that are looked for in what the normalizer makes of
+  // `text`, and found there. None if there is no normalizer.
+  std::vector<int32_t> FindNormalizedTokens(absl::string_view text) const;
 
   // Returns valid UTF-8, with U+FFFD for bytes that form no character. Ids
   // without a token, as in a padded vocabulary, give nothing.

@@ -41,7 +41,7 @@ class StringTable {
 
 struct TokenizerJson {
   // Everything else: model.vocab and model.merges are empty in it.
-  std::shared_ptr<const Json> settings;
+  std::shared_ptr<Json> settings;
   StringTable tokens;
   std::vector<int32_t> ids;  // One for each of `tokens`.
   StringTable merges;        // Left, right, left, right...
