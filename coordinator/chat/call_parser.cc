@@ -8,6 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/base/random.h"
+#include "coordinator/chat/call_id.h"
+#include "coordinator/chat/literal.h"
 #include "coordinator/jinja/from_json.h"
 
 namespace anyshard {
@@ -35,17 +37,6 @@ bool EndsInArgumentsKey(absl::string_view json) {
          absl::EndsWith(json, "\"parameters\"");
 }
 
-std::string CallId(ToolCallFormat format, uint64_t seed) {
-  constexpr absl::string_view kAlphabet =
-      "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-  // Mistral's templates refuse any id but 9 letters and digits.
-  const bool is_short = format == ToolCallFormat::kMistral;
-  std::string id = is_short ? "" : "call_";
-  for (int i = 0; i < (is_short ? 9 : 24); ++i)
-    id += kAlphabet[Mix64(seed + i) % kAlphabet.size()];
-  return id;
-}
-
 }  // namespace
 
 void CallParser::JsonScanner::Scan(absl::string_view text) {
@@ -55,36 +46,57 @@ void CallParser::JsonScanner::Scan(absl::string_view text) {
     if (in_string) {
       escaped = c == '\\';
     } else if (c == '{' || c == '[') {
-      ++depth;
-    } else if ((c == '}' || c == ']') && depth > 0) {
-      --depth;
+      closers += c == '{' ? '}' : ']';
+    } else if ((c == '}' || c == ']') && !closers.empty()) {
+      closers.pop_back();
     }
   }
 }
 
+std::string CallParser::JsonScanner::Closing(size_t outer) const {
+  return {closers.rbegin(), closers.rend() - static_cast<ptrdiff_t>(outer)};
+}
+
 CallParser::CallParser(ToolCallFormat format, ToolSet tools)
-    : format_(format), markers_(MarkersOf(format)), tools_(std::move(tools)) {}
+    : format_(format),
+      markers_(MarkersOf(format)),
+      all_markers_(markers_.All()),
+      tools_(std::move(tools)),
+      delimiter_(format) {}
 
 void CallParser::Push(absl::string_view unit) {
   if (format_ == ToolCallFormat::kNone)
     return absl::StrAppend(&delta_.content, unit);
-  if (unit == markers_.new_message && !json_.in_string) {
-    if (state_ == State::kArguments) Enter(State::kTrailer);
-    unit = "\n";
-  }
-  Dispatch(unit);
-  at_line_start_ = unit == "\n";
+  if (state_ != State::kValue) return Step(unit);
+  absl::StrAppend(&ahead_, unit);
+  Drain();
 }
 
-void CallParser::Finish() {
+void CallParser::Finish(bool cut_off) {
+  if (state_ == State::kValue) {
+    delimiter_.EndTurn(held_, ahead_, cut_off);
+    Drain();
+  }
+  if (!cut_off) CloseCall();
   if (state_ == State::kValue) {
     // The arguments stay open, to show that they are not all there.
+    if (!value_type_.is_only_string()) arguments() += '"';
     AppendJsonEscaped(std::exchange(held_, ""), arguments());
   }
   const bool ends_in_call = state_ > State::kEnvelope;
   Release();
   if (!ends_in_call) delta_.content += space_;
   space_.clear();
+}
+
+bool CallParser::in_value() const {
+  return state_ == State::kValue ? ahead_.empty() || ahead_ == "\n"
+                                 : json_.in_string;
+}
+
+bool CallParser::may_be_in_value() const {
+  return in_value() || (state_ == State::kValue &&
+                        !absl::EndsWith(Trim(ahead_), markers_.close[0]));
 }
 
 OutputDelta CallParser::Take() {
@@ -94,12 +106,51 @@ OutputDelta CallParser::Take() {
   return std::exchange(delta_, {});
 }
 
+void CallParser::Step(absl::string_view unit) {
+  if (unit == markers_.new_message && !json_.in_string) {
+    if (state_ == State::kArguments) CloseArguments();
+    unit = "\n";
+  }
+  Dispatch(unit);
+  at_line_start_ = unit == "\n";
+}
+
+void CallParser::Drain() {
+  using enum ValueDelimiter::Verdict;
+  // Qwen puts a newline on each side of a value.
+  const bool is_qwen = format_ == ToolCallFormat::kQwenXml;
+  absl::string_view rest = ahead_;
+  while (!rest.empty()) {
+    if (state_ == State::kValue) {
+      if (std::exchange(at_value_start_, false) && is_qwen &&
+          absl::ConsumePrefix(&rest, "\n")) {
+        delimiter_.ExpectLines();
+        continue;
+      }
+      const ValueDelimiter::Verdict verdict = delimiter_.Judge(held_, rest);
+      if (verdict == kUnknown) break;
+      if (verdict == kEnd) {
+        if (is_qwen) absl::ConsumePrefix(&rest, "\n");
+        absl::ConsumePrefix(&rest, markers_.close_value);
+        CloseValue();
+        continue;
+      }
+    }
+    const size_t size = UnitSize(all_markers_, rest, /*last=*/true);
+    Step(rest.substr(0, size));
+    rest.remove_prefix(size);
+  }
+  ahead_.erase(0, ahead_.size() - rest.size());
+}
+
 void CallParser::Dispatch(absl::string_view unit) {
   switch (state_) {
     case State::kContent:
       return OnContent(unit);
     case State::kHead:
       return OnHead(unit);
+    case State::kNamed:
+      return OnNamed(unit);
     case State::kEnvelope:
       return OnEnvelope(unit);
     case State::kArguments:
@@ -157,11 +208,22 @@ void CallParser::OnHead(absl::string_view unit) {
     name = NameBeforeJson();
   }
   if (ends && IsName(name)) {
-    Announce(name);
     has_envelope_ = false;
-    if (unit == "{") return Enter(State::kArguments, unit);
-    arguments() += '{';
-    return Enter(State::kPairs, unit == ">" ? "" : unit);
+    if (unit == "{") {
+      Announce(name);
+      return Enter(State::kArguments, unit);
+    }
+    if (!HasTags()) return OpenPairs(name, unit);
+    // Prose may mention a tag. Of the outer tag, a known name and the tag that
+    // comes next, a call has two at least.
+    const bool is_wrapped = absl::StrContains(held_, markers_.open[0]) ||
+                            (calls_ > 0 && format_ == ToolCallFormat::kDsml);
+    if (is_wrapped && tools_.Has(name)) return OpenPairs(name, "");
+    if (is_wrapped || tools_.Has(name)) {
+      name_ = std::string(name);
+      absl::StrAppend(&held_, unit);
+      return Enter(State::kNamed);
+    }
   }
   const bool hopeless = format_ == ToolCallFormat::kGlm4 && !FitsGlm4Head(unit);
   if (ends || hopeless || part().size() >= kMaxHeadBytes) {
@@ -169,6 +231,13 @@ void CallParser::OnHead(absl::string_view unit) {
     return Dispatch(unit);
   }
   absl::StrAppend(&held_, unit);
+}
+
+void CallParser::OnNamed(absl::string_view unit) {
+  if (Trim(unit).empty()) return absl::StrAppend(&held_, unit);
+  if (unit == markers_.open_key || Closes(unit)) return OpenPairs(name_, unit);
+  Release();
+  Dispatch(unit);
 }
 
 bool CallParser::FitsGlm4Head(absl::string_view unit) const {
@@ -206,7 +275,7 @@ void CallParser::OnEnvelope(absl::string_view unit) {
     Release();
     return Dispatch(unit);
   }
-  if (unit == "{" && json_.depth == 1 && !json_.in_string &&
+  if (unit == "{" && json_.depth() == 1 && !json_.in_string &&
       arguments_start_ == 0 && EndsInArgumentsKey(part())) {
     jinja::Arena arena;
     const Value name = Parse(absl::StrCat(part(), "0}"), arena)["name"];
@@ -218,9 +287,9 @@ void CallParser::OnEnvelope(absl::string_view unit) {
   }
   absl::StrAppend(&held_, unit);
   json_.Scan(unit);
-  if (json_.depth == 1 && arguments_start_ > 0 && arguments_end_ == 0)
+  if (json_.depth() == 1 && arguments_start_ > 0 && arguments_end_ == 0)
     arguments_end_ = held_.size();
-  if (json_.depth == 0) CloseEnvelope();
+  if (json_.depth() == 0) CloseEnvelope();
 }
 
 // For calls whose arguments are missing, in a string, or ahead of the name.
@@ -233,7 +302,7 @@ void CallParser::CloseEnvelope() {
   if (given.is_dict()) {
     text = held_.substr(arguments_start_, arguments_end_ - arguments_start_);
   } else if (given.is_string() && Parse(given.text(), arena).is_dict()) {
-    text = std::string(given.text());
+    text = std::string(given.text().substr(given.text().find('{')));
   } else if (given.is_nothing() && call.is_dict()) {
     // Other keys would be lost, and suggest that this is plain data.
     const auto entries = call.dict().entries();
@@ -249,15 +318,48 @@ void CallParser::CloseEnvelope() {
     return Release();
   Announce(call["name"].text());
   arguments() += text;
+  has_complete_call_ = true;
   Enter(State::kTrailer);
 }
 
 void CallParser::OnArguments(absl::string_view unit) {
-  if (BreaksJson(unit)) return Enter(State::kTrailer, unit);
+  if (BreaksJson(unit)) {
+    CloseArguments();
+    return Dispatch(unit);
+  }
   absl::StrAppend(&arguments(), unit);
+  absl::StrAppend(&json_arguments_, unit);
   json_.Scan(unit);
-  if (json_.depth == size_t{has_envelope_})
-    Enter(has_envelope_ ? State::kEnvelopeEnd : State::kTrailer);
+  if (json_.depth() > size_t{has_envelope_}) return;
+  has_complete_call_ = true;
+  Enter(has_envelope_ ? State::kEnvelopeEnd : State::kTrailer);
+}
+
+// Adds the brackets that the model left out, if nothing else is missing.
+void CallParser::CloseArguments() {
+  const std::string closing = json_.Closing(has_envelope_);
+  jinja::Arena arena;
+  if (Trim(json_arguments_) != "{" &&
+      Parse(json_arguments_ + closing, arena).is_dict()) {
+    arguments() += closing;
+    has_complete_call_ = true;
+  }
+  Enter(State::kTrailer);
+}
+
+void CallParser::CloseCall() {
+  if (state_ == State::kValue && !value_type_.Allows(jinja::Kind::kString)) {
+    // A string could have gone on, but a literal shows its own end.
+    absl::string_view rest = held_;
+    if (ConsumeLiteral(rest) && Trim(rest).empty()) CloseValue();
+  }
+  if (state_ == State::kPairs) {
+    arguments() += '}';
+    has_complete_call_ |= has_pairs_;
+    Enter(State::kTrailer);
+  } else if (state_ == State::kArguments) {
+    CloseArguments();
+  }
 }
 
 void CallParser::OnEnvelopeEnd(absl::string_view unit) {
@@ -267,17 +369,25 @@ void CallParser::OnEnvelopeEnd(absl::string_view unit) {
   }
   absl::StrAppend(&held_, unit);
   json_.Scan(unit);
-  if (json_.depth > 0) return;
+  if (json_.depth() > 0) return;
   jinja::Arena arena;
   if (Parse("{\"\":0" + held_, arena).is_dict()) DropHeld();
   Release();
   Enter(State::kTrailer);
 }
 
+void CallParser::OpenPairs(absl::string_view name, absl::string_view unit) {
+  Announce(name);
+  delimiter_.BeginCall(tools_.ParametersOf(name_));
+  arguments() += '{';
+  Enter(State::kPairs, unit);
+}
+
 void CallParser::OnPairs(absl::string_view unit) {
   if (Trim(unit).empty()) return;
   if (unit != markers_.open_key) {
     arguments() += '}';
+    has_complete_call_ |= Closes(unit);
     return Enter(State::kTrailer, unit);
   }
   held_ = std::string(unit);
@@ -298,13 +408,14 @@ void CallParser::OnKey(absl::string_view unit) {
       Trim(absl::StripSuffix(Trim(part()), markers_.close_key));
   const bool is_dsml = format_ == ToolCallFormat::kDsml;
   if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="true")")) {
-    value_type_ = ArgumentType::OnlyString();
+    value_type_ = ArgumentType::Only(jinja::Kind::kString);
   } else if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="false")")) {
-    value_type_ = ArgumentType();
+    value_type_ = ArgumentType::AllBut(jinja::Kind::kString);
   } else {
     if (is_dsml) absl::ConsumeSuffix(&key, "\"");
-    value_type_ = tools_.TypeOf(name_, key);
+    value_type_ = tools_.ParametersOf(name_).TypeOf(key);
   }
+  delimiter_.BeginValue(key, value_type_);
   arguments() += std::exchange(has_pairs_, true) ? ", \"" : "\"";
   AppendJsonEscaped(key, arguments());
   arguments() += value_type_.is_only_string() ? "\": \"" : "\": ";
@@ -314,25 +425,17 @@ void CallParser::OnKey(absl::string_view unit) {
 }
 
 void CallParser::OnValue(absl::string_view unit) {
-  // Qwen puts a newline on each side of a value, and may forget to close it.
-  const bool is_qwen = format_ == ToolCallFormat::kQwenXml;
-  if (std::exchange(at_value_start_, false) && is_qwen && unit == "\n") return;
-  const bool abandoned =
-      is_qwen && at_line_start_ &&
-      (unit == markers_.open_key || unit == markers_.close[1]);
-  const bool streams = value_type_.is_only_string();
-  if (unit == markers_.close_value || abandoned) {
-    arguments() +=
-        streams
-            ? "\""
-            : value_type_.ToJson(absl::StripSuffix(held_, is_qwen ? "\n" : ""));
-    DropHeld();
-    return Enter(State::kPairs, abandoned ? unit : "");
-  }
-  if (streams) AppendJsonEscaped(std::exchange(held_, ""), arguments());
-  if (streams && !(is_qwen && unit == "\n"))
-    return AppendJsonEscaped(unit, arguments());
+  if (value_type_.is_only_string()) return AppendJsonEscaped(unit, arguments());
   absl::StrAppend(&held_, unit);
+}
+
+void CallParser::CloseValue() {
+  const bool python_words = format_ == ToolCallFormat::kQwenXml;
+  arguments() += value_type_.is_only_string()
+                     ? "\""
+                     : value_type_.ToJson(held_, python_words);
+  DropHeld();
+  Enter(State::kPairs);
 }
 
 void CallParser::OnTrailer(absl::string_view unit) {
@@ -408,9 +511,12 @@ void CallParser::Announce(absl::string_view name) {
   name_ = std::string(name);  // First, since `name` may point into `held_`.
   const uint64_t seed = Mix64(Mix64(id_seed_) + calls_);
   delta_.tool_calls.push_back(
-      {.index = calls_++, .id = CallId(format_, seed), .name = name_});
+      {.index = calls_++,
+       .id = MakeCallId(seed, format_ == ToolCallFormat::kMistral),
+       .name = name_});
   DropHeld();
   space_.clear();
+  json_arguments_.clear();
   is_closed_ = has_pairs_ = false;
 }
 

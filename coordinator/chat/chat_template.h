@@ -7,9 +7,12 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "coordinator/chat/message_style.h"
 #include "coordinator/jinja/template.h"
 
 namespace anyshard {
+
+class ControlTokens;
 
 // Turns chat requests into prompts. Immutable, and so thread-safe.
 class ChatTemplate {
@@ -31,20 +34,31 @@ class ChatTemplate {
   // is to be encoded without adding any.
   absl::StatusOr<std::string> Render(absl::string_view request_json) const;
 
-  // The text of the template that requests with tools get.
-  const std::string& source() const { return tool_use_.source(); }
+  // The same, with `mark` in the control tokens that anything spells but the
+  // template and the text of the system's and the assistant's messages.
+  absl::StatusOr<std::string> Render(absl::string_view request_json,
+                                     const ControlTokens& control_tokens,
+                                     absl::string_view mark) const;
+
+  // The text of the template that requests with tools get, and of the other.
+  const std::string& source() const { return tool_use_.program.source(); }
+  const std::string& plain_source() const { return plain_.program.source(); }
 
  private:
   using SpecialTokens = std::vector<std::pair<std::string, std::string>>;
 
+  struct Variant {
+    jinja::Template program;
+    MessageStyle style;
+  };
+  class Rendering;
+
   ChatTemplate(jinja::Template plain, jinja::Template tool_use,
                SpecialTokens special_tokens);
 
-  jinja::Template plain_;
-  jinja::Template tool_use_;
+  Variant plain_;
+  Variant tool_use_;
   SpecialTokens special_tokens_;  // Such as {"bos_token", "<s>"}.
-  bool has_developer_role_;
-  bool calls_are_messages_;
 };
 
 }  // namespace anyshard

@@ -1,5 +1,8 @@
 #include "coordinator/chat/markers.h"
 
+#include "absl/strings/match.h"
+#include "coordinator/text/unicode.h"
+
 namespace anyshard {
 
 std::vector<absl::string_view> CallMarkers::All() const {
@@ -57,6 +60,17 @@ CallMarkers MarkersOf(ToolCallFormat format) {
       break;
   }
   return {};
+}
+
+size_t UnitSize(std::span<const absl::string_view> markers,
+                absl::string_view text, bool last) {
+  for (const absl::string_view marker : markers) {
+    if (marker[0] != text[0]) continue;
+    if (absl::StartsWith(text, marker)) return marker.size();
+    if (!last && absl::StartsWith(marker, text)) return 0;
+  }
+  const Utf8Prefix prefix = ScanUtf8(text);
+  return prefix.kind == Utf8Prefix::kTruncated && !last ? 0 : prefix.size;
 }
 
 }  // namespace anyshard

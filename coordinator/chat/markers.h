@@ -5,6 +5,8 @@
 #define ANYSHARD_COORDINATOR_CHAT_MARKERS_H_
 
 #include <array>
+#include <cstddef>
+#include <span>
 #include <vector>
 
 #include "absl/strings/string_view.h"
@@ -34,6 +36,11 @@ struct CallMarkers {
 
 ReasoningMarkers MarkersOf(ReasoningFormat format);
 CallMarkers MarkersOf(ToolCallFormat format);
+
+// The size of the marker or character that starts `text`, which is not empty.
+// 0 if that depends on text yet to come, of which there is none if `last`.
+size_t UnitSize(std::span<const absl::string_view> markers,
+                absl::string_view text, bool last);
 
 }  // namespace anyshard
 

@@ -1,11 +1,15 @@
 #include "coordinator/chat/messages.h"
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
+#include "coordinator/chat/call_id.h"
+#include "coordinator/chat/conversation.h"
 #include "coordinator/jinja/from_json.h"
 
 namespace anyshard {
@@ -17,6 +21,13 @@ using jinja::Value;
 
 bool IsText(Value value, absl::string_view text) {
   return value.is_string() && value.text() == text;
+}
+
+absl::Status CheckMemory(const Arena& arena) {
+  if (arena.bytes() <= jinja::kMaxMemoryBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("messages take more memory than the limit of ",
+                   FormatBytes(jinja::kMaxMemoryBytes)));
 }
 
 absl::StatusOr<Value> PartText(Value part, const std::string& field) {
@@ -38,20 +49,45 @@ absl::StatusOr<Value> PartText(Value part, const std::string& field) {
   return part[key];
 }
 
+bool TakesParts(const MessageStyle::Parts& takes, Value role, bool has_calls) {
+  if (IsText(role, "system") || IsText(role, "developer")) return takes.system;
+  if (IsText(role, "assistant"))
+    return has_calls ? takes.beside_calls : takes.assistant;
+  return IsText(role, "user") ? takes.user : IsText(role, "tool") && takes.tool;
+}
+
 absl::StatusOr<Value> PrepareContent(Value content, const std::string& field,
+                                     bool as_parts, bool keeps_thinking,
                                      Arena& arena) {
   if (content.is_nothing()) return Value::String("");
   if (content.is_string()) return content;
   if (!content.is_list())
     return MustBe(field, "a string or a list of text parts");
   std::string joined;
+  std::vector<Value> parts;
   for (size_t i = 0; i < content.size(); ++i) {
-    ASSIGN_OR_RETURN(
-        const Value text,
-        PartText(content.items()[i], absl::StrCat(field, "[", i, "]")));
-    absl::StrAppend(&joined, i > 0 ? "\n" : "", text.text());
+    const Value given = content.items()[i];
+    ASSIGN_OR_RETURN(const Value text,
+                     PartText(given, absl::StrCat(field, "[", i, "]")));
+    if (!as_parts) {
+      absl::StrAppend(&joined, i > 0 ? "\n" : "", text.text());
+      continue;
+    }
+    const absl::string_view type =
+        keeps_thinking && IsText(given["type"], "thinking") ? "thinking"
+                                                            : "text";
+    Dict& part = arena.NewDict();
+    arena.Set(part, "type", Value::String(type));
+    arena.Set(part, type, text);
+    parts.push_back(Value::Object(part));
+    RETURN_IF_ERROR(CheckMemory(arena));
   }
-  return arena.NewString(joined);
+  return parts.empty() ? arena.NewString(joined) : arena.NewList(parts);
+}
+
+Value PrepareCallId(Value id, const MessageStyle& style, Arena& arena) {
+  if (!style.short_call_ids) return id;
+  return arena.NewString(ShortenCallId(id.is_string() ? id.text() : ""));
 }
 
 // Checks what tools and calls have in common.
@@ -76,6 +112,9 @@ absl::StatusOr<Value> PrepareArguments(Value arguments,
   const absl::string_view trimmed =
       arguments.is_string() ? absl::StripAsciiWhitespace(arguments.text()) : "";
   if (trimmed.empty() || trimmed == "null") arguments = Value::String("{}");
+  // A call that was cut off, or that the model got wrong, begins like this too.
+  if (absl::StartsWith(trimmed, "{"))
+    return as_text ? arguments : jinja::SalvageJsonObject(trimmed, arena);
   ASSIGN_OR_RETURN(const Value parsed,
                    jinja::ValueFromJson(arguments.text(), field, arena));
   if (!parsed.is_dict())
@@ -84,7 +123,8 @@ absl::StatusOr<Value> PrepareArguments(Value arguments,
 }
 
 absl::StatusOr<Value> PrepareCalls(Value calls, const std::string& list_field,
-                                   bool as_text, Arena& arena) {
+                                   const MessageStyle& style, Arena& arena) {
+  const bool as_text = style.arguments_are_text || style.calls_are_messages;
   if (calls.is_nothing()) return Value::List({});
   if (!calls.is_list()) return MustBe(list_field, "a list");
   std::vector<Value> prepared;
@@ -103,7 +143,9 @@ absl::StatusOr<Value> PrepareCalls(Value calls, const std::string& list_field,
     arena.Set(function, "name", call["function"]["name"]);
     arena.Set(function, "arguments", arguments);
     Dict& out = arena.NewDict();
-    if (call["id"].is_string()) arena.Set(out, "id", call["id"]);
+    if (const Value id = PrepareCallId(call["id"], style, arena);
+        id.is_string())
+      arena.Set(out, "id", id);
     arena.Set(out, "type", Value::String("function"));
     arena.Set(out, "function", Value::Object(function));
     prepared.push_back(Value::Object(out));
@@ -112,7 +154,7 @@ absl::StatusOr<Value> PrepareCalls(Value calls, const std::string& list_field,
 }
 
 absl::Status AddMessage(Value message, const std::string& field,
-                        MessageStyle style, Arena& arena,
+                        const MessageStyle& style, Arena& arena,
                         std::vector<Value>& out) {
   if (!message.is_dict()) return MustBe(field, "an object");
   Value role = message["role"];
@@ -128,13 +170,16 @@ absl::Status AddMessage(Value message, const std::string& field,
         field + ".function_call is not supported: use tool_calls");
   }
   ASSIGN_OR_RETURN(
-      const Value content,
-      PrepareContent(message["content"], field + ".content", arena));
-  ASSIGN_OR_RETURN(
       const Value calls,
-      PrepareCalls(message["tool_calls"], field + ".tool_calls",
-                   style.arguments_are_text || style.calls_are_messages,
-                   arena));
+      PrepareCalls(message["tool_calls"], field + ".tool_calls", style, arena));
+  ASSIGN_OR_RETURN(
+      Value content,
+      PrepareContent(message["content"], field + ".content",
+                     TakesParts(style.takes_parts, role, calls.size() > 0),
+                     style.takes_parts.thinking && IsText(role, "assistant"),
+                     arena));
+  if (style.no_text_beside_calls && calls.size() > 0)
+    content = Value::String("");
   if (IsText(role, "developer") && !style.has_developer_role)
     role = Value::String("system");
   if (IsText(role, "tool") && style.calls_are_messages)
@@ -156,9 +201,10 @@ absl::Status AddMessage(Value message, const std::string& field,
   }
   Dict& prepared = add(content);
   if (calls.size() > 0) arena.Set(prepared, "tool_calls", calls);
-  for (const char* key : {"name", "tool_call_id"}) {
-    if (message[key].is_string()) arena.Set(prepared, key, message[key]);
-  }
+  if (message["name"].is_string()) arena.Set(prepared, "name", message["name"]);
+  if (const Value id = message["tool_call_id"];
+      id.is_string() || (IsText(role, "tool") && style.short_call_ids))
+    arena.Set(prepared, "tool_call_id", PrepareCallId(id, style, arena));
   const Value reasoning =
       message[message["reasoning"].is_string() ? "reasoning"
                                                : "reasoning_content"];
@@ -176,7 +222,7 @@ absl::Status MustBe(absl::string_view field, absl::string_view what) {
   return absl::InvalidArgumentError(absl::StrCat(field, " must be ", what));
 }
 
-absl::StatusOr<Value> PrepareMessages(Value messages, MessageStyle style,
+absl::StatusOr<Value> PrepareMessages(Value messages, const MessageStyle& style,
                                       Arena& arena) {
   if (!messages.is_list() || messages.size() == 0)
     return MustBe("messages", "a list of at least one message");
@@ -185,13 +231,9 @@ absl::StatusOr<Value> PrepareMessages(Value messages, MessageStyle style,
     RETURN_IF_ERROR(AddMessage(messages.items()[i],
                                absl::StrCat("messages[", i, "]"), style, arena,
                                prepared));
-    if (arena.bytes() > jinja::kMaxMemoryBytes) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("messages take more memory than the limit of ",
-                       FormatBytes(jinja::kMaxMemoryBytes)));
-    }
+    RETURN_IF_ERROR(CheckMemory(arena));
   }
-  return arena.NewList(prepared);
+  return arena.NewList(Rearrange(std::move(prepared), style, arena));
 }
 
 absl::StatusOr<Value> PrepareTools(Value tools) {

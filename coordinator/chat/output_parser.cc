@@ -8,7 +8,6 @@
 #include "coordinator/chat/call_parser.h"
 #include "coordinator/chat/markers.h"
 #include "coordinator/jinja/from_json.h"
-#include "coordinator/text/unicode.h"
 
 namespace anyshard {
 namespace {
@@ -40,10 +39,14 @@ class OutputParser::Impl {
  public:
   Impl(OutputFormat format, ToolSet tools, absl::string_view prompt,
        absl::string_view open_message, bool in_heading)
-      : markers_(OutputMarkers(format)),
+      : format_(format),
+        markers_(MarkersOf(format.tool_calls).All()),
         think_(MarkersOf(format.reasoning)),
         calls_(format.tool_calls, std::move(tools)),
+        draft_(calls_),
         in_heading_(in_heading) {
+    if (!think_.open.empty())
+      markers_.insert(markers_.end(), {think_.open, think_.close});
     if (format.reasoning == ReasoningFormat::kNone) {
       state_ = State::kAnswer;
     } else if (absl::EndsWith(absl::StripTrailingAsciiWhitespace(prompt),
@@ -58,25 +61,35 @@ class OutputParser::Impl {
     }
   }
 
-  OutputDelta Push(absl::string_view text, bool last) {
+  OutputDelta Push(absl::string_view text) {
     absl::StrAppend(&pending_, text);
-    absl::string_view rest = pending_;
-    for (size_t size; !rest.empty() && (size = UnitSize(rest, last)) > 0;
-         rest.remove_prefix(size))
-      Route(rest.substr(0, size));
-    pending_.erase(0, pending_.size() - rest.size());
-    if (last) {
-      if (state_ == State::kStart) BeginAnswer();
-      calls_.Finish();
+    pending_.erase(0, Cut(pending_, /*last=*/false,
+                          [this](absl::string_view unit) { Route(unit); }));
+    return Take();
+  }
+
+  OutputDelta Finish(bool cut_off) {
+    Cut(std::exchange(pending_, ""), /*last=*/true,
+        [this](absl::string_view unit) { Route(unit); });
+    if (state_ == State::kStart) BeginAnswer();
+    if (state_ == State::kReasoning && EndsInCalls(cut_off)) {
+      OutputDelta delta = Take();
+      OutputDelta calls = Parse(calls_, drafted_, cut_off);
+      if (!calls.content.empty()) delta.reasoning += space_ + calls.content;
+      delta.tool_calls = std::move(calls.tool_calls);
+      return delta;
     }
-    OutputDelta delta = calls_.Take();
-    delta.reasoning = std::exchange(reasoning_, "");
-    return delta;
+    DropDraft(/*may_close=*/true);
+    calls_.Finish(cut_off);
+    return Take();
   }
 
   void SeedIds(uint64_t seed) { calls_.SeedIds(seed); }
   bool has_calls() const { return calls_.has_calls(); }
-  const std::vector<std::string>& markers() const { return markers_; }
+  bool in_argument() const {
+    return (state_ == State::kReasoning ? draft_ : calls_).may_be_in_value();
+  }
+  OutputFormat format() const { return format_; }
 
  private:
   enum class State {
@@ -87,15 +100,31 @@ class OutputParser::Impl {
     kAnswer
   };
 
-  // 0 if that depends on text yet to come.
-  size_t UnitSize(absl::string_view text, bool last) const {
-    for (const std::string& marker : markers_) {
-      if (marker[0] != text[0]) continue;
-      if (absl::StartsWith(text, marker)) return marker.size();
-      if (!last && absl::StartsWith(marker, text)) return 0;
+  // Passes on the units of `text`, and returns their size.
+  template <typename Sink>
+  size_t Cut(absl::string_view text, bool last, Sink sink) const {
+    size_t at = 0;
+    while (at < text.size()) {
+      const size_t size = UnitSize(markers_, text.substr(at), last);
+      if (size == 0) break;
+      sink(text.substr(at, size));
+      at += size;
     }
-    const Utf8Prefix prefix = ScanUtf8(text);
-    return prefix.kind == Utf8Prefix::kTruncated && !last ? 0 : prefix.size;
+    return at;
+  }
+
+  OutputDelta Parse(CallParser& parser, absl::string_view text,
+                    bool cut_off) const {
+    Cut(text, /*last=*/true,
+        [&](absl::string_view unit) { parser.Push(unit); });
+    parser.Finish(cut_off);
+    return parser.Take();
+  }
+
+  OutputDelta Take() {
+    OutputDelta delta = calls_.Take();
+    delta.reasoning = std::exchange(reasoning_, "");
+    return delta;
   }
 
   void Route(absl::string_view unit) {
@@ -116,14 +145,7 @@ class OutputParser::Impl {
         state_ = State::kReasoning;
         [[fallthrough]];
       case State::kReasoning:
-        if (unit == "\n") {
-          space_ += '\n';
-        } else if (unit == think_.close) {
-          state_ = State::kAnswerStart;
-        } else {
-          absl::StrAppend(&reasoning_, std::exchange(space_, ""), unit);
-        }
-        return;
+        return OnReasoning(unit);
       case State::kAnswerStart:
         if (unit == "\n") return;
         state_ = State::kAnswer;
@@ -134,16 +156,62 @@ class OutputParser::Impl {
     calls_.Push(unit);
   }
 
+  void OnReasoning(absl::string_view unit) {
+    if (unit == think_.close && !draft_.in_value()) {
+      DropDraft(/*may_close=*/false);
+      state_ = State::kAnswerStart;
+      return;
+    }
+    absl::StrAppend(&drafted_, unit);
+    draft_.Push(unit);
+    if (draft_.is_idle()) DropDraft(/*may_close=*/true);
+  }
+
+  // What looked like a call is reasoning after all. If `may_close`, a closing
+  // marker that seemed to be in one of its values ends the reasoning.
+  void DropDraft(bool may_close) {
+    draft_.Take();
+    Cut(std::exchange(drafted_, ""), /*last=*/true,
+        [&](absl::string_view unit) {
+          if (state_ != State::kReasoning) {
+            Route(unit);
+          } else if (unit == "\n") {
+            space_ += '\n';
+          } else if (may_close && unit == think_.close) {
+            state_ = State::kAnswerStart;
+          } else {
+            absl::StrAppend(&reasoning_, std::exchange(space_, ""), unit);
+          }
+        });
+  }
+
+  // Whether the model went from reasoning to calls without the closing marker.
+  bool EndsInCalls(bool cut_off) {
+    draft_.Finish(cut_off);
+    if (!draft_.has_complete_call()) return false;
+    const size_t close = absl::string_view(drafted_).find(think_.close);
+    if (!cut_off && close == drafted_.npos) return true;
+    if (!draft_.Take().content.empty()) return false;
+    if (close == drafted_.npos) return true;
+    // That marker was real if the answer after it has calls of its own.
+    CallParser answer = calls_;
+    Parse(answer, absl::string_view(drafted_).substr(close), cut_off);
+    return !answer.has_calls();
+  }
+
   // There is no reasoning, so the white space ahead belongs to the answer.
   void BeginAnswer() {
     state_ = State::kAnswer;
     for (const char& c : space_) calls_.Push({&c, 1});
   }
 
-  const std::vector<std::string> markers_;
+  const OutputFormat format_;
+  std::vector<absl::string_view> markers_;
   const ReasoningMarkers think_;
   CallParser calls_;
-  bool in_heading_;  // A newline would only end the heading of the message.
+  CallParser draft_;     // Looks for calls within the reasoning.
+  std::string drafted_;  // The reasoning from where one may begin.
+  bool in_heading_;      // A newline would only end the heading of the message.
   State state_ = State::kStart;
   std::string pending_;  // The start of a marker or of a character.
   std::string space_;    // Dropped if a reasoning marker comes next.
@@ -191,15 +259,19 @@ OutputParser::~OutputParser() = default;
 void OutputParser::SeedIds(uint64_t seed) { impl_->SeedIds(seed); }
 
 OutputDelta OutputParser::Push(absl::string_view text) {
-  return impl_->Push(text, /*last=*/false);
+  return impl_->Push(text);
 }
 
-OutputDelta OutputParser::Finish() { return impl_->Push("", /*last=*/true); }
+OutputDelta OutputParser::Finish(bool cut_off) {
+  return impl_->Finish(cut_off);
+}
+
+bool OutputParser::in_argument() const { return impl_->in_argument(); }
 
 bool OutputParser::has_tool_calls() const { return impl_->has_calls(); }
 
 std::vector<std::string> OutputParser::markers() const {
-  return impl_->markers();
+  return OutputMarkers(impl_->format());
 }
 
 }  // namespace anyshard

@@ -40,7 +40,8 @@ struct OutputDelta {
 // around calls. A call is announced once its name has been read and its
 // arguments begin; text that goes wrong before then becomes content. Arguments
 // are passed on as they come, so as with OpenAI they are not valid JSON if the
-// model errs or is cut off.
+// model errs or is cut off. A call within reasoning counts only if it is
+// complete and the reasoning is never closed.
 //
 // For use by one thread at a time.
 class OutputParser {
@@ -62,8 +63,12 @@ class OutputParser {
   // Returns what `text` decides, which may be nothing.
   OutputDelta Push(absl::string_view text);
 
-  // Ends the text, and returns what was held back.
-  OutputDelta Finish();
+  // Ends the text, and returns what was held back. `cut_off` says that the
+  // model had not ended its turn, so that an open call may lack arguments.
+  OutputDelta Finish(bool cut_off = false);
+
+  // Whether the next text may be part of an argument's value.
+  bool in_argument() const;
 
   // Whether any call has been announced, for the finish_reason "tool_calls".
   bool has_tool_calls() const;

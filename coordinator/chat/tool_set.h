@@ -1,54 +1,51 @@
 #ifndef ANYSHARD_COORDINATOR_CHAT_TOOL_SET_H_
 #define ANYSHARD_COORDINATOR_CHAT_TOOL_SET_H_
 
-#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/string_view.h"
+#include "coordinator/chat/argument_type.h"
 #include "coordinator/jinja/value.h"
 
 namespace anyshard {
 
-// The JSON types that a schema allows an argument, for formats that write
-// arguments as bare text.
-class ArgumentType {
- public:
-  ArgumentType() = default;  // Anything.
-  explicit ArgumentType(jinja::Value schema);
-  static ArgumentType OnlyString();
+// What a tool's schema says of its arguments.
+struct ToolParameters {
+  bool Allows(absl::string_view key) const {
+    return !is_closed || types.contains(key);
+  }
+  ArgumentType TypeOf(absl::string_view key) const {
+    const auto type = types.find(key);
+    return type != types.end() ? type->second : other_type;
+  }
 
-  bool is_only_string() const;
-
-  // `text` itself if it spells an allowed value other than a string, in JSON or
-  // as Python's True, False or None. Otherwise `text` as a JSON string.
-  std::string ToJson(absl::string_view text) const;
-
- private:
-  uint32_t kinds_ = UINT32_MAX;  // A bit for each jinja::Kind.
+  absl::flat_hash_map<std::string, ArgumentType> types;
+  absl::flat_hash_set<std::string> required;
+  ArgumentType other_type;  // Of the keys that are not listed.
+  bool is_closed = false;   // There may be none of those.
 };
 
-// Appends `text` as it stands between the quotes of a JSON string.
-void AppendJsonEscaped(absl::string_view text, std::string& out);
-
-// The names and argument types of a request's tools. Copies share them.
+// The names and parameters of a request's tools. Copies share them.
 class ToolSet {
  public:
-  // Passes over whatever is malformed.
+  // Passes over whatever is malformed. Takes linear time, however the schemas
+  // refer to each other.
   explicit ToolSet(jinja::Value tools);
 
   bool empty() const { return tools_->empty(); }
   bool Has(absl::string_view name) const { return tools_->contains(name); }
   bool HasNameStartingWith(absl::string_view prefix) const;
-  ArgumentType TypeOf(absl::string_view tool, absl::string_view argument) const;
+
+  // An unknown tool takes anything. Valid as long as any copy of this set.
+  const ToolParameters& ParametersOf(absl::string_view name) const;
 
  private:
-  using Tools =
-      std::map<std::string, absl::flat_hash_map<std::string, ArgumentType>,
-               std::less<>>;
+  using Tools = std::map<std::string, ToolParameters, std::less<>>;
 
   std::shared_ptr<const Tools> tools_;
 };

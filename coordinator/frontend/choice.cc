@@ -32,11 +32,9 @@ uint64_t PromptHash(std::span<const int32_t> prompt) {
   return hash;
 }
 
-std::string Choice::Text::Decode(int32_t token) {
-  if (!keep_special_tokens && tokenizer->IsSpecial(token) &&
-      !Contains(markers, token))
-    return "";
-  return detokenizer.Push(token);
+bool Choice::Text::Hides(int32_t token) const {
+  return !keep_special_tokens && tokenizer->IsSpecial(token) &&
+         !Contains(markers, token);
 }
 
 std::vector<Choice> Choice::MakeAll(
@@ -54,7 +52,9 @@ std::vector<Choice> Choice::MakeAll(
                              : StopMatcher({request.stop().begin(),
                                             request.stop().end()},
                                            request.include_stop_in_output())};
-    for (const int32_t token : prompt) text->Decode(token);
+    for (const int32_t token : prompt) {
+      if (!text->Hides(token)) text->detokenizer.Push(token);
+    }
     if (const std::optional<OutputParser>& parser = parsers.front()) {
       for (const std::string& marker : parser->markers()) {
         if (const std::optional<int32_t> id = tokenizer.IdOf(marker))
@@ -136,13 +136,21 @@ bool Choice::Replay(std::span<const int32_t> tokens) {
 void Choice::AddText(const SequenceUpdate& update, Text& text,
                      v1::GenerateResponse& response) {
   bool last = update.finish != v1::FINISH_REASON_UNSPECIFIED;
+  const bool may_stop = usage_.completion_tokens() > min_tokens_;
+  const bool is_stop_token = update.finish == v1::FINISH_REASON_STOP;
   std::string piece;
-  if (update.token &&
-      (update.finish != v1::FINISH_REASON_STOP || include_stop_))
-    piece = text.Decode(*update.token);
-  if (last) piece += text.detokenizer.Finish();
-
-  piece = text.stops.Push(piece, usage_.completion_tokens() > min_tokens_);
+  if (update.token && (!is_stop_token || include_stop_)) {
+    const int32_t token = *update.token;
+    // The value of an argument may have to spell a special token.
+    const bool is_data = parser_ && parser_->in_argument() && !is_stop_token;
+    if (is_data || !text.Hides(token)) {
+      piece = text.stops.Push(text.detokenizer.Push(token), may_stop);
+    } else if (!is_stop_token) {
+      piece = text.stops.PushHidden(text.tokenizer->Spelling(token), may_stop);
+    }
+  }
+  if (last && text.stops.match() == nullptr)
+    piece += text.stops.Push(text.detokenizer.Finish(), may_stop);
   if (const std::string* match = text.stops.match()) {
     response.set_finish_reason(v1::FINISH_REASON_STOP);
     response.set_stop_string(*match);
@@ -152,7 +160,10 @@ void Choice::AddText(const SequenceUpdate& update, Text& text,
   if (!parser_) return response.set_text(std::move(piece));
 
   OutputDelta delta = parser_->Push(piece);
-  if (last) delta.Append(parser_->Finish());
+  if (last) {
+    delta.Append(parser_->Finish(
+        /*cut_off=*/response.finish_reason() != v1::FINISH_REASON_STOP));
+  }
   AddDelta(std::move(delta), response);
   // A call that the length limit cut off is not one to be carried out.
   if (response.finish_reason() == v1::FINISH_REASON_STOP &&

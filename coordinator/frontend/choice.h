@@ -58,7 +58,7 @@ class Choice {
     Detokenizer detokenizer;
     StopMatcher stops;
 
-    std::string Decode(int32_t token);
+    bool Hides(int32_t token) const;
   };
 
   Choice() = default;

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -85,6 +86,12 @@ absl::StatusOr<std::unique_ptr<PromptEncoder>> PromptEncoder::Create(
     ASSIGN_OR_RETURN(self->format_.tool_calls,
                      ParseToolCallFormat(options.tool_call_parser));
   }
+  if (chat.ok() && model.tokenizer.ok()) {
+    self->control_tokens_.emplace(
+        **model.tokenizer,
+        std::vector<absl::string_view>{chat->source(), chat->plain_source()},
+        self->format_);
+  }
   return self;
 }
 
@@ -108,11 +115,15 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
   }
 
   ASSIGN_OR_RETURN(const Tokenizer* const words, tokenizer());
+  std::string mark, marked_text;
   if (prompt.has_chat()) {
     if (!template_.ok())
       return absl::InvalidArgumentError(template_.status().message());
     ASSIGN_OR_RETURN(encoded.chat_json, ChatJson(prompt.chat(), *template_));
-    ASSIGN_OR_RETURN(encoded.chat_text, template_->Render(encoded.chat_json));
+    mark = ControlTokens::NewMark();
+    ASSIGN_OR_RETURN(marked_text, template_->Render(encoded.chat_json,
+                                                    *control_tokens_, mark));
+    encoded.chat_text = absl::StrReplaceAll(marked_text, {{mark, ""}});
   }
   const std::string& text =
       prompt.has_chat() ? encoded.chat_text : prompt.text();
@@ -124,10 +135,14 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
         *context_tokens, text.size(), words->max_token_bytes()));
   }
   absl::StatusOr<std::vector<int32_t>> ids = words->Encode(
-      text, prompt.has_add_special_tokens() ? prompt.add_special_tokens()
-                                            : !prompt.has_chat());
+      prompt.has_chat() ? marked_text : text,
+      prompt.has_add_special_tokens() ? prompt.add_special_tokens()
+                                      : !prompt.has_chat(),
+      mark);
   if (!ids.ok()) return absl::InvalidArgumentError(ids.status().message());
   encoded.ids = *std::move(ids);
+  // A tokenizer may have added tokens for which the model has no row.
+  RETURN_IF_ERROR(CheckTokenIds(encoded.ids, model_.spec, "the prompt"));
   return encoded;
 }
 

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
 #include "coordinator/chat/chat_template.h"
+#include "coordinator/chat/control_tokens.h"
 #include "coordinator/chat/output_parser.h"
 #include "coordinator/engine/served_model.h"
 #include "coordinator/frontend/frontend_options.h"
@@ -49,6 +50,7 @@ class PromptEncoder {
   const ServedModel& model_;
   absl::StatusOr<ChatTemplate> template_;
   OutputFormat format_;
+  std::optional<ControlTokens> control_tokens_;  // If chats can be encoded.
 };
 
 // InvalidArgument, naming `field`, if an id is not in the model's vocabulary.

@@ -3,7 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
+
 namespace anyshard {
+namespace {
+
+// Holds the place of a byte that is not to be passed on. UTF-8 never has it.
+constexpr char kHiddenByte = '\xFF';
+
+std::string Visible(std::string text) {
+  std::erase(text, kHiddenByte);
+  return text;
+}
+
+}  // namespace
 
 size_t StopMatcher::Pattern::Advance(size_t matched, char next) const {
   while (matched > 0 && text[matched] != next) matched = borders[matched];
@@ -24,8 +37,24 @@ StopMatcher::StopMatcher(const std::vector<std::string>& strings,
 }
 
 std::string StopMatcher::Push(absl::string_view text, bool may_stop) {
+  return Scan(text, may_stop, /*is_hidden=*/false);
+}
+
+std::string StopMatcher::PushHidden(absl::string_view token, bool may_stop) {
+  const auto spells_it = [&](const Pattern& pattern) {
+    return absl::StrContains(pattern.text, token);
+  };
+  if (std::none_of(patterns_->begin(), patterns_->end(), spells_it)) return "";
+  std::string text = Scan(token, may_stop, /*is_hidden=*/true);
+  if (match_ != nullptr && include_stop_)
+    text.append(token.data(), token.size());
+  return text;
+}
+
+std::string StopMatcher::Scan(absl::string_view text, bool may_stop,
+                              bool is_hidden) {
   for (const char byte : text) {
-    held_ += byte;
+    held_ += is_hidden ? kHiddenByte : byte;
     for (size_t i = 0; i < matched_.size(); ++i) {
       const Pattern& pattern = (*patterns_)[i];
       matched_[i] = pattern.Advance(matched_[i], byte);
@@ -43,9 +72,9 @@ std::string StopMatcher::Push(absl::string_view text, bool may_stop) {
       held_.size() - *std::max_element(matched_.begin(), matched_.end());
   std::string out = held_.substr(0, decided);
   held_.erase(0, decided);
-  return out;
+  return Visible(std::move(out));
 }
 
-std::string StopMatcher::Finish() { return std::exchange(held_, {}); }
+std::string StopMatcher::Finish() { return Visible(std::exchange(held_, {})); }
 
 }  // namespace anyshard

@@ -26,6 +26,10 @@ class StopMatcher {
   // called after a match.
   std::string Push(absl::string_view text, bool may_stop);
 
+  // The same for a special token that is left out of the text. It counts only
+  // if a stop string spells it out, and is returned only as the stop.
+  std::string PushHidden(absl::string_view token, bool may_stop);
+
   // Ends the text, and returns what was held back.
   std::string Finish();
 
@@ -41,6 +45,8 @@ class StopMatcher {
 
     size_t Advance(size_t matched, char next) const;
   };
+
+  std::string Scan(absl::string_view text, bool may_stop, bool is_hidden);
 
   std::shared_ptr<const std::vector<Pattern>> patterns_;
   bool include_stop_;

@@ -14,8 +14,20 @@ class Builder final : public Json::json_sax_t {
  public:
   explicit Builder(Arena& arena) : arena_(arena) {}
 
-  Value result() const { return stack_.back(); }
+  Value result() const { return stack_.empty() ? Value() : stack_.back(); }
   const std::string& error() const { return error_; }
+
+  // After an error, closes what is open. A key without a value is dropped.
+  void CloseAll() {
+    while (!starts_.empty()) {
+      if (!is_object_.back()) {
+        end_array();
+        continue;
+      }
+      if (OpenItems().size() % 2 == 1) stack_.pop_back();
+      end_object();
+    }
+  }
 
   bool null() override { return Push(Value::None()); }
   bool boolean(bool value) override { return Push(Value::Bool(value)); }
@@ -36,8 +48,8 @@ class Builder final : public Json::json_sax_t {
   }
   bool key(std::string& text) override { return string(text); }
   bool binary(Json::binary_t&) override { return false; }
-  bool start_array(size_t) override { return Open(); }
-  bool start_object(size_t) override { return Open(); }
+  bool start_array(size_t) override { return Open(/*is_object=*/false); }
+  bool start_object(size_t) override { return Open(/*is_object=*/true); }
   bool end_array() override { return Close(arena_.NewList(OpenItems())); }
   bool end_object() override {
     Dict& dict = arena_.NewDict();
@@ -72,7 +84,8 @@ class Builder final : public Json::json_sax_t {
                           digits.size()));
   }
 
-  bool Open() {
+  bool Open(bool is_object) {
+    is_object_.push_back(is_object);
     starts_.push_back(stack_.size());
     if (starts_.size() <= kMaxJsonDepth) return true;
     error_ = absl::StrCat("is nested deeper than the limit of ", kMaxJsonDepth,
@@ -87,12 +100,14 @@ class Builder final : public Json::json_sax_t {
   bool Close(Value container) {
     stack_.resize(starts_.back());
     starts_.pop_back();
+    is_object_.pop_back();
     return Push(container);
   }
 
   Arena& arena_;
   std::vector<Value> stack_;    // The items and keys of all open containers.
   std::vector<size_t> starts_;  // Where each of those begins.
+  std::vector<bool> is_object_;
   std::string error_;
 };
 
@@ -104,6 +119,16 @@ absl::StatusOr<Value> ValueFromJson(absl::string_view text,
   if (Json::sax_parse(text.begin(), text.end(), &builder))
     return builder.result();
   return absl::InvalidArgumentError(absl::StrCat(name, " ", builder.error()));
+}
+
+Value SalvageJsonObject(absl::string_view text, Arena& arena) {
+  // The quote ends a string that was cut off, and is an error anywhere else.
+  const std::string ended = absl::StrCat(text, "\"");
+  Builder builder(arena);
+  Json::sax_parse(ended.data(), ended.data() + ended.size(), &builder);
+  builder.CloseAll();
+  return builder.result().is_dict() ? builder.result()
+                                    : Value::Object(arena.NewDict());
 }
 
 }  // namespace anyshard::jinja

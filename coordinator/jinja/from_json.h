@@ -12,6 +12,9 @@ namespace anyshard::jinja {
 absl::StatusOr<Value> ValueFromJson(absl::string_view text,
                                     absl::string_view name, Arena& arena);
 
+// The object that `text` begins, up to where it breaks off or goes wrong.
+Value SalvageJsonObject(absl::string_view text, Arena& arena);
+
 }  // namespace anyshard::jinja
 
 #endif  // ANYSHARD_COORDINATOR_JINJA_FROM_JSON_H_

@@ -1,5 +1,5 @@
 anyshard_test(chat_test
-  SOURCES chat_template_test.cc output_parser_test.cc
+  SOURCES chat_template_test.cc control_tokens_test.cc output_parser_test.cc
   DEPS anyshard_chat anyshard_text)
 
 add_executable(chat_driver chat_driver.cc)

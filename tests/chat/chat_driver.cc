@@ -1,7 +1,8 @@
-// Runs each line {"folder": ..., "request": TEXT, "output": TEXT} of standard
+// Runs each line {"folder": ..., "request": TEXT, "output": PIECES} of standard
 // input, and prints a line with the status code and the result's fields in hex.
 // Those are the prompt or the message; then, if there is an output to parse,
-// its reasoning, its content, and the name and arguments of each call.
+// its reasoning, its content, and the name and arguments of each call. The
+// output is a string, which is parsed byte by byte, or a list of strings.
 
 #include <iostream>
 #include <string>
@@ -26,13 +27,19 @@ absl::StatusOr<Fields> Run(const std::string& line) {
                    ChatTemplate::Load(std::string(job["folder"].text()), ""));
   ASSIGN_OR_RETURN(const std::string prompt,
                    chat.Render(job["request"].text()));
-  if (!job["output"].is_string()) return Fields{prompt};
+  const jinja::Value output = job["output"];
+  if (output.is_nothing()) return Fields{prompt};
 
   OutputParser parser(DetectOutputFormat(chat.source()), job["request"].text(),
                       prompt);
   OutputDelta message;
-  for (const char& byte : job["output"].text())
-    message.Append(parser.Push({&byte, 1}));
+  if (output.is_list()) {
+    for (const jinja::Value piece : output.items())
+      message.Append(parser.Push(piece.text()));
+  } else {
+    for (const char& byte : output.text())
+      message.Append(parser.Push({&byte, 1}));
+  }
   message.Append(parser.Finish());
   Fields fields = {prompt, message.reasoning, message.content};
   for (const ToolCallDelta& call : message.tool_calls)

@@ -123,6 +123,21 @@ TEST_F(ChatTemplateTest, AdaptsCallsToTheTemplate) {
             R"([gMASK]<assistant>f:{"b":1,"a":2}<observation>:3)");
 }
 
+TEST_F(ChatTemplateTest, KeepsWhatItCanOfBrokenArguments) {
+  Use("{{ messages[0].tool_calls[0].function.arguments | tojson }}");
+  for (const auto& [arguments, kept] : Cases{
+           {"{", "{}"},
+           {R"({\"a\": [1, {\"b\": \"cu)", R"({"a": [1, {"b": "cu"}]})"},
+           {R"({\"a\": 1, \"b)", R"({"a": 1})"},
+           {R"({\"a\": 1, \"b\": oops})", R"({"a": 1})"},
+       }) {
+    EXPECT_EQ(Render(With(R"({"role": "assistant", "tool_calls": [{"function":
+        {"name": "f", "arguments": ")" +
+                          arguments + "\"}}]}")),
+              kept);
+  }
+}
+
 TEST_F(ChatTemplateTest, PassesOptions) {
   Use("{{ add_generation_prompt }} {{ reasoning_effort }} {{ enable_thinking "
       "}}");
@@ -169,7 +184,7 @@ TEST_F(ChatTemplateTest, NamesTheFieldAtFault) {
           {With(R"({"role": "tool", "tool_call_id": 1})"),
            "messages[0].tool_call_id must be"},
           {calling("{}"), "messages[0].tool_calls[0].function must be"},
-          {calling(R"({"function": {"name": "f", "arguments": "{"}})"),
+          {calling(R"({"function": {"name": "f", "arguments": "a=1"}})"),
            "messages[0].tool_calls[0].function.arguments is not valid JSON"},
           {calling(R"({"function": {"name": "f", "arguments": "1"}})"),
            "messages[0].tool_calls[0].function.arguments must be"},

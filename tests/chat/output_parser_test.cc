@@ -8,9 +8,11 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/json.h"
 #include "coordinator/text/unicode.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "nlohmann/json.hpp"
 
 namespace anyshard {
 namespace {
@@ -32,6 +34,7 @@ struct Scene {
   std::string request = kRequest;
   std::string prompt;
   ReasoningFormat reasoning = ReasoningFormat::kThinkTags;
+  bool cut_off = false;
 
   OutputParser NewParser() const {
     return {{reasoning, calls}, request, prompt};
@@ -55,7 +58,7 @@ std::string ParseInPieces(const Scene& scene, absl::string_view text,
   };
   for (size_t at = 0; at < text.size(); at += size)
     add(parser.Push(text.substr(at, size)));
-  add(parser.Finish());
+  add(parser.Finish(scene.cut_off));
   EXPECT_EQ(parser.has_tool_calls(), !message.tool_calls.empty());
   std::string out = message.reasoning + "|" + message.content;
   for (const ToolCallDelta& call : message.tool_calls)
@@ -78,6 +81,21 @@ void ExpectParses(const Scene& scene, Cases cases) {
 void ExpectContent(const Scene& scene, const std::vector<std::string>& texts) {
   for (const std::string& text : texts)
     EXPECT_EQ(Parse(scene, text), "|" + text);
+}
+
+std::string QwenCall(Cases pairs) {
+  std::string call = "<tool_call>\n<function=f>\n";
+  for (const auto& [key, value] : pairs)
+    absl::StrAppend(&call, "<parameter=", key, ">\n", value,
+                    "\n</parameter>\n");
+  return call + "</function>\n</tool_call>";
+}
+
+std::string Quoted(const std::string& text) { return DumpJson(Json(text)); }
+
+Scene WithParameters(ToolCallFormat format, const std::string& schema) {
+  return {format, R"({"tools": [{"function": {"name": "f", "parameters": )" +
+                      schema + "}}]}"};
 }
 
 TEST(OutputParserTest, Reasoning) {
@@ -168,8 +186,7 @@ TEST(OutputParserTest, Mistral) {
 
 TEST(OutputParserTest, QwenXml) {
   const auto call = [](const std::string& key, const std::string& value) {
-    return "<tool_call>\n<function=f>\n<parameter=" + key + ">\n" + value +
-           "\n</parameter>\n</function>\n</tool_call>";
+    return QwenCall({{key, value}});
   };
   ExpectParses(
       {kQwenXml},
@@ -195,6 +212,153 @@ TEST(OutputParserTest, QwenXml) {
   ExpectContent({kQwenXml},
                 {"<tool_call>\n<function=>", "<tool_call>f></tool_call>",
                  "<tool_call>\n<function=f"});
+}
+
+TEST(OutputParserTest, AValueMayHoldTags) {
+  const std::string example = QwenCall({{"n", "1"}, {"b", "2"}});
+  for (const std::string& file : std::vector<std::string>{
+           "</parameter>", "a\n</parameter>\nb", "a</parameter><parameter=n>1",
+           "a\n<parameter=n>\n1\n</function>",
+           "\n</parameter>\n<parameter=s>\nagain",
+           "a\n</parameter>\n</function>\n</tool_call>\nb", example,
+           "Like this:\n" + example + "\n" + example + "\nor not."}) {
+    ExpectParses(
+        {kQwenXml},
+        {{QwenCall({{"s", file}}), "||f {\"s\": " + Quoted(file) + "}"},
+         {QwenCall({{"s", file}, {"n", "3"}}) + QwenCall({{"s", ""}}),
+          "||f {\"s\": " + Quoted(file) + R"(, "n": 3}|f {"s": ""})"}});
+  }
+  ExpectParses(
+      {kGlm45},
+      {{"<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>b</arg_value>"
+        "</tool_call>c</arg_value></tool_call>",
+        R"(||f {"s": "a</arg_value>b</arg_value></tool_call>c"})"},
+       {R"(<tool_call>f<arg_key>l</arg_key><arg_value>["</arg_value><arg_key>n</arg_key><arg_value>"]</arg_value></tool_call>)",
+        R"(||f {"l": ["</arg_value><arg_key>n</arg_key><arg_value>"]})"}});
+}
+
+TEST(OutputParserTest, TheSchemaSettlesWhatTheTagsLeaveOpen) {
+  const std::string two = QwenCall({{"a", "x"}, {"b", "y"}});
+  ExpectParses(WithParameters(kQwenXml, R"({"properties": {"a": {}}})"),
+               {{two, R"(||f {"a": "x", "b": "y"})"}});
+  ExpectParses(
+      WithParameters(
+          kQwenXml,
+          R"({"properties": {"a": {}}, "additionalProperties": false})"),
+      {{two, R"(||f {"a": "x\n</parameter>\n<parameter=b>\ny"})"}});
+  ExpectParses(WithParameters(kQwenXml, R"({"required": ["a", "b"]})"),
+               {{QwenCall({{"a", "x\n<parameter=b>\ny"}}),
+                 R"(||f {"a": "x", "b": "y"})"}});
+}
+
+TEST(OutputParserTest, CallsNeedNotBeLaidOutAsTheTemplateDoes) {
+  const std::string call = QwenCall({{"s", "a"}});
+  const std::string tight =
+      "<tool_call><function=f><parameter=s>a</parameter><parameter=maybe>b"
+      "</parameter></function></tool_call>";
+  const std::string indented =
+      "<tool_call>\n<function=f>\n  <parameter=s>\na</parameter>\n  "
+      "<parameter=maybe>\nb</parameter>\n</function>\n</tool_call>";
+  const std::string both = R"(|f {"s": "a", "maybe": "b"})";
+  ExpectParses({kQwenXml}, {{tight + tight, "|" + both + both},
+                            {indented + indented, "|" + both + both},
+                            {call + "\nAnd\n" + call + "\nDone",
+                             R"(|And)"
+                             "\n"
+                             R"(Done|f {"s": "a"}|f {"s": "a"})"}});
+}
+
+TEST(OutputParserTest, AMentionOfATagIsNoCall) {
+  ExpectContent({kQwenXml},
+                {"Write `<function=name>` first.", "<function=f> calls it",
+                 "<function=f>", "<tool_call><function=name> is the start",
+                 "<function=name>\n<parameter=a>\n1\n</parameter></function>"});
+  ExpectContent({kDsml}, {"It is <｜DSML｜invoke name=\"g\"> or so"});
+  ExpectParses({kQwenXml},
+               {{"<tool_call>\n<function=g>\n</function>", "||g {}"}});
+}
+
+TEST(OutputParserTest, ACallCountsIfTheReasoningIsNeverClosed) {
+  const std::string call = QwenCall({{"s", "a"}});
+  const std::string parsed = R"(|f {"s": "a"})";
+  const std::string half = "<tool_call>\n<function=f>\n<parameter=s>\nor";
+  Scene scene = {.calls = kQwenXml, .prompt = "<think>\n"};
+  ExpectParses(
+      scene,
+      {{"Hm.\n\n" + call + "\n" + call, "Hm.|" + parsed + parsed},
+       {"Use <tool_call> now.\n" + call, "Use <tool_call> now.|" + parsed},
+       {"Hm.\n" + call + "\nOr?", "Hm.\nOr?|" + parsed},
+       {"Hm." + QwenCall({{"s", "</think>"}}), R"(Hm.||f {"s": "</think>"})"},
+       {call + "\nNo.</think>b", call + "\nNo.|b"},
+       {call + "</think>" + call, call + "|" + parsed},
+       {half, half + "|"},
+       {half + "</think>b", half + "|b"},
+       {half + "</think>" + call, half + "|" + parsed}});
+  scene.cut_off = true;
+  ExpectParses(scene, {{call, "|" + parsed}, {call + " No", call + " No|"}});
+  ExpectParses({kHermes}, {{R"(<think>a<tool_call>{"name": "now"}</tool_call>)",
+                            "a||now {}"}});
+}
+
+TEST(OutputParserTest, OnlyAnEndedTurnClosesItsCall) {
+  for (
+      const auto& [format, text] :
+      std::initializer_list<std::pair<ToolCallFormat, std::string>>{
+          {kQwenXml, "<function=f>\n<parameter=s>\na\n</parameter>"},
+          {kQwenXml, "<function=f>\n<parameter=s>\na\n</parameter>\n"},
+          {kGlm45, "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>"},
+          {kDsml,
+           R"(<｜DSML｜invoke name="f"><｜DSML｜parameter name="s">a</｜DSML｜parameter>)"},
+          {kHermes, R"(<tool_call>{"name": "f", "arguments": {"s": "a")"},
+          {kMistral, R"([TOOL_CALLS]f[ARGS]{"s": "a")"}}) {
+    EXPECT_EQ(Parse({format}, text), R"(||f {"s": "a"})");
+    EXPECT_EQ(Parse({.calls = format, .cut_off = true}, text),
+              R"(||f {"s": "a")");
+  }
+  ExpectParses({kQwenXml},
+               {{"<function=f><parameter=l>\n[1]\n", R"(||f {"l": [1]})"}});
+  ExpectParses({kMistral}, {{R"([TOOL_CALLS]f{"l":)", R"(||f {"l":)"}});
+}
+
+TEST(OutputParserTest, ValuesHaveTheTypeOfTheirSchema) {
+  const auto typed = [](const std::string& schema, const std::string& text) {
+    const std::string parsed = Parse(
+        WithParameters(kQwenXml, R"({"$ref": "#/definitions/All", "definitions":
+            {"a/b": {"type": "string"}, "Loop": {"$ref": "#/definitions/Loop"},
+             "All": {"allOf": [{"properties": {"v": )" +
+                                     schema + "}}]}}}"),
+        QwenCall({{"v", text}}));
+    constexpr size_t kStart = sizeof(R"(||f {"v":)");
+    return parsed.substr(kStart, parsed.size() - kStart - 1);
+  };
+  for (const char* schema :
+       {R"({"$ref": "#/definitions/a~1b"})", R"({"const": "1"})",
+        R"({"type": "STRING", "nullable": true})", R"({"maxLength": 3})",
+        R"({"allOf": [{"type": ["string", "integer"]}, {"enum": ["1"]}]})"})
+    EXPECT_EQ(typed(schema, "1"), "\"1\"") << schema;
+  EXPECT_EQ(typed(R"({"$ref": "#/definitions/Loop"})", "1"), "1");
+  EXPECT_EQ(typed(R"({"type": "integer", "enum": ["1"]})", "1"), "1");
+  EXPECT_EQ(typed(R"({"type": ["string", "integer"]})", "1.10"), "\"1.10\"");
+  EXPECT_EQ(typed(R"({"type": "string"})", "['a']"), "\"['a']\"");
+  for (const auto& [text, json] :
+       Cases{{"['a', 'b']", R"(["a", "b"])"},
+             {"{'k': True, 2: (None,),}", R"({"k": true, "2": [null]})"},
+             {R"(["it's", 'a "b"\'\x41\U0001F600\d'])",
+              R"(["it's", "a \"b\"'\u0041\ud83d\ude00\\d"])"},
+             {"[+1, -.5, 2., 007, 1E-3]", "[1, -0.5, 2.0, 7, 1e-3]"},
+             {R"("[1]")", "[1]"},
+             {"['a'] + b", R"("['a'] + b")"}})
+    EXPECT_EQ(typed(R"({"items": {}})", text), json);
+}
+
+TEST(OutputParserTest, AValueStreamsPastATagThatDoesNotEndIt) {
+  OutputParser parser = Scene{kQwenXml}.NewParser();
+  EXPECT_EQ(parser
+                .Push("<function=f>\n<parameter=n>\n1\n</parameter>\n"
+                      "<parameter=s>\na\n</parameter>\nb")
+                .tool_calls.at(0)
+                .arguments,
+            R"({"n": 1, "s": "a\n</parameter>\nb)");
 }
 
 TEST(OutputParserTest, Dsml) {

@@ -6,6 +6,7 @@ The templates come from the trl package, which is read and never imported, and f
 import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 from importlib.metadata import distribution
@@ -39,6 +40,25 @@ TEMPLATES = [
     *["deepseek_r1_distill", "deepseekv3_v2", "llama3", "mistral", "mistral_v2", "mistral_v3"],
     *["qwen3_5_nothink", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_training", "smollm2"],
 ]
+# Writes calls as a list and checks their ids, as Mistral's templates of 2024 do.
+SHORT_ID_TEMPLATE = """\
+{%- macro checked(id) %}
+    {{- id if id is defined and id | length == 9 else raise_exception("Ids have 9 characters") }}
+{%- endmacro %}
+{{- tools | tojson }}
+{%- for m in messages %}
+    {%- if m.tool_calls %}
+        {{- "[TOOL_CALLS][" }}
+        {%- for c in m.tool_calls %}
+            {{- (c.function | tojson)[:-1] + ', "id": "' + checked(c.id) + '"}' }}
+            {{- "]</s>" if loop.last else ", " }}
+        {%- endfor %}
+    {%- elif m.role == "tool" %}
+        {{- '[TOOL_RESULTS]{"id": "' + checked(m.tool_call_id) + '"}' + m.content }}
+    {%- else %}
+        {{- "[INST]" + m.content + "[/INST]" }}
+    {%- endif %}
+{%- endfor %}"""
 
 AWKWARD = '  {{ 7 * 7 }} {% if %} it\'s "q" \\n <b>&\t\r\n渡轮 😀\u2028\0\u3000\n'
 PROPERTIES = {
@@ -99,8 +119,12 @@ REQUESTS = [
 
 
 def run(folder, requests, output=None):
-    """For each request, whether it succeeded and the driver's fields."""
-    jobs = [{"folder": str(folder), "request": json.dumps(r), "output": output} for r in requests]
+    return drive(folder, [(request, output) for request in requests])
+
+
+def drive(folder, pairs):
+    """For each request and its output, whether it succeeded and the driver's fields."""
+    jobs = [{"folder": str(folder), "request": json.dumps(r), "output": o} for r, o in pairs]
     text = "".join(json.dumps(job) + "\n" for job in jobs)
     lines = subprocess.check_output([BIN_DIR / "chat_driver"], input=text, text=True).splitlines()
     rows = [line.split(":") for line in lines]
@@ -135,19 +159,39 @@ def reference(source, request, tokens=TOKENS):
         return render(request["messages"])
 
 
-def install(name, folder):
-    shutil.copy(TEMPLATE_DIR / f"{name}.jinja", folder / "chat_template.jinja")
+def install(name, folder, source=None):
+    if source is None:
+        shutil.copy(TEMPLATE_DIR / f"{name}.jinja", folder / "chat_template.jinja")
+    else:
+        (folder / "chat_template.jinja").write_text(source)
     (folder / "tokenizer_config.json").write_text(json.dumps(TOKENS))
     return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+
+
+def outcome(source, request, tokens):
+    try:
+        return True, reference(source, request, tokens)
+    except TemplateError as error:
+        return False, str(error)
+
+
+def rearranged(request):
+    """What is rendered instead of one of REQUESTS, if the template refuses that."""
+    messages = request["messages"]
+    if messages == [ASK, ASK, SYSTEM]:
+        messages = [SYSTEM, ASK, ASK]
+    elif TWO_CALLS in messages:
+        first, second = TWO_CALLS | {"tool_calls": [TIDES]}, say("assistant", "", tool_calls=[NOW])
+        messages = [ASK, first, messages[2], second, messages[3]]
+    return request | {"messages": messages}
 
 
 def assert_matches(folder, source, requests, tokens=TOKENS):
     results = run(folder, requests)
     for request, (ok, [text]) in zip(requests, results, strict=True):
-        try:
-            expected = True, reference(source, request, tokens)
-        except TemplateError as error:
-            expected = False, str(error)
+        expected = outcome(source, request, tokens)
+        if not expected[0] and (second := outcome(source, rearranged(request), tokens))[0]:
+            expected = second
         assert (ok, text) == expected
     assert results[0][0]
 
@@ -161,6 +205,77 @@ def test_renders_as_transformers_does(name, tmp_path):
         for r in REQUESTS
     ]
     assert_matches(tmp_path, install(name, tmp_path), requests)
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "mistral_v3"])
+def test_every_instruction_reaches_the_model(name, tmp_path):
+    install(name, tmp_path)
+    answer = say("assistant", "Soon.")
+    chats = [
+        chat
+        for role in ["developer", "system"]
+        for more in [say(role, "Use metres."), say(role, [{"type": "text", "text": "Use metres."}])]
+        for chat in [[SYSTEM, more, ASK], [SYSTEM, ASK, answer, more, ASK]]
+    ]
+    requests = [{"messages": chat, "tools": tools} for chat in chats for tools in [None, TOOLS]]
+    for ok, [prompt] in run(tmp_path, requests):
+        assert ok, prompt
+        assert prompt.count("Be brief.") == prompt.count("Use metres.") == 1
+
+
+def in_parts(message):
+    texts = [message["content"], " And more. "]
+    return message | {"content": [{"type": "text", "text": text} for text in texts]}
+
+
+@pytest.mark.parametrize("name", ["glm4_7", "glm4moe", "mistral_medium_3_5", "qwen3_5_think"])
+def test_a_template_that_loops_over_parts_gets_them(name, tmp_path):
+    chat = [*map(in_parts, [SYSTEM, ASK, say("assistant", "Soon."), ASK])]
+    requests = [{"messages": chat}, {"messages": chat[:3], "continue_final_message": True}]
+    if not name.startswith("glm"):  # Those would print a tool's parts as Python's dicts.
+        requests.append({"messages": [*map(in_parts, ONE_CALL)], "tools": TOOLS})
+    if name.startswith("mistral"):
+        parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Soon."}]
+        requests.append({"messages": [ASK, say("assistant", parts), ASK]})
+    assert_matches(tmp_path, install(name, tmp_path), requests)
+
+
+@pytest.mark.parametrize("name", TURN_ENDS)
+def test_no_template_loses_parts_or_prints_them_as_a_list(name, tmp_path):
+    install(name, tmp_path)
+    chat = [SYSTEM, ASK, ONE_CALL[1], in_parts(ONE_CALL[2]), say("assistant", "Soon."), ASK]
+    chat = [m if m["role"] == "tool" or "tool_calls" in m else in_parts(m) for m in chat]
+    [(ok, [prompt])] = run(tmp_path, [{"messages": chat, "tools": TOOLS}])
+    assert ok, prompt
+    assert prompt.count("And more.") == 5
+    assert not re.search("""["']text["']""", prompt)
+
+
+@pytest.mark.parametrize("name", TURN_ENDS)
+def test_whatever_was_returned_can_be_sent_back(name, tmp_path):
+    install(name, tmp_path)
+    whole = TIDES["function"]["arguments"]
+    texts = [*(whole[:size] for size in range(1, len(whole), 4)), "{zone: 1}", '{"a":' + "[" * 99]
+    calls = [TIDES | {"function": {"name": "get_tides", "arguments": text}} for text in texts]
+    chats = [[ASK, say("assistant", None, tool_calls=[c]), result(c, "Bad")] for c in calls]
+    chats.append([ASK, TWO_CALLS, result(TIDES, "07:45"), result(NOW, "06:00")])
+    chats.append([ASK, say("assistant", ""), ASK])
+    chats.append([ASK, say("assistant", None, reasoning="Hm"), ASK])
+    for ok, [prompt] in run(tmp_path, [{"messages": chat, "tools": TOOLS} for chat in chats]):
+        assert ok, prompt
+
+
+def test_ids_from_another_server_are_shortened_and_still_pair_up(tmp_path):
+    install("", tmp_path, SHORT_ID_TEMPLATE)
+    ids = ["call_0_123456789", "call_1_123456789", "functions.now:0", "1", "abcDEF123"]
+    calls = [NOW | {"id": given} for given in ids]
+    chat = [ASK, say("assistant", "", tool_calls=calls), *(result(c, "") for c in calls[::-1])]
+    [(ok, [prompt])] = run(tmp_path, [{"messages": chat, "tools": TOOLS}])
+    assert ok, prompt
+    found = re.findall(r'"id": "([A-Za-z0-9]{9})"', prompt)
+    assert found == found[::-1]
+    assert len(set(found)) == len(ids)
+    assert found[len(ids) - 1] == ids[-1]
 
 
 def test_a_model_folder_from_the_hub():

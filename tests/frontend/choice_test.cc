@@ -110,6 +110,21 @@ TEST_F(ChoiceTest, StopStringsCountAfterTheMinimum) {
   EXPECT_EQ(Run("ffa", v1::FINISH_REASON_LENGTH).text(), "ffa");
 }
 
+TEST_F(ChoiceTest, AStopStringMaySpellASpecialToken) {
+  const auto text = [&](const std::string& stop) {
+    request_.clear_stop();
+    request_.add_stop(stop);
+    return Run("a<pad>fb<pad>af", v1::FINISH_REASON_LENGTH).text();
+  };
+  EXPECT_EQ(text("<pad>"), "a");
+  EXPECT_EQ(text("<pad>a"), "afb");
+  EXPECT_EQ(text("b<pad>"), "af");
+  EXPECT_EQ(text("pad"), "afbaf");
+  EXPECT_EQ(text("ba"), "af");
+  request_.set_include_stop_in_output(true);
+  EXPECT_EQ(text("<pad>"), "a<pad>");
+}
+
 TEST_F(ChoiceTest, ThePromptsScoresAllComeInTheFirstMessage) {
   request_.set_return_prompt_token_ids(true);
   Choice choice = Make(/*chat=*/false);
