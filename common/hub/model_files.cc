@@ -30,13 +30,10 @@ namespace fs = std::filesystem;
 
 constexpr char kConfigFile[] = "config.json";
 constexpr const char* kTextFiles[] = {
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja"};
+    "generation_config.json", "tokenizer.json",
+    "tokenizer_config.json",  "special_tokens_map.json",
+    "added_tokens.json",      "chat_template.jinja",
+    "chat_template.json",     "additional_chat_templates/tool_use.jinja"};
 constexpr int64_t kMaxSmallFileBytes = 256 * kMiB;
 
 // "name" or "owner/name", by the hub's rules.
