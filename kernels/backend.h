@@ -121,8 +121,9 @@ class Backend {
   virtual void RopeAngles(View positions, View frequencies, float magnitude,
                           View out) = 0;
 
-  // Rotates queries and keys, then stores keys and values. An F16 cache
-  // saturates at its largest finite value.
+  // Rotates queries and keys, then stores keys and values. An F16 cache gets
+  // NaN for what is beyond its range, so that the sequence fails: clamped, the
+  // value would give other tokens, and as infinity a key might go unnoticed.
   virtual void RopeAndCache(const RopeAndCacheArgs& args) = 0;
 
   // Causal attention, scaled by dim^-0.5, reading all keys and values, this

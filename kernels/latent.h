@@ -48,7 +48,7 @@ class LatentOps {
   // In place, turns the first angles.columns channels of each run of `dim`.
   virtual void Rotate(View x, int64_t dim, View angles, bool interleaved) = 0;
 
-  // Caches each row of `x`. `slots` and saturation are as in RopeAndCache.
+  // Caches each row of `x`. `slots` and overflow are as in RopeAndCache.
   virtual void Store(View x, View slots, CacheView cache) = 0;
 
   // Scores each position up to a token's own by the sum over index heads of

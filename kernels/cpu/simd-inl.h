@@ -71,10 +71,10 @@ HWY_INLINE Floats LoadFloats(const uint16_t* from) {
 
 HWY_INLINE void StoreFloats(Floats x, float* to) { hn::StoreU(x, kF, to); }
 
-// To F16, saturating. NaN stays NaN.
+// To F16. What is beyond its range becomes NaN.
 HWY_INLINE void StoreFloats(Floats x, uint16_t* to) {
   x = hn::IfThenElse(hn::Gt(hn::Abs(x), Splat(kMaxF16)),
-                     hn::CopySign(Splat(kMaxF16), x), x);
+                     Splat(std::numeric_limits<float>::quiet_NaN()), x);
 #if HWY_TARGET == HWY_SCALAR
   *to = FloatToF16(x.raw);
 #else

@@ -69,8 +69,8 @@ class TileWarp {
 #pragma unroll
       for (int i = 0; i < kOwnKeyDim / 8; ++i) {
         const int channel = ChannelWarp() * kOwnKeyDim + 8 * i + Column();
-        queries_[i / 2][i % 2 * 2 + half] =
-            PackHalves(Saturate(query[channel]), Saturate(query[channel + 1]));
+        queries_[i / 2][i % 2 * 2 + half] = PackHalves(
+            WithinF16(query[channel]), WithinF16(query[channel + 1]));
       }
     }
     const int first_row = Warp() / kChannelWarps * kSide;

@@ -36,6 +36,11 @@ __device__ __forceinline__ float Saturate(float x) {
   return fabsf(x) > kMaxF16 ? copysignf(kMaxF16, x) : x;
 }
 
+// NaN for what is beyond that range.
+__device__ __forceinline__ float WithinF16(float x) {
+  return fabsf(x) > kMaxF16 ? __uint_as_float(0x7FC00000) : x;
+}
+
 // As a register of a tensor-core operand.
 __device__ __forceinline__ uint32_t PackHalves(float first, float second) {
   const __half2 pair = __floats2half2_rn(first, second);

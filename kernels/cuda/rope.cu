@@ -29,7 +29,7 @@ class CachedVector {
   __device__ void operator()(int channel, float value) const {
     if (narrow_) {
       static_cast<__half*>(address_)[first_ + channel] =
-          __float2half_rn(Saturate(value));
+          __float2half_rn(WithinF16(value));
     } else {
       static_cast<float*>(address_)[first_ + channel] = value;
     }

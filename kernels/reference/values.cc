@@ -33,7 +33,7 @@ void Set(View view, int64_t row, int64_t column, double value) {
   } else {
     ANYSHARD_CHECK(view.dtype == DType::kF16);
     view.Row<uint16_t>(row)[column] =
-        FloatToF16(std::clamp(narrow, -kMaxF16, kMaxF16));
+        FloatToF16(std::abs(narrow) > kMaxF16 ? NAN : narrow);
   }
 }
 

@@ -13,7 +13,7 @@ namespace anyshard::reference {
 using Vector = std::vector<double>;
 
 double Get(View view, int64_t row, int64_t column);
-// An F16 view saturates.
+// An F16 view gets NaN for what is beyond its range.
 void Set(View view, int64_t row, int64_t column, double value);
 Vector GetRow(View view, int64_t row);
 void SetRow(View view, int64_t row, const Vector& values);

@@ -127,7 +127,7 @@ TEST_P(AttentionTest, ScoresFarApartPickOneValue) {
 }
 
 // With one token, the result is the cached value.
-TEST_P(AttentionTest, OnlyAnF16CacheRoundsAndSaturates) {
+TEST_P(AttentionTest, OnlyAnF16CacheRoundsAndOverflows) {
   Problem problem({10, 1, 1, 0, {1}}, DType::kF32, true);
   problem.values = Table::Row({65504, 65520, -1e9, kInf, -kInf, kNaN, 0x1p-24,
                                0x1p-26, 1 + 0x1p-11, 1 + 0x3p-11});
@@ -135,11 +135,15 @@ TEST_P(AttentionTest, OnlyAnF16CacheRoundsAndSaturates) {
   EXPECT_TRUE(SameBits(AttendAll(tested, problem), problem.values));
 
   problem.cache = DType::kF16;
-  problem.keys(0, 0) = 1e9;  // As infinity it would make every result NaN.
   const Table expected = Table::Row(
-      {65504, 65504, -65504, 65504, -65504, kNaN, 0x1p-24, 0, 1, 1 + 0x1p-9});
+      {65504, kNaN, kNaN, kNaN, kNaN, kNaN, 0x1p-24, 0, 1, 1 + 0x1p-9});
   EXPECT_TRUE(SameBits(AttendAll(tested, problem), expected));
   EXPECT_TRUE(SameBits(AttendAll(twin, problem), expected));
+
+  for (const double key : {1e9, -1e9}) {
+    problem.keys(0, 0) = key;
+    EXPECT_TRUE(SameBits(AttendAll(tested, problem), Table(1, 10, kNaN)));
+  }
 }
 
 }  // namespace

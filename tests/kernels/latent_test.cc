@@ -165,11 +165,14 @@ TEST_P(LatentTest, SelectBreaksTiesByPositionAndPutsNanLast) {
 }
 
 // With one token, the result is the cached latent.
-TEST_P(LatentTest, AnF16CacheRoundsAndSaturates) {
+TEST_P(LatentTest, AnF16CacheRoundsAndOverflows) {
   LatentProblem problem({1, 4, 2, {1}}, DType::kF16);
-  problem.entries = Table::Row({65520, -kInf, 0x1p-24, 1 + 0x3p-11, 0, 0});
+  problem.entries = Table::Row({65504, -65504, 0x1p-24, 1 + 0x3p-11, 0, 0});
   EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
                        Table::Row({65504, -65504, 0x1p-24, 1 + 0x1p-9})));
+  problem.entries(0, 1) = -65520;
+  EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
+                       Table(1, 4, kNaN)));
 }
 
 }  // namespace
