@@ -116,6 +116,10 @@ std::optional<v1::GenerateResponse> Choice::Take(SequenceUpdate update) {
   if (text_) AddText(update, *text_, response);
   finished_ = response.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
   if (finished_) *response.mutable_usage() = usage_;
+  // ApplyResume takes the two apart again.
+  if (!begun_ && update.versions)
+    response.set_prompt_hash(response.prompt_hash() ^
+                             update.versions->fingerprint);
   if ((!std::exchange(begun_, true) || finished_) && update.versions) {
     response.set_weight_version(update.versions->model);
     response.set_adapter_version(update.versions->adapter);

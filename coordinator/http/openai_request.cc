@@ -283,6 +283,7 @@ absl::StatusOr<v1::UpdateWeightsRequest> ParseUpdateWeights(
         call.set_adapter(Text(root["lora_name"]));
         call.set_version(Text(root["weight_version"]));
         call.set_abort_running(root["abort_all_requests"].Bool(false));
+        call.set_allow_partial(root["allow_partial"].Bool(false));
         if (const std::string format = Text(root["load_format"]);
             !format.empty() && format != "auto" && format != "safetensors")
           root["load_format"].Refuse("weights are read from safetensors files");

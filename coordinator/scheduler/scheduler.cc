@@ -497,6 +497,7 @@ absl::Status Scheduler::Retire(StepInFlight& flight,
     SequenceUpdate update{.id = sequence.id,
                           .started = *sequence.started,
                           .cached_tokens = sequence.cached_tokens};
+    update.not_finite = result.not_finite();
     const bool inspected =
         sequence.inspects() && sequence.reported < entry.positions.end;
     if (inspected) {

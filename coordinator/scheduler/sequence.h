@@ -30,6 +30,8 @@ struct PlacedAdapter {
 struct Versions {
   std::string model;
   std::string adapter;  // Empty if it has none.
+  // Of every byte of both, and of every setting that shapes an answer.
+  uint64_t fingerprint = 0;
 };
 
 struct SequenceRequest {
@@ -66,6 +68,7 @@ struct SequenceUpdate {
   std::optional<int32_t> token;
   std::optional<v1::ScoredToken> token_score;
   v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
+  bool not_finite = false;  // As in v1::ChunkResult. The controller fails it.
 
   // For the next tokens of the prompt. Scores start with its second token.
   std::vector<v1::ScoredToken> prompt_scores;

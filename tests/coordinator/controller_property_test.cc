@@ -129,7 +129,7 @@ class Simulation {
                 absl::IsNotFound(*heard.end))
         << *heard.end;
     if (!heard.versions) return;
-    const auto& [model, adapter] = *heard.versions;
+    const auto& [model, adapter, fingerprint] = *heard.versions;
     EXPECT_EQ(owners_.at(model), "");
     EXPECT_FALSE(asked.outdated.contains(model));
     if (!asked.adapter.empty()) {
