@@ -154,11 +154,16 @@ def test_worker_runs_a_rank_on_each_gpu_and_no_stranger_joins_them(checkpoint):
         first = pids(rpc.status())
         assert first == sorted(child.pid for child in psutil.Process(worker.pid).children())
         os.kill(first[0], signal.SIGKILL)
-        eventually(lambda: rpc.is_serving() and pids(rpc.status()) != first, "a new rank")
-        ranks = psutil.Process(worker.pid).children()
+
+        # The survivor may serve alone before the lost rank is back.
+        def is_whole_again():
+            ranks = pids(rpc.status())
+            children = sorted(child.pid for child in psutil.Process(worker.pid).children())
+            return len(ranks) == 2 and first[0] not in ranks and ranks == children
+
+        eventually(lambda: is_whole_again() and rpc.is_serving(), "a new rank")
         worker.popen.kill()
         eventually(lambda: not pids(rpc.status()), "the ranks to end with their parent")
-        assert len(ranks) == 2
 
 
 def test_plan_sizes_the_gpus_that_are_here_or_named(tmp_path):
