@@ -4,6 +4,7 @@
 
 #include "common/base/status.h"
 #include "coordinator/admin/inspection.h"
+#include "coordinator/frontend/resume.h"
 #include "coordinator/http/api.h"
 
 namespace anyshard {
@@ -18,6 +19,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
       MetricsOptions{.model_name = options.frontend.model_names.front(),
                      .prefix_caching = options.engine.prefix_caching,
                      .vllm_names = options.vllm_metrics});
+  options.engine.settings = HashOfSettings(model, options.frontend);
   options.engine.on_step = [&metrics = *self->metrics_](const v1::Step& step) {
     metrics.OnStep(step);
   };

@@ -1,12 +1,9 @@
 #include "worker/epoch.h"
 
-#include <sys/stat.h>
-
 #include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -36,21 +33,6 @@ constexpr absl::Duration kWaitTimeout = absl::Minutes(30);
 constexpr std::chrono::microseconds kSpin{1000};
 // Larger results could pile up in memory.
 constexpr size_t kMaxPostedBytes = 4096;
-
-// Fingerprints only sample the weights, and a trainer may overwrite a few.
-std::string StampOf(const v1::ModelSource& source,
-                    const std::string& own_path) {
-  const std::string& folder = own_path.empty() ? source.location() : own_path;
-  std::string stamp;
-  for (const v1::WeightsFile& file : source.files()) {
-    struct stat status = {};
-    if (stat(absl::StrCat(folder, "/", file.name()).c_str(), &status) != 0)
-      continue;
-    absl::StrAppend(&stamp, status.st_ino, " ", status.st_mtim.tv_sec, ".",
-                    status.st_mtim.tv_nsec, " ");
-  }
-  return stamp;
-}
 
 RankOptions OptionsFor(const v1::ShardPlan& plan,
                        const EpochEnvironment& environment) {
@@ -165,7 +147,8 @@ absl::Status Epoch::Serve(DeviceSession& session) {
       {.channel = std::move(channel),
        .add_credentials = std::bind_front(AddCredentials, std::cref(options)),
        .aborted = aborted_,
-       .bytes_streamed = environment_.counters.weight_bytes_streamed},
+       .bytes_streamed = environment_.counters.weight_bytes_streamed,
+       .on_progress = [this] { environment_.headway.Advance(); }},
       options.model_path);
   ASSIGN_OR_RETURN(const OpenedModel model, files.OpenModel(plan_.model()));
   ASSIGN_OR_RETURN(session,
@@ -207,8 +190,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Epoch::Load(const WorkerFiles& files,
     return Runner::Load(model.spec, plan_, *model.weights, store, backend,
                         collective, environment_.timeline);
   };
-  store.NarrowTo(model.spec, plan_,
-                 StampOf(plan_.model(), environment_.options.model_path));
+  store.NarrowTo(model.spec, plan_);
   const bool kept = !store.empty();
   absl::StatusOr<std::unique_ptr<Runner>> runner = load();
   // On a GPU, what was kept may pin memory that it shared with what was freed.

@@ -1,9 +1,11 @@
 #include "worker/head.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "common/wire/conversions.h"
 #include "worker/branches/branch.h"
 
@@ -17,7 +19,31 @@ absl::StatusOr<Head> Head::Create(const RankContext& rank,
   ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(kLogitRows));
   ASSIGN_OR_RETURN(head.states_,
                    memory.Make(DType::kF32, kLogitRows, rank.model.hidden));
+  RETURN_IF_ERROR(head.CheckWeights());
   return head;
+}
+
+// NaN anywhere before the head spoils all of a token's logits, which the
+// sampler notices. NaN in the head spoils only some, which it would pass over.
+absl::Status Head::CheckWeights() {
+  const View states = states_.Rows({0, 1});
+  const View logits = sampler_.logits().Rows({0, 1});
+  if (logits.size() == 0) return absl::OkStatus();
+  Backend& backend = rank_.backend;
+  backend.Upload(std::vector<float>(states.size(), 1).data(), states);
+  Multiply(backend, block_->linear(Role::kInput), states,
+           block_->vector(Role::kInputBias), logits);
+  std::vector<float> values(logits.size());
+  backend.Download(logits, values.data());
+  RETURN_IF_ERROR(backend.Synchronize());
+  // Minus infinity only bans a token.
+  const auto bad = std::ranges::find_if(values, [](float value) {
+    return std::isnan(value) || value > kMaxLogit;
+  });
+  if (bad == values.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint is damaged: the output weights of token ",
+      block_->owned.begin + (bad - values.begin()), " hold NaN or infinity"));
 }
 
 View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {

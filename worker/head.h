@@ -30,6 +30,7 @@ class Head {
        const Sampler& sampler)
       : rank_(rank), block_(&block), sampler_(sampler) {}
 
+  absl::Status CheckWeights();
   // Of these rows of the residual, in the sampler's buffer.
   View Logits(const std::vector<int32_t>& tokens, const Batch& batch);
   absl::Status SendLogits(const v1::Step& step, const Batch& batch,

@@ -60,6 +60,9 @@ std::optional<Filter> MakeFilter(const v1::Sampler& sampler, const Draw& draw,
       .top_p = top_p ? std::max(sampler.top_p(), 0.0F) : 1};
 }
 
+// The operations may stand in the greatest float for what is not finite.
+bool IsFinite(float logit) { return std::abs(logit) < kMaxLogit; }
+
 void WriteScore(std::span<const TokenKey> list, Tally tally, int alternatives,
                 v1::ScoredToken& score) {
   const double peak = LogitOf(list[1]);
@@ -254,7 +257,8 @@ absl::StatusOr<View> Sampler::SettleFilters(
   return settled;
 }
 
-absl::Status Sampler::DrawTokens(const Work& work, View last_tokens) {
+absl::Status Sampler::DrawTokens(const Work& work, View last_tokens,
+                                 Answers& answers) {
   if (work.draws.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const View filters, SettleFilters(work.filters));
   const View draws = UploadRecords(rank_.backend, work.draws, draws_);
@@ -262,6 +266,8 @@ absl::Status Sampler::DrawTokens(const Work& work, View last_tokens) {
   ops_->FindCandidates(logits_, draws, filters, own);
   ASSIGN_OR_RETURN(const View gathered, Gather(own));
   ops_->PickTokens(gathered, draws, drawn_, last_tokens, logits_.held(), seen_);
+  answers.candidates.resize(gathered.rows);
+  rank_.backend.Download(gathered, answers.candidates.data());
   return absl::OkStatus();
 }
 
@@ -270,13 +276,12 @@ absl::Status Sampler::Queue(std::span<const LogitRow> rows, View last_tokens,
   Backend& backend = rank_.backend;
   const Work work = PlanWork(rows, logits_.vocabulary);
   Adjust(rows);
-  RETURN_IF_ERROR(DrawTokens(work, last_tokens));
-
   const int64_t scores = std::ssize(work.scores);
   answers = {.rows = rows,
              .scores = work.scores,
              .tokens = std::vector<int32_t>(work.draws.size()),
              .tallies = std::vector<Tally>(scores * rank_.group.size())};
+  RETURN_IF_ERROR(DrawTokens(work, last_tokens, answers));
   if (scores > 0) {
     ASSIGN_OR_RETURN(const View merged, MakeLists(work.scores));
     const View own = Own<Tally>(scores);
@@ -293,9 +298,16 @@ absl::Status Sampler::Queue(std::span<const LogitRow> rows, View last_tokens,
 
 void Sampler::Answers::WriteResults() const {
   const int64_t count = std::ssize(scores);
-  auto token = tokens.begin();
+  size_t draw = 0;
   for (const LogitRow& row : rows) {
-    if (row.draws()) row.result->set_token(*token++);
+    if (!row.draws()) continue;
+    // NaN is never a candidate, and infinity always wins.
+    float best = -kMaxLogit;
+    for (size_t i = draw; i < candidates.size(); i += tokens.size()) {
+      if (candidates[i].token >= 0) best = std::max(best, candidates[i].score);
+    }
+    if (!IsFinite(best)) row.result->set_not_finite(true);
+    row.result->set_token(tokens[draw++]);
   }
   for (int64_t i = 0; i < count; ++i) {
     Tally sum = {};
@@ -303,8 +315,9 @@ void Sampler::Answers::WriteResults() const {
       sum = {sum.mass + tallies[part].mass, sum.ahead + tallies[part].ahead};
     const LogitRow& row = rows[scores[i].row];
     const size_t length = lists.size() / count;
-    WriteScore(std::span(lists).subspan(i * length, length), sum,
-               AlternativesOf(row),
+    const std::span list = std::span(lists).subspan(i * length, length);
+    if (!IsFinite(LogitOf(list[1]))) row.result->set_not_finite(true);
+    WriteScore(list, sum, AlternativesOf(row),
                row.draws() ? *row.result->mutable_token_score()
                            : *row.result->add_target_scores());
   }

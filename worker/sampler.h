@@ -44,6 +44,7 @@ class Sampler {
     std::span<const LogitRow> rows;
     std::vector<ListQuery> scores;
     std::vector<int32_t> tokens;
+    std::vector<Candidate> candidates;  // For the tokens, rank after rank.
     std::vector<TokenKey> lists;
     std::vector<Tally> tallies;
 
@@ -73,7 +74,7 @@ class Sampler {
   void SetHistory(int32_t slot, const v1::History& history);
   void Adjust(std::span<const LogitRow> rows);
   absl::StatusOr<View> SettleFilters(const std::vector<Filter>& filters);
-  absl::Status DrawTokens(const Work& work, View last_tokens);
+  absl::Status DrawTokens(const Work& work, View last_tokens, Answers& answers);
   absl::StatusOr<View> MakeLists(const std::vector<ListQuery>& queries);
   // Room for what this rank sends in the next exchange.
   template <typename T>

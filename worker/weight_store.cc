@@ -6,14 +6,14 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "common/wire/conversions.h"
+#include "common/wire/model_source.h"
 
 namespace anyshard {
 
-void WeightStore::NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan,
-                           absl::string_view stamp) {
+void WeightStore::NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan) {
   // A CPU matrix is bound to its kernel, which depends on `float32`.
-  std::string origin = absl::StrCat(plan.numerics().float32(), " ", stamp, " ",
-                                    plan.model().SerializeAsString());
+  std::string origin =
+      absl::StrCat(plan.numerics().float32(), " ", ContentHash(plan.model()));
   if (origin != origin_) Clear();
   origin_ = std::move(origin);
 

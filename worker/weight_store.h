@@ -10,7 +10,6 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/strings/string_view.h"
 #include "worker/loader.h"
 
 namespace anyshard {
@@ -20,10 +19,8 @@ namespace anyshard {
 // drives the device.
 class WeightStore {
  public:
-  // Frees all that `plan` has no use for. `stamp` stands for whatever else the
-  // weights depend on: if it has changed, nothing is kept.
-  void NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan,
-                absl::string_view stamp);
+  // Frees all that `plan` has no use for.
+  void NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan);
   void Clear();
   bool empty() const { return blocks_.empty(); }
 

@@ -64,13 +64,10 @@ absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
   ASSIGN_OR_RETURN(
       *summary.source.mutable_config_json(),
       ReadFile(absl::StrCat(folder, "/", kAdapterConfigFile), kMaxConfigBytes));
-  ASSIGN_OR_RETURN(const OpenedAdapter adapter,
-                   OpenAdapter(summary.source, model));
-  ASSIGN_OR_RETURN(*summary.source.add_files(),
-                   DescribeAdapterFile(*adapter.weights));
+  ASSIGN_OR_RETURN(
+      const OpenedAdapter adapter,
+      OpenAdapter(summary.source, model, OpenAndListWeights(summary.source)));
   ASSIGN_OR_RETURN(const AdapterContent content, ReadContent(adapter));
-  // Or the digest could stand for other values than those that workers load.
-  RETURN_IF_ERROR(CheckUnchanged(adapter, summary.source));
   summary.digest =
       absl::StrFormat("%016x%016x", content.hash_high, content.hash_low);
   summary.rank = adapter.binding.rank;

@@ -2,36 +2,34 @@
 
 #include <xxhash.h>
 
-#include <algorithm>
 #include <cmath>
 #include <set>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
-#include "common/base/units.h"
-#include "common/checkpoint/weight_files.h"
+#include "common/wire/manifest.h"
 
 namespace anyshard {
-namespace {
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWeights(
-    const std::string& folder) {
-  if (!FileExists(absl::StrCat(folder, "/", kAdapterWeightsFile))) {
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAndListWeights(
+    v1::AdapterSource& source) {
+  const std::string& folder = source.folder();
+  const std::string path = absl::StrCat(folder, "/", kAdapterWeightsFile);
+  if (!FileExists(path)) {
     return absl::NotFoundError(absl::StrCat(
         "it has no ", kAdapterWeightsFile,
         FileExists(folder + "/adapter_model.bin")
             ? ", only adapter_model.bin: load it in PEFT and save it again"
             : ""));
   }
-  return Checkpoint::Open(folder, {.names = {kAdapterWeightsFile}});
+  ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file, HashedFile::Open(path));
+  *source.add_files() = ManifestEntry(kAdapterWeightsFile, file->identity());
+  return Checkpoint::OpenOne(std::move(file));
 }
-
-}  // namespace
 
 absl::StatusOr<std::vector<float>> OpenedAdapter::Read(
     const std::string& tensor) const {
@@ -40,11 +38,6 @@ absl::StatusOr<std::vector<float>> OpenedAdapter::Read(
   RETURN_IF_ERROR(weights->Read(tensor, {0, shape[0]}, {0, shape[1]},
                                 DType::kF32, values.data()));
   return values;
-}
-
-absl::StatusOr<OpenedAdapter> OpenAdapter(const v1::AdapterSource& source,
-                                          const ModelSpec& model) {
-  return OpenAdapter(source, model, OpenWeights(source.folder()));
 }
 
 absl::StatusOr<OpenedAdapter> OpenAdapter(
@@ -92,46 +85,6 @@ absl::StatusOr<AdapterContent> ReadContent(const OpenedAdapter& adapter) {
   content.hash_high = hash.high64;
   content.hash_low = hash.low64;
   return content;
-}
-
-absl::StatusOr<v1::WeightsFile> DescribeAdapterFile(const Checkpoint& weights) {
-  constexpr int64_t kStripBytes = kMiB;
-  ASSIGN_OR_RETURN(const std::vector<FileFingerprint> files,
-                   weights.Fingerprints());
-  uint64_t hash = files.front().hash;
-  std::string strip(kStripBytes, '\0');
-  for (const auto& [name, tensor] : weights.tensors()) {
-    // The rest are copies of the model's weights, which no worker reads.
-    if (!absl::StrContains(name, ".lora_")) continue;
-    for (int64_t at = 0; at < tensor.bytes; at += kStripBytes) {
-      const Range bytes = {at, std::min(tensor.bytes, at + kStripBytes)};
-      RETURN_IF_ERROR(
-          weights.ReadBytes(name, tensor.bytes, {0, 1}, bytes, strip.data()));
-      hash = XXH3_64bits_withSeed(strip.data(), bytes.size(), hash);
-    }
-  }
-  v1::WeightsFile file;
-  file.set_name(kAdapterWeightsFile);
-  file.set_size(files.front().size);
-  file.set_hash(hash);
-  return file;
-}
-
-absl::Status CheckUnchanged(const OpenedAdapter& adapter,
-                            const v1::AdapterSource& source) {
-  if (adapter.streamed) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const v1::WeightsFile file,
-                   DescribeAdapterFile(*adapter.weights));
-  if (source.files_size() == 1 && source.files(0).hash() == file.hash())
-    return absl::OkStatus();
-  return RefuseChangedAdapter(source.folder());
-}
-
-absl::Status RefuseChangedAdapter(const std::string& folder) {
-  return RefuseAdapter(
-      folder,
-      {absl::StrCat(kAdapterWeightsFile,
-                    " differs from the one that the coordinator read")});
 }
 
 absl::Status RefuseAdapter(const std::string& folder,

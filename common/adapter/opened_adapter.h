@@ -19,8 +19,6 @@ inline constexpr char kAdapterWeightsFile[] = "adapter_model.safetensors";
 struct OpenedAdapter {
   std::unique_ptr<Checkpoint> weights;
   AdapterBinding binding;
-  // Its file is on the coordinator, which checks it at every read.
-  bool streamed = false;
 
   // All of one of its matrices.
   absl::StatusOr<std::vector<float>> Read(const std::string& tensor) const;
@@ -34,29 +32,23 @@ struct AdapterContent {
   std::string not_finite;  // A tensor with NaN or infinity, if there is one.
 };
 
-// Reads no weights. Fails, naming every obstacle, if the adapter does not suit
-// `model`, which the result borrows.
-absl::StatusOr<OpenedAdapter> OpenAdapter(const v1::AdapterSource& source,
-                                          const ModelSpec& model);
+// Opens the weights in source.folder(), and lists their file in `source`.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAndListWeights(
+    v1::AdapterSource& source);
 
-// The same for weights that the caller has tried to open.
+// Takes weights that the caller has tried to open, and reads none. Fails,
+// naming every obstacle, if the adapter does not suit `model`, which the result
+// borrows.
 absl::StatusOr<OpenedAdapter> OpenAdapter(
     const v1::AdapterSource& source, const ModelSpec& model,
     absl::StatusOr<std::unique_ptr<Checkpoint>> weights);
 
-// These three read all factors.
+// Reads all factors.
 absl::StatusOr<AdapterContent> ReadContent(const OpenedAdapter& adapter);
-// The entry of its file in a manifest. Unlike a model's, the hash covers every
-// byte of the factors.
-absl::StatusOr<v1::WeightsFile> DescribeAdapterFile(const Checkpoint& weights);
-absl::Status CheckUnchanged(const OpenedAdapter& adapter,
-                            const v1::AdapterSource& source);
 
 // The error for an adapter with these problems, of which there is at least one.
 absl::Status RefuseAdapter(const std::string& folder,
                            const std::vector<std::string>& problems);
-// The error for a file that is not the one of the manifest.
-absl::Status RefuseChangedAdapter(const std::string& folder);
 
 }  // namespace anyshard
 

@@ -23,10 +23,6 @@ static_assert(std::endian::native == std::endian::little,
 
 constexpr int64_t kSampleBytes = 512;
 constexpr int64_t kSamplesPerTensorHash = 64;
-// A fingerprint takes up to 8 samples of a tensor, and fewer in a file of many
-// tensors: each is a seek on a cold disk.
-constexpr int64_t kMaxSamplesPerTensor = 8;
-constexpr int64_t kSamplesPerFile = 1024;
 
 // Elements converted at a time, on the stack.
 constexpr int64_t kBlock = 4096;
@@ -34,8 +30,6 @@ constexpr int64_t kBlock = 4096;
 // One open safetensors file.
 class Shard {
  public:
-  const ReadableFile& file() const { return *file_; }
-
   absl::StatusOr<std::map<std::string, StoredTensor>> Open(
       absl::StatusOr<std::unique_ptr<ReadableFile>> file) {
     ASSIGN_OR_RETURN(file_, std::move(file));
@@ -46,11 +40,8 @@ class Shard {
     if (!end.ok()) return Annotate(end.status(), file_->path());
     head.resize(*end);
     RETURN_IF_ERROR(Read({0, *end}, head.data()));
-    header_hash_ = XXH3_64bits(head.data(), head.size());
     auto tensors = ParseSafetensorsHeader(head, size);
     if (!tensors.ok()) return Annotate(tensors.status(), file_->path());
-    // Merging the map into another leaves its elements where they are.
-    for (const auto& [name, tensor] : *tensors) tensors_.push_back(&tensor);
     return tensors;
   }
 
@@ -84,16 +75,6 @@ class Shard {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<uint64_t> Fingerprint() const {
-    uint64_t hash = header_hash_;
-    for (const StoredTensor* tensor : tensors_) {
-      const int64_t samples = std::clamp<int64_t>(
-          kSamplesPerFile / std::ssize(tensors_), 1, kMaxSamplesPerTensor);
-      ASSIGN_OR_RETURN(hash, HashSamples(*tensor, samples, hash));
-    }
-    return hash;
-  }
-
   // Folds one sample from each of `samples` equal parts of `tensor` into
   // `hash`. The places depend on the tensor's size alone. They are scattered,
   // since a tensor's ends are often padding or rows that training never
@@ -120,8 +101,6 @@ class Shard {
 
  private:
   std::unique_ptr<ReadableFile> file_;
-  uint64_t header_hash_ = 0;
-  std::vector<const StoredTensor*> tensors_;  // By name.
 };
 
 bool IsWithin(Range range, int64_t size) {
@@ -269,16 +248,6 @@ class SafetensorsCheckpoint final : public Checkpoint {
     const absl::StatusOr<Runs> runs =
         RunsOfBytes(name, *tensor, row_bytes, rows, bytes);
     if (runs.ok()) shards_.at(tensor->file).WillRead(*runs);
-  }
-
-  absl::StatusOr<std::vector<FileFingerprint>> Fingerprints() const override {
-    std::vector<FileFingerprint> fingerprints;
-    for (const auto& [file, shard] : shards_) {
-      ASSIGN_OR_RETURN(const uint64_t hash, shard.Fingerprint());
-      fingerprints.push_back(
-          {.name = file, .size = shard.file().size(), .hash = hash});
-    }
-    return fingerprints;
   }
 
   absl::StatusOr<uint64_t> SampleHash(absl::string_view name) const override {

@@ -27,16 +27,6 @@ struct StoredTensor {
   int64_t bytes = 0;
 };
 
-// Tells two copies of a weights file apart without reading them whole.
-struct FileFingerprint {
-  std::string name;
-  int64_t size = 0;
-  uint64_t hash = 0;  // Of the header and of samples of every tensor.
-
-  friend bool operator==(const FileFingerprint&,
-                         const FileFingerprint&) = default;
-};
-
 // Opens the file that has `name` within a folder.
 using FileOpener =
     absl::FunctionRef<absl::StatusOr<std::unique_ptr<ReadableFile>>(
@@ -60,9 +50,6 @@ class Checkpoint : public TensorSource {
       std::unique_ptr<ReadableFile> file);
 
   virtual const std::map<std::string, StoredTensor>& tensors() const = 0;
-
-  // One per file, ordered by name.
-  virtual absl::StatusOr<std::vector<FileFingerprint>> Fingerprints() const = 0;
 
   // A hash of the samples of one tensor: equal for two copies of the same data.
   virtual absl::StatusOr<uint64_t> SampleHash(absl::string_view name) const = 0;

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -54,20 +53,6 @@ absl::StatusOr<std::unique_ptr<LocalFile>> LocalFile::Open(std::string path) {
   }
   file->size_ = info.st_size;
   return file;
-}
-
-absl::StatusOr<uint64_t> LocalFile::Stamp() const {
-  struct stat info = {};
-  if (fstat(fd_, &info) != 0) return CannotRead(errno, path_);
-  // Tools that copy can set the time of modification back, but not the other.
-  const int64_t facts[] = {static_cast<int64_t>(info.st_dev),
-                           static_cast<int64_t>(info.st_ino),
-                           info.st_size,
-                           info.st_mtim.tv_sec,
-                           info.st_mtim.tv_nsec,
-                           info.st_ctim.tv_sec,
-                           info.st_ctim.tv_nsec};
-  return XXH3_64bits(facts, sizeof(facts));
 }
 
 absl::Status LocalFile::Read(std::span<const Runs> runs, void* out) const {

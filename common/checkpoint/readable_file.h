@@ -68,8 +68,7 @@ class LocalFile final : public ReadableFile {
   // The kernel reads ahead by itself.
   void WillRead(const Runs& /*runs*/) const override {}
 
-  // Differs between files, and after a write.
-  absl::StatusOr<uint64_t> Stamp() const;
+  int descriptor() const { return fd_; }
 
  private:
   LocalFile(std::string path, int fd);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -42,6 +44,26 @@ absl::StatusOr<WeightFiles> ReadIndex(const std::string& path) {
   return files;
 }
 
+// As in model-00001-of-00003.safetensors.
+bool IsNumberedShard(const std::string& name) {
+  const std::vector<std::string> parts =
+      absl::StrSplit(fs::path(name).stem().native(), '-');
+  const size_t count = parts.size();
+  int number = 0;
+  return count >= 4 && parts[count - 2] == "of" &&
+         absl::SimpleAtoi(parts[count - 3], &number) &&
+         absl::SimpleAtoi(parts[count - 1], &number);
+}
+
+// The same weights under the names of Mistral's own library.
+bool IsConsolidated(const std::string& name) {
+  return absl::StartsWith(name, "consolidated");
+}
+
+bool IsTransformersShard(const std::string& name) {
+  return IsNumberedShard(name) && !IsConsolidated(name);
+}
+
 absl::StatusOr<WeightFiles> ListFolder(const std::string& folder) {
   WeightFiles files;
   std::map<std::string, std::string> example_of_extension;
@@ -58,6 +80,8 @@ absl::StatusOr<WeightFiles> ListFolder(const std::string& folder) {
   if (error)
     return absl::ErrnoToStatus(error.value(),
                                absl::StrCat("cannot list ", folder));
+  if (std::ranges::any_of(files.names, IsTransformersShard))
+    std::erase_if(files.names, IsConsolidated);
   if (!files.names.empty()) return files;
 
   const std::string problem =
@@ -97,6 +121,27 @@ absl::StatusOr<WeightFiles> FindWeightFiles(const std::string& folder) {
                         folder, files.names.size(), kMaxWeightFiles));
   }
   return files;
+}
+
+absl::Status CheckOneCheckpoint(const std::string& folder) {
+  const fs::path root = folder;
+  if (!FileExists(root / kSingleWeightsFile)) return absl::OkStatus();
+  const auto both = [&](const std::string& shards) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s holds two checkpoints, %s and %s: delete the older one", folder,
+        kSingleWeightsFile, shards));
+  };
+  // Saving a single file over shards deletes those, and leaves their index.
+  if (const auto index = ReadIndex(root / kWeightsIndexFile); index.ok()) {
+    for (const std::string& name : index->names) {
+      if (name != kSingleWeightsFile && FileExists(root / name))
+        return both(absl::StrCat("the shards of ", kWeightsIndexFile));
+    }
+  }
+  ASSIGN_OR_RETURN(const WeightFiles present, ListFolder(folder));
+  const auto shard = std::ranges::find_if(present.names, IsTransformersShard);
+  return shard == present.names.end() ? absl::OkStatus()
+                                      : both("shards such as " + *shard);
 }
 
 bool IsContainedPath(absl::string_view path) {

@@ -27,9 +27,14 @@ struct WeightFiles {
 };
 
 // Chooses model.safetensors, else the shards of the index (the order in which
-// transformers looks), else every safetensors file in the folder. If there is
-// none, the error says what was found instead.
+// transformers looks), else every safetensors file in the folder, less
+// Mistral's consolidated copy if there are numbered shards. If there is none,
+// the error says what was found instead.
 absl::StatusOr<WeightFiles> FindWeightFiles(const std::string& folder);
+
+// Fails, naming both, if model.safetensors hides a sharded checkpoint. That is
+// how transformers leaves a folder when it saves shards over a single file.
+absl::Status CheckOneCheckpoint(const std::string& folder);
 
 // Whether `path`, appended to a folder, names something inside that folder.
 bool IsContainedPath(absl::string_view path);

@@ -1,15 +1,20 @@
 #include "common/wire/model_source.h"
 
-#include <algorithm>
+#include <xxhash.h>
+
+#include <filesystem>
+#include <map>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/weight_files.h"
 #include "common/model/architectures.h"
 #include "common/model/binding.h"
 #include "common/model/dummy_weights.h"
+#include "common/wire/manifest.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {
@@ -24,25 +29,6 @@ void ApplyQuantization(const v1::ModelSource& source, ModelSpec& model) {
     Quantize(model, WeightFormat::kInt8);
   if (source.quantization() == v1::QUANTIZATION_INT4)
     Quantize(model, WeightFormat::kInt4);
-}
-
-absl::Status CheckSameFiles(const v1::ModelSource& source,
-                            const std::vector<v1::WeightsFile>& files,
-                            const std::string& folder) {
-  for (const v1::WeightsFile& expected : source.files()) {
-    const auto own = std::find_if(files.begin(), files.end(),
-                                  [&](const v1::WeightsFile& file) {
-                                    return file.name() == expected.name();
-                                  });
-    if (own != files.end() && own->size() == expected.size() &&
-        own->hash() == expected.hash())
-      continue;
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "%s/%s %s", folder, expected.name(),
-        own == files.end() ? "is no longer part of the checkpoint"
-                           : "differs from the one that the coordinator read"));
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -76,6 +62,20 @@ absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source) {
   return model;
 }
 
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+    const std::string& folder, const v1::ModelSource& source) {
+  WeightFiles files;
+  std::map<std::string, FileIdentity> identities;
+  for (const v1::WeightsFile& entry : source.files()) {
+    files.names.insert(entry.name());
+    identities[entry.name()] = IdentityOf(entry);
+  }
+  return Checkpoint::Open(folder, files, [&](const std::string& name) {
+    return HashedFile::OpenAs(std::filesystem::path(folder) / name,
+                              identities.at(name));
+  });
+}
+
 absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
                                       const std::string& folder) {
   if (source.dummy_weights()) {
@@ -85,21 +85,8 @@ absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
     return model;
   }
   ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
-                   Checkpoint::Open(folder));
-  ASSIGN_OR_RETURN(const std::vector<FileFingerprint> fingerprints,
-                   checkpoint->Fingerprints());
-  std::vector<v1::WeightsFile> files;
-  for (const FileFingerprint& fingerprint : fingerprints) {
-    v1::WeightsFile& file = files.emplace_back();
-    file.set_name(fingerprint.name);
-    file.set_size(fingerprint.size);
-    file.set_hash(fingerprint.hash);
-  }
-  RETURN_IF_ERROR(CheckSameFiles(source, files, folder));
-  ASSIGN_OR_RETURN(OpenedModel model,
-                   BindModel(source, std::move(checkpoint), folder));
-  model.files = std::move(files);
-  return model;
+                   OpenAsListed(folder, source));
+  return BindModel(source, std::move(checkpoint), folder);
 }
 
 absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
@@ -116,8 +103,16 @@ absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
       Annotate(BindCheckpoint(*checkpoint, model.spec, scheme), folder));
   ApplyQuantization(source, model.spec);
   model.weights = std::move(checkpoint);
-  model.files.assign(source.files().begin(), source.files().end());
   return model;
+}
+
+uint64_t ContentHash(v1::ModelSource source) {
+  source.clear_location();
+  source.clear_revision();
+  for (v1::WeightsFile& file : *source.mutable_files()) file.clear_stamp();
+  // Without maps, equal messages give equal bytes.
+  const std::string bytes = source.SerializeAsString();
+  return XXH3_64bits(bytes.data(), bytes.size());
 }
 
 }  // namespace anyshard

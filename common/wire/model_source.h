@@ -3,9 +3,9 @@
 #ifndef ANYSHARD_COMMON_WIRE_MODEL_SOURCE_H_
 #define ANYSHARD_COMMON_WIRE_MODEL_SOURCE_H_
 
+#include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/cluster.pb.h"
@@ -22,14 +22,16 @@ absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source);
 // The model as config.json alone describes it.
 absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source);
 
+// The files of source.files() in `folder`. Fails if one differs from its entry.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+    const std::string& folder, const v1::ModelSource& source);
+
 struct OpenedModel {
   ModelSpec spec;
   std::unique_ptr<TensorSource> weights;
-  std::vector<v1::WeightsFile> files;
 };
 
-// The model as the checkpoint in `folder` holds it. Reads no weights. Fails if
-// the checkpoint does not match the config, or differs from source.files().
+// The model as those files hold it. Also fails if they do not match the config.
 absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
                                       const std::string& folder);
 
@@ -38,6 +40,10 @@ absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
 absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
                                       std::unique_ptr<Checkpoint> checkpoint,
                                       const std::string& folder);
+
+// Equal for sources from which workers load the same values, wherever their
+// files lie and whenever those were written.
+uint64_t ContentHash(v1::ModelSource source);
 
 }  // namespace anyshard
 

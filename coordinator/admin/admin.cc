@@ -10,6 +10,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/checkpoint/weight_files.h"
 #include "coordinator/admin/confinement.h"
 #include "coordinator/admin/inspection.h"
 #include "coordinator/admin/recall.h"
@@ -173,8 +174,13 @@ absl::StatusOr<Change> Admin::ReadUpdate(
   }
   ASSIGN_OR_RETURN(const std::string folder,
                    FolderWithin(options_.weights_root, request.path()));
-  ASSIGN_OR_RETURN(const ServedModel model,
-                   InspectCheckpoint(folder, *engine_.Model()));
+  RETURN_IF_ERROR(CheckOneCheckpoint(folder));
+  const ModelRef served = engine_.Model();
+  history_.NoteLoaded(served->folder, served->source);
+  ASSIGN_OR_RETURN(const ServedModel model, InspectCheckpoint(folder, *served));
+  if (!request.allow_partial())
+    RETURN_IF_ERROR(history_.CheckWhole(model.folder, model.source));
+  RETURN_IF_ERROR(CheckWeightsAreFinite(model));
   return SwitchModel{WeightsOf(model, request.version(), ++updates_),
                      request.abort_running()};
 }

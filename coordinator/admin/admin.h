@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
 #include "coordinator/admin/admin_options.h"
+#include "coordinator/admin/folder_history.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/work_pool.h"
 #include "coordinator/metrics/metrics.h"
@@ -63,6 +64,7 @@ class Admin {
   Engine& engine_;
   Metrics& metrics_;
   std::atomic<int> updates_ = 0;
+  FolderHistory history_;
   WorkPool pool_;  // Last, since it runs its remaining tasks when destroyed.
 };
 

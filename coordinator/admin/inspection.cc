@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -10,6 +11,8 @@
 #include "common/adapter/adapter.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/checkpoint/finite.h"
+#include "common/formats/stored_layout.h"
 #include "common/wire/model_source.h"
 #include "coordinator/engine/catalog.h"
 
@@ -68,9 +71,16 @@ absl::Status CheckLabel(absl::string_view what, absl::string_view label) {
       what, kMaxLabelBytes));
 }
 
+std::string MadeUpVersion(int updates, const std::string& model_digest) {
+  return absl::StrCat(updates, "-", model_digest);
+}
+
+std::string MadeUpVersion(const std::string& adapter_digest) {
+  return adapter_digest.substr(0, kVersionDigits);
+}
+
 ModelRef WeightsOf(const ServedModel& model, std::string version, int updates) {
-  if (version.empty())
-    version = absl::StrCat(updates, "-", DigestOf(model.source));
+  if (version.empty()) version = MadeUpVersion(updates, DigestOf(model.source));
   return std::make_shared<ModelWeights>(
       ModelWeights{std::move(version), model.folder, model.source, model.spec});
 }
@@ -82,6 +92,24 @@ absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
       Needs::kWeights, [&](const ServedModel& model) {
         return CheckSameShape(model.spec, current.spec);
       });
+}
+
+absl::Status CheckWeightsAreFinite(const ServedModel& model) {
+  // What is never loaded, such as a mask, may hold anything.
+  std::set<std::string> tensors;
+  for (const BlockSpec& block : model.spec.blocks) {
+    for (const WeightSpec& weight : block.weights) {
+      for (const Segment& segment : weight.segments) {
+        tensors.insert(segment.tensor);
+        if (segment.encoding.layout == nullptr) continue;
+        for (const StoredPart* part : segment.encoding.layout->Parts())
+          tensors.insert(part->tensor);
+      }
+    }
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
+                   OpenAsListed(model.folder, model.source));
+  return Annotate(CheckFinite(*checkpoint, tensors), model.folder);
 }
 
 absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
@@ -110,8 +138,7 @@ absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
   }
   return std::make_shared<const Adapter>(Adapter{
       .name = name,
-      .version =
-          version.empty() ? summary.digest.substr(0, kVersionDigits) : version,
+      .version = version.empty() ? MadeUpVersion(summary.digest) : version,
       .digest = summary.digest,
       .rank = summary.rank,
       .source = std::move(summary.source)});

@@ -15,8 +15,12 @@ namespace anyshard {
 // For a name or a version, which go into replies, logs and metrics.
 absl::Status CheckLabel(absl::string_view what, absl::string_view label);
 
-// An empty `version` is made up from `updates`, the number so far, and the
-// files.
+// The versions of weights that nobody has named. `updates` is the number so
+// far.
+std::string MadeUpVersion(int updates, const std::string& model_digest);
+std::string MadeUpVersion(const std::string& adapter_digest);
+
+// An empty `version` is made up.
 ModelRef WeightsOf(const ServedModel& model, std::string version, int updates);
 
 // The checkpoint in `folder`, to be loaded as `current` was. Fails unless it
@@ -24,7 +28,10 @@ ModelRef WeightsOf(const ServedModel& model, std::string version, int updates);
 absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
                                               const ModelWeights& current);
 
-// An empty `version` is made up from the adapter's content.
+// Reads all weights, and fails if any is NaN or infinite.
+absl::Status CheckWeightsAreFinite(const ServedModel& model);
+
+// An empty `version` is made up.
 absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
                                                const std::string& folder,
                                                const std::string& version,

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "coordinator/admin/confinement.h"
@@ -33,6 +34,11 @@ absl::StatusOr<ModelRef> RecallModel(const AdminOptions& options,
     renamed->version = entry.version();
     return renamed;
   }
+  if (entry.version() == MadeUpVersion(/*updates=*/0, entry.digest())) {
+    auto named = std::make_shared<ModelWeights>(own);
+    named->version = MadeUpVersion(/*updates=*/0, DigestOf(own.source));
+    return named;
+  }
   ASSIGN_OR_RETURN(const std::string folder,
                    FolderOf(entry, options.weights_root, "--weights-root"));
   ASSIGN_OR_RETURN(const ServedModel model, InspectCheckpoint(folder, own));
@@ -51,6 +57,9 @@ absl::StatusOr<AdapterRef> RecallAdapter(const AdminOptions& options,
     renamed->version = entry.version();
     return renamed;
   }
+  if (own != nullptr && own->source.folder() == entry.folder() &&
+      entry.version() == MadeUpVersion(entry.digest()))
+    return own;
   ASSIGN_OR_RETURN(const std::string folder,
                    FolderOf(entry, options.lora_root, "--lora-root"));
   ASSIGN_OR_RETURN(AdapterRef adapter,
@@ -70,8 +79,16 @@ Inventory Recall(const AdminOptions& options, const v1::Catalog& catalog,
       model.ok()) {
     inventory.model = *model;
   } else {
-    LogWarning("cannot go on with version %.256s of the weights: %s",
-               catalog.model().version(), model.status().message());
+    const std::string& version = catalog.model().version();
+    auto placeholder = std::make_shared<ModelWeights>(*inventory.model);
+    placeholder->version = CheckLabel("", version).ok() ? version : "unknown";
+    inventory.missing = absl::UnavailableError(absl::StrFormat(
+        "before the restart the weights were version %s, from %.1000s, which "
+        "cannot be loaded again: %s. Name the weights to serve with an update, "
+        "or restart the workers to serve those of the command line",
+        placeholder->version, catalog.model().folder(),
+        model.status().message()));
+    inventory.model = std::move(placeholder);
   }
   const AdapterRegistry own(at_start.adapters);
   for (const v1::Catalog::Entry& entry : catalog.adapters()) {
@@ -85,10 +102,11 @@ Inventory Recall(const AdminOptions& options, const v1::Catalog& catalog,
     }
     LogWarning("cannot go on with version %.256s of the adapter %.256s: %s",
                entry.version(), entry.name(), adapter.status().message());
-    if (namesake != nullptr) inventory.adapters.push_back(namesake);
   }
-  LogInfo("as before the restart, the weights are version %s, with %d adapters",
-          inventory.model->version, inventory.adapters.size());
+  if (inventory.missing.ok()) {
+    LogInfo("going on with version %s of the weights, and %d adapters",
+            inventory.model->version, inventory.adapters.size());
+  }
   return inventory;
 }
 

@@ -143,6 +143,7 @@ void Membership::OnFailure(WorkerId id, const v1::Failure& failure,
   // The step may have been at fault, so the worker is welcome to come back.
   if (ready())
     return Remove(id, absl::UnavailableError(text), Ending::kFailure, now);
+  if (!files_.ok()) return Abort(files_, now);
   const absl::Status cause = absl::FailedPreconditionError(text);
   // With one that has served, the fault is likelier with the files or the plan.
   Member& member = roster_.at(id);

@@ -73,6 +73,13 @@ class Membership {
   void Replan(TimePoint now);
   // Has every worker, present or future, keep it.
   void SetCatalog(v1::Catalog catalog);
+  // An error while the model's files are not those that a plan would name. Then
+  // a failed load is not the worker's fault, no worker is taken in, and those
+  // that want to leave wind down.
+  void SetFilesStatus(absl::Status status) { files_ = std::move(status); }
+  // Until it is called with null, no epoch is ended to take a worker in. `why`
+  // is a sentence for the spares, and is not copied.
+  void PostponeMoves(const char* why) { why_postponed_ = why; }
 
   // Workers want to leave, and no plan can do without them. Call LetGo once
   // they have finished their work.
@@ -88,6 +95,8 @@ class Membership {
   const absl::Status& trouble() const { return trouble_; }
   // An attempt at being ready has come to nothing, and no other is under way.
   bool stranded() const { return attempt_failed_ && !deployment_; }
+  // Why the last attempt to plan failed, until one succeeds.
+  const absl::Status& why_no_plan() const { return why_no_plan_; }
   // Why it is not ready, naming who is awaited.
   std::string Reason() const;
 
@@ -133,9 +142,10 @@ class Membership {
   bool AwaitsMeasurements(TimePoint now);
   absl::StatusOr<Proposal> Propose(Reliance reliance, TimePoint now) const;
   absl::StatusOr<Proposal> ProposeAnything(TimePoint now) const;
+  bool IsMovePostponed();
   void ConsiderMoving(TimePoint now);
   void ExplainSpares(const Proposal& proposal);
-  void BeginEpoch(Proposal proposal);
+  void BeginEpoch(Proposal proposal, TimePoint now);
 
   v1::CoordinatorMessage& Tell(WorkerId id);
   void SendToRanks(v1::CoordinatorMessage message);
@@ -145,6 +155,8 @@ class Membership {
   LinkTable links_{roster_};
   bool watches_outdated_ = false;
   std::optional<v1::Catalog> catalog_;
+  absl::Status files_;
+  const char* why_postponed_ = nullptr;
 
   v1::ClusterStatus::State state_ = v1::ClusterStatus::STATE_WAITING;
   uint64_t epoch_ = 0;

@@ -17,6 +17,15 @@ constexpr std::chrono::seconds kMaxMeasuringWait{3};
 constexpr std::chrono::seconds kMaxFirstMeasuringWait{15};
 constexpr std::chrono::seconds kLinkRetryPause{2};
 
+absl::StatusOr<Deployment> PlanFor(Candidates& candidates,
+                                   const Membership::Options& options,
+                                   const std::vector<double>& last_paces) {
+  if (candidates.ids.empty())
+    return absl::UnavailableError("no worker is left");
+  candidates.pool.last_paces = last_paces;
+  return options.plan(candidates.pool);
+}
+
 }  // namespace
 
 // Between epochs, a pause that is under way is not cut short.
@@ -54,7 +63,7 @@ void Membership::PlanIfDue(TimePoint now) {
     if (links_.Forgive(TimePoint::max())) plan_at_ = now + kLinkRetryPause;
     return;
   }
-  BeginEpoch(*std::move(proposal));
+  BeginEpoch(*std::move(proposal), now);
   AwaitProbations(now);
 }
 
@@ -114,10 +123,8 @@ bool Membership::AwaitsMeasurements(TimePoint now) {
 absl::StatusOr<Membership::Proposal> Membership::Propose(Reliance reliance,
                                                          TimePoint now) const {
   Candidates candidates = FindCandidates(roster_, links_, reliance, now);
-  if (candidates.ids.empty())
-    return absl::UnavailableError("no worker is left");
-  candidates.pool.last_paces = last_paces_;
-  ASSIGN_OR_RETURN(Deployment deployment, options_.plan(candidates.pool));
+  ASSIGN_OR_RETURN(Deployment deployment,
+                   PlanFor(candidates, options_, last_paces_));
   return Proposal{std::move(deployment), std::move(candidates)};
 }
 
@@ -126,13 +133,34 @@ absl::StatusOr<Membership::Proposal> Membership::ProposeAnything(
   // There is no reason yet to doubt anyone who is merely late.
   if (epoch_ == 0) return Propose(Reliance::kAny, now);
   absl::StatusOr<Proposal> steady = Propose(Reliance::kSteady, now);
-  const auto on_probation = [&](const auto& entry) {
-    return now < entry.second.steady_at;
-  };
-  if (steady.ok() ||
-      std::none_of(roster_.all().begin(), roster_.all().end(), on_probation))
-    return steady;
+  if (steady.ok()) return steady;
+  std::vector<WorkerId> doubted;
+  for (const auto& [id, member] : roster_.all()) {
+    if (now < member.steady_at) doubted.push_back(id);
+  }
+  if (doubted.empty()) return steady;
+  if (doubted.size() > 1) {
+    // If one of them keeps dying, it is the one that has joined last.
+    Roster others = roster_;
+    others.at(doubted.back()).leaving = true;
+    Candidates candidates =
+        FindCandidates(others, links_, Reliance::kResponsive, now);
+    candidates.left_out[doubted.back()] = "It has just joined.";
+    if (auto deployment = PlanFor(candidates, options_, last_paces_);
+        deployment.ok())
+      return Proposal{*std::move(deployment), std::move(candidates)};
+  }
   return Propose(Reliance::kResponsive, now);
+}
+
+// If it is, the spares say why.
+bool Membership::IsMovePostponed() {
+  const char* why =
+      files_.ok() ? why_postponed_
+                  : "The model's files have changed since they were loaded.";
+  if (why == nullptr) return false;
+  for (const auto& [id, member] : roster_.all()) roster_.at(id).why_spare = why;
+  return true;
 }
 
 void Membership::ConsiderMoving(TimePoint now) {
@@ -140,14 +168,17 @@ void Membership::ConsiderMoving(TimePoint now) {
     return roster_.at(id).leaving;
   });
   // A load that is cut short for every newcomer might never end.
-  if (!must && (!ready() || AwaitsMeasurements(now))) return;
+  if (!must && (!ready() || IsMovePostponed() || AwaitsMeasurements(now)))
+    return;
   plan_at_.reset();
   absl::StatusOr<Proposal> proposal =
       must ? ProposeAnything(now) : Propose(Reliance::kSteady, now);
+  // The next epoch could not load what the present requests have begun with.
+  if (!files_.ok() && ready()) proposal = files_;
   if (proposal.ok() &&
       (must || options_.is_worth_moving(*deployment_, proposal->deployment))) {
     EndEpoch(trouble_, Ending::kMove, now);
-    BeginEpoch(*std::move(proposal));
+    BeginEpoch(*std::move(proposal), now);
   } else if (proposal.ok()) {
     ExplainSpares(*proposal);
   } else if (must) {
@@ -175,7 +206,7 @@ void Membership::ExplainSpares(const Proposal& proposal) {
   }
 }
 
-void Membership::BeginEpoch(Proposal proposal) {
+void Membership::BeginEpoch(Proposal proposal, TimePoint now) {
   ExplainSpares(proposal);
   deployment_ = std::move(proposal.deployment);
   last_paces_ = deployment_->paces;
@@ -190,6 +221,7 @@ void Membership::BeginEpoch(Proposal proposal) {
     const v1::ShardPlan& plan = deployment_->shard_plans[ranks_.size()];
     Member& member = roster_.at(id);
     member.rank = ranks_.size();
+    if (!member.first_ranked) member.first_ranked = now;
     ranks_.push_back(id);
     v1::Holding& holding = *member.registration.mutable_holding();
     holding.set_plan_id(plan.id());

@@ -12,6 +12,7 @@ namespace anyshard {
 namespace {
 
 constexpr std::chrono::minutes kLossMemory{5};
+constexpr std::chrono::minutes kEarlyLoss{1};
 constexpr size_t kMaxLosses = 4096;
 constexpr std::chrono::seconds kMaxProbation{30};
 constexpr size_t kMaxNames = 8;
@@ -74,11 +75,11 @@ absl::Status Roster::CheckArithmetic(const v1::Registration& newcomer) const {
 
 // None after one loss, then 2 s, doubling with each further one.
 Clock::duration Roster::Probation(const std::string& name, TimePoint now) {
-  while (!losses_.empty() && now - losses_.front().first > kLossMemory)
+  while (!losses_.empty() && now - losses_.front().when > kLossMemory)
     losses_.pop_front();
-  const int64_t count =
-      std::count_if(losses_.begin(), losses_.end(),
-                    [&](const auto& loss) { return loss.second == name; });
+  const int64_t count = std::count_if(
+      losses_.begin(), losses_.end(),
+      [&](const Loss& loss) { return loss.early || loss.name == name; });
   if (count < 2) return {};
   return std::min(
       kMaxProbation,
@@ -91,7 +92,10 @@ void Roster::Remove(WorkerId id, TimePoint now) {
     served_arithmetic_ = member.registration.gpu().arithmetic();
   if (member.leaving || member.registration.name().empty()) return;
   if (losses_.size() == kMaxLosses) losses_.pop_front();
-  losses_.emplace_back(now, member.registration.name());
+  losses_.push_back(
+      {.when = now,
+       .name = member.registration.name(),
+       .early = member.rank && now - *member.first_ranked < kEarlyLoss});
 }
 
 std::vector<WorkerId> Roster::Expired(TimePoint now) {

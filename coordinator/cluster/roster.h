@@ -25,6 +25,7 @@ struct Member {
   v1::WorkerStats stats;
   std::optional<v1::Contact> contact;
   std::optional<TimePoint> measuring_since;
+  std::optional<TimePoint> first_ranked;
   bool leaving = false;
   bool has_served = false;
   int failed_loads = 0;  // In a row.
@@ -52,7 +53,9 @@ class Roster {
       const v1::Registration& newcomer) const;
   absl::Status Admit(WorkerId id, const v1::Registration& newcomer,
                      TimePoint now);
-  // Unless it was leaving, this counts against later workers of its name.
+  // Unless it was leaving, this counts against later workers of its name, and
+  // against all later ones if it has died soon after getting a rank: it may
+  // come back under another name.
   void Remove(WorkerId id, TimePoint now);
 
   // Call several times a second. Returns those whose lease has run out.
@@ -65,6 +68,12 @@ class Roster {
   std::string NamesOf(const std::vector<WorkerId>& ids) const;
 
  private:
+  struct Loss {
+    TimePoint when;
+    std::string name;
+    bool early = false;
+  };
+
   Clock::duration Probation(const std::string& name, TimePoint now);
   absl::Status CheckArithmetic(const v1::Registration& newcomer) const;
 
@@ -73,7 +82,7 @@ class Roster {
   // Of the GPUs that have served and left, since their streams may go on.
   std::string served_arithmetic_;
   std::map<WorkerId, Member> members_;
-  std::deque<std::pair<TimePoint, std::string>> losses_;  // Oldest first.
+  std::deque<Loss> losses_;  // Oldest first.
   std::optional<TimePoint> last_tick_;
 };
 

@@ -38,7 +38,7 @@ class Blame {
   void OnRun(SequenceId id) {
     if (IsSuspect(id)) on_trial_ = id;
   }
-  bool isolating() const { return isolated_.has_value(); }
+  const std::optional<SequenceId>& isolated() const { return isolated_; }
   // It has delivered something, or has ended.
   void Clear(SequenceId id);
 

@@ -1,27 +1,50 @@
 #include "coordinator/engine/catalog.h"
 
+#include <xxhash.h>
+
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/base/random.h"
+#include "common/wire/model_source.h"
 
 namespace anyshard {
+namespace {
+
+uint64_t HashOf(const std::string& text) {
+  return XXH3_64bits(text.data(), text.size());
+}
+
+}  // namespace
 
 std::string DigestOf(const v1::ModelSource& source) {
   if (source.dummy_weights()) return "dummy";
-  uint64_t hash = 0;
-  for (const v1::WeightsFile& file : source.files())
-    hash = Mix64(hash + file.hash());
-  return absl::StrFormat("%016x", hash);
+  v1::ModelSource stored = source;
+  stored.clear_quantization();
+  return absl::StrFormat("%016x", ContentHash(std::move(stored)));
 }
 
 std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
   std::string origin = model.source.location();
-  // A folder's revision moves when a trainer overwrites it.
-  if (origin != model.folder)
+  if (!model.source.revision().empty())
     absl::StrAppend(&origin, "@", model.source.revision());
   for (const auto& [name, adapter] : adapters)
     absl::StrAppend(&origin, ",", name, "=", adapter->source.folder());
   return origin;
+}
+
+uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings) {
+  const v1::Numerics& numerics = plan.numerics();
+  return HashOf(absl::StrCat(ContentHash(plan.model()), " ", numerics.exact(),
+                             " ", numerics.float32(), " ", settings));
+}
+
+uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {
+  return HashOf(absl::StrCat(of_model, " ", adapter.digest));
+}
+
+uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags) {
+  return HashOf(absl::StrCat(ContentHash(source), " ", flags));
 }
 
 v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "coordinator/engine/weights.h"
 
 namespace anyshard {
@@ -13,15 +14,26 @@ namespace anyshard {
 struct Inventory {
   ModelRef model;
   std::vector<AdapterRef> adapters;
+  // An error if the weights to serve cannot be had. Then `model` only gives
+  // their version and shape.
+  absl::Status missing;
 };
 
-// Of the files' content.
+// Of the weights files and the configs, however they are loaded.
 std::string DigestOf(const v1::ModelSource& source);
 
 // Equal for coordinators that were told to serve the same.
 std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters);
 
-// Leaves out its origin and changes.
+// As in Versions. `settings` stands for whatever shapes an answer and is not in
+// the plan.
+uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings);
+uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model);
+
+// As in v1::Catalog::Limits.
+uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags);
+
+// Leaves out its origin, changes and limits.
 v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters);
 
 }  // namespace anyshard

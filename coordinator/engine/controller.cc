@@ -21,16 +21,28 @@ absl::Status Aborted() {
       "the request was aborted for an update of its weights");
 }
 
+absl::Status NotFinite(const Versions& versions) {
+  return absl::InternalError(absl::StrCat(
+      "the logits are NaN or infinite, so version ", versions.model,
+      " of the weights",
+      versions.adapter.empty()
+          ? ""
+          : absl::StrCat(" or ", versions.adapter, " of the adapter"),
+      " is damaged, or its activations overflow on this input"));
+}
+
 }  // namespace
 
 Controller::Controller(Options options, ModelRef model,
                        const std::vector<AdapterRef>& adapters)
     : options_(std::move(options)),
-      switch_(std::move(model)),
+      switch_(std::move(model), options_.recovery_timeout),
       membership_([this] {
         Membership::Options own = options_.membership;
         own.plan = [this](const WorkerPool& pool) {
-          return options_.plan(*switch_.planned(), pool);
+          return switch_.loads_candidate()
+                     ? options_.plan(*switch_.candidate(), pool)
+                     : PlanServing(pool);
         };
         return own;
       }()),
@@ -45,7 +57,9 @@ bool Controller::ShouldRecall(const v1::Catalog& catalog) const {
 }
 
 void Controller::Adopt(const Inventory& inventory, uint64_t changes) {
-  switch_ = ModelSwitch(inventory.model);
+  switch_ = ModelSwitch(inventory.model, options_.recovery_timeout);
+  missing_ = inventory.missing;
+  model_files_ = absl::OkStatus();
   registry_ = AdapterRegistry(inventory.adapters);
   preloads_.clear();
   for (const AdapterRef& adapter : inventory.adapters)
@@ -54,10 +68,32 @@ void Controller::Adopt(const Inventory& inventory, uint64_t changes) {
   catalog_outdated_ = true;
 }
 
+absl::StatusOr<Deployment> Controller::PlanServing(
+    const WorkerPool& pool) const {
+  RETURN_IF_ERROR(missing_);
+  return options_.plan(*model(), pool);
+}
+
+void Controller::OnFiles(ChangedFiles changed) {
+  changed_adapters_ = std::move(changed.adapter_digests);
+  if (changed.model != model()) return;
+  model_files_ =
+      changed.model_file.empty()
+          ? absl::OkStatus()
+          : absl::FailedPreconditionError(absl::StrFormat(
+                "version %s cannot be loaded again, since %s has changed: put "
+                "it back, or update the weights",
+                model()->version, changed.model_file));
+}
+
 void Controller::PublishCatalog() {
+  // What the workers remember is the only record of those weights.
+  if (!missing_.ok()) return;
   v1::Catalog catalog = CatalogOf(*model(), *adapters());
   catalog.set_origin(origin_);
-  catalog.set_changes(++changes_);
+  catalog.set_changes(changes_);
+  promise_.set_basis(BasisOfLimits());
+  *catalog.mutable_limits() = promise_;
   membership_.SetCatalog(std::move(catalog));
 }
 
@@ -78,8 +114,20 @@ absl::Status Controller::Begin(ChangeId id, const SwitchModel& change,
                      " is under way: wait for its end"));
   }
   ASSIGN_OR_RETURN(const WorkerPool workers, membership_.NextWorkers(now));
-  if (const auto plan = options_.plan(*change.model, workers); !plan.ok())
-    return absl::InvalidArgumentError(plan.status().message());
+  const absl::StatusOr<Deployment> before = PlanServing(workers);
+  const absl::StatusOr<Deployment> after =
+      options_.plan(*change.model, workers);
+  if (!after.ok()) {
+    // Unless the workers are too few for the present weights as well.
+    return absl::Status(absl::IsResourceExhausted(before.status())
+                            ? absl::StatusCode::kUnavailable
+                            : absl::StatusCode::kInvalidArgument,
+                        after.status().message());
+  }
+  switch_alters_context_ =
+      change.model->spec.max_positions < promise_.context_tokens() ||
+      (before.ok() &&
+       before->capacity.context_tokens() != after->capacity.context_tokens());
   switch_.Begin(change.model);
   switch_change_ = id;
   if (change.abort_running) FailStarted(Aborted());
@@ -105,6 +153,12 @@ absl::Status Controller::Begin(ChangeId id, const DropAdapter& change,
 
 void Controller::OnMessage(WorkerId worker, v1::WorkerMessage message,
                            TimePoint now) {
+  // The restart of a coordinator does not make up for a loss before it.
+  if (const v1::Catalog::Limits& before =
+          message.registration().catalog().limits();
+      membership_.epoch() == 0 && before.ranks() > promise_.ranks() &&
+      before.basis() == BasisOfLimits())
+    promise_ = before;
   membership_.OnMessage(worker, message, now);
   if (const v1::Catalog& catalog = message.registration().catalog();
       catalog.origin() == origin_ && catalog.changes() > changes_ &&
@@ -134,8 +188,14 @@ absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
   std::vector<SequenceId> ids;
   for (SequenceUpdate& update : updates) {
     const SequenceId id = ids.emplace_back(update.id);
+    if (!sequences_.contains(id)) continue;  // An earlier step has failed it.
+    if (update.not_finite) {
+      Fail(id, NotFinite(*sequences_.at(id).versions));
+      continue;
+    }
     update.versions = sequences_.at(id).versions;
     blame_.Clear(id);
+    if (update.token) epoch_->replays.OnToken(id, now);
     if (update.finish != v1::FINISH_REASON_UNSPECIFIED) Forget(id);
     output_.updates.emplace_back(id, std::move(update));
   }
@@ -175,7 +235,7 @@ absl::Status Controller::OnAdapterLoaded(WorkerId worker,
     if (registry_.Find(adapter->name) == adapter &&
         !registry_.arrivals().contains(adapter->name))
       FailLine(adapter->name, status);
-    for (auto next = held_.begin(); next != held_.end();) {
+    for (auto next = held_.all().begin(); next != held_.all().end();) {
       const SequenceId id = next++->first.second;
       if (sequences_.at(id).weights == adapter) Fail(id, status);
     }
@@ -183,22 +243,35 @@ absl::Status Controller::OnAdapterLoaded(WorkerId worker,
   return absl::OkStatus();
 }
 
+void Controller::AdvanceSwitch(TimePoint now) {
+  const bool drained =
+      held_.all().empty() && (!epoch_ || epoch_->scheduler.idle());
+  const auto serving_fits = [&] {
+    const absl::StatusOr<WorkerPool> workers = membership_.NextWorkers(now);
+    return workers.ok() && model_files_.ok() && PlanServing(*workers).ok();
+  };
+  const std::optional<absl::Status> outcome =
+      stopped_ ? WhyNotReady()
+               : switch_.Advance(membership_, drained, serving_fits, now);
+  if (!outcome) return;
+  switch_outcomes_.emplace_back(*std::exchange(switch_change_, std::nullopt),
+                                *outcome);
+  if (!outcome->ok()) return;
+  missing_ = model_files_ = absl::OkStatus();
+  catalog_outdated_ = true;
+}
+
 Controller::Output Controller::Settle(TimePoint now) {
   FollowMembership(now);
+  if (epoch_) FailTooLong(now);
   if (membership_.winding_down() && epoch_ && epoch_->scheduler.idle() &&
-      Resumable(now).empty()) {
+      NextToReplay().empty()) {
     membership_.LetGo(now);
     FollowMembership(now);
   }
+  GiveUpIfWeightsAreLost();
   if (switch_change_) {
-    const bool drained = held_.empty() && (!epoch_ || epoch_->scheduler.idle());
-    const std::optional<absl::Status> outcome =
-        stopped_ ? WhyNotReady() : switch_.Advance(membership_, drained, now);
-    if (outcome) {
-      switch_outcomes_.emplace_back(
-          *std::exchange(switch_change_, std::nullopt), *outcome);
-      catalog_outdated_ |= outcome->ok();
-    }
+    AdvanceSwitch(now);
     FollowMembership(now);
   }
   if (!epoch_ || !epoch_->places.IsPreloading()) {
@@ -206,7 +279,9 @@ Controller::Output Controller::Settle(TimePoint now) {
       output_.outcomes.push_back(std::move(outcome));
   }
   if (!epoch_) GiveUpIfOverdue(now);
-  if (std::exchange(catalog_outdated_, false)) PublishCatalog();
+  if (catalog_outdated_) ++changes_;
+  if (catalog_outdated_ || limits_outdated_) PublishCatalog();
+  catalog_outdated_ = limits_outdated_ = false;
   output_.orders = membership_.TakeOrders();
   if (epoch_) {
     Admit(now);
@@ -216,7 +291,23 @@ Controller::Output Controller::Settle(TimePoint now) {
         output_.orders.push_back({rank, message});
     }
   }
+  membership_.SetFilesStatus(switch_.loads_candidate() ? absl::OkStatus()
+                                                       : model_files_);
+  membership_.PostponeMoves(WhyNoMove(now));
   return std::exchange(output_, {});
+}
+
+// Null if there is no objection.
+const char* Controller::WhyNoMove(TimePoint now) const {
+  if (!epoch_) return nullptr;
+  if (!epoch_->scheduler.idle() && epoch_->replays.ForbidsMove(now))
+    return "Requests that have been through several losses go first.";
+  if (changed_adapters_.empty()) return nullptr;
+  for (const AdapterRef& adapter : epoch_->places.Held()) {
+    if (changed_adapters_.contains(adapter->digest))
+      return "An adapter's files have changed since they were loaded.";
+  }
+  return nullptr;
 }
 
 absl::Status Controller::WhyNotReady() const {
@@ -243,11 +334,29 @@ void Controller::FollowMembership(TimePoint now) {
   if (epoch_ && !ready) EndEpoch(now);
   if (!epoch_ && ready) {
     pauses_.End(now);
-    BeginEpoch();
+    BeginEpoch(now);
   }
 }
 
-void Controller::BeginEpoch() {
+uint64_t Controller::BasisOfLimits() const {
+  return BasisOf(model()->source, options_.flags);
+}
+
+void Controller::SetLimits(const Deployment& deployment) {
+  const int ranks = static_cast<int>(deployment.plan.ranks.size());
+  if (ranks > promise_.ranks() ||
+      (switch_.loads_candidate() && switch_alters_context_)) {
+    promise_.set_ranks(ranks);
+    promise_.set_context_tokens(deployment.capacity.context_tokens());
+    promise_.set_slots(deployment.capacity.slots());
+    limits_outdated_ = true;
+  }
+  limits_ = deployment.capacity;
+  limits_->set_context_tokens(promise_.context_tokens());
+  limits_->set_slots(promise_.slots());
+}
+
+void Controller::BeginEpoch(TimePoint now) {
   const Deployment& deployment = *membership_.deployment();
   const ModelSpec& spec = switch_.planned()->spec;
   epoch_.emplace(membership_.epoch(),
@@ -257,8 +366,12 @@ void Controller::BeginEpoch() {
                      .ranks = static_cast<int>(deployment.plan.ranks.size()),
                      .vocabulary = spec.vocabulary,
                      .prefix_caching = options_.prefix_caching,
-                     .recurrent = IsRecurrent(spec)});
-  limits_ = deployment.capacity;
+                     .recurrent = IsRecurrent(spec)},
+                 now);
+  epoch_->fingerprint =
+      FingerprintOf(deployment.shard_plans.front(), options_.settings);
+  SetLimits(deployment);
+  held_.SetContext(epoch_->context_tokens);
   // What is to be replayed comes first.
   std::set<AdapterRef> loading;
   const auto preload = [&](const AdapterRef& adapter) {
@@ -266,10 +379,10 @@ void Controller::BeginEpoch() {
       epoch_->places.Preload(adapter);
   };
   std::vector<SequenceId> fitting;
-  for (const auto& [urgency, held] : held_) {
+  for (const auto& [urgency, held] : held_.all()) {
     if (held.sequence.tokens() > epoch_->context_tokens) continue;
     fitting.push_back(urgency.second);
-    preload(sequences_.at(urgency.second).weights);
+    preload(held.adapter);
   }
   blame_.OnEpochBegin(fitting);
   for (const std::string& name : std::exchange(preloads_, {}))
@@ -280,9 +393,12 @@ void Controller::EndEpoch(TimePoint now) {
   const Membership::Ending ending = membership_.last_ending();
   pauses_.Begin(ending, now);
   std::vector<Blame::Present> present;
-  for (const auto& [id, sequence] : sequences_) {
+  const bool lost = ending == Membership::Ending::kFailure ||
+                    ending == Membership::Ending::kSilence;
+  for (auto& [id, sequence] : sequences_) {
     if (sequence.versions == nullptr || IsHeld(id)) continue;
     const PausedSequence& paused = Hold(id, now);
+    if (lost && paused.started) ++sequence.losses;
     present.push_back({id, paused.computed, paused.on_new_ground});
   }
   if (ending == Membership::Ending::kFailure && !stopped_) {
@@ -302,6 +418,20 @@ void Controller::EndEpoch(TimePoint now) {
   }
   earlier_preemptions_ += epoch_->scheduler.stats().preemptions;
   epoch_.reset();
+}
+
+// Workers may have copies of their own, so it takes a failed load to know.
+void Controller::GiveUpIfWeightsAreLost() {
+  if (model_files_.ok() || switch_.loads_candidate() ||
+      !membership_.stranded() ||
+      !absl::IsFailedPrecondition(membership_.trouble()))
+    return;
+  if (!held_.all().empty()) {
+    FailStarted(absl::AbortedError(absl::StrCat(
+        "the request cannot be replayed: ", model_files_.message())));
+  }
+  // The others can wait for an update that is under way.
+  if (!switch_change_) limits_.reset();
 }
 
 void Controller::GiveUpIfOverdue(TimePoint now) {
@@ -366,11 +496,11 @@ ClusterReport Controller::Report(TimePoint now) const {
   recovery.set_replayed_tokens(replayed_tokens_);
   recovery.set_poison_requests(poison_requests_);
   recovery.set_held(
-      static_cast<int>(epoch_ ? held_.size() : sequences_.size()));
+      static_cast<int>(epoch_ ? held_.all().size() : sequences_.size()));
   v1::SchedulerStatus& scheduler = *status.mutable_scheduler();
   scheduler.set_running(stats.running);
   scheduler.set_waiting(stats.waiting +
-                        static_cast<int>(CountInLobby() + held_.size()));
+                        static_cast<int>(CountInLobby() + held_.all().size()));
   scheduler.set_pages_in_use(stats.pages_in_use);
   scheduler.set_pages_cached(stats.pages_cached);
   scheduler.set_preemptions(earlier_preemptions_ + stats.preemptions);

@@ -9,7 +9,8 @@
 //
 // When an epoch ends, its sequences are held, with their tokens, and the next
 // epoch runs them again from the start. So is one that needs a longer context
-// than the present workers have room for.
+// than the present workers have room for: the limits that requests are given
+// do not follow a loss, since answers depend on them.
 
 #ifndef ANYSHARD_COORDINATOR_ENGINE_CONTROLLER_H_
 #define ANYSHARD_COORDINATOR_ENGINE_CONTROLLER_H_
@@ -19,6 +20,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -30,8 +32,10 @@
 #include "coordinator/engine/adapter_registry.h"
 #include "coordinator/engine/blame.h"
 #include "coordinator/engine/catalog.h"
+#include "coordinator/engine/held_sequences.h"
 #include "coordinator/engine/model_switch.h"
 #include "coordinator/engine/pauses.h"
+#include "coordinator/engine/replay_guard.h"
 #include "coordinator/engine/report.h"
 #include "coordinator/scheduler/scheduler.h"
 
@@ -51,6 +55,8 @@ class Controller {
     std::function<absl::StatusOr<Deployment>(const ModelWeights&,
                                              const WorkerPool&)>
         plan;
+    uint64_t settings = 0;  // As for FingerprintOf.
+    std::string flags;      // Stands for those that `plan` goes by.
   };
 
   struct Output {
@@ -77,6 +83,7 @@ class Controller {
     membership_.OnDisconnect(worker, now);
   }
   void OnTick(TimePoint now) { membership_.OnTick(now); }
+  void OnFiles(ChangedFiles changed);
   // Takes no more sequences, and lets the present ones finish.
   void Drain() { draining_ = true; }
   // Fails all sequences and changes, those to come included.
@@ -104,7 +111,6 @@ class Controller {
   ClusterReport Report(TimePoint now) const;
 
  private:
-  using Urgency = std::pair<int, SequenceId>;
   using Line = std::map<Urgency, SequenceRequest>;
 
   struct Sequence {
@@ -114,25 +120,24 @@ class Controller {
     std::shared_ptr<const Versions> versions;
     AdapterRef weights;
     std::optional<int> place;  // While the scheduler has it.
-  };
-
-  struct Held {
-    PausedSequence sequence;
-    TimePoint since;
+    int losses = 0;            // Epochs that have failed since it started.
   };
 
   // What lasts while the cluster is ready.
   struct Epoch {
-    Epoch(uint64_t epoch, const SchedulerOptions& options)
+    Epoch(uint64_t epoch, const SchedulerOptions& options, TimePoint now)
         : number(epoch),
           context_tokens(options.capacity.context_tokens()),
           scheduler(options),
-          places(options.capacity.adapters(), options.ranks) {}
+          places(options.capacity.adapters(), options.ranks),
+          replays(now) {}
 
     uint64_t number;
     int context_tokens;
     Scheduler scheduler;
     AdapterPlaces places;
+    ReplayGuard replays;
+    uint64_t fingerprint = 0;  // Without an adapter.
   };
 
   absl::Status Begin(ChangeId id, const SwitchModel& change, TimePoint now);
@@ -144,21 +149,30 @@ class Controller {
 
   absl::Status WhyNotReady() const;
   void FollowMembership(TimePoint now);
-  void BeginEpoch();
+  absl::StatusOr<Deployment> PlanServing(const WorkerPool& pool) const;
+  void AdvanceSwitch(TimePoint now);
+  void BeginEpoch(TimePoint now);
   void EndEpoch(TimePoint now);
+  const char* WhyNoMove(TimePoint now) const;
+  void GiveUpIfWeightsAreLost();
   void GiveUpIfOverdue(TimePoint now);
   void RefuseAll(const absl::Status& why);
+  uint64_t BasisOfLimits() const;
+  void SetLimits(const Deployment& deployment);
   void PublishCatalog();
 
   // In controller_sequences.cc.
   void Admit(TimePoint now);
-  std::vector<Urgency> Resumable(TimePoint now);
+  // For each adapter, the most urgent held sequence that may run.
+  std::map<Urgency, AdapterRef> NextToReplay() const;
+  void Replay(Urgency first, std::optional<int> place);
+  void FailTooLong(TimePoint now);
   void LeaveLobby(const std::string& name, std::optional<int> place,
                   TimePoint now);
   void Run(SequenceId id, PausedSequence paused, std::optional<int> place);
   const PausedSequence& Hold(SequenceId id, TimePoint now);
   bool IsHeld(SequenceId id) const {
-    return held_.contains({sequences_.at(id).priority, id});
+    return held_.all().contains({sequences_.at(id).priority, id});
   }
   size_t CountInLobby() const;
   void Forget(SequenceId id);
@@ -171,6 +185,10 @@ class Controller {
   const Options options_;
   ModelSwitch switch_;
   std::optional<ChangeId> switch_change_;
+  bool switch_alters_context_ = false;
+  absl::Status missing_;      // As in Inventory.
+  absl::Status model_files_;  // Whether they hold the model that is served.
+  std::set<std::string> changed_adapters_;  // Digests.
   // Of switches that have ended. They wait for the adapters that the new epoch
   // loads again, since a caller may overwrite those once it has its answer.
   std::vector<std::pair<ChangeId, absl::Status>> switch_outcomes_;
@@ -178,10 +196,11 @@ class Controller {
   AdapterRegistry registry_;
   std::vector<std::string> preloads_;  // The next epoch's first adapters.
   std::optional<Epoch> epoch_;
-  std::optional<v1::Capacity> limits_;  // Of the last epoch, until it gives up.
+  v1::Catalog::Limits promise_;
+  std::optional<v1::Capacity> limits_;  // From an epoch until it gives up.
   std::map<SequenceId, Sequence> sequences_;
   std::map<std::string, Line> lobby_;  // No line is empty.
-  std::map<Urgency, Held> held_;
+  HeldSequences held_;
   Blame blame_;
   Pauses pauses_;
   Output output_;
@@ -192,6 +211,7 @@ class Controller {
   const std::string origin_;
   uint64_t changes_ = 0;
   bool catalog_outdated_ = false;
+  bool limits_outdated_ = false;
 
   int64_t replayed_tokens_ = 0;
   int64_t poison_requests_ = 0;

@@ -2,6 +2,8 @@
 // hold.
 
 #include <algorithm>
+#include <chrono>
+#include <iterator>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -10,16 +12,26 @@
 namespace anyshard {
 namespace {
 
+// An update, and all new requests with it, waits no longer than this for
+// workers to bring back a longer context.
+constexpr std::chrono::seconds kMaxDelayOfUpdate{10};
+
 absl::Status CheckResumable(const std::optional<Versions>& began,
                             const Versions& now) {
-  if (!began || (began->model == now.model && began->adapter == now.adapter))
-    return absl::OkStatus();
+  if (!began) return absl::OkStatus();
   const bool model = began->model != now.model;
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "the stream cannot be resumed: it began with version %.256s of the %s, "
-      "and the server now has %s. Send the request afresh",
-      model ? began->model : began->adapter, model ? "weights" : "adapter",
-      model ? now.model : now.adapter));
+  if (model || began->adapter != now.adapter) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the stream cannot be resumed: it began with version %.256s of the %s, "
+        "and the server now has %s. Send the request afresh",
+        model ? began->model : began->adapter, model ? "weights" : "adapter",
+        model ? now.model : now.adapter));
+  }
+  if (began->fingerprint == now.fingerprint) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "the stream cannot be resumed: its prompt now has other tokens, or the "
+      "server has other weights, --quantization, --dtype, numerics, sampling "
+      "defaults or parsers than when it began. Send the request afresh");
 }
 
 }  // namespace
@@ -78,10 +90,10 @@ void Controller::Admit(TimePoint now) {
     if (adapter != nullptr && indices.emplace(adapter, wanted.size()).second)
       wanted.push_back(adapter);
   };
-  const std::vector<Urgency> resumable = Resumable(now);
+  const std::map<Urgency, AdapterRef> replays = NextToReplay();
   // Each that starts while workers wind down would keep them from leaving.
   const bool lobby_is_open =
-      !switch_change_ && !blame_.isolating() && !membership_.winding_down();
+      !switch_change_ && !blame_.isolated() && !membership_.winding_down();
   std::map<Urgency, AdapterRef> lines;
   if (lobby_is_open) {
     for (const auto& [name, arrival] : registry_.arrivals())
@@ -91,21 +103,14 @@ void Controller::Admit(TimePoint now) {
         lines[line.begin()->first] = registry_.Find(name);
     }
   }
-  for (const Urgency& urgency : resumable)
-    want(sequences_.at(urgency.second).weights);
+  for (const auto& [urgency, adapter] : replays) want(adapter);
   for (const auto& [urgency, adapter] : lines) want(adapter);
   const std::vector<std::optional<int>> places = epoch_->places.Assign(wanted);
 
-  for (const Urgency& urgency : resumable) {
-    const SequenceId id = urgency.second;
-    const AdapterRef& adapter = sequences_.at(id).weights;
+  for (const auto& [first, adapter] : replays) {
     const std::optional<int> place =
         adapter == nullptr ? std::nullopt : places[indices.at(adapter)];
-    if ((adapter != nullptr && !place) || !blame_.MayRun(id)) continue;
-    PausedSequence paused = std::move(held_.extract(urgency).mapped().sequence);
-    replayed_tokens_ += paused.computed;
-    blame_.OnRun(id);
-    Run(id, std::move(paused), place);
+    if (adapter == nullptr || place) Replay(first, place);
   }
   if (lobby_is_open && lobby_.contains("")) LeaveLobby("", std::nullopt, now);
   for (const auto& [urgency, adapter] : lines) {
@@ -114,29 +119,62 @@ void Controller::Admit(TimePoint now) {
   }
 }
 
-// Also fails those that have waited too long for a longer context.
-std::vector<Controller::Urgency> Controller::Resumable(TimePoint now) {
-  std::vector<Urgency> resumable;
-  for (auto next = held_.begin(); next != held_.end();) {
-    const auto& [urgency, held] = *next++;
-    if (held.sequence.tokens() <= epoch_->context_tokens) {
-      if (blame_.MayRun(urgency.second)) resumable.push_back(urgency);
-    } else if (now - held.since >= options_.recovery_timeout) {
-      Fail(urgency.second,
-           absl::UnavailableError(absl::StrFormat(
-               "the request has %d tokens, and the workers that are left have "
-               "room for a context of %d",
-               held.sequence.tokens(), epoch_->context_tokens)));
-    }
+std::map<Urgency, AdapterRef> Controller::NextToReplay() const {
+  std::map<Urgency, AdapterRef> next;
+  if (const std::optional<SequenceId> id = blame_.isolated()) {
+    const Sequence& sequence = sequences_.at(*id);
+    const auto line = held_.fitting().find(sequence.weights);
+    const Urgency urgency = {sequence.priority, *id};
+    if (line != held_.fitting().end() && line->second.contains(urgency))
+      next[urgency] = sequence.weights;
+    return next;
   }
-  return resumable;
+  for (const auto& [adapter, line] : held_.fitting()) {
+    const auto first = std::ranges::find_if(
+        line, [&](Urgency urgency) { return blame_.MayRun(urgency.second); });
+    if (first != line.end()) next[*first] = adapter;
+  }
+  return next;
+}
+
+// Runs `first`, and all that may run of those behind it in its line.
+void Controller::Replay(Urgency first, std::optional<int> place) {
+  const std::set<Urgency>& line =
+      held_.fitting().at(sequences_.at(first.second).weights);
+  const auto begin = line.find(first);
+  for (const Urgency& urgency : std::vector<Urgency>(
+           begin, blame_.isolated() ? std::next(begin) : line.end())) {
+    const SequenceId id = urgency.second;
+    if (!blame_.MayRun(id)) continue;
+    PausedSequence paused = held_.Take(urgency);
+    replayed_tokens_ += paused.computed;
+    blame_.OnRun(id);
+    Run(id, std::move(paused), place);
+  }
+}
+
+void Controller::FailTooLong(TimePoint now) {
+  Clock::duration patience = options_.recovery_timeout;
+  if (switch_change_)
+    patience = std::min<Clock::duration>(patience, kMaxDelayOfUpdate);
+  while (const auto urgency = held_.FindTooLongSince(now - patience)) {
+    Fail(urgency->second,
+         absl::UnavailableError(absl::StrFormat(
+             "the request has %d tokens, and the workers that are left have "
+             "room for a context of %d",
+             held_.all().at(*urgency).sequence.tokens(),
+             epoch_->context_tokens)));
+  }
 }
 
 void Controller::LeaveLobby(const std::string& name, std::optional<int> place,
                             TimePoint now) {
   const AdapterRef adapter = registry_.Find(name);
-  const auto versions = std::make_shared<const Versions>(
-      Versions{model()->version, place ? adapter->version : ""});
+  const auto versions = std::make_shared<const Versions>(Versions{
+      .model = model()->version,
+      .adapter = place ? adapter->version : "",
+      .fingerprint = place ? FingerprintOf(*adapter, epoch_->fingerprint)
+                           : epoch_->fingerprint});
   Line& line = lobby_.at(name);
   for (size_t left = line.size(); left > 0; --left) {
     const Urgency urgency = line.begin()->first;
@@ -151,9 +189,8 @@ void Controller::LeaveLobby(const std::string& name, std::optional<int> place,
     sequences_.at(id).weights = adapter;
     PausedSequence fresh{std::move(request)};
     line.erase(line.begin());
-    // The epoch may have changed since it was accepted.
     if (fresh.tokens() > epoch_->context_tokens) {
-      held_[urgency] = {std::move(fresh), now};
+      held_.Add(urgency, {std::move(fresh), adapter, now});
     } else {
       Run(id, std::move(fresh), place);
     }
@@ -169,6 +206,7 @@ void Controller::Run(SequenceId id, PausedSequence paused,
     paused.request.adapter = {*place, sequence.weights->digest};
     epoch_->places.Use(*place);
   }
+  epoch_->replays.OnRun(id, sequence.losses);
   epoch_->scheduler.Resume(id, std::move(paused));
 }
 
@@ -176,8 +214,10 @@ const PausedSequence& Controller::Hold(SequenceId id, TimePoint now) {
   Sequence& sequence = sequences_.at(id);
   if (const auto place = std::exchange(sequence.place, std::nullopt))
     epoch_->places.Release(*place);
-  Held& held = held_[{sequence.priority, id}];
-  held = {epoch_->scheduler.Pause(id), now};
+  epoch_->replays.OnGone(id);
+  const HeldSequences::Held& held =
+      held_.Add({sequence.priority, id},
+                {epoch_->scheduler.Pause(id), sequence.weights, now});
   return held.sequence;
 }
 
@@ -190,7 +230,11 @@ void Controller::Forget(SequenceId id) {
     if (line->second.empty()) lobby_.erase(line);
     return;
   }
-  if (held_.erase({sequence.priority, id}) > 0) return;
+  if (held_.all().contains({sequence.priority, id})) {
+    held_.Take({sequence.priority, id});
+    return;
+  }
+  epoch_->replays.OnGone(id);
   epoch_->scheduler.Cancel(id);
   // Workers unload an adapter only after the steps that were sent before.
   if (sequence.place) epoch_->places.Release(*sequence.place);

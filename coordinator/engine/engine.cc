@@ -1,6 +1,7 @@
 #include "coordinator/engine/engine.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -10,12 +11,26 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "coordinator/engine/file_watcher.h"
 
 namespace anyshard {
 namespace {
 
 constexpr std::chrono::milliseconds kTickInterval{100};
+// Beyond this, the engine's thread is too far behind to renew leases.
+constexpr std::chrono::milliseconds kMaxBacklog{300};
 constexpr std::chrono::seconds kReasonLogInterval{2};
+
+std::string FlagsThatSizeTheCache(const DeploymentOptions& options) {
+  return absl::StrJoin(
+      std::tuple(absl::StrJoin(options.stage_widths, ","), options.automatic,
+                 options.float32, options.max_model_len, options.max_num_seqs,
+                 options.max_num_batched_tokens, options.state_snapshots,
+                 options.max_loras, options.max_lora_rank,
+                 options.expert_parallel, options.memory_utilization,
+                 options.kv_cache_bytes.value_or(-1)),
+      " ");
+}
 
 Controller::Options ControllerOptions(const EngineOptions& options) {
   const DeploymentOptions& deployment = options.deployment;
@@ -33,10 +48,13 @@ Controller::Options ControllerOptions(const EngineOptions& options) {
                          }},
       .prefix_caching = options.prefix_caching,
       .recovery_timeout = options.recovery_timeout,
-      .plan = [deployment](const ModelWeights& weights,
-                           const WorkerPool& pool) {
-        return ChooseDeployment(weights.spec, weights.source, deployment, pool);
-      }};
+      .plan =
+          [deployment](const ModelWeights& weights, const WorkerPool& pool) {
+            return ChooseDeployment(weights.spec, weights.source, deployment,
+                                    pool);
+          },
+      .settings = options.settings,
+      .flags = FlagsThatSizeTheCache(deployment)};
 }
 
 absl::Status QueueFull(const std::string& excess) {
@@ -55,17 +73,31 @@ Engine::Engine(ModelRef model, EngineOptions options)
   Share(CurrentInventory());
   Publish();
   thread_ = std::thread(&Engine::Main, this);
+  watcher_ = std::make_unique<FileWatcher>(FileWatcher::Callbacks{
+      .model = [this] { return Model(); },
+      .adapters = [this] { return Adapters(); },
+      .report =
+          [this](ChangedFiles changed) {
+            Post([this, changed = std::move(changed)]() mutable {
+              controller_.OnFiles(std::move(changed));
+            });
+          }});
 }
 
 Engine::~Engine() {
+  watcher_.reset();
   Stop();
-  tasks_.Push([this] { exiting_ = true; });
+  Post([this] { exiting_ = true; });
   thread_.join();
+}
+
+void Engine::Post(std::function<void()> task) {
+  tasks_.Push({Clock::now(), std::move(task)});
 }
 
 void Engine::Drain() {
   Queue<bool> done;
-  tasks_.Push([&] {
+  Post([&] {
     controller_.Drain();
     Publish();
     done.Push(true);
@@ -80,10 +112,10 @@ bool Engine::IsIdle() const {
 
 void Engine::Stop() {
   Queue<bool> done;
-  tasks_.Push([&] {
+  Post([&] {
     stopped_ = true;
     controller_.Stop();
-    Settle(Clock::now());
+    Settle();
     for (const auto& [id, link] : std::exchange(links_, {}))
       link->Close(absl::OkStatus());
     done.Push(true);
@@ -121,7 +153,7 @@ std::shared_ptr<const AdapterMap> Engine::Adapters() const {
 
 ClusterReport Engine::Report() {
   Queue<ClusterReport> answer;
-  tasks_.Push([&] { answer.Push(controller_.Report(Clock::now())); });
+  Post([&] { answer.Push(controller_.Report(now_)); });
   return answer.Pop();
 }
 
@@ -188,8 +220,8 @@ absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
   std::vector<SequenceId> ids(count);
   for (SequenceId& id : ids) id = SequenceId{++last_sequence_};
   if (adapter.empty()) adapter = options_.default_adapter;
-  tasks_.Push([this, ids, all = std::move(all),
-               adapter = std::move(adapter)]() mutable {
+  Post([this, ids, all = std::move(all),
+        adapter = std::move(adapter)]() mutable {
     for (size_t i = 0; i < ids.size(); ++i) {
       sinks_[ids[i]] = {std::move(all[i].sink),
                         std::ssize(all[i].request.prompt)};
@@ -200,25 +232,25 @@ absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
 }
 
 void Engine::Cancel(SequenceId id) {
-  tasks_.Push([this, id] { controller_.Cancel(id); });
+  Post([this, id] { controller_.Cancel(id); });
 }
 
 void Engine::Apply(Change change,
                    std::function<void(const absl::Status&)> done) {
-  tasks_.Push([this, change = std::move(change), done = std::move(done)] {
+  Post([this, change = std::move(change), done = std::move(done)] {
     const ChangeId id{++last_change_};
     changes_[id] = done;
     const auto* to_model = std::get_if<SwitchModel>(&change);
     const auto* put = std::get_if<PutAdapter>(&change);
     if (to_model && options_.on_model) options_.on_model(to_model->model);
     if (put && options_.on_adapter) options_.on_adapter(put->adapter);
-    controller_.Apply(id, change, Clock::now());
+    controller_.Apply(id, change, now_);
   });
 }
 
 void Engine::DrainWorker(WorkerId worker,
                          std::function<void(const absl::Status&)> done) {
-  tasks_.Push([this, worker, done = std::move(done)] {
+  Post([this, worker, done = std::move(done)] {
     const auto link = links_.find(worker);
     if (link == links_.end()) {
       return done(absl::NotFoundError(
@@ -226,29 +258,52 @@ void Engine::DrainWorker(WorkerId worker,
     }
     v1::WorkerMessage leave;
     leave.mutable_leave();
-    controller_.OnMessage(worker, std::move(leave), Clock::now());
+    controller_.OnMessage(worker, std::move(leave), now_);
     done(absl::OkStatus());
   });
 }
 
 WorkerId Engine::Connect(std::shared_ptr<WorkerLink> link) {
   const WorkerId id{++last_worker_};
-  tasks_.Push([this, id, link = std::move(link)] {
+  {
+    const std::lock_guard lock(mutex_);
+    connections_[id] = link;
+  }
+  Post([this, id, link = std::move(link)] {
     if (stopped_) return link->Close(absl::OkStatus());
     links_[id] = link;
   });
   return id;
 }
 
+// Or else the worker would take the coordinator for dead, and leave its epoch.
+void Engine::RenewLeaseIfBehind(WorkerId worker) {
+  if (Clock::now() - now_.load() < kMaxBacklog) return;
+  std::unique_lock lock(mutex_);
+  const auto found = connections_.find(worker);
+  if (found == connections_.end()) return;
+  const std::shared_ptr<WorkerLink> link = found->second.lock();
+  lock.unlock();
+  v1::CoordinatorMessage message;
+  message.mutable_lease()->set_worker(static_cast<uint64_t>(worker));
+  message.mutable_lease()->set_seconds(Seconds(options_.worker_timeout));
+  if (link != nullptr) link->Send(message);
+}
+
 void Engine::Receive(WorkerId worker, v1::WorkerMessage message) {
-  tasks_.Push([this, worker, message = std::move(message)]() mutable {
+  if (message.has_heartbeat()) RenewLeaseIfBehind(worker);
+  Post([this, worker, message = std::move(message)]() mutable {
     Handle(worker, std::move(message));
   });
 }
 
 void Engine::Disconnect(WorkerId worker) {
-  tasks_.Push([this, worker] {
-    controller_.OnDisconnect(worker, Clock::now());
+  {
+    const std::lock_guard lock(mutex_);
+    connections_.erase(worker);
+  }
+  Post([this, worker] {
+    controller_.OnDisconnect(worker, now_);
     if (auto node = links_.extract(worker))
       node.mapped()->Close(absl::OkStatus());
   });
@@ -258,14 +313,17 @@ void Engine::Main() {
   TimePoint next_tick = Clock::now();
   TimePoint next_reason = next_tick + kReasonLogInterval;
   while (!exiting_) {
-    if (const auto task = tasks_.PopUntil(next_tick)) (*task)();
-    const TimePoint now = Clock::now();
+    const std::optional<Task> task = tasks_.PopUntil(next_tick);
+    const TimePoint now =
+        std::max(now_.load(), task ? task->posted : Clock::now());
+    now_ = now;
+    if (task) task->run();
     const bool ticked = now >= next_tick;
     if (ticked) {
       if (!stopped_) controller_.OnTick(now);
       next_tick = now + kTickInterval;
     }
-    Settle(now);
+    Settle();
     if (now >= next_reason && !stopped_) {
       std::string reason =
           controller_.health().ok() ? "" : controller_.membership().Reason();
@@ -295,7 +353,7 @@ void Engine::Handle(WorkerId worker, v1::WorkerMessage message) {
         "activations are not finite or exceed 2^25, so results may depend on "
         "the layout");
   }
-  controller_.OnMessage(worker, std::move(message), Clock::now());
+  controller_.OnMessage(worker, std::move(message), now_);
 }
 
 Inventory Engine::CurrentInventory() const {
@@ -331,8 +389,8 @@ void Engine::Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update) {
   ended.sink(std::move(update));
 }
 
-void Engine::Settle(TimePoint now) {
-  Controller::Output output = controller_.Settle(now);
+void Engine::Settle() {
+  Controller::Output output = controller_.Settle(now_);
   for (const Membership::Order& order : output.orders) CarryOut(order);
   for (const std::string& warning : output.warnings) LogWarning("%s", warning);
   const Membership& membership = controller_.membership();

@@ -18,7 +18,10 @@
 
 namespace anyshard {
 
-// The coordinator's end of a worker's connection. Neither call may block.
+class FileWatcher;
+
+// The coordinator's end of a worker's connection. Thread-safe. Neither call may
+// block, and Send does nothing after Close.
 class WorkerLink {
  public:
   virtual ~WorkerLink() = default;
@@ -38,6 +41,7 @@ struct EngineOptions {
   // copy. One whole context is allowed in any case.
   int64_t max_queued_tokens = 1 << 25;
   bool files_may_change = false;  // As for Membership.
+  uint64_t settings = 0;          // As for FingerprintOf.
   std::vector<AdapterRef> adapters;
   std::string default_adapter;  // For sequences that name none.
 
@@ -54,6 +58,9 @@ struct EngineOptions {
 
 // Runs a Controller on one thread, and carries out what it decides. All methods
 // are thread-safe.
+//
+// The controller is told the time at which an event arrived, not the time at
+// which its turn came. So a backlog never looks like a worker's silence.
 class Engine {
  public:
   // Gets a sequence's updates, the last of which has a finish reason or is an
@@ -120,6 +127,13 @@ class Engine {
     int64_t prompt_tokens = 0;
   };
 
+  struct Task {
+    TimePoint posted;
+    std::function<void()> run;
+  };
+
+  void Post(std::function<void()> task);
+  void RenewLeaseIfBehind(WorkerId worker);
   // Why the queue cannot hold so much, or nothing if it can.
   std::string Excess(const v1::Capacity& capacity, int64_t sequences,
                      int64_t prompt_tokens) const;
@@ -129,14 +143,16 @@ class Engine {
   void Share(const Inventory& inventory) const;
   Inventory CurrentInventory() const;
   void Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update);
-  void Settle(TimePoint now);
+  void Settle();
   void CarryOut(const Membership::Order& order);
   void Publish();
   void Announce() const;
   void Dispatch();
 
   EngineOptions options_;  // Constant once the thread runs.
-  Queue<std::function<void()>> tasks_;
+  Queue<Task> tasks_;
+  // When the event that is being handled arrived.
+  std::atomic<TimePoint> now_ = Clock::now();
   std::atomic<uint64_t> last_worker_ = 0;
   std::atomic<uint64_t> last_sequence_ = 0;
 
@@ -150,6 +166,7 @@ class Engine {
   std::shared_ptr<const AdapterMap> adapters_;
   int64_t unfinished_ = 0;
   int64_t unfinished_tokens_ = 0;
+  std::map<WorkerId, std::weak_ptr<WorkerLink>> connections_;
 
   // The engine's thread alone touches these.
   Controller controller_;
@@ -165,6 +182,7 @@ class Engine {
   bool exiting_ = false;
 
   std::thread thread_;
+  std::unique_ptr<FileWatcher> watcher_;
 };
 
 }  // namespace anyshard

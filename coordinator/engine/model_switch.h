@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "coordinator/cluster/membership.h"
 #include "coordinator/engine/weights.h"
@@ -15,31 +16,44 @@ namespace anyshard {
 
 class ModelSwitch {
  public:
-  explicit ModelSwitch(ModelRef model) : serving_(std::move(model)) {}
+  // `patience` is for how long a switch waits for workers that it has lost.
+  ModelSwitch(ModelRef model, Clock::duration patience)
+      : serving_(std::move(model)), patience_(patience) {}
 
   const ModelRef& serving() const { return serving_; }
   // What an epoch that starts now is to load.
   const ModelRef& planned() const {
     return phase_ == Phase::kTrying ? candidate_ : serving_;
   }
+  bool loads_candidate() const { return phase_ == Phase::kTrying; }
   // Null unless a switch is under way.
   const ModelRef& candidate() const { return candidate_; }
 
   void Begin(ModelRef candidate);
   // Call after every event, with whether the old weights have work left.
-  // Returns the outcome when the switch ends.
+  // `serving_fits` tells whether the present workers could load those. Returns
+  // the outcome when the switch ends.
   std::optional<absl::Status> Advance(Membership& membership, bool drained,
+                                      absl::FunctionRef<bool()> serving_fits,
                                       TimePoint now);
 
  private:
   enum class Phase { kNone, kDraining, kTrying, kReverting };
 
+  void Load(Phase phase, Membership& membership, TimePoint now);
+  // OK while the load may yet succeed.
+  absl::Status WhyLoadFailed(const Membership& membership,
+                             absl::FunctionRef<bool()> serving_fits,
+                             TimePoint now);
   absl::Status End(absl::Status outcome);
 
   ModelRef serving_;
+  Clock::duration patience_;
   ModelRef candidate_;
   Phase phase_ = Phase::kNone;
   absl::Status failure_;  // Of the candidate.
+  uint64_t epoch_before_load_ = 0;
+  std::optional<TimePoint> no_plan_since_;
 };
 
 }  // namespace anyshard

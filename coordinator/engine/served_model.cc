@@ -1,14 +1,18 @@
 #include "coordinator/engine/served_model.h"
 
-#include <filesystem>
+#include <atomic>
+#include <future>
 #include <utility>
+#include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/json.h"
-#include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/checkpoint/weight_files.h"
 #include "common/formats/scheme_files.h"
 #include "common/hub/model_files.h"
+#include "common/wire/manifest.h"
 #include "common/wire/model_source.h"
 #include "nlohmann/json.hpp"
 
@@ -53,17 +57,20 @@ absl::Status CheckSchemeName(const std::string& name,
                          ": leave the flag out")));
 }
 
-// A folder has no commit, and fingerprints only sample its files. Without this,
-// a worker that streams them would keep its weights when a few are overwritten.
-std::string RevisionOfFolder(const ServedModel& model) {
-  uint64_t hash = 0;
-  for (const v1::WeightsFile& file : model.source.files()) {
-    std::error_code error;
-    const auto written = std::filesystem::last_write_time(
-        std::filesystem::path(model.folder) / file.name(), error);
-    hash = Mix64(hash + written.time_since_epoch().count());
+absl::StatusOr<std::vector<v1::WeightsFile>> MakeManifest(
+    const std::string& folder, const std::atomic<bool>& cancelled) {
+  ASSIGN_OR_RETURN(const WeightFiles files, FindWeightFiles(folder));
+  const auto progress = [&] {
+    return cancelled ? absl::CancelledError() : absl::OkStatus();
+  };
+  std::vector<v1::WeightsFile> manifest;
+  for (const std::string& name : files.names) {
+    ASSIGN_OR_RETURN(
+        const std::unique_ptr<HashedFile> file,
+        HashedFile::Open(absl::StrCat(folder, "/", name), progress));
+    manifest.push_back(ManifestEntry(name, file->identity()));
   }
-  return absl::StrCat(absl::Hex(hash));
+  return manifest;
 }
 
 }  // namespace
@@ -90,17 +97,30 @@ absl::StatusOr<ServedModel> OpenServedModel(
   RETURN_IF_ERROR(ReadQuantizeConfig(model));
   RETURN_IF_ERROR(CheckSchemeName(options.scheme, model.source));
   ASSIGN_OR_RETURN(model.spec, EstimateModel(model.source));
+
+  // Weights that are at hand are hashed while the tokenizer is read. A refusal
+  // does not wait for that.
+  const bool hash_now =
+      needs == Needs::kText && !options.dummy_weights && files.has_weights();
+  std::atomic<bool> cancelled = false;
+  auto hashing =
+      std::async(hash_now ? std::launch::async : std::launch::deferred,
+                 MakeManifest, model.folder, std::cref(cancelled));
+  const absl::Cleanup cancel = [&] { cancelled = true; };
   if (needs == Needs::kText) RETURN_IF_ERROR(ReadText(model));
   if (accept) RETURN_IF_ERROR(accept(model));
   if (options.dummy_weights || (needs == Needs::kShape && !files.has_weights()))
     return model;
 
   RETURN_IF_ERROR(files.FetchWeights());
-  ASSIGN_OR_RETURN(OpenedModel opened, OpenModel(model.source, model.folder));
-  model.spec = std::move(opened.spec);
-  model.source.mutable_files()->Add(opened.files.begin(), opened.files.end());
-  if (files.commit().empty())
-    model.source.set_revision(RevisionOfFolder(model));
+  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> headers,
+                   Checkpoint::Open(model.folder));
+  ASSIGN_OR_RETURN(OpenedModel bound,
+                   BindModel(model.source, std::move(headers), model.folder));
+  model.spec = std::move(bound.spec);
+  if (needs == Needs::kShape) return model;
+  ASSIGN_OR_RETURN(const std::vector<v1::WeightsFile> manifest, hashing.get());
+  model.source.mutable_files()->Add(manifest.begin(), manifest.end());
   return model;
 }
 

@@ -35,7 +35,7 @@ struct ServedModel {
 
 // What a command needs of a model.
 enum class Needs {
-  kShape,    // No weights are fetched, but those at hand are checked.
+  kShape,    // No weights are fetched or hashed. Headers are checked.
   kWeights,  // And no tokenizer is read.
   kText,     // Weights and, if there is one, the tokenizer.
 };

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -43,6 +44,13 @@ struct Adapter {
 // Workers drop an adapter once no such reference to it is left.
 using AdapterRef = std::shared_ptr<const Adapter>;
 using AdapterMap = std::map<std::string, AdapterRef>;  // By name.
+
+// The files on the coordinator that no longer hold what was read from them.
+struct ChangedFiles {
+  ModelRef model;          // That was looked at.
+  std::string model_file;  // The path of one. Empty if there is none.
+  std::set<std::string> adapter_digests;
+};
 
 struct SwitchModel {
   ModelRef model;

@@ -1,4 +1,3 @@
 anyshard_library(shared_files
   SOURCES shared_files.cc
-  PUBLIC anyshard_wire
-  PRIVATE anyshard_adapter)
+  PUBLIC anyshard_wire)

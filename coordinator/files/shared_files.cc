@@ -1,47 +1,15 @@
 #include "coordinator/files/shared_files.h"
 
 #include <filesystem>
-#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/adapter/opened_adapter.h"
 #include "common/base/status.h"
-#include "common/checkpoint/checkpoint.h"
+#include "common/wire/manifest.h"
 
 namespace anyshard {
 namespace {
-
-// Lets a Checkpoint read a file that the caller goes on using.
-class BorrowedFile final : public ReadableFile {
- public:
-  explicit BorrowedFile(const ReadableFile& file) : file_(file) {}
-
-  const std::string& path() const override { return file_.path(); }
-  int64_t size() const override { return file_.size(); }
-  absl::Status Read(std::span<const Runs> runs, void* out) const override {
-    return file_.Read(runs, out);
-  }
-  void WillRead(const Runs& runs) const override { file_.WillRead(runs); }
-
- private:
-  const ReadableFile& file_;
-};
-
-absl::StatusOr<uint64_t> ManifestHash(const ReadableFile& file,
-                                      bool of_adapter) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
-                   Checkpoint::OpenOne(std::make_unique<BorrowedFile>(file)));
-  if (of_adapter) {
-    ASSIGN_OR_RETURN(const v1::WeightsFile entry,
-                     DescribeAdapterFile(*checkpoint));
-    return entry.hash();
-  }
-  ASSIGN_OR_RETURN(const std::vector<FileFingerprint> fingerprints,
-                   checkpoint->Fingerprints());
-  return fingerprints.front().hash;
-}
 
 // The number of bytes.
 absl::StatusOr<int64_t> CheckRuns(std::span<const Runs> runs, int64_t size) {
@@ -69,11 +37,11 @@ absl::StatusOr<int64_t> CheckRuns(std::span<const Runs> runs, int64_t size) {
 class SharedFiles::File {
  public:
   File(const std::shared_ptr<const void>& owner, const std::string& folder,
-       v1::WeightsFile entry, bool of_adapter)
+       v1::WeightsFile entry)
       : owner_(owner),
         entry_(std::move(entry)),
         path_(std::filesystem::path(folder) / entry_.name()),
-        of_adapter_(of_adapter) {}
+        identity_(IdentityOf(entry_)) {}
 
   bool expired() const { return owner_.expired(); }
   bool Is(const v1::WeightsFile& entry) const {
@@ -81,71 +49,57 @@ class SharedFiles::File {
            entry.name() == entry_.name();
   }
 
-  absl::StatusOr<Bytes> Read(std::span<const Runs> runs, int64_t total) {
+  absl::StatusOr<std::string> Read(std::span<const Runs> runs, int64_t total) {
     // A stamp also moves when a file is only touched, or linked to.
     constexpr int kAttempts = 3;
-    Bytes bytes;
-    bytes.data.resize(total);
+    std::string bytes(total, '\0');
+    absl::Status status;
     for (int attempt = 0; attempt < kAttempts; ++attempt) {
-      ASSIGN_OR_RETURN(const std::unique_ptr<LocalFile> file,
-                       LocalFile::Open(path_));
-      ASSIGN_OR_RETURN(const uint64_t before, file->Stamp());
-      if (!Matches(*file, before)) break;
-      const absl::Status read = file->Read(runs, bytes.data.data());
-      ASSIGN_OR_RETURN(const uint64_t after, file->Stamp());
-      if (after != before) continue;
-      RETURN_IF_ERROR(read);
-      // An adapter's hash leaves no room for two contents.
-      if (!of_adapter_) bytes.stamp = before;
-      return bytes;
+      const absl::StatusOr<std::unique_ptr<HashedFile>> file = Open();
+      status = file.ok() ? (*file)->Read(runs, bytes.data()) : file.status();
+      if (status.ok()) return bytes;
+      if (!absl::IsUnavailable(status)) break;
     }
     return absl::FailedPreconditionError(absl::StrCat(
-        path_,
-        " differs from the one that the coordinator read: put that back, or "
-        "have the coordinator load the new one"));
+        status.message(),
+        ": put it back, or have the coordinator load the new one"));
   }
 
  private:
-  // Asked of the very descriptor that is then read, so a link put in the
-  // file's place leads to no other content.
-  bool Matches(const LocalFile& file, uint64_t stamp) {
+  // One at a time, so that a file that has been touched is hashed once.
+  absl::StatusOr<std::unique_ptr<HashedFile>> Open() {
     const std::lock_guard lock(mutex_);
-    if (stamp == matching_stamp_) return true;
-    if (file.size() != entry_.size()) return false;
-    // What is wrong with it would tell of a file that is not to be shared.
-    const absl::StatusOr<uint64_t> hash = ManifestHash(file, of_adapter_);
-    if (!hash.ok() || *hash != entry_.hash()) return false;
-    matching_stamp_ = stamp;
-    return true;
+    ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file,
+                     HashedFile::OpenAs(path_, identity_));
+    identity_ = file->identity();
+    return file;
   }
 
   const std::weak_ptr<const void> owner_;
   const v1::WeightsFile entry_;
   const std::string path_;
-  const bool of_adapter_;
   std::mutex mutex_;
-  std::optional<uint64_t> matching_stamp_;
+  FileIdentity identity_;  // With the last stamp that was found to match.
 };
 
 void SharedFiles::Add(const ModelRef& model) {
   for (const v1::WeightsFile& entry : model->source.files())
-    Add(model, model->folder, entry, /*of_adapter=*/false);
+    Add(model, model->folder, entry);
 }
 
 void SharedFiles::Add(const AdapterRef& adapter) {
   for (const v1::WeightsFile& entry : adapter->source.files())
-    Add(adapter, adapter->source.folder(), entry, /*of_adapter=*/true);
+    Add(adapter, adapter->source.folder(), entry);
 }
 
 void SharedFiles::Add(const std::shared_ptr<const void>& owner,
-                      const std::string& folder, const v1::WeightsFile& entry,
-                      bool of_adapter) {
+                      const std::string& folder, const v1::WeightsFile& entry) {
   const std::lock_guard lock(mutex_);
   std::erase_if(files_, [](const auto& file) { return file->expired(); });
-  files_.push_back(std::make_shared<File>(owner, folder, entry, of_adapter));
+  files_.push_back(std::make_shared<File>(owner, folder, entry));
 }
 
-absl::StatusOr<SharedFiles::Bytes> SharedFiles::Read(
+absl::StatusOr<std::string> SharedFiles::Read(
     const v1::WeightsFile& entry, std::span<const Runs> runs) const {
   std::vector<std::shared_ptr<File>> copies;
   {
@@ -162,7 +116,7 @@ absl::StatusOr<SharedFiles::Bytes> SharedFiles::Read(
   ASSIGN_OR_RETURN(const int64_t total, CheckRuns(runs, entry.size()));
   absl::Status failure;
   for (auto copy = copies.rbegin(); copy != copies.rend(); ++copy) {
-    absl::StatusOr<Bytes> bytes = (*copy)->Read(runs, total);
+    absl::StatusOr<std::string> bytes = (*copy)->Read(runs, total);
     if (bytes.ok()) return bytes;
     failure.Update(bytes.status());
   }

@@ -18,11 +18,6 @@ namespace anyshard {
 // adapters that someone still holds. Thread-safe.
 class SharedFiles {
  public:
-  struct Bytes {
-    std::string data;
-    uint64_t stamp = 0;  // As in v1::FileBytes.
-  };
-
   // These keep weak references, and do not touch the disk.
   void Add(const ModelRef& model);
   void Add(const AdapterRef& adapter);
@@ -30,14 +25,14 @@ class SharedFiles {
   // Waits for the disk. The bytes come from a file that matches `entry`, and
   // that nobody has written to since that was checked. NotFound if no manifest
   // has `entry`; FailedPrecondition if the file is no longer as described.
-  absl::StatusOr<Bytes> Read(const v1::WeightsFile& entry,
-                             std::span<const Runs> runs) const;
+  absl::StatusOr<std::string> Read(const v1::WeightsFile& entry,
+                                   std::span<const Runs> runs) const;
 
  private:
   class File;
 
   void Add(const std::shared_ptr<const void>& owner, const std::string& folder,
-           const v1::WeightsFile& entry, bool of_adapter);
+           const v1::WeightsFile& entry);
 
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<File>> files_;  // The newest last.

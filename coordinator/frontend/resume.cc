@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/base/random.h"
 #include "common/base/status.h"
 #include "coordinator/frontend/prompt_encoder.h"
 #include "coordinator/frontend/request_rules.h"
@@ -51,6 +54,19 @@ absl::Status ApplyToChoice(const v1::Resume::Choice& old,
 
 }  // namespace
 
+uint64_t HashOfSettings(const ServedModel& model,
+                        const FrontendOptions& options) {
+  const GenerationConfig& usual = model.generation;
+  const std::string settings = absl::StrFormat(
+      "%a %d %a %a %a [%s] %s,%s", usual.temperature.value_or(1),
+      usual.top_k.value_or(0), usual.top_p.value_or(1), usual.min_p.value_or(0),
+      usual.repetition_penalty.value_or(1), absl::StrJoin(usual.stop_ids, ","),
+      options.tool_call_parser, options.reasoning_parser);
+  uint64_t hash = 0;
+  for (const unsigned char byte : settings) hash = Mix64(hash + byte);
+  return hash;
+}
+
 absl::Status CheckResume(const v1::GenerateRequest& request) {
   if (!request.has_resume()) return absl::OkStatus();
   const v1::Resume& resume = request.resume();
@@ -92,15 +108,13 @@ absl::Status ApplyResume(const v1::GenerateRequest& request,
                          std::span<Choice> choices) {
   if (!request.has_resume()) return absl::OkStatus();
   const v1::Resume& resume = request.resume();
-  if (resume.prompt_hash() != PromptHash(sequences.front().prompt)) {
-    return absl::FailedPreconditionError(
-        "the stream cannot be resumed: its prompt now has other tokens, as "
-        "after a change of tokenizer, chat template, date or context length; "
-        "send the request afresh");
-  }
+  // With other tokens in the prompt, this is the fingerprint of no weights.
+  const Versions began = {.model = resume.weight_version(),
+                          .adapter = resume.adapter_version(),
+                          .fingerprint = resume.prompt_hash() ^
+                                         PromptHash(sequences.front().prompt)};
   // Also for choices that have not begun: all of a request share their weights.
-  for (SequenceRequest& sequence : sequences)
-    sequence.resumes = {resume.weight_version(), resume.adapter_version()};
+  for (SequenceRequest& sequence : sequences) sequence.resumes = began;
   for (const v1::Resume::Choice& old : resume.choices()) {
     Choice& choice = choices[old.index()];
     if (old.finished()) {

@@ -147,11 +147,9 @@ class FilesService final : public v1::Files::CallbackService {
                       .count = some.count(),
                       .pitch = some.pitch()});
     }
-    ASSIGN_OR_RETURN(SharedFiles::Bytes bytes,
-                     files_.Read(request.file(), runs));
-    reply.set_checksum(XXH3_64bits(bytes.data.data(), bytes.data.size()));
-    reply.set_stamp(bytes.stamp);
-    reply.set_data(std::move(bytes.data));
+    ASSIGN_OR_RETURN(std::string bytes, files_.Read(request.file(), runs));
+    reply.set_checksum(XXH3_64bits(bytes.data(), bytes.size()));
+    reply.set_data(std::move(bytes));
     return absl::OkStatus();
   }
 

@@ -2,11 +2,15 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import struct
 
-from tests.admin.running import Running
-from tests.support.processes import Process
+from tests.admin.running import Running, fails
+from tests.e2e.checkpoints import edit_json
+from tests.e2e.clients import PROMPT
+from tests.frontend.test_resume import resume_after
+from tests.support.processes import Process, eventually
 
 
 class Cluster(contextlib.ExitStack):
@@ -61,6 +65,65 @@ def test_the_next_coordinator_serves_the_same_versions(root):
             assert last.answer("kept") == answers["kept"]
 
 
+def test_weights_that_are_gone_are_not_replaced_by_those_of_the_command_line(root):
+    with Cluster(root, "--tp", 1, "--lora-modules", f"tuned={root / 'a'}") as cluster:
+        with cluster.coordinator() as first:
+            cluster.worker()
+            first.server.ready()
+            first.update("b", adapter="tuned")
+            first.update("v1", version="7")
+            trained = first.answer()
+        (root / "v1").rename(root / "moved")
+        shutil.rmtree(root / "b")
+
+        for last in [False, True]:
+            with cluster.coordinator() as again:
+                eventually(lambda again=again: "were version 7" in again.rpc.status()["reason"])
+                assert again.web.get("/health").status_code == 503
+                with fails("UNAVAILABLE", "version 7.*v1.*with an update"):
+                    again.answer()
+                if last:
+                    again.update("moved", version="7")
+                    assert again.answer() == trained
+                    assert adapters(again) == {}
+
+
+REQUEST = {"prompt": PROMPT, "max_tokens": 8, "ignore_eos": True}
+
+
+def test_a_stream_resumes_only_with_the_same_weights_and_settings(root):
+    """The version is named alike each time, so it tells nothing."""
+
+    def edited(name, file, **changes):
+        edit_json(shutil.copytree(root / "v0", root / name) / file, **changes)
+        return root / name
+
+    def rest(running, folder):
+        running.update(folder, version="latest")
+        return running.rpc.generate(**REQUEST, resume=resume_after(whole[:3]))
+
+    def check_refuses(running, folder):
+        with fails("FAILED_PRECONDITION", "cannot be resumed"):
+            rest(running, folder)
+
+    rope = {"rope_type": "default", "rope_theta": 500.0}
+    with Running(root / "v0", root=root) as running:
+        running.update("v0", version="latest")
+        whole = running.rpc.generate(**REQUEST)
+        check_refuses(running, "v1")
+        check_refuses(running, edited("rope", "config.json", rope_parameters=rope))
+    for model, *flags in [
+        [root / "v0", "--quantization", "int8"],
+        [root / "v0", "--dtype", "auto"],
+        [edited("cooler", "generation_config.json", temperature=0.5)],
+    ]:
+        with Running(model, *flags, root=root) as running:
+            check_refuses(running, "v0")
+    with Running(root / "v1", "--tp", 2, root=root) as running:
+        resumed = rest(running, shutil.copytree(root / "v0", root / "copy"))
+    assert [part["token_ids"] for part in resumed] == [part["token_ids"] for part in whole[3:]]
+
+
 def test_a_version_that_was_passed_over_does_not_come_back(root):
     with Cluster(root, "--tp", 1) as cluster:
         with cluster.coordinator() as first:
@@ -84,8 +147,8 @@ def test_a_version_that_was_passed_over_does_not_come_back(root):
             assert third.answer() == original
 
 
-def overwrite_between_samples(folder):
-    """Changes one weight of each layer's last matrix, which no fingerprint sees."""
+def overwrite_a_few_weights(folder):
+    """Changes one weight of each layer's last matrix."""
     for path in folder.glob("*.safetensors"):
         content = bytearray(path.read_bytes())
         [length] = struct.unpack_from("<Q", content)
@@ -103,6 +166,6 @@ def test_a_worker_without_files_takes_an_update_of_a_few_weights(root, tmp_path)
         cluster.worker("--model-path", tmp_path / "empty")
         running.server.ready()
         (version, _), before = running.answer()
-        overwrite_between_samples(root / "v0")
-        assert running.update("v0") == version.replace("0-", "1-", 1), "the samples have changed"
+        overwrite_a_few_weights(root / "v0")
+        assert running.update("v0").removeprefix("1-") != version.removeprefix("0-")
         assert running.answer()[1] != before

@@ -1,21 +1,26 @@
 """Switching a running cluster to another checkpoint."""
 
 import dataclasses
+import os
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.admin.running import RECIPE, Running, fails
 from tests.e2e.checkpoints import edit_json, write_checkpoint
-from tests.e2e.clients import pids
+from tests.e2e.clients import ENDLESS, is_ready, pids
 from tests.e2e.families import FAMILIES
 from tests.e2e.logits import load_reference
 from tests.lora.serving import check_completion
 from tests.support.http_client import events
-from tests.support.processes import PATIENCE_S, Process, eventually
+from tests.support.processes import PATIENCE_S, Process, eventually, run
+
+ONLY_SEVEN = {"logit_bias": {"7": 100}}
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,17 @@ def fresh(originals):
 
 def overwrite(source, folder):
     shutil.copytree(source, folder, dirs_exist_ok=True)
+
+
+def set_weights(folder, tensor, place, value):
+    """Returns the folder."""
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: values.clone() for name, values in load_file(path).items()}
+        if tensor in tensors:
+            tensors[tensor][place] = value
+            save_file(tensors, path)
+            return folder
+    raise KeyError(tensor)
 
 
 def test_concurrent_streams_never_mix_versions(root, fresh):
@@ -111,6 +127,95 @@ def test_a_folder_can_be_overwritten_in_place(root, fresh):
         assert running.answer()[1] == fresh["v1"]
 
 
+def test_a_stream_is_not_replayed_on_a_folder_that_has_changed(root, fresh):
+    with Running(root / "v0", "--tp", 2, root=root) as running:
+        stream = running.endless()
+        set_weights(root / "v0", "lm_head.weight", (100, 7), 3)
+        os.kill(pids(running.rpc.status())[0], signal.SIGKILL)
+        with fails("ABORTED", "cannot be replayed.*safetensors has changed"):
+            list(stream)
+        assert "delete" not in running.web.get("/health").text
+
+        overwrite(root / "v1", root / "v0")
+        running.update("v0")
+        assert running.answer()[1] == fresh["v1"]
+
+
+def test_an_update_in_place_outlasts_the_death_of_a_worker(root, fresh):
+    with Running(root / "v0", "--tp", 2, root=root) as running, ThreadPoolExecutor() as pool:
+        stream = running.endless()
+        overwrite(root / "v1", root / "v0")
+        update = pool.submit(running.update, "v0", version="next")
+        eventually(lambda: "updating to version next" in running.rpc.status()["reason"])
+        waiting = pool.submit(running.answer)
+        os.kill(pids(running.rpc.status())[0], signal.SIGKILL)
+        with fails("ABORTED", "cannot be replayed"):
+            list(stream)
+        assert update.result(PATIENCE_S) == "next"
+        assert waiting.result(PATIENCE_S) == (("next", ""), fresh["v1"])
+
+
+def test_no_worker_is_taken_in_until_the_files_are_those_that_were_loaded(root, originals, fresh):
+    def spares():
+        return [worker["why_spare"] for worker in running.rpc.status()["workers"]]
+
+    with Running(root / "v0", "--tp", 2, command="coordinator") as running:
+        join = ["worker", "--coordinator", running.server.grpc_address]
+        running.enter_context(Process(*join))
+        with Process(*join):
+            running.server.ready()
+        eventually(lambda: is_ready(running.rpc.status(), 1))
+        overwrite(root / "v1", root / "v0")
+        running.enter_context(Process(*join))
+        eventually(lambda: any("files have changed" in why for why in spares()))
+        assert running.answer()[1] == fresh["v0"]
+
+        overwrite(originals / "v0", root / "v0")
+        eventually(lambda: is_ready(running.rpc.status(), 2))
+        assert running.answer()[1] == fresh["v0"]
+
+
+def test_a_save_that_has_not_finished_is_refused(root, fresh):
+    shards = sorted(path.name for path in (root / "v0").glob("*.safetensors"))
+    with Running(root / "v0", root=root) as running:
+        running.update("v1")
+        # The folder that is served, and the one that it takes turns with.
+        for folder in ["v1", "v0"]:
+            for name in shards[: len(shards) // 2]:
+                shutil.copy(root / "v2" / name, root / folder)
+            with fails("INVALID_ARGUMENT", "are untouched.*allow_partial"):
+                running.update(folder)
+        assert running.answer()[1] == fresh["v1"]
+
+        running.update("v0", allow_partial=True)
+        check_completion(running.answer()[1], load_reference(root / "v0"))
+        body = {"model_path": "v1", "allow_partial": True}
+        assert running.web.post("/update_weights_from_disk", json=body).json()["success"]
+
+
+def test_requests_whose_logits_are_not_finite_fail_and_no_other(root):
+    set_weights(root / "v0", "model.embed_tokens.weight", (200, 3), float("nan"))
+    spoilt = {"prompt": {"token_ids": {"ids": [5, 200, 6]}}, "max_tokens": 4}
+    with Running(root / "v0", "--tp", 2) as running:
+        stream = running.rpc.start("Inference/Generate", ENDLESS | {"sampling": ONLY_SEVEN})
+        for request in [
+            {"sampling": {"temperature": 0}},
+            {"sampling": {"top_k": 5}, "logprobs": 2},
+            {"sampling": {"top_p": 0.5, "presence_penalty": 1}},
+            {"max_tokens": 0, "prompt_logprobs": 0},
+        ]:
+            with fails("INTERNAL", "logits are NaN or infinite"):
+                running.rpc.generate(**spoilt | request)
+        assert running.rpc.status()["scheduler"]["running"] == 1
+        stream.cancel()
+
+
+def test_a_head_with_nan_is_not_served(root):
+    set_weights(root / "v0", "lm_head.weight", (200, 3), float("nan"))
+    error = run("serve", root / "v0", "--port", 0, "--grpc-port", 0, "--tp", 2, status=1).stderr
+    assert "output weights of token 200 hold NaN" in error
+
+
 def test_dummy_weights_give_way_to_real_ones(root, fresh):
     with Running(root / "v0", "--load-format", "dummy", root=root) as running:
         running.update("v1")
@@ -145,7 +250,13 @@ def test_bad_checkpoints_are_refused_before_anything_stops(root, fresh):
     edit_json(shutil.copytree(root / "v1", root / "foreign") / "config.json", model_type="gpt2")
     shard = min(shutil.copytree(root / "v1", root / "partial").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-100])
+    matrix = "model.layers.1.mlp.up_proj.weight"
+    set_weights(shutil.copytree(root / "v1", root / "nan"), matrix, (400, 9), float("nan"))
+    write_checkpoint(dataclasses.replace(RECIPE, many_files=False), root / "both")
+    write_checkpoint(RECIPE, root / "both", seed=1)
     refusals = {
+        "nan": f"{matrix} in .* holds NaN",
+        "both": "model.safetensors and the shards of model.safetensors.index.json",
         "deeper": "number of layers is 3, not 2",
         "wider": "is 500, not 421",
         "shorter": "64 positions",

@@ -10,6 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/file.h"
+#include "common/checkpoint/finite.h"
+#include "common/checkpoint/hashed_file.h"
 #include "common/checkpoint/safetensors_header.h"
 #include "common/checkpoint/safetensors_writer.h"
 #include "common/checkpoint/weight_files.h"
@@ -261,28 +263,121 @@ TEST_F(CheckpointTest, RefusesReadsThatItCannotServe) {
               FailsWith("truncated while in use"));
 }
 
-TEST_F(CheckpointTest, HashesTellAFineTuneFromACopy) {
-  const auto hashes = [&](const std::string& name, const std::string& data) {
+TEST_F(CheckpointTest, SamplesTellAFineTuneFromACopy) {
+  const auto hash = [&](const std::string& name, const std::string& data) {
     dir_.Write(kSingleWeightsFile, VectorFile(name, data));
-    const auto checkpoint = Open().value();
-    return std::pair(checkpoint->Fingerprints().value().at(0),
-                     checkpoint->SampleHash(name).value());
+    return Open().value()->SampleHash(name).value();
   };
   std::string data(kMiB, 'x');
-  const auto base = hashes("a", data);
-  EXPECT_EQ(base.first.name, kSingleWeightsFile);
-  EXPECT_EQ(base.first.size, std::ssize(VectorFile("a", data)));
-  EXPECT_EQ(hashes("a", data), base);
-  EXPECT_NE(hashes("b", data).first, base.first);
-  EXPECT_EQ(hashes("b", data).second, base.second);
+  const uint64_t base = hash("a", data);
+  EXPECT_EQ(hash("b", data), base);
 
   // Any quarter of the tensor is enough to notice.
   for (int64_t quarter = 0; quarter < 4; ++quarter) {
     std::string tuned = data;
     std::fill_n(tuned.begin() + quarter * kMiB / 4, kMiB / 4, 'y');
-    EXPECT_NE(hashes("a", tuned).first, base.first);
-    EXPECT_NE(hashes("a", tuned).second, base.second);
+    EXPECT_NE(hash("a", tuned), base);
   }
+}
+
+TEST_F(CheckpointTest, NumberedShardsWinOverAConsolidatedCopy) {
+  dir_.Write("consolidated.safetensors", VectorFile("mistral"));
+  EXPECT_THAT(Open().value()->tensors(), ElementsAre(Key("mistral")));
+  dir_.Write("consolidated-00001-of-00001.safetensors", VectorFile("copy"));
+  dir_.Write("model-00001-of-00002.safetensors", VectorFile("a"));
+  dir_.Write("model-00002-of-00002.safetensors", VectorFile("b"));
+  EXPECT_THAT(Open().value()->tensors(), ElementsAre(Key("a"), Key("b")));
+}
+
+TEST_F(CheckpointTest, ASingleFileMayHideAnIndexButNoShards) {
+  dir_.Write(kSingleWeightsFile, VectorFile("a"));
+  for (const char* map : {R"("a":"model.safetensors")", R"("a":"1.st")"}) {
+    WriteIndex(map);
+    EXPECT_OK(CheckOneCheckpoint(dir_.path()));
+  }
+  const std::string shard = dir_.Write("1.st", VectorFile("a"));
+  EXPECT_THAT(CheckOneCheckpoint(dir_.path()),
+              FailsWith("model.safetensors and the shards of"));
+  // The index is written last.
+  fs::rename(shard, dir_.path() + "/model-00001-of-00002.safetensors");
+  EXPECT_THAT(CheckOneCheckpoint(dir_.path()), FailsWith("00001-of-00002"));
+}
+
+TEST_F(CheckpointTest, FindsNanAndInfinityOfEveryFloatTypeAtAnyPlace) {
+  using Bytes = std::string;
+  // The lowest finite value, and some that are not finite. Little-endian.
+  const struct {
+    const char* type;
+    Bytes finite;
+    std::vector<Bytes> others;
+  } types[] = {{"BF16", "\x7F\xFF", {"\x80\x7F", "\xC0\xFF"}},
+               {"F16", "\xFF\xFB", {{"\0\x7C", 2}, "\x01\xFE"}},
+               {"F32", "\xFF\xFF\x7F\xFF", {{"\0\0\x80\x7F", 4}}},
+               {"F64",
+                "\xFF\xFF\xFF\xFF\xFF\xFF\xEF\xFF",
+                {{"\0\0\0\0\0\0\xF8\x7F", 8}}},
+               {"F8_E4M3", "\xFE", {"\x7F", "\xFF"}},
+               {"F8_E5M2", "\xFB", {"\x7C", "\xFF"}}};
+  constexpr int kCount = 130'003;
+  for (const auto& [type, finite, others] : types) {
+    const auto check = [&, type = type](const Bytes& data) {
+      const std::string entry = Entry("a", type, absl::StrCat(kCount),
+                                      absl::StrCat("0,", data.size()));
+      dir_.Write(kSingleWeightsFile, File("{" + entry + "}", data));
+      return CheckFinite(*Open().value(), {"a", "absent"});
+    };
+    Bytes data;
+    for (int i = 0; i < kCount; ++i) data += finite;
+    EXPECT_OK(check(data)) << type;
+    for (const Bytes& other : others) {
+      for (const int place : {0, 61'441, kCount - 1}) {
+        EXPECT_THAT(check(Bytes(data).replace(place * other.size(),
+                                              other.size(), other)),
+                    FailsWith("a in model.safetensors holds NaN"))
+            << type << " " << place;
+      }
+    }
+  }
+}
+
+TEST(HashedFileTest, IsReadForItsHashOnlyOnceUntilItIsWrittenTo) {
+  const TempDir dir;
+  const std::string content(kMiB, 'x');
+  const std::string path = dir.Write("a", content);
+  int hashed = 0;
+  const auto count = [&] {
+    ++hashed;
+    return absl::OkStatus();
+  };
+  ASSERT_OK_AND_ASSIGN(const auto first, HashedFile::Open(path, count));
+  const FileIdentity identity = first->identity();
+  EXPECT_EQ(HashedFile::Open(path, count).value()->identity().hash,
+            identity.hash);
+  EXPECT_OK(HashedFile::OpenAs(path, identity, count));
+  EXPECT_EQ(hashed, 1);
+
+  const std::string copy = dir.Write("b", content);
+  for (int i = 0; i < 2; ++i)
+    EXPECT_OK(HashedFile::OpenAs(copy, identity, count));
+  EXPECT_EQ(hashed, 2);
+
+  // As `cp -p` leaves it.
+  const fs::file_time_type written = fs::last_write_time(path);
+  dir.Write("a", std::string(kMiB, 'y'));
+  fs::last_write_time(path, written);
+  EXPECT_THAT(HashedFile::OpenAs(path, identity), FailsWith("differs"));
+  const Runs runs = {0, 1};
+  char byte = 0;
+  EXPECT_THAT(first->Read({&runs, 1}, &byte), FailsWith("changed while"));
+}
+
+TEST(HashedFileTest, TellsPiecesThatHaveChangedPlaces) {
+  const TempDir dir;
+  const std::string x(15 * kMiB, 'x'), y(15 * kMiB, 'y');
+  const auto hash = [&](const std::string& content) {
+    return HashedFile::Open(dir.Write("a", content)).value()->identity().hash;
+  };
+  EXPECT_NE(hash(x + y), hash(y + x));
 }
 
 TEST(WriterTest, TouchesTheTargetOnlyOnFinish) {

@@ -4,7 +4,7 @@ anyshard_test(cluster_test
 
 anyshard_test(scheduler_test
   SOURCES adapter_places_test.cc controller_property_test.cc controller_test.cc
-    fake_cluster.cc fake_workers.cc page_pool_test.cc recovery_test.cc
+    engine_test.cc fake_cluster.cc fake_workers.cc page_pool_test.cc recovery_test.cc
     scheduler_property_test.cc scheduler_test.cc simulated_cluster.cc
   DEPS anyshard_engine)
 

@@ -51,6 +51,7 @@ ModelRef FakeCluster::WriteModel(const std::string& folder,
   model.source.set_location(folder);
   model.source.set_config_json(content);
   model.spec.vocabulary = options_.vocabulary;
+  model.spec.max_positions = options_.capacity.context_tokens();
   model.spec.blocks = {{.kind = BlockKind::kDeltaNet,
                         .owned_state = options_.recurrent ? 1 : 0}};
   return std::make_shared<ModelWeights>(std::move(model));

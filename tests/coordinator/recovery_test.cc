@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "coordinator/cluster/vertex_cover.h"
 #include "tests/coordinator/simulated_cluster.h"
@@ -175,6 +176,148 @@ TEST(RecoveryTest, StreamRunsAsFarAsAShorterContextLetsIt) {
   }
 }
 
+TEST(RecoveryTest, LossChangesNoLimitThatAnswersDependOn) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  for (const bool restarted : {false, true}) {
+    if (restarted) cluster.RestartCoordinator();
+    cluster.Pass(seconds(4));
+    ASSERT_EQ(cluster.Status().capacity().context_tokens(),
+              Cluster::kShortContext);
+    EXPECT_EQ(cluster.controller().capacity()->context_tokens(),
+              Cluster::kLongContext);
+  }
+  const SequenceId id = StartStream(cluster, Cluster::kRestOfContext);
+  cluster.Pass(seconds(30));
+  cluster.Restart(0);
+  ExpectServed(cluster, id);
+  EXPECT_EQ(cluster.clients().at(id).transcript.tokens.size(),
+            Cluster::kLongContext - 20);
+}
+
+TEST(RecoveryTest, ManyHeldSequencesHangUpAndAnotherIsServed) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  cluster.Pass(seconds(4));
+  std::vector<SequenceId> ids(16000);
+  for (SequenceId& id : ids)
+    id = cluster.Submit({.prompt = std::vector<int32_t>(70), .max_tokens = 1});
+  EXPECT_EQ(cluster.Status().recovery().held(), ids.size());
+  const SequenceId other = StartStream(cluster);
+  for (const SequenceId id : ids) cluster.Cancel(id);
+  EXPECT_EQ(cluster.Status().recovery().held(), 0);
+  ExpectServed(cluster, other);
+}
+
+TEST(RecoveryTest, FlappingWorkerStarvesNoRequestAndGetsNoneBlamed) {
+  using enum Cluster::Flapping;
+  for (const auto how : {kUnderItsName, kUnderFreshNames}) {
+    // A step takes 4 s, so these prompts take 4 s and, all together, 48 s.
+    for (const int prompts : {1, 12}) {
+      Cluster cluster({.ticks_per_step = 32});
+      cluster.Flap(2, how);
+      std::vector<SequenceId> ids(prompts);
+      for (int i = 0; i < prompts; ++i) {
+        ids[i] = cluster.Submit(
+            {.prompt = std::vector<int32_t>(40, i), .max_tokens = 1});
+      }
+      EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * prompts)));
+      for (const SequenceId id : ids) ExpectServed(cluster, id);
+    }
+  }
+}
+
+TEST(RecoveryTest, FlappingWorkerWaitsForAReplayThatOutlastsItsProbation) {
+  Cluster cluster({.ticks_per_step = 32, .step_tokens = 4});
+  cluster.Flap(2, Cluster::Flapping::kUnderItsName);
+  // Twelve steps for the prompt, and nine more.
+  const SequenceId id =
+      cluster.Submit({.prompt = std::vector<int32_t>(48, 3), .max_tokens = 10});
+  EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * 21)));
+  ExpectServed(cluster, id);
+  cluster.Flap(2, Cluster::Flapping::kNo);
+  cluster.Pass(seconds(35));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2));
+}
+
+TEST(RecoveryTest, FlappingWorkerIsLeftOutEvenIfOthersAreOnProbationToo) {
+  Cluster cluster({.least_ranks = 2, .ticks_per_step = 32});
+  for (int round = 0; round < 6; ++round) {
+    cluster.Kill(1);
+    cluster.Restart(1);
+    cluster.Pass(seconds(2));
+  }
+  cluster.Flap(2, Cluster::Flapping::kUnderFreshNames);
+  const SequenceId id = cluster.Submit({.prompt = {1, 2}, .max_tokens = 1});
+  ExpectServed(cluster, id);
+}
+
+TEST(UpdateTest, GoesOnWhenAWorkerDiesWhileItLoads) {
+  for (const int least_ranks : {2, 3}) {
+    Cluster cluster({.least_ranks = least_ranks});
+    cluster.Save("next");
+    const ChangeId update = cluster.Update("next");
+    const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+    cluster.Kill(1);
+    cluster.Pass(seconds(20));
+    EXPECT_EQ(cluster.outcomes().contains(update), least_ranks == 2);
+    cluster.Restart(1);
+    ExpectServed(cluster, waiting);
+    EXPECT_OK(cluster.outcomes().at(update));
+    EXPECT_NE(cluster.clients().at(waiting).versions->model, "v0");
+  }
+}
+
+TEST(UpdateTest, GoesOnAtOnceWhenTheOldWeightsCannotBeLoadedAgain) {
+  Cluster cluster({});
+  const SequenceId running = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  const ChangeId update = cluster.Update(Cluster::kFirstFolder);
+  const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+  cluster.Kill(1);
+  ASSERT_TRUE(cluster.Finish(seconds(5)));
+  ExpectUnchanged(cluster, running);
+  EXPECT_THAT(*cluster.clients().at(running).end,
+              FailsWith("cannot be replayed"));
+  ExpectServed(cluster, waiting);
+  EXPECT_OK(cluster.outcomes().at(update));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+}
+
+TEST(UpdateTest, NoWorkerIsTakenInWhileTheFolderIsOverwritten) {
+  Cluster cluster({});
+  cluster.Kill(1);
+  const SequenceId id = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  cluster.Restart(1);
+  ExpectServed(cluster, id);
+  cluster.Pass(minutes(1));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+  cluster.Update(Cluster::kFirstFolder);
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2));
+}
+
+TEST(UpdateTest, WorkerThatDrainsFromAnOverwrittenFolderFinishesFirst) {
+  Cluster cluster({});
+  const SequenceId id = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  cluster.Pass(milliseconds(500));
+  cluster.Terminate(1);
+  ExpectServed(cluster, id);
+}
+
+TEST(UpdateTest, IsNotHeldUpForLongByARequestThatWaitsForContext) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  const SequenceId id = StartStream(cluster, 100);
+  cluster.Pass(seconds(30));
+  cluster.Save("next");
+  const ChangeId update = cluster.Update("next");
+  cluster.Pass(seconds(3));
+  EXPECT_OK(cluster.outcomes().at(update));
+  EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("context of 64"));
+}
+
 TEST(RecoveryTest, FailsOnlyTheRequestThatKillsWorkers) {
   Cluster cluster({});
   const SequenceId before = StartStream(cluster);
@@ -330,12 +473,15 @@ class Schedule {
   void Run() {
     for (int event = 0; event < 60 && !testing::Test::HasFailure(); ++event) {
       Chance(2) ? Request() : Chance(2) ? Fault() : Repair();
+      if (trainer_ != Trainer::kNone && Chance(10)) Train();
       cluster_.Pass(Cluster::kTick * (Chance(8) ? Below(64) : Below(6)));
     }
     cluster_.Heal();
     // Workers that were told to drain go on doing so.
     for (int round = 0; round < 3600 && !IsAtRest(); ++round) {
       for (int worker = 0; worker < options_.workers; ++worker) Revive(worker);
+      if (!cluster_.ServesWhatIsOnDisk())
+        cluster_.Update(cluster_.controller().model()->folder);
       cluster_.Pass(seconds(1));
     }
     for (const auto& [id, client] : cluster_.clients()) Judge(id, client);
@@ -346,9 +492,13 @@ class Schedule {
     coverage_["recoveries"] += status.recovery().recoveries();
     coverage_["moves"] += status.recovery().moves();
     coverage_["replays"] += status.recovery().replayed_tokens() > 0;
+    for (const auto& [id, outcome] : cluster_.outcomes())
+      coverage_["updates"] += outcome.ok();
   }
 
  private:
+  enum class Trainer { kNone, kUsesNewFolders, kOverwrites };
+
   int Below(int end) { return static_cast<int>(random_() % end); }
   bool Chance(int in) { return Below(in) == 0; }
 
@@ -380,16 +530,30 @@ class Schedule {
     if (Chance(6)) request.prompt_logprobs = 0;
     if (Chance(3)) request.stop_ids = {Below(50)};
     request.min_tokens = Below(10);
-    cluster_.Submit(request, std::array{"", "", "a", "b", "c"}[Below(5)]);
+    const bool open_ended = Chance(10);
+    if (open_ended) request.max_tokens = Cluster::kRestOfContext;
+    const SequenceId id =
+        cluster_.Submit(request, std::array{"", "", "a", "b", "c"}[Below(5)]);
+    if (open_ended) open_ended_.insert(id);
+  }
+
+  void Train() {
+    const std::string folder = trainer_ == Trainer::kOverwrites
+                                   ? Cluster::kFirstFolder
+                                   : std::to_string(random_());
+    cluster_.Save(folder);
+    if (!Chance(3)) cluster_.Update(folder);
   }
 
   void Fault() {
     const int worker = Below(options_.workers);
     const int host = cluster_.HostOf(worker);
     const int other = cluster_.HostOf(Below(options_.workers));
-    const int kind = Below(20);
+    const int kind = Below(22);
     ++coverage_["faults"];
-    if (kind < 6) {
+    if (kind >= 20) {
+      Flap(worker);
+    } else if (kind < 6) {
       cluster_.Kill(worker);
       if (Chance(2)) cluster_.Restart(worker);
     } else if (kind < 8) {
@@ -405,6 +569,7 @@ class Schedule {
     } else if (kind < 14) {
       cluster_.Terminate(worker);
     } else if (kind == 14) {
+      restarted_ = true;
       cluster_.RestartCoordinator();
     } else if (kind == 15 || host == other) {
       cluster_.Cut(host, Cluster::kCoordinatorHost);
@@ -418,6 +583,21 @@ class Schedule {
     } else {
       cluster_.Cut(host, other);
     }
+  }
+
+  void Flap(int worker) {
+    ++coverage_["flapping"];
+    cluster_.Flap(worker, Chance(2) ? Cluster::Flapping::kUnderItsName
+                                    : Cluster::Flapping::kUnderFreshNames);
+    for (int ticks = Below(160); ticks > 0; --ticks) {
+      // One that the model needs cannot be told from a request that kills.
+      const std::vector<int> ranked = cluster_.Ranked();
+      if (std::ssize(ranked) == options_.least_ranks &&
+          std::ranges::count(ranked, worker) > 0)
+        break;
+      cluster_.Pass(Cluster::kTick);
+    }
+    cluster_.Flap(worker, Cluster::Flapping::kNo);
   }
 
   void Revive(int worker) {
@@ -450,15 +630,34 @@ class Schedule {
     EXPECT_TRUE(
         (end.ok() && !poison) || (absl::IsInternal(end) && poison) ||
         (absl::IsCancelled(end) && cancelled_.contains(id)) ||
-        (absl::IsUnavailable(end) && options_.recovery_timeout < minutes(1)))
+        (absl::IsUnavailable(end) && options_.recovery_timeout < minutes(1)) ||
+        IsDueToTraining(end))
         << end;
+    // All workers that knew the longer context may be gone at a restart.
+    if (open_ended_.contains(id) && client.versions && !restarted_) {
+      EXPECT_EQ(std::ssize(client.request.prompt) + client.request.max_tokens,
+                Cluster::kLongContext);
+    }
+  }
+
+  bool IsDueToTraining(const absl::Status& end) const {
+    if (trainer_ == Trainer::kNone) return false;
+    if (absl::IsFailedPrecondition(end)) return restarted_;
+    if (absl::StrContains(end.message(), "room for a context")) return true;
+    return trainer_ == Trainer::kOverwrites &&
+           (absl::IsAborted(end) || absl::IsUnavailable(end));
   }
 
   std::mt19937_64 random_;
   Coverage& coverage_;
   const Cluster::Options options_;
   Cluster cluster_{options_};
+  const Trainer trainer_ =
+      std::array{Trainer::kNone, Trainer::kNone, Trainer::kUsesNewFolders,
+                 Trainer::kOverwrites}[Below(4)];
+  bool restarted_ = false;
   std::set<SequenceId> cancelled_;
+  std::set<SequenceId> open_ended_;
 };
 
 int Setting(const char* name, int otherwise) {
@@ -476,8 +675,9 @@ TEST(RecoveryPropertyTest, NoRequestIsLostChangedOrStuckAndNoPageLeaks) {
     Schedule(seed, coverage).Run();
   }
   if (HasFailure()) return;
-  for (const char* kind : {"faults", "recoveries", "moves", "replays", "OK",
-                           "CANCELLED", "INTERNAL", "UNAVAILABLE"}) {
+  for (const char* kind :
+       {"faults", "recoveries", "moves", "replays", "updates", "flapping", "OK",
+        "ABORTED", "CANCELLED", "INTERNAL", "UNAVAILABLE"}) {
     EXPECT_GT(coverage[kind], 0) << kind;
     RecordProperty(kind, std::to_string(coverage[kind]));
   }

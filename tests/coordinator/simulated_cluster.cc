@@ -10,6 +10,7 @@ namespace anyshard {
 namespace {
 
 constexpr int kVocabulary = 50;
+constexpr std::chrono::milliseconds kFlapAfter{500};
 constexpr std::chrono::seconds kConnectTimeout{20};
 
 }  // namespace
@@ -30,14 +31,14 @@ SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
   out.capacity.set_context_tokens(whole ? kLongContext : kShortContext);
   out.capacity.set_pages(whole ? 24 : 9);
   out.capacity.set_slots(6);
-  out.capacity.set_step_tokens(40 + ranks % 7);
+  out.capacity.set_step_tokens(options_.step_tokens.value_or(40 + ranks % 7));
   out.capacity.set_snapshots(2);
   out.capacity.set_adapters(2);
   return out;
 }
 
 absl::StatusOr<Deployment> SimulatedCluster::Plan(
-    const WorkerPool& pool) const {
+    const ModelWeights& model, const WorkerPool& pool) const {
   const int ranks =
       std::min(options_.ranks, static_cast<int>(pool.workers.size()));
   if (ranks < options_.least_ranks)
@@ -49,6 +50,7 @@ absl::StatusOr<Deployment> SimulatedCluster::Plan(
     deployment.workers.push_back(rank);
     deployment.plan.ranks.push_back({.rank = rank});
     v1::ShardPlan& plan = deployment.shard_plans.emplace_back();
+    *plan.mutable_model() = model.source;
     plan.set_rank(rank);
     plan.set_id(ticks_);
     plan.add_stages()->set_end(ranks);
@@ -56,11 +58,45 @@ absl::StatusOr<Deployment> SimulatedCluster::Plan(
   return deployment;
 }
 
-void SimulatedCluster::StartCoordinator() {
-  ModelWeights model{.version = "v0"};
+ModelRef SimulatedCluster::ModelIn(const std::string& folder,
+                                   const std::string& content) const {
+  ModelWeights model{.version = content, .folder = folder};
+  model.source.set_location(folder);
+  model.source.set_config_json(content);
   model.spec.vocabulary = kVocabulary;
+  model.spec.max_positions = kLongContext;
   model.spec.blocks = {{.kind = BlockKind::kDeltaNet,
                         .owned_state = options_.recurrent ? 1 : 0}};
+  return std::make_shared<ModelWeights>(std::move(model));
+}
+
+void SimulatedCluster::Save(const std::string& folder) {
+  disk_[folder] = absl::StrCat("v", ++last_id_);
+}
+
+ChangeId SimulatedCluster::Update(const std::string& folder) {
+  const ChangeId id{++last_id_};
+  controller_->Apply(id, SwitchModel{ModelIn(folder, disk_.at(folder))}, now_);
+  Settle();
+  return id;
+}
+
+bool SimulatedCluster::ServesWhatIsOnDisk() const {
+  const ModelRef& model = controller_->model();
+  return disk_.at(model->folder) == model->version;
+}
+
+void SimulatedCluster::Recall(const v1::Catalog& catalog) {
+  const v1::Catalog::Entry& entry = catalog.model();
+  Inventory inventory{ModelIn(entry.folder(), entry.version())};
+  for (const auto& [name, adapter] : *controller_->adapters())
+    inventory.adapters.push_back(adapter);
+  if (disk_.at(entry.folder()) != entry.version())
+    inventory.missing = absl::UnavailableError("the weights are gone");
+  controller_->Adopt(inventory, catalog.changes());
+}
+
+void SimulatedCluster::StartCoordinator() {
   std::vector<AdapterRef> adapters;
   for (const char* name : {"a", "b", "c"}) {
     Adapter adapter{.name = name, .version = name, .digest = name};
@@ -71,14 +107,15 @@ void SimulatedCluster::StartCoordinator() {
       Controller::Options{
           .membership = {.workers = options_.workers,
                          .timeout = kTimeout,
+                         .files_may_change = true,
                          .is_worth_moving =
                              [](const Deployment& now, const Deployment& next) {
                                return next.workers.size() > now.workers.size();
                              }},
           .recovery_timeout = options_.recovery_timeout,
-          .plan = [this](const ModelWeights& /*model*/,
-                         const WorkerPool& pool) { return Plan(pool); }},
-      std::make_shared<ModelWeights>(std::move(model)), adapters);
+          .plan = [this](const ModelWeights& model,
+                         const WorkerPool& pool) { return Plan(model, pool); }},
+      ModelIn(kFirstFolder, disk_.at(kFirstFolder)), adapters);
 }
 
 void SimulatedCluster::RestartCoordinator() {
@@ -115,15 +152,22 @@ Transcript SimulatedCluster::Expected(SequenceId id) const {
   const Client& client = clients_.at(id);
   SequenceRequest request = client.request;
   if (!client.adapter.empty()) request.adapter = {.digest = client.adapter};
-  return RunAlone(request, OptionsFor(1));
+  return RunAlone(request, OptionsFor(1),
+                  client.versions ? client.versions->model : "");
 }
 
 void SimulatedCluster::Settle() {
   // Clients keep trying until the coordinator takes requests.
   if (!to_resume_.empty() && controller_->capacity().ok()) {
     for (const SequenceId id : std::exchange(to_resume_, {})) {
-      const Client& client = clients_.at(id);
+      Client& client = clients_.at(id);
+      if (client.request.max_tokens == kRestOfContext) {
+        client.request.max_tokens =
+            std::max(1, controller_->capacity()->context_tokens() -
+                            static_cast<int>(client.request.prompt.size()));
+      }
       SequenceRequest request = client.request;
+      request.resumes = client.versions;
       request.output = client.transcript.tokens;
       if (const auto scores = std::ssize(client.transcript.prompt_scores))
         request.reported = static_cast<int>(scores + !request.output.empty());
@@ -137,8 +181,11 @@ void SimulatedCluster::Settle() {
     ASSERT_FALSE(client.end) << "an update after the end";
     if (!update.ok() || update->finish != v1::FINISH_REASON_UNSPECIFIED)
       client.end = update.status();
-    if (update.ok()) client.transcript.Append(*update);
+    if (!update.ok()) continue;
+    client.transcript.Append(*update);
+    if (!client.versions) client.versions = *update->versions;
   }
+  outcomes_.insert(output.outcomes.begin(), output.outcomes.end());
 }
 
 void SimulatedCluster::Route(Membership::Order order) {
@@ -154,7 +201,9 @@ void SimulatedCluster::Route(Membership::Order order) {
         ranked.push_back(owners_.at(id));
       const SchedulerOptions shape =
           OptionsFor(static_cast<int>(ranked.size()));
-      data_.emplace(DataPlane{message->epoch(), ranked, FakeWorkers(shape)});
+      data_.emplace(
+          DataPlane{message->epoch(), ranked,
+                    FakeWorkers(shape, message->plan().model().config_json())});
     }
     if ((message->has_load_adapter() || message->has_unload_adapter()) &&
         index == data_->workers.front())
@@ -203,12 +252,15 @@ void SimulatedCluster::Connect(int index) {
   v1::Registration& self = *Say(worker).mutable_registration();
   self.set_protocol(v1::PROTOCOL_CURRENT);
   self.set_version(ANYSHARD_VERSION);
-  self.set_name(absl::StrCat(index));
+  self.set_name(flapping_[index] == Flapping::kUnderFreshNames
+                    ? absl::StrCat(worker.incarnation)
+                    : absl::StrCat(index));
   self.set_pid(index);
   self.set_host(absl::StrCat("host", HostOf(index)));
   self.set_memory_domain(self.host());
   self.set_incarnation(worker.incarnation);
   if (worker.holding) *self.mutable_holding() = *worker.holding;
+  if (worker.catalog) *self.mutable_catalog() = *worker.catalog;
   Say(worker).mutable_contact();
 }
 
@@ -217,7 +269,8 @@ void SimulatedCluster::Disconnect(int index) {
   const std::optional<WorkerId> id = worker.id;
   worker = {.running = !worker.leaving,
             .incarnation = worker.incarnation,
-            .holding = worker.holding};
+            .holding = worker.holding,
+            .catalog = worker.catalog};
   if (!id || !owners_.contains(*id) || IsCut(HostOf(index), kCoordinatorHost))
     return;
   controller_->OnDisconnect(*id, now_);
@@ -228,6 +281,8 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
   Worker& worker = workers_[index];
   if (order.has_lease()) {
     worker.last_lease = now_;
+  } else if (order.has_catalog()) {
+    worker.catalog = order.catalog();
   } else if (order.has_dismiss()) {
     Kill(index);
   } else if (order.has_watch()) {
@@ -239,10 +294,16 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
     worker.connecting_since.reset();
     worker.loaded = worker.failed = worker.jammed = false;
     if (order.has_abort()) return;
+    worker.ranked_at = now_;
     worker.place.set_plan_id(order.plan().id());
     worker.place.set_rank(order.plan().rank());
     *worker.place.mutable_stages() = order.plan().stages();
-    Say(worker).mutable_prepared();
+    if (const v1::ModelSource& model = order.plan().model();
+        disk_.at(model.location()) == model.config_json()) {
+      Say(worker).mutable_prepared();
+    } else {
+      Say(worker).mutable_failure()->set_message("its files differ");
+    }
   } else if (order.has_peers()) {
     worker.connecting_since = now_;
   } else if (order.has_load_adapter()) {
@@ -324,6 +385,12 @@ void SimulatedCluster::Run(int index) {
     worker.last_lease += kTick;
     return;
   }
+  if (flapping_[index] != Flapping::kNo && worker.epoch != 0 &&
+      now_ - worker.ranked_at >= kFlapAfter) {
+    Kill(index);
+    Restart(index);
+    Connect(index);
+  }
   const bool in_touch = !IsCut(HostOf(index), kCoordinatorHost);
   if (!worker.id) {
     if (!in_touch || !Chance(3)) return;
@@ -346,6 +413,8 @@ void SimulatedCluster::Run(int index) {
   if ((ticks_ + index) % 4 == 0) Probe(index);
   if (!in_touch || !owners_.contains(*worker.id)) return;
   for (v1::WorkerMessage& message : std::exchange(worker.outbox, {})) {
+    if (controller_->ShouldRecall(message.registration().catalog()))
+      Recall(message.registration().catalog());
     controller_->OnMessage(*worker.id, std::move(message), now_);
     Settle();
   }
@@ -378,6 +447,7 @@ void SimulatedCluster::Compute() {
     failure.set_message(absl::StrCat("lost its connection to rank ", rank));
   }
   for (; !blocked && !data_->work.empty(); data_->work.pop_front()) {
+    if (now_ - data_->last_progress < options_.ticks_per_step * kTick) return;
     data_->last_progress = now_;
     const v1::CoordinatorMessage& work = data_->work.front();
     if (work.has_load_adapter()) {
@@ -411,6 +481,11 @@ void SimulatedCluster::Tick() {
   const auto count = static_cast<int>(workers_.size());
   const auto first = static_cast<int>(random_() % count);
   for (int i = 0; i < count; ++i) Run((first + i) % count);
+  if (ticks_ % 3 == 0) {
+    controller_->OnFiles({.model = controller_->model(),
+                          .model_file = ServesWhatIsOnDisk() ? "" : "a file"});
+    Settle();
+  }
   controller_->OnTick(now_);
   Settle();
   while (std::optional<v1::Step> step = controller_->PlanStep(now_))

@@ -1,7 +1,8 @@
 // A controller, and workers on hosts with a network between them, on a clock of
 // their own. The workers keep leases, probe each other, report stalls and come
 // back as real ones do; their model is that of FakeWorkers. Clients resume
-// their streams when the coordinator is restarted.
+// their streams when the coordinator is restarted. A checkpoint is a folder on
+// a shared disk with any text as its content, which is also its version.
 
 #ifndef ANYSHARD_TESTS_COORDINATOR_SIMULATED_CLUSTER_H_
 #define ANYSHARD_TESTS_COORDINATOR_SIMULATED_CLUSTER_H_
@@ -25,6 +26,9 @@ class SimulatedCluster {
   static constexpr int32_t kPoison = 1000;  // A token that kills a worker.
   static constexpr int kLongContext = 160;
   static constexpr int kShortContext = 64;
+  // As max_tokens: what the context leaves when the request is accepted.
+  static constexpr int kRestOfContext = -1;
+  static constexpr char kFirstFolder[] = "first";
   static constexpr std::chrono::milliseconds kTick{125};
   static constexpr std::chrono::seconds kTimeout{5};
 
@@ -34,6 +38,8 @@ class SimulatedCluster {
     int ranks = 3;        // At most. With fewer, the context is short.
     int least_ranks = 1;  // On which the model fits.
     int stages = 1;
+    int ticks_per_step = 0;  // Zero runs all that is in flight at each tick.
+    std::optional<int> step_tokens;
     bool recurrent = false;
     bool survivors_crash = false;  // Now and then, when a peer has died.
     Clock::duration recovery_timeout = std::chrono::hours(1);
@@ -44,6 +50,7 @@ class SimulatedCluster {
     SequenceRequest request;
     std::string adapter;
     Transcript transcript;
+    std::optional<Versions> versions;
     std::optional<absl::Status> end;
   };
 
@@ -55,12 +62,22 @@ class SimulatedCluster {
   void Cancel(SequenceId id);
   Transcript Expected(SequenceId id) const;
 
+  // Gives the folder a content that there has not been before.
+  void Save(const std::string& folder);
+  ChangeId Update(const std::string& folder);
+  const std::map<ChangeId, absl::Status>& outcomes() const { return outcomes_; }
+  bool ServesWhatIsOnDisk() const;
+
   // Faults. A worker is an index, which stays the same when it is restarted.
   void Kill(int worker);
   void Restart(int worker);  // If it is not running.
   void Terminate(int worker);
   void Freeze(int worker, bool frozen) { workers_[worker].frozen = frozen; }
   void Jam(int worker);  // Its steps hang, while its heartbeats go on.
+  // From now on it dies half a second after it gets a rank, and is back at
+  // once.
+  enum class Flapping { kNo, kUnderItsName, kUnderFreshNames };
+  void Flap(int worker, Flapping how) { flapping_[worker] = how; }
   void Cut(int host, int other) { cuts_.insert(std::minmax(host, other)); }
   // Probes get through, and data does not.
   void CutData(int host, int other) {
@@ -89,6 +106,7 @@ class SimulatedCluster {
     bool leaving = false;
     uint64_t incarnation = 0;
     std::optional<v1::Holding> holding;
+    std::optional<v1::Catalog> catalog;
 
     // Of its connection.
     std::optional<WorkerId> id;
@@ -101,6 +119,7 @@ class SimulatedCluster {
 
     // Of its epoch.
     uint64_t epoch = 0;
+    TimePoint ranked_at;
     v1::Holding place;
     std::optional<TimePoint> connecting_since;
     bool loaded = false;
@@ -121,7 +140,10 @@ class SimulatedCluster {
     return cuts_.contains(std::minmax(host, other));
   }
   SchedulerOptions OptionsFor(int ranks) const;
-  absl::StatusOr<Deployment> Plan(const WorkerPool& pool) const;
+  absl::StatusOr<Deployment> Plan(const ModelWeights& model,
+                                  const WorkerPool& pool) const;
+  ModelRef ModelIn(const std::string& folder, const std::string& content) const;
+  void Recall(const v1::Catalog& catalog);
 
   void StartCoordinator();
   void Settle();
@@ -145,6 +167,9 @@ class SimulatedCluster {
   TimePoint now_;
   int64_t ticks_ = 0;
   uint64_t last_id_ = 0;
+  std::map<std::string, std::string> disk_ = {{kFirstFolder, "v0"}};
+  std::map<ChangeId, absl::Status> outcomes_;
+  std::map<int, Flapping> flapping_;
   std::optional<Controller> controller_;
   std::vector<Worker> workers_;
   std::map<WorkerId, int> owners_;  // Of every connection that there has been.

@@ -17,6 +17,7 @@
 #include "anyshard/v1/files.grpc.pb.h"
 #include "common/adapter/adapter.h"
 #include "common/checkpoint/weight_files.h"
+#include "common/wire/manifest.h"
 #include "coordinator/grpc/files_service.h"
 #include "grpcpp/grpcpp.h"
 #include "tests/support/status_matchers.h"
@@ -84,13 +85,13 @@ std::string SmallFile(int seed) {
                      seed);
 }
 
-// In place. The time is moved on, since a file's clock is coarse.
-void FlipLastByte(const std::string& path) {
+// In place, and the time of modification is set back.
+void FlipBits(const std::string& path, int64_t offset, int bits = 1) {
   const fs::file_time_type before = fs::last_write_time(path);
   std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
-  const int byte = file.seekg(-1, std::ios::end).get();
-  file.seekp(-1, std::ios::end).put(static_cast<char>(byte ^ 1)).flush();
-  fs::last_write_time(path, before + std::chrono::seconds(1));
+  const int byte = file.seekg(offset).get();
+  file.seekp(offset).put(static_cast<char>(byte ^ bits)).flush();
+  fs::last_write_time(path, before);
 }
 
 absl::StatusOr<std::vector<float>> Box(const TensorSource& source, Range rows,
@@ -128,8 +129,12 @@ class FilesTest : public testing::Test {
     folder_.Write(kLarge, LargeFile(1));
     folder_.Write(kSmall, SmallFile(1));
     source_.set_config_json(kConfig);
+    for (const char* name : {kLarge, kSmall}) {
+      ASSERT_OK_AND_ASSIGN(const auto file,
+                           HashedFile::Open(folder_.path() + "/" + name));
+      *source_.add_files() = ManifestEntry(name, file->identity());
+    }
     ASSERT_OK_AND_ASSIGN(local_, OpenModel(source_, folder_.path()));
-    source_.mutable_files()->Add(local_.files.begin(), local_.files.end());
     source_.set_location(own_.path());
     model_ = std::make_shared<ModelWeights>(
         ModelWeights{.folder = folder_.path(), .source = source_});
@@ -411,12 +416,40 @@ TEST_F(FilesTest, CancelledRequestsLeaveRoomForOthers) {
   }
 }
 
-TEST_F(FilesTest, NoticesAChangeThatSamplesMiss) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
-  FlipLastByte(folder_.path() + "/" + kLarge);
-  const absl::Status status = Box(*model.weights, {0, 1}, {0, 1}).status();
-  EXPECT_THAT(status, FailsWith("large.safetensors: it changed while"));
-  EXPECT_EQ(status.code(), Code::kUnavailable);
+TEST_F(FilesTest, NoticesOneFlippedByteAnywhereInAWorkersCopy) {
+  const std::string paths[] = {own_.Write(kLarge, LargeFile(1)),
+                               own_.Write(kSmall, SmallFile(1))};
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 40; ++round) {
+    ASSERT_OK(Open());
+    const std::string& path = paths[round % 2];
+    const int64_t size = source_.files(round % 2).size();
+    const int64_t ends[] = {0, 9, size - 1};
+    const int64_t offset =
+        round < 6 ? ends[round / 2] : static_cast<int64_t>(random() % size);
+    const int bits = 1 + static_cast<int>(random() % 255);
+    FlipBits(path, offset, bits);
+    EXPECT_THAT(Open(), FailsWith(path + " differs")) << "byte " << offset;
+    FlipBits(path, offset, bits);
+  }
+}
+
+TEST_F(FilesTest, NoticesAByteThatFlipsAfterTheFileWasOpened) {
+  const std::string own = own_.Write(kLarge, LargeFile(1));
+  const TempDir empty;
+  ASSERT_OK_AND_ASSIGN(const OpenedModel copied, Open());
+  ASSERT_OK_AND_ASSIGN(const OpenedModel streamed, Open(empty.path()));
+  FlipBits(own, kMiB);
+  EXPECT_THAT(Box(*copied.weights, {0, 1}, {0, 1}), FailsWith("changed while"));
+  FlipBits(folder_.path() + "/" + kLarge, kMiB);
+  EXPECT_THAT(Box(*streamed.weights, {0, 1}, {0, 1}), FailsWith("differs"));
+}
+
+TEST_F(FilesTest, AdvisesDeletingOnlyWhatMustBeACopy) {
+  own_.Write(kSmall, SmallFile(2));
+  EXPECT_THAT(Open(), AllOf(FailsWith("differs"), Not(FailsWith("delete"))));
+  source_.set_location(folder_.path());
+  EXPECT_THAT(Open(own_.path()), FailsWith("delete this copy"));
 }
 
 TEST_F(FilesTest, ServesNoOtherFileInThePlaceOfOne) {
@@ -478,7 +511,6 @@ TEST_F(FilesTest, AnAdapterIsHeldToEveryByteOfItsFactors) {
   ASSERT_OK_AND_ASSIGN(
       const OpenedAdapter own,
       WorkerFiles(link_, "").OpenAdapter(held->source, local_.spec));
-  EXPECT_OK(CheckUnchanged(own, held->source));
   EXPECT_EQ(streamed_, 0);
   ASSERT_OK_AND_ASSIGN(
       const OpenedAdapter streamed,
@@ -486,8 +518,10 @@ TEST_F(FilesTest, AnAdapterIsHeldToEveryByteOfItsFactors) {
   EXPECT_TRUE(streamed.Read(factor).value() == own.Read(factor).value());
   EXPECT_GT(streamed_, 256 * 64 * 2);
 
-  FlipLastByte(path);
-  EXPECT_THAT(CheckUnchanged(own, held->source), FailsWith("differs"));
+  FlipBits(path, held->source.files(0).size() - 1);
+  EXPECT_THAT(own.Read(factor), FailsWith("changed while"));
+  EXPECT_THAT(WorkerFiles(link_, "").OpenAdapter(held->source, local_.spec),
+              FailsWith("differs"));
   EXPECT_EQ(streamed.Read(factor).status().code(), Code::kFailedPrecondition);
 }
 

@@ -59,7 +59,7 @@ def test_other_weights_or_arithmetic_reuse_nothing(coordinator, start):
     assert plans.load([call], 5, plans.alone(model=int8, numerics=float32)) > [3 * size]
 
 
-def write_model(folder, text_from):
+def write_model(folder, text_from, first_weight=1):
     """Gives the model the tokenizer of another."""
     config = plans.CONFIG | {"vocab_size": 49152}
     (folder / "config.json").write_text(json.dumps(config))
@@ -73,10 +73,11 @@ def write_model(folder, text_from):
         shapes |= {f"{layer}.mlp.down_proj": (hidden, inner)}
         shapes |= {f"{layer}.{name}_layernorm": (hidden,) for name in ["input", "post_attention"]}
     tensors = {f"model.{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()}
+    tensors["model.embed_tokens.weight"][0, 0] = first_weight
     save_file(tensors, folder / "model.safetensors")
 
 
-def test_file_that_is_overwritten_is_loaded_whatever_its_fingerprint(real_model, tmp_path):
+def test_file_that_differs_in_one_weight_is_loaded(real_model, tmp_path):
     def loaded():
         [worker] = rpc.status()["workers"]
         return int(worker.get("stats", {}).get("weight_bytes_loaded", 0))
@@ -88,7 +89,7 @@ def test_file_that_is_overwritten_is_loaded_whatever_its_fingerprint(real_model,
     ):
         tensor_bytes = (tmp_path / "model.safetensors").stat().st_size - 4096
         eventually(lambda: loaded() > tensor_bytes, "the first load")
-        write_model(tmp_path, real_model)
+        write_model(tmp_path, real_model, first_weight=2)
         rpc.start("Admin/UpdateWeights", {"path": str(tmp_path)})
         eventually(lambda: loaded() > 2 * tensor_bytes, "the second load")
 

@@ -115,9 +115,6 @@ class AdapterLoader::Job {
     const int64_t end = reader_->bytes() + kPortionBytes;
     for (; !left_.empty() && reader_->bytes() < end; left_ = left_.subspan(1))
       RETURN_IF_ERROR(reader_->Read(left_.front(), portion));
-    // Last, since a trainer may overwrite the file at any time.
-    if (left_.empty())
-      RETURN_IF_ERROR(CheckUnchanged(adapter_, request_.source()));
     return portion;
   }
 

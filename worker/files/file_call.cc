@@ -92,6 +92,4 @@ absl::Status FileCall::Wait() const {
 
 const char* FileCall::data() const { return state_->reply.data().data(); }
 
-uint64_t FileCall::stamp() const { return state_->reply.stamp(); }
-
 }  // namespace anyshard

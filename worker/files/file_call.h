@@ -1,7 +1,6 @@
 #ifndef ANYSHARD_WORKER_FILES_FILE_CALL_H_
 #define ANYSHARD_WORKER_FILES_FILE_CALL_H_
 
-#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -26,7 +25,6 @@ class FileCall {
 
   // Only after Wait has succeeded.
   const char* data() const;
-  uint64_t stamp() const;
 
  private:
   struct State;

@@ -62,7 +62,6 @@ struct FileStream::File {
   v1::WeightsFile entry;
   std::string path;
   std::map<int64_t, Piece> pieces;  // By offset.
-  std::optional<uint64_t> stamp;    // Of the first reply.
 };
 
 struct FileStream::Chunk {
@@ -140,7 +139,7 @@ absl::Status FileStream::Read(File& file, std::span<const Runs> runs,
   lock.unlock();
   const absl::Status status = copies.empty()
                                   ? ReadUnannounced(file, runs, out)
-                                  : ReadAnnounced(file, std::move(copies), out);
+                                  : ReadAnnounced(std::move(copies), out);
   if (status.ok()) return status;
   lock.lock();
   failure_.Update(Annotate(status, absl::StrCat("cannot stream ", file.path)));
@@ -178,15 +177,14 @@ std::vector<FileStream::Copy> FileStream::Locate(const File& file,
   return copies;
 }
 
-absl::Status FileStream::ReadAnnounced(File& file, std::vector<Copy> copies,
-                                       char* out) {
+absl::Status FileStream::ReadAnnounced(std::vector<Copy> copies, char* out) {
   for (Copy& copy : copies) {
     // Moved out, so that a long read does not keep every chunk that it passes.
     const std::shared_ptr<Chunk> chunk = std::move(copy.chunk);
     std::unique_lock lock(mutex_);
     const std::shared_ptr<const FileCall> call = Claim(*chunk, copy.bytes);
     lock.unlock();
-    RETURN_IF_ERROR(Await(file, *call));
+    RETURN_IF_ERROR(call->Wait());
     std::memcpy(out, call->data() + copy.at, copy.bytes);
     out += copy.bytes;
   }
@@ -252,22 +250,12 @@ absl::Status FileStream::ReadUnannounced(File& file, std::span<const Runs> runs,
     for (; unsent != batches.end() && std::ssize(calls) < kChunksAhead;
          ++unsent)
       calls.emplace_back(link_, file.entry, unsent->runs);
-    RETURN_IF_ERROR(Await(file, calls.front()));
+    RETURN_IF_ERROR(calls.front().Wait());
     std::memcpy(out, calls.front().data(), batch.bytes);
     out += batch.bytes;
     calls.pop_front();
   }
   return absl::OkStatus();
-}
-
-absl::Status FileStream::Await(File& file, const FileCall& call) {
-  RETURN_IF_ERROR(call.Wait());
-  const std::lock_guard lock(mutex_);
-  if (!file.stamp) file.stamp = call.stamp();
-  if (file.stamp == call.stamp()) return absl::OkStatus();
-  // It still matches the manifest as far as samples tell, so it may be read
-  // again from the start.
-  return absl::UnavailableError("it changed while it was read");
 }
 
 }  // namespace anyshard

@@ -51,10 +51,9 @@ class FileStream : public std::enable_shared_from_this<FileStream> {
 
   void Announce(File& file, const Runs& runs);
   absl::Status Read(File& file, std::span<const Runs> runs, char* out);
-  absl::Status ReadAnnounced(File& file, std::vector<Copy> copies, char* out);
+  absl::Status ReadAnnounced(std::vector<Copy> copies, char* out);
   absl::Status ReadUnannounced(File& file, std::span<const Runs> runs,
                                char* out);
-  absl::Status Await(File& file, const FileCall& call);
 
   // These need `mutex_`.
   // Empty unless all of `runs` has been announced.

@@ -24,6 +24,8 @@ struct FilesLink {
   const std::atomic<bool>& aborted;
   // Grows as bytes arrive. Must outlive whatever has been opened.
   std::atomic<int64_t>& bytes_streamed;
+  // Called, on any thread, as the hashing of a local file gets on. Optional.
+  std::function<void()> on_progress;
   // For one request, which may queue behind those of every other worker.
   std::chrono::milliseconds timeout = std::chrono::minutes(2);
 };

@@ -1,9 +1,10 @@
 #include "worker/files/worker_files.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <set>
+#include <random>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -16,6 +17,7 @@
 #include "common/checkpoint/weight_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/environment.h"
+#include "common/wire/manifest.h"
 #include "worker/files/file_stream.h"
 
 namespace anyshard {
@@ -81,32 +83,29 @@ absl::StatusOr<std::string> ModelFolder(const v1::ModelSource& source,
       .SnapshotFolder(source.revision());
 }
 
-// The folder came over the network, so the error says nothing of what the file
-// holds.
-absl::Status CheckSame(const std::string& path, const v1::WeightsFile& entry) {
-  ASSIGN_OR_RETURN(std::unique_ptr<LocalFile> file, LocalFile::Open(path));
-  const bool shorter = file->size() < entry.size();
-  if (file->size() == entry.size()) {
-    if (const auto checkpoint = Checkpoint::OpenOne(std::move(file));
-        checkpoint.ok()) {
-      ASSIGN_OR_RETURN(const std::vector<FileFingerprint> fingerprints,
-                       (*checkpoint)->Fingerprints());
-      if (fingerprints.front().hash == entry.hash()) return absl::OkStatus();
-    }
-  }
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "%s differs from the coordinator's%s: copy the coordinator's file to "
-      "this host, or delete this one to have it streamed",
-      path, shorter ? ", and is shorter" : ""));
+absl::StatusOr<std::unique_ptr<HashedFile>> OpenOwn(
+    const std::string& path, const v1::WeightsFile& entry,
+    const FilesLink& link) {
+  return HashedFile::OpenAs(path, IdentityOf(entry), [&link] {
+    if (link.on_progress) link.on_progress();
+    return link.aborted ? absl::CancelledError() : absl::OkStatus();
+  });
 }
 
-// The names of the files that `folder` has, all of which match.
-absl::StatusOr<std::set<std::string>> CheckOwnFiles(
-    const v1::ModelSource& source, const std::string& folder,
-    const std::atomic<bool>& aborted) {
-  std::set<std::string> own;
-  for (const v1::WeightsFile& entry : source.files()) {
-    if (aborted) return absl::CancelledError();
+using OwnFiles = std::map<std::string, std::unique_ptr<HashedFile>>;
+
+// By name, the files that `folder` has, all of which match.
+absl::StatusOr<OwnFiles> OpenOwnFiles(const v1::ModelSource& source,
+                                      const std::string& folder,
+                                      const FilesLink& link) {
+  OwnFiles own;
+  // The ranks of a host take the files in different orders, so that each finds
+  // in the cache what the others have hashed.
+  std::vector<v1::WeightsFile> entries(source.files().begin(),
+                                       source.files().end());
+  std::ranges::shuffle(entries, std::mt19937(std::random_device()()));
+  for (const v1::WeightsFile& entry : entries) {
+    if (link.aborted) return absl::CancelledError();
     if (!IsContainedPath(entry.name())) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the plan names the file %.200s, which is not within a folder",
@@ -116,8 +115,17 @@ absl::StatusOr<std::set<std::string>> CheckOwnFiles(
     if (folder.empty() || !absl::EndsWith(path, ".safetensors") ||
         !FileExists(path))
       continue;
-    RETURN_IF_ERROR(CheckSame(path, entry));
-    own.insert(entry.name());
+    absl::StatusOr<std::unique_ptr<HashedFile>> file =
+        OpenOwn(path, entry, link);
+    if (absl::IsFailedPrecondition(file.status())) {
+      // Under the coordinator's own path it may be the only copy.
+      return absl::FailedPreconditionError(
+          absl::StrCat(file.status().message(), ": put that one in its place",
+                       folder == source.location()
+                           ? ""
+                           : ", or delete this copy to have it streamed"));
+    }
+    ASSIGN_OR_RETURN(own[entry.name()], std::move(file));
   }
   return own;
 }
@@ -134,8 +142,7 @@ absl::StatusOr<T> UnlessBroken(const FileStream& stream,
 absl::StatusOr<OpenedModel> OpenStoredModel(const v1::ModelSource& source,
                                             const std::string& folder,
                                             const FilesLink& link) {
-  ASSIGN_OR_RETURN(const std::set<std::string> own,
-                   CheckOwnFiles(source, folder, link.aborted));
+  ASSIGN_OR_RETURN(OwnFiles own, OpenOwnFiles(source, folder, link));
   WeightFiles files;
   std::map<std::string, const v1::WeightsFile*> entries;
   for (const v1::WeightsFile& entry : source.files()) {
@@ -150,7 +157,7 @@ absl::StatusOr<OpenedModel> OpenStoredModel(const v1::ModelSource& source,
   const auto stream = std::make_shared<FileStream>(link);
   const auto open = [&](const std::string& name)
       -> absl::StatusOr<std::unique_ptr<ReadableFile>> {
-    if (own.contains(name)) return LocalFile::Open(fs::path(folder) / name);
+    if (own.contains(name)) return std::move(own.at(name));
     return stream->Open(*entries.at(name));
   };
   ASSIGN_OR_RETURN(
@@ -180,7 +187,7 @@ absl::StatusOr<OpenedModel> WorkerFiles::OpenModel(
 absl::Status WorkerFiles::CheckUnchanged(const v1::ModelSource& source) const {
   if (source.dummy_weights()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::string folder, ModelFolder(source, model_path_));
-  return Annotate(CheckOwnFiles(source, folder, link_.aborted).status(),
+  return Annotate(OpenOwnFiles(source, folder, link_).status(),
                   "the model's files changed while they were loaded");
 }
 
@@ -195,24 +202,15 @@ absl::StatusOr<OpenedAdapter> WorkerFiles::OpenAdapter(
   const v1::WeightsFile& entry = source.files(0);
   const std::string path = fs::path(source.folder()) / kAdapterWeightsFile;
   if (model_path_.empty() && IsAbsolute(source.folder()) && FileExists(path)) {
-    ASSIGN_OR_RETURN(std::unique_ptr<LocalFile> file, LocalFile::Open(path));
-    // The coordinator has accepted the adapter, so any fault is a difference.
-    // The values are compared once they have been loaded.
-    if (file->size() == entry.size()) {
-      absl::StatusOr<OpenedAdapter> adapter = anyshard::OpenAdapter(
-          source, model, Checkpoint::OpenOne(std::move(file)));
-      if (adapter.ok()) return adapter;
-    }
-    return RefuseChangedAdapter(source.folder());
+    ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file,
+                     OpenOwn(path, entry, link_));
+    return anyshard::OpenAdapter(source, model,
+                                 Checkpoint::OpenOne(std::move(file)));
   }
   const auto stream = std::make_shared<FileStream>(link_);
-  ASSIGN_OR_RETURN(
-      OpenedAdapter adapter,
-      UnlessBroken(*stream, anyshard::OpenAdapter(
-                                source, model,
-                                Checkpoint::OpenOne(stream->Open(entry)))));
-  adapter.streamed = true;
-  return adapter;
+  return UnlessBroken(
+      *stream, anyshard::OpenAdapter(source, model,
+                                     Checkpoint::OpenOne(stream->Open(entry))));
 }
 
 }  // namespace anyshard

@@ -26,13 +26,14 @@ class WorkerFiles {
   WorkerFiles(FilesLink link, std::string model_path)
       : link_(std::move(link)), model_path_(std::move(model_path)) {}
 
-  // Reads no weights. Fails, naming the file, if this host has one that differs
-  // from the manifest. The weights obey link.aborted wherever they come from,
-  // dummy ones too.
+  // Hashes this host's files, unless that has been done before, and fails,
+  // naming the file, if one differs from the manifest. The weights obey
+  // link.aborted wherever they come from, dummy ones too.
   absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source) const;
 
   // For after a load: fails if a file on this host has changed meanwhile.
-  // Streamed files are checked at every read.
+  // Every read checks that too, but a network file system may show another
+  // host's writes only when a file is opened.
   absl::Status CheckUnchanged(const v1::ModelSource& source) const;
 
   // For AdapterLoader::Callbacks::open. The result borrows `model`.

@@ -168,10 +168,11 @@ class AsyncClient(BaseClient[AsyncStream]):
         adapter: str = "",
         version: str = "",
         abort_running: bool = False,
+        allow_partial: bool = False,
         timeout: float | None = None,
     ) -> str:
         """Replaces the model's weights, or an adapter. Returns their version once they serve."""
-        call = self._update_weights(path, adapter, version, abort_running, timeout)
+        call = self._update_weights(path, adapter, version, abort_running, allow_partial, timeout)
         return cast(str, (await _wait(call, self.address)).version)
 
     async def close(self) -> None:

@@ -197,9 +197,19 @@ class BaseClient(ABC, Generic[StreamT]):
         return self._start("Admin/UnloadAdapter", request, admin_pb2.UnloadAdapterResponse, timeout)
 
     def _update_weights(
-        self, path: Folder, adapter: str, version: str, abort_running: bool, timeout: float | None
+        self,
+        path: Folder,
+        adapter: str,
+        version: str,
+        abort_running: bool,
+        allow_partial: bool,
+        timeout: float | None,
     ) -> Any:
         request = admin_pb2.UpdateWeightsRequest(
-            path=os.fspath(path), adapter=adapter, version=version, abort_running=abort_running
+            path=os.fspath(path),
+            adapter=adapter,
+            version=version,
+            abort_running=abort_running,
+            allow_partial=allow_partial,
         )
         return self._start("Admin/UpdateWeights", request, admin_pb2.UpdateWeightsResponse, timeout)

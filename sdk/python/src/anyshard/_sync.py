@@ -144,11 +144,14 @@ class Client(BaseClient[Stream]):
         adapter: str = "",
         version: str = "",
         abort_running: bool = False,
+        allow_partial: bool = False,
         timeout: float | None = None,
     ) -> str:
         """Replaces the model's weights, or an adapter. Returns their version once they serve."""
         with translated(self.address):
-            reply = self._update_weights(path, adapter, version, abort_running, timeout)
+            reply = self._update_weights(
+                path, adapter, version, abort_running, allow_partial, timeout
+            )
         return cast(str, reply.version)
 
     def close(self) -> None:

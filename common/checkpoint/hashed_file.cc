@@ -1,0 +1,177 @@
+#include "common/checkpoint/hashed_file.h"
+
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <xxhash.h>
+// Where the library has it, this makes XXH3 use the widest vectors of the CPU.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <fstream>
+#include <optional>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/range.h"
+#include "common/base/status.h"
+#include "common/checkpoint/hash_cache.h"
+#include "common/checkpoint/in_parallel.h"
+
+namespace anyshard {
+namespace {
+
+// A piece is hashed while it is in the CPU's cache. A thread takes a run of
+// them, so that the kernel reads ahead.
+constexpr int64_t kPieceBytes = 120 * kKiB;
+constexpr int64_t kRunBytes = 64 * kPieceBytes;
+
+// By statfs: NFS, Lustre, GPFS, CephFS and BeeGFS. All of their clients see a
+// file's inode number and times alike.
+constexpr int64_t kNetworkFileSystems[] = {0x6969, 0x0BD00BD0, 0x47504653,
+                                           0x00C36400, 0x19830326};
+
+absl::StatusOr<struct stat> Stat(const LocalFile& file) {
+  struct stat info = {};
+  if (fstat(file.descriptor(), &info) == 0) return info;
+  return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", file.path()));
+}
+
+uint64_t LocalStampOf(const struct stat& info) {
+  // Tools that copy can set the time of modification back, but not the other.
+  const int64_t facts[] = {static_cast<int64_t>(info.st_ino),
+                           info.st_size,
+                           info.st_mtim.tv_sec,
+                           info.st_mtim.tv_nsec,
+                           info.st_ctim.tv_sec,
+                           info.st_ctim.tv_nsec};
+  return XXH3_64bits(facts, sizeof(facts));
+}
+
+// Stands for the disk. Hosts that were cloned from one image have equal inodes
+// and times, but each has a copy of its own.
+uint64_t PlaceOf(const LocalFile& file, const struct stat& info) {
+  struct statfs system = {};
+  if (fstatfs(file.descriptor(), &system) == 0 &&
+      std::ranges::count(kNetworkFileSystems, system.f_type) > 0)
+    return system.f_type;
+  static const uint64_t kBoot = [] {
+    std::string id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+    return XXH3_64bits(id.data(), id.size());
+  }();
+  return Mix64(kBoot + info.st_dev);
+}
+
+// A file system's clock is coarse. Until it has moved on from the last write,
+// another one could leave the stamp as it is.
+void AwaitNextFileTime(const struct stat& info) {
+  using std::chrono::nanoseconds;
+  using std::chrono::seconds;
+  const nanoseconds resolution =
+      info.st_ctim.tv_nsec == 0 ? seconds(2) : std::chrono::milliseconds(20);
+  const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() -
+                          seconds(info.st_ctim.tv_sec) -
+                          nanoseconds(info.st_ctim.tv_nsec);
+  if (age < resolution)
+    std::this_thread::sleep_for(std::min(resolution, resolution - age));
+}
+
+absl::StatusOr<uint64_t> HashOf(const ReadableFile& file,
+                                const HashedFile::Progress& progress) {
+  std::atomic<uint64_t> sum = 0;
+  const auto hash_run = [&](int64_t run) -> absl::Status {
+    if (progress) RETURN_IF_ERROR(progress());
+    const auto buffer = std::make_unique_for_overwrite<char[]>(kPieceBytes);
+    const int64_t end = std::min(file.size(), (run + 1) * kRunBytes);
+    for (int64_t at = run * kRunBytes; at < end; at += kPieceBytes) {
+      const Runs piece = {at, std::min(kPieceBytes, end - at)};
+      RETURN_IF_ERROR(file.Read({&piece, 1}, buffer.get()));
+      sum += Mix64(XXH3_64bits(buffer.get(), piece.bytes) + Mix64(at));
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(ReadInParallel(CeilDiv(file.size(), kRunBytes), hash_run));
+  return sum.load();
+}
+
+absl::Status Differs(const std::string& path, bool shorter) {
+  return absl::FailedPreconditionError(
+      absl::StrCat(path, " differs from the one that the coordinator read",
+                   shorter ? ", and is shorter" : ""));
+}
+
+}  // namespace
+
+uint64_t LocalStampOf(const std::string& path) {
+  struct stat info = {};
+  return stat(path.c_str(), &info) == 0 ? LocalStampOf(info) : 0;
+}
+
+absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::OpenStamped(
+    const std::string& path) {
+  std::unique_ptr<HashedFile> self(new HashedFile());
+  ASSIGN_OR_RETURN(self->file_, LocalFile::Open(path));
+  ASSIGN_OR_RETURN(const struct stat info, Stat(*self->file_));
+  self->local_stamp_ = LocalStampOf(info);
+  self->identity_ = {
+      .size = self->size(),
+      .stamp = Mix64(self->local_stamp_ + PlaceOf(*self->file_, info))};
+  return self;
+}
+
+absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::Open(
+    const std::string& path, const Progress& progress) {
+  ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file, OpenStamped(path));
+  RETURN_IF_ERROR(file->FindHash(progress));
+  return file;
+}
+
+absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::OpenAs(
+    const std::string& path, const FileIdentity& expected,
+    const Progress& progress) {
+  ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file, OpenStamped(path));
+  if (file->size() != expected.size)
+    return Differs(path, file->size() < expected.size);
+  if (file->identity_.stamp == expected.stamp) {
+    file->identity_.hash = expected.hash;
+    return file;
+  }
+  RETURN_IF_ERROR(file->FindHash(progress));
+  if (file->identity_.hash != expected.hash)
+    return Differs(path, /*shorter=*/false);
+  return file;
+}
+
+absl::Status HashedFile::FindHash(const Progress& progress) {
+  if (const std::optional<uint64_t> hash = FindCachedHash(identity_.stamp)) {
+    identity_.hash = *hash;
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const struct stat info, Stat(*file_));
+  AwaitNextFileTime(info);
+  ASSIGN_OR_RETURN(identity_.hash, HashOf(*this, progress));
+  CacheHash(identity_.stamp, identity_.hash);
+  return absl::OkStatus();
+}
+
+absl::Status HashedFile::Read(std::span<const Runs> runs, void* out) const {
+  const absl::Status read = file_->Read(runs, out);
+  RETURN_IF_ERROR(CheckUnchanged());
+  return read;
+}
+
+absl::Status HashedFile::CheckUnchanged() const {
+  ASSIGN_OR_RETURN(const struct stat info, Stat(*file_));
+  if (LocalStampOf(info) == local_stamp_ && info.st_size == size())
+    return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat(path(), " changed while it was read"));
+}
+
+}  // namespace anyshard
