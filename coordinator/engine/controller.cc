@@ -28,7 +28,8 @@ absl::Status NotFinite(const Versions& versions) {
       versions.adapter.empty()
           ? ""
           : absl::StrCat(" or ", versions.adapter, " of the adapter"),
-      " is damaged, or its activations overflow on this input"));
+      " is damaged, or its activations overflow on this input. A model whose "
+      "keys or values exceed F16's range needs --dtype float32"));
 }
 
 }  // namespace

@@ -58,10 +58,11 @@ uint64_t HashOfSettings(const ServedModel& model,
                         const FrontendOptions& options) {
   const GenerationConfig& usual = model.generation;
   const std::string settings = absl::StrFormat(
-      "%a %d %a %a %a [%s] %s,%s", usual.temperature.value_or(1),
+      "%a %d %a %a %a %d [%s] %s,%s", usual.temperature.value_or(1),
       usual.top_k.value_or(0), usual.top_p.value_or(1), usual.min_p.value_or(0),
-      usual.repetition_penalty.value_or(1), absl::StrJoin(usual.stop_ids, ","),
-      options.tool_call_parser, options.reasoning_parser);
+      usual.repetition_penalty.value_or(1), usual.max_new_tokens.value_or(0),
+      absl::StrJoin(usual.stop_ids, ","), options.tool_call_parser,
+      options.reasoning_parser);
   uint64_t hash = 0;
   for (const unsigned char byte : settings) hash = Mix64(hash + byte);
   return hash;

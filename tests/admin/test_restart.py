@@ -116,6 +116,7 @@ def test_a_stream_resumes_only_with_the_same_weights_and_settings(root):
         [root / "v0", "--quantization", "int8"],
         [root / "v0", "--dtype", "auto"],
         [edited("cooler", "generation_config.json", temperature=0.5)],
+        [edited("terser", "generation_config.json", max_new_tokens=500)],
     ]:
         with Running(model, *flags, root=root) as running:
             check_refuses(running, "v0")

@@ -15,7 +15,7 @@ from tests.admin.running import RECIPE, Running, fails
 from tests.e2e.checkpoints import edit_json, write_checkpoint
 from tests.e2e.clients import ENDLESS, is_ready, pids
 from tests.e2e.families import FAMILIES
-from tests.e2e.logits import load_reference
+from tests.e2e.logits import Subject, load_reference
 from tests.lora.serving import check_completion
 from tests.support.http_client import events
 from tests.support.processes import PATIENCE_S, Process, eventually, run
@@ -208,6 +208,17 @@ def test_requests_whose_logits_are_not_finite_fail_and_no_other(root):
                 running.rpc.generate(**spoilt | request)
         assert running.rpc.status()["scheduler"]["running"] == 1
         stream.cancel()
+
+
+def test_a_request_whose_values_overflow_the_cache_fails_and_names_the_cure(root):
+    set_weights(root / "v0", "model.layers.0.self_attn.v_proj.weight", 0, 1e6)
+    request = {"prompt": {"token_ids": {"ids": [5, 200, 6]}}, "max_tokens": 1}
+    request["sampling"] = {"temperature": 0}
+    with Running(root / "v0", "--tp", 2) as running, fails("INTERNAL", "--dtype float32"):
+        running.rpc.generate(**request)
+    with Running(root / "v0", "--tp", 2, "--dtype", "float32") as running:
+        [reply, *_] = running.rpc.generate(**request)
+    assert reply["token_ids"] == [Subject(root / "v0", [5, 200, 6]).expected[-1].argmax()]
 
 
 def test_a_head_with_nan_is_not_served(root):
