@@ -174,7 +174,8 @@ def test_logits_keep_their_bits(tiny_model, tmp_path):
 def test_verify_profiles_the_layout_that_it_checks(tiny_model, tmp_path):
     run("verify", tiny_model, *SMALL, "--against", 2, "--profile", tmp_path / "trace.json")
     (events,) = tracks_of(tmp_path / "trace.json").values()
-    assert len(spans(events, "step")) == 1
+    # The traced prompt, and the five drawn tokens.
+    assert len(spans(events, "step")) == 1 + 5
 
 
 def test_limit(tiny_model, tmp_path):
