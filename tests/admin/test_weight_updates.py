@@ -214,7 +214,8 @@ def test_a_request_whose_values_overflow_the_cache_fails_and_names_the_cure(root
     set_weights(root / "v0", "model.layers.0.self_attn.v_proj.weight", 0, 1e6)
     request = {"prompt": {"token_ids": {"ids": [5, 200, 6]}}, "max_tokens": 1}
     request["sampling"] = {"temperature": 0}
-    with Running(root / "v0", "--tp", 2) as running, fails("INTERNAL", "--dtype float32"):
+    narrow = Running(root / "v0", "--tp", 2, "--dtype", "auto")
+    with narrow as running, fails("INTERNAL", "--dtype float32"):
         running.rpc.generate(**request)
     with Running(root / "v0", "--tp", 2, "--dtype", "float32") as running:
         [reply, *_] = running.rpc.generate(**request)

@@ -68,6 +68,7 @@ CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
     "llama-paroquant": Case(LLAMA, formats.paroquant(rounds=3)),
     "llama-int8-channels": Case(LLAMA, formats.INT8_CHANNELS),
     "llama-fp8-channels": Case(LLAMA, formats.FP8_CHANNELS),
+    "llama-modelopt-fp8": Case(LLAMA, formats.MODELOPT_FP8),
     "llama-lora": Case(LLAMA, with_adapter=True),
     "qwen3_moe-bf16": Case(MIXTURE),
     "qwen3_moe-w4a16": Case(MIXTURE, formats.W4A16),

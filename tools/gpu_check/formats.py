@@ -129,6 +129,11 @@ def pack_fp8_channels(_module: str, weight: Tensor) -> Packed:
     return {"weight": codes, "weight_scale": scales}, restored
 
 
+def pack_fp8_tensor(_module: str, weight: Tensor) -> Packed:
+    codes, scales, restored = round_to_fp8(weight, *weight.shape)
+    return {"weight": codes, "weight_scale": scales.reshape(())}, restored
+
+
 def pack_w4a16(_module: str, weight: Tensor) -> Packed:
     codes, scales, _, restored = round_to_codes(weight, 4, GROUP, True, torch.bfloat16)
     shape = torch.tensor(weight.shape)
@@ -157,6 +162,9 @@ FP8_BLOCKS = Format(
 FP8_CHANNELS = Format(
     compressed_tensors("float-quantized", num_bits=8, type="float", strategy="channel"),
     pack_fp8_channels,
+)
+MODELOPT_FP8 = Format(
+    {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}, pack_fp8_tensor
 )
 INT8_CHANNELS = Format(
     compressed_tensors("int-quantized", num_bits=8, strategy="channel"), pack_int8_channels
