@@ -207,10 +207,10 @@ def test_a_cache_on_the_nodes_disk_is_requested(setting, requested):
     assert requests["memory"] == "512Mi"
 
 
-def test_the_rollout_runs_the_kubectl_that_kubernetes_publishes():
+def test_the_rollout_runs_a_pinned_kubectl_that_is_still_maintained():
     [pod] = render("replicas=2").pods("rollout")
     for container in pod["spec"]["initContainers"] + pod["spec"]["containers"]:
-        assert container["image"].startswith("registry.k8s.io/kubectl:v1.")
+        assert container["image"].startswith("alpine/kubectl:1.")
 
 
 @pytest.mark.parametrize("form", FORMS)

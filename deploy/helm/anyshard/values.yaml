@@ -131,8 +131,8 @@ leaderWorkerSet:
 
 # The Job that upgrades several groups in turn, unless a LeaderWorkerSet does.
 rollout:
-  # Any image that has kubectl 1.31 or later on its PATH.
-  image: registry.k8s.io/kubectl:v1.34.1
+  # Any image that has kubectl 1.31 or later on its PATH. CRI-O may want its registry's name in front.
+  image: alpine/kubectl:1.34.1
 
 rdma:
   # What the device plugin offers, for each worker pod, such as {rdma/hca_shared_devices_a: 1}.
