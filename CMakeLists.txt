@@ -20,8 +20,9 @@ anyshard_folder(cli SEES worker coordinator sdk)
 
 if(ANYSHARD_TESTS)
   enable_testing()
-  anyshard_folder(tests SEES cli)
-  anyshard_folder(tools SEES kernels)
+  anyshard_folder(tools SEES cli)
+  anyshard_folder(tests SEES tools)
+  add_subdirectory(tools/gpu_check)  # It packs some of the tests.
 endif()
 
 include(cmake/packages.cmake)

@@ -1,8 +1,10 @@
 add_executable(anyshard
-  adapter_flags.cc bench.cc chat.cc devices.cc drain.cc flag_groups.cc flag_rules.cc flags.cc
-  foreign_flags.cc generate.cc layout_flags.cc local_cluster.cc local_interface.cc logits.cc
-  main.cc plan.cc profile.cc security_flags.cc serve.cc status.cc verify.cc worker.cc
-  worker_processes.cc)
+  main.cc commands/bench.cc commands/chat.cc commands/drain.cc commands/generate.cc
+  commands/logits.cc commands/plan.cc commands/serve.cc commands/status.cc
+  commands/verify.cc commands/worker.cc flags/adapter_flags.cc flags/flag_groups.cc
+  flags/flag_rules.cc flags/flags.cc flags/foreign_flags.cc flags/layout_flags.cc
+  flags/security_flags.cc local/devices.cc local/local_cluster.cc
+  local/local_interface.cc local/profile.cc local/worker_processes.cc)
 target_link_libraries(anyshard PRIVATE
   ${ANYSHARD_FOLDER} anyshard_coordinator anyshard_cpu_backend anyshard_host anyshard_tls anyshard_ucx
   anyshard_profile anyshard_worker anyshard::client CLI11::CLI11)

@@ -5,10 +5,10 @@
 #include <variant>
 
 #include "cli/options.h"
-#include "cli/profile.h"
-#include "coordinator/grpc/grpc_server.h"
-#include "worker/restart.h"
-#include "worker/ucx/ucx_collective.h"
+#include "cli/local/profile.h"
+#include "coordinator/api/grpc/grpc_server.h"
+#include "worker/process/restart.h"
+#include "worker/net/ucx/ucx_collective.h"
 
 int main(int argc, char** argv) {
   anyshard::ReclaimSignalsFromUcx();

@@ -12,11 +12,11 @@
 
 #include "absl/status/status.h"
 #include "anyshard/client.h"
-#include "cli/layout_flags.h"
+#include "cli/flags/layout_flags.h"
 #include "common/base/log.h"
 #include "coordinator/coordinator.h"
-#include "coordinator/http/http_options.h"
-#include "worker/worker.h"
+#include "coordinator/api/http/http_options.h"
+#include "worker/process/worker.h"
 
 namespace anyshard {
 

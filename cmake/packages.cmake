@@ -28,7 +28,7 @@ if(TARGET anyshard_cuda_module)
   # cuBLAS and NCCL are not packed. They may be put beside the module.
   set_target_properties(anyshard_cuda_module PROPERTIES
     INSTALL_RPATH "$ORIGIN;/usr/local/cuda/lib64")
-  # The folder is where worker/cuda_loader.cc looks. scripts/build leaves the
+  # The folder is where worker/device/cuda_loader.cc looks. scripts/build leaves the
   # module unbuilt on a machine with a toolkit but no GPU.
   install(TARGETS anyshard_cuda_module LIBRARY DESTINATION lib/anyshard COMPONENT cuda OPTIONAL)
 endif()

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "coordinator/admin/inspection.h"
+#include "coordinator/weights/inspection.h"
 #include "coordinator/frontend/resume.h"
-#include "coordinator/http/api.h"
+#include "coordinator/api/openai/routes.h"
 
 namespace anyshard {
 

@@ -5,13 +5,13 @@
 #include <mutex>
 
 #include "absl/status/statusor.h"
-#include "coordinator/admin/admin.h"
+#include "coordinator/frontend/admin.h"
 #include "coordinator/engine/engine.h"
-#include "coordinator/files/shared_files.h"
+#include "coordinator/weights/shared_files.h"
 #include "coordinator/frontend/frontend.h"
 #include "coordinator/frontend/frontend_options.h"
-#include "coordinator/grpc/grpc_server.h"
-#include "coordinator/http/http_server.h"
+#include "coordinator/api/grpc/grpc_server.h"
+#include "coordinator/api/http/http_server.h"
 #include "coordinator/metrics/metrics.h"
 
 namespace anyshard {

@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "common/base/range.h"
-#include "common/model/weight_format.h"
+#include "common/quant/weight_format.h"
 
 namespace anyshard {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/model/weight_format.h"
+#include "common/quant/weight_format.h"
 
 namespace anyshard {
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite(
-    "tests.admin.running",
+    "tests.coordinator.weights.running",
     "tests.e2e.clients",
     "tests.e2e.logits",
-    "tests.faults.site",
-    "tests.faults.traffic",
-    "tests.lora.adapters",
-    "tests.lora.serving",
-    "tests.worker.plans",
+    "tests.e2e.faults.site",
+    "tests.e2e.faults.traffic",
+    "tests.worker.adapters.adapters",
+    "tests.worker.adapters.serving",
+    "tests.worker.process.plans",
 )
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,1 +1,2 @@
-add_subdirectory(gpu_check)
+add_subdirectory(bench)
+add_subdirectory(cuda_emulator)

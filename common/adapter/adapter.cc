@@ -12,7 +12,7 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/model/slicing.h"
-#include "common/wire/conversions.h"
+#include "common/net/conversions.h"
 
 namespace anyshard {
 namespace {

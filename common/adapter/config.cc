@@ -11,7 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "common/adapter/adapter.h"
 #include "common/base/status.h"
-#include "common/model/config_reader.h"
+#include "common/base/config_reader.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {

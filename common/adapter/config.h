@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "common/formats/name_pattern.h"
+#include "common/quant/name_pattern.h"
 
 namespace anyshard {
 

@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
-#include "common/wire/manifest.h"
+#include "common/net/manifest.h"
 
 namespace anyshard {
 

@@ -17,7 +17,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/checkpoint/weight_files.h"
-#include "common/formats/scheme_files.h"
+#include "common/quant/scheme_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/client.h"
 #include "common/hub/download.h"

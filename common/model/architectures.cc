@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "common/model/draft.h"
+#include "common/model/builder.h"
 
 namespace anyshard {
 namespace {

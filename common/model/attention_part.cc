@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/model/draft.h"
+#include "common/model/builder.h"
 #include "common/model/rope.h"
 
 namespace anyshard {

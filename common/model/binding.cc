@@ -15,7 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
-#include "common/formats/layout_finder.h"
+#include "common/quant/layout_finder.h"
 #include "common/model/slicing.h"
 
 namespace anyshard {

@@ -3,7 +3,7 @@
 
 #include "absl/status/status.h"
 #include "common/checkpoint/checkpoint.h"
-#include "common/formats/scheme.h"
+#include "common/quant/scheme.h"
 #include "common/model/model_spec.h"
 
 namespace anyshard {

@@ -1,7 +1,7 @@
 // Gated DeltaNet. Value heads share a key head as query heads share a KV head.
 
 #include "absl/strings/str_cat.h"
-#include "common/model/draft.h"
+#include "common/model/builder.h"
 
 namespace anyshard {
 namespace {

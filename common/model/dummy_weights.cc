@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
-#include "common/formats/dummy_parts.h"
+#include "common/quant/dummy_parts.h"
 
 namespace anyshard {
 namespace {

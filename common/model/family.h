@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "common/model/config_reader.h"
+#include "common/base/config_reader.h"
 
 namespace anyshard {
 

@@ -5,7 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
-#include "common/model/draft.h"
+#include "common/model/builder.h"
 
 namespace anyshard {
 namespace {

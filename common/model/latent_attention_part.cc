@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "common/model/draft.h"
+#include "common/model/builder.h"
 #include "common/model/rope.h"
 
 namespace anyshard {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "common/model/router.h"
-#include "common/model/weight_format.h"
+#include "common/quant/weight_format.h"
 
 namespace anyshard {
 

@@ -1,7 +1,7 @@
 #ifndef ANYSHARD_COMMON_MODEL_ROPE_H_
 #define ANYSHARD_COMMON_MODEL_ROPE_H_
 
-#include "common/model/config_reader.h"
+#include "common/base/config_reader.h"
 #include "common/model/family.h"
 #include "common/model/model_spec.h"
 

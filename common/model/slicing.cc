@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "common/formats/stored_layout.h"
+#include "common/quant/stored_layout.h"
 
 namespace anyshard {
 namespace {

@@ -27,11 +27,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "coordinator/cluster/membership.h"
-#include "coordinator/engine/adapter_places.h"
-#include "coordinator/engine/adapter_registry.h"
-#include "coordinator/engine/blame.h"
-#include "coordinator/engine/catalog.h"
+#include "coordinator/membership/membership.h"
+#include "coordinator/engine/adapter_slots.h"
+#include "coordinator/weights/adapter_registry.h"
+#include "coordinator/engine/poison_detector.h"
+#include "coordinator/weights/catalog.h"
 #include "coordinator/engine/held_sequences.h"
 #include "coordinator/engine/model_switch.h"
 #include "coordinator/engine/pauses.h"

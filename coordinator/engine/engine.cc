@@ -11,7 +11,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "coordinator/engine/file_watcher.h"
+#include "coordinator/weights/file_watcher.h"
 
 namespace anyshard {
 namespace {

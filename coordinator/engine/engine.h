@@ -14,7 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "common/base/queue.h"
 #include "coordinator/engine/controller.h"
-#include "coordinator/engine/served_model.h"
+#include "coordinator/weights/served_model.h"
 
 namespace anyshard {
 

@@ -9,7 +9,7 @@
 #include <set>
 #include <utility>
 
-#include "coordinator/engine/weights.h"
+#include "coordinator/weights/weights.h"
 #include "coordinator/scheduler/scheduler.h"
 
 namespace anyshard {

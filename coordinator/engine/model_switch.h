@@ -9,8 +9,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "coordinator/cluster/membership.h"
-#include "coordinator/engine/weights.h"
+#include "coordinator/membership/membership.h"
+#include "coordinator/weights/weights.h"
 
 namespace anyshard {
 

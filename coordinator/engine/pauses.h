@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "coordinator/cluster/membership.h"
+#include "coordinator/membership/membership.h"
 
 namespace anyshard {
 

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/chat/output_parser.h"
-#include "coordinator/engine/served_model.h"
+#include "coordinator/text/chat/output_parser.h"
+#include "coordinator/weights/served_model.h"
 #include "coordinator/frontend/stop_matcher.h"
 #include "coordinator/scheduler/sequence.h"
-#include "coordinator/text/detokenizer.h"
+#include "coordinator/text/tokenizer/detokenizer.h"
 
 namespace anyshard {
 

@@ -10,10 +10,10 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/chat/chat_template.h"
-#include "coordinator/chat/control_tokens.h"
-#include "coordinator/chat/output_parser.h"
-#include "coordinator/engine/served_model.h"
+#include "coordinator/text/chat/chat_template.h"
+#include "coordinator/text/chat/control_tokens.h"
+#include "coordinator/text/chat/output_parser.h"
+#include "coordinator/weights/served_model.h"
 #include "coordinator/frontend/frontend_options.h"
 
 namespace anyshard {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/wire/conversions.h"
+#include "common/net/conversions.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/prompt_encoder.h"
 

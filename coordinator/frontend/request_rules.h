@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/engine/served_model.h"
+#include "coordinator/weights/served_model.h"
 #include "coordinator/frontend/credentials.h"
 #include "coordinator/scheduler/sequence.h"
 

@@ -9,8 +9,8 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "common/model/slicing.h"
-#include "common/wire/cluster_json.h"
-#include "common/wire/machine.h"
+#include "common/net/cluster_json.h"
+#include "common/net/machine.h"
 #include "coordinator/metrics/catalog.h"
 
 namespace anyshard {

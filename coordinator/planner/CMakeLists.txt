@@ -1,3 +1,6 @@
 anyshard_library(planner
-  SOURCES cost_model.cc dealer.cc layouts.cc plan_report.cc planner.cc stages.cc
-  PUBLIC anyshard_model_spec)
+  SOURCES adapter_room.cc capacity.cc cost_model.cc dealer.cc deployment.cc
+          layout_chooser.cc layout_reasons.cc layouts.cc machine_shares.cc placement.cc
+          plan_report.cc planner.cc speeds.cc stages.cc
+  PUBLIC anyshard_net
+  PRIVATE anyshard_adapter PkgConfig::xxhash)

@@ -1,8 +1,12 @@
+add_subdirectory(chat)
+add_subdirectory(jinja)
+
 anyshard_library(text
-  SOURCES added_tokens.cc bpe.cc detokenizer.cc generation_config.cc
-          json_field.cc normalizer.cc pre_tokenizer.cc recent_characters.cc
-          regex.cc token_decoder.cc tokenizer.cc tokenizer_config.cc
-          tokenizer_json.cc tokenizer_parts.cc unicode.cc
+  SOURCES generation_config.cc json_field.cc unicode.cc tokenizer/added_tokens.cc
+          tokenizer/bpe.cc tokenizer/detokenizer.cc tokenizer/normalizer.cc
+          tokenizer/pre_tokenizer.cc tokenizer/recent_characters.cc tokenizer/regex.cc
+          tokenizer/token_decoder.cc tokenizer/tokenizer.cc
+          tokenizer/tokenizer_config.cc tokenizer/tokenizer_json.cc
+          tokenizer/tokenizer_parts.cc
   PUBLIC anyshard_base
-  PRIVATE absl::function_ref absl::node_hash_map PkgConfig::pcre2
-          PkgConfig::utf8proc)
+  PRIVATE absl::function_ref absl::node_hash_map PkgConfig::pcre2 PkgConfig::utf8proc)

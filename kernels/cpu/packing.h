@@ -24,7 +24,7 @@
 #include <cstdint>
 
 #include "common/base/range.h"
-#include "common/model/weight_format.h"
+#include "common/quant/weight_format.h"
 #include "kernels/matrix.h"
 
 namespace anyshard::cpu {

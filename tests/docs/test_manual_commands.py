@@ -10,17 +10,17 @@ import pytest
 import safetensors.numpy
 import yaml
 
+from tests.deploy.helm.chart import CHART, render
 from tests.docs.manual import BLOCKS, find_block
 from tests.docs.terminal import Terminal
-from tests.helm.chart import CHART, render
+from tests.e2e.security.certificates import Authority
 from tests.sdk.building import clean_checkout, pip_install
-from tests.security.certificates import Authority
 from tests.support.processes import ROOT, run
 
 GPU = "needs a GPU"
 BENCHMARK = "a benchmark, which takes minutes and wants a quiet machine"
 CLUSTER = "needs a Kubernetes cluster; the chart takes its values in test_chart_values"
-ENGINE = "needs a container engine; replayed by tests/packaging/test_images.py"
+ENGINE = "needs a container engine; replayed by tests/deploy/packaging/test_images.py"
 LARGE = "needs GPUs and a huge download; on a small twin, by "
 
 # Each key is a page and some text that only one of its blocks has. A reason that names a
@@ -38,7 +38,10 @@ NOT_RUN_HERE = {
     ("gpu-check.md", "scripts/gpu-check"): GPU + "; emulated by test_stage_runs_to_its_end",
     ("gpu-check.md", "--rebuild"): GPU + "; emulated by test_a_mistake_fails_its_stage",
     ("http-api.md", "lm_eval"): "needs two large packages, and lm_eval downloads data sets",
-    ("install.md", "scripts/package"): "builds for minutes; by tests/packaging/test_packages.py",
+    (
+        "install.md",
+        "scripts/package",
+    ): "slow; by tests/deploy/packaging/test_packages.py",
     ("install.md", "docker run"): ENGINE,
     ("install.md", "docker compose"): ENGINE,
     ("install.md", "systemctl"): "needs root and systemd",
@@ -64,7 +67,7 @@ NOT_RUN_HERE = {
     ("sdks.md", "cmake --install"): "by test_cpp_example_builds_against_the_installed_package",
     ("sdks.md", "find_package"): "a fragment of sdk/cpp/example/CMakeLists.txt, which is built",
     ("sdks.md", "Client::Create"): "a fragment; tests/sdk/client_test.cc makes the same calls",
-    ("security.md", "openssl req"): "by tests/security/certificates.py",
+    ("security.md", "openssl req"): "by tests/e2e/security/certificates.py",
     ("security.md", "sysctl"): "needs root, and changes the machine",
     ("weight-updates.md", "bench.updates"): BENCHMARK,
 }

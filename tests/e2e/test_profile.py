@@ -14,9 +14,9 @@ from collections import Counter, defaultdict
 import httpx
 import pytest
 
-from tests.bench import timeline
 from tests.support.gpus import SMALL_CACHE, emulated_gpus
 from tests.support.processes import PATIENCE_S, ROOT, Process, Server, eventually, run
+from tools.bench import timeline
 
 SMALL = ("--load-format", "dummy", "--threads", 1, "--max-model-len", 30000)
 LAYERS = 3
@@ -125,7 +125,7 @@ def test_ranks_share_a_clock(generated):
 
 
 def test_summary_of_a_run(generated):
-    command = [sys.executable, "-m", "tests.bench.timeline", generated]
+    command = [sys.executable, "-m", "tools.bench.timeline", generated]
     text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert text.count("5 decode steps") == text.count("1 prefill steps of 4 tokens") == 3
     assert "AllReduce in MLP" in text

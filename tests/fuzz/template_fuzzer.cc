@@ -1,7 +1,7 @@
 // The input is a chat template, rendered for one conversation.
 
-#include "coordinator/jinja/from_json.h"
-#include "coordinator/jinja/template.h"
+#include "coordinator/text/jinja/from_json.h"
+#include "coordinator/text/jinja/template.h"
 #include "tests/fuzz/fuzzer.h"
 
 bool anyshard::FuzzOne(absl::string_view input) {

@@ -4,8 +4,8 @@
 
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "coordinator/text/detokenizer.h"
-#include "coordinator/text/tokenizer.h"
+#include "coordinator/text/tokenizer/detokenizer.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzzer.h"
 
 bool anyshard::FuzzOne(absl::string_view input) {

@@ -9,8 +9,8 @@
 #include "absl/strings/str_split.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "coordinator/chat/output_parser.h"
-#include "coordinator/jinja/from_json.h"
+#include "coordinator/text/chat/output_parser.h"
+#include "coordinator/text/jinja/from_json.h"
 #include "coordinator/text/unicode.h"
 #include "tests/fuzz/fuzzer.h"
 

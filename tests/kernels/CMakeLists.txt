@@ -15,7 +15,4 @@ anyshard_test(kernels_test
   SOURCES arena_test.cc cpu_test.cc self_check_test.cc thread_pool_test.cc
   DEPS anyshard_cpu_backend ${suites})
 
-find_package(benchmark CONFIG REQUIRED)
-add_executable(kernels_bench kernels_bench.cc)
-target_link_libraries(kernels_bench PRIVATE
-  anyshard_cpu_backend benchmark::benchmark)
+add_subdirectory(cuda)

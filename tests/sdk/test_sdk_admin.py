@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from tests.e2e.checkpoints import Recipe, write_checkpoint
-from tests.lora.adapters import write_adapter
 from tests.sdk.building import check_output
 from tests.support.processes import ROOT, Server
+from tests.worker.adapters.adapters import write_adapter
 
 
 @pytest.fixture(scope="module")

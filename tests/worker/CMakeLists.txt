@@ -1,1 +1,4 @@
-anyshard_test(headway_test SOURCES headway_test.cc DEPS anyshard_headway)
+add_subdirectory(model)
+add_subdirectory(net)
+add_subdirectory(process)
+add_subdirectory(weights)

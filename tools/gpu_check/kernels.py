@@ -1,4 +1,4 @@
-"""The GoogleTest programs of tests/cuda, as they are and under compute-sanitizer."""
+"""The GoogleTest programs of tests/kernels/cuda, as they are and under compute-sanitizer."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -24,7 +24,7 @@ NOT_PACKED = re.compile(
     r"ld-linux|lib(c|m|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+|cuda|cublas|cublasLt|nccl)\.so"
 )
 BORROWED = [
-    "tests/bench/timeline.py",
+    "tools/bench/timeline.py",
     "tests/e2e/checkpoints.py",
     "tests/e2e/families.py",
     "tests/support/published.py",
@@ -163,7 +163,7 @@ def pack_kit(build: Build, kit: Path) -> dict[str, Any]:
     return {
         "linker": "clang++" if "clang" in build.link_of(module)[0] else "g++",
         "flags": {kind: portable_flags(build.command_for(one)) for kind, one in examples.items()},
-        "include_folders": ["tests/emulator/include", "."] if build.emulated else ["."],
+        "include_folders": ["tools/cuda_emulator/include", "."] if build.emulated else ["."],
         "targets": targets,
         "digests": {name: digest(ROOT / name) for name in sorted(watched)},
         "interface": sorted(watched & {str(file.relative_to(ROOT)) for file in interface}),

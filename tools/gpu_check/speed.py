@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tests.bench.timeline import read_events
 from tests.support.published import BLOCK_FP8, Config, w4a16
+from tools.bench.timeline import read_events
 from tools.gpu_check.bundle import SMALL_CACHE, Bundle, query_gpus
 from tools.gpu_check.checks import Check, Job, Skip, require
 from tools.gpu_check.report import table

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/model/slicing.h"
-#include "common/wire/conversions.h"
+#include "common/net/conversions.h"
 
 namespace anyshard {
 namespace {

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "worker/batch.h"
-#include "worker/loader.h"
+#include "worker/model/batch.h"
+#include "worker/weights/loader.h"
 
 namespace anyshard {
 

@@ -1,4 +1,4 @@
 anyshard_library(profile
   SOURCES step_tracer.cc timeline.cc trace_file.cc traced_backend.cc
           traced_collective.cc
-  PUBLIC anyshard_wire)
+  PUBLIC anyshard_net)

@@ -1,6 +1,6 @@
 #include "worker/profile/step_tracer.h"
 
-#include "common/wire/conversions.h"
+#include "common/net/conversions.h"
 
 namespace anyshard {
 

@@ -1,0 +1,151 @@
+#include <iostream>
+#include <map>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/options.h"
+#include "common/base/status.h"
+#include "common/base/table.h"
+#include "common/base/units.h"
+#include "common/net/cluster_json.h"
+#include "coordinator/planner/layout_reasons.h"
+
+namespace anyshard {
+namespace {
+
+std::string State(const v1::ClusterStatus& status) {
+  return absl::StrCat(StateName(status.state()),
+                      status.reason().empty() ? "" : ": ", status.reason());
+}
+
+std::string Numerics(const v1::ClusterStatus& status) {
+  return absl::StrCat(
+      status.numerics().exact() ? "exact: " : "fast: ", Guarantee(status),
+      status.numerics().float32() ? " (float32)" : "");
+}
+
+// Such as "2 x NVIDIA L4, 1 x NVIDIA A10".
+std::string Gpus(const v1::ClusterStatus& status) {
+  std::map<std::string, int> counts;
+  for (const v1::WorkerStatus& worker : status.workers()) {
+    if (worker.registration().has_gpu())
+      ++counts[worker.registration().gpu().name()];
+  }
+  return absl::StrJoin(counts, ", ", [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.second, " x ", entry.first);
+  });
+}
+
+// Such as "shm,tcp": each way in which the worker reaches some peer.
+std::string Transports(const v1::WorkerStatus& worker) {
+  std::set<std::string> names;
+  for (const auto& [peer, name] : worker.transports()) names.insert(name);
+  return names.empty() ? "-" : absl::StrJoin(names, ",");
+}
+
+std::string WorkerTable(const v1::ClusterStatus& status) {
+  // Those without a place in the plan come last.
+  std::multimap<std::pair<bool, int>, const v1::WorkerStatus*> by_rank;
+  for (const v1::WorkerStatus& worker : status.workers())
+    by_rank.emplace(std::pair(!worker.has_rank(), worker.rank()), &worker);
+
+  std::vector<TableRow> rows = {{"worker", "host", "pid", "device", "rank",
+                                 "stage", "layers", "threads", "weights",
+                                 "KV cache", "resident", "transports"}};
+  for (const auto& [order, worker] : by_rank) {
+    const v1::Registration& registration = worker->registration();
+    const auto planned = [placed = worker->has_rank()](const auto&... text) {
+      return placed ? absl::StrCat(text...) : "-";
+    };
+    const int64_t resident = worker->stats().resident_bytes();
+    rows.push_back(
+        {absl::StrCat(worker->id()), registration.host(),
+         absl::StrCat(registration.pid()),
+         absl::StrCat(registration.device(), "/", registration.kernels()),
+         planned(worker->rank()), planned(worker->stage()),
+         planned(worker->layers().begin(), "-", worker->layers().end() - 1),
+         planned(worker->threads()),
+         planned(FormatBytes(worker->weight_bytes())),
+         planned(FormatBytes(worker->kv_bytes())),
+         resident > 0 ? FormatBytes(resident) : "-", Transports(*worker)});
+  }
+  return AlignRight(rows);
+}
+
+std::string Recovery(const v1::RecoveryStatus& recovery) {
+  std::string text = absl::StrFormat(
+      "workers lost: %d, recoveries: %d, moves: %d", recovery.workers_lost(),
+      recovery.recoveries(), recovery.moves());
+  if (recovery.recoveries() + recovery.moves() > 0) {
+    absl::StrAppendFormat(
+        &text, ", tokens replayed: %d; paused for %.1f s, last for %.1f s",
+        recovery.replayed_tokens(), recovery.paused_seconds(),
+        recovery.last_pause_seconds());
+  }
+  return text;
+}
+
+std::string Report(const v1::ClusterStatus& status) {
+  std::string text;
+  const auto line = [&text](absl::string_view label, const auto&... value) {
+    absl::StrAppend(&text, absl::StrFormat("%-10s", label), value..., "\n");
+  };
+  line("Model", status.model());
+  line("Weights", "version ", status.weight_version());
+  for (const v1::AdapterStatus& adapter : status.adapters()) {
+    line("Adapter", adapter.name(), ": version ", adapter.version(), ", rank ",
+         adapter.rank(), ", from ", adapter.path());
+  }
+  line("State", State(status));
+  line("Epoch", status.epoch());
+  if (const std::string gpus = Gpus(status); !gpus.empty()) line("GPUs", gpus);
+  if (status.has_numerics()) line("Numerics", Numerics(status));
+  int64_t overflows = 0;
+  for (const v1::WorkerStatus& worker : status.workers())
+    overflows += worker.stats().sum_overflows();
+  if (status.numerics().exact() && overflows > 0)
+    line("", "but ", overflows, " sums left the range in which that holds");
+  if (status.state() == v1::ClusterStatus::STATE_READY) {
+    const v1::SchedulerStatus& scheduler = status.scheduler();
+    line("Context", status.capacity().context_tokens(), " tokens");
+    line("Requests", scheduler.running(), " running, ", scheduler.waiting(),
+         " waiting; ", scheduler.preemptions(), " preemptions so far");
+    line("KV pages", scheduler.pages_in_use(), " of ",
+         status.capacity().pages(), " in use, ", scheduler.pages_cached(),
+         " more hold prefixes");
+  }
+  const v1::RecoveryStatus& recovery = status.recovery();
+  line("Recovery", Recovery(recovery));
+  if (recovery.held() > 0)
+    line("", "sequences that wait for one: ", recovery.held());
+  if (recovery.poison_requests() > 0)
+    line("",
+         "requests failed for killing workers: ", recovery.poison_requests());
+  if (recovery.broken_links() > 0)
+    line("", "broken links between workers: ", recovery.broken_links());
+  for (const v1::WorkerStatus& worker : status.workers()) {
+    if (!worker.has_rank() && !worker.why_spare().empty())
+      line("Spare", "worker ", worker.id(), " on ",
+           worker.registration().host(), ". ", worker.why_spare());
+  }
+  if (status.has_layout())
+    absl::StrAppend(&text, "\n", LayoutText(status.layout()));
+  return absl::StrCat(
+      text, "\n",
+      status.workers().empty() ? "No workers.\n" : WorkerTable(status));
+}
+
+}  // namespace
+
+absl::Status StatusCommand(const Options& options) {
+  ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
+  ASSIGN_OR_RETURN(const v1::ClusterStatus status,
+                   client.GetStatus({.timeout = kQueryTimeout}));
+  std::cout << (options.json ? ClusterJson(status) + "\n"
+                             : Printable(Report(status)));
+  return absl::OkStatus();
+}
+
+}  // namespace anyshard

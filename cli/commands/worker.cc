@@ -1,0 +1,73 @@
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <thread>
+
+#include "cli/local/devices.h"
+#include "cli/options.h"
+#include "cli/local/worker_processes.h"
+#include "common/base/status.h"
+#include "common/host/numa.h"
+#include "worker/process/restart.h"
+#include "worker/process/stop_signals.h"
+
+namespace anyshard {
+namespace {
+
+constexpr std::chrono::milliseconds kReapInterval{100};
+
+// Returns when every rank has left. One that gives up knows that trying again
+// cannot help, and ends them all.
+absl::Status RunOnEachGpu(const Options& options) {
+  using Cause = WorkerProcesses::Cause;
+  const DeferredStop deferred;
+  WorkerProcesses ranks(options, options.log.level);
+  const int places = static_cast<int>(GpuSlots(options).size());
+  for (int place = 0; place < places; ++place)
+    RETURN_IF_ERROR(ranks.Start(place));
+  while (!ranks.empty() && !StopRequested()) {
+    for (const WorkerProcesses::Ended& ended : ranks.Reap()) {
+      if (ended.cause == Cause::kGaveUp) return ended.how;
+      if (ended.cause == Cause::kLeft) continue;
+      LogWarning("%s; starting another in %.1f s", ended.how.message(),
+                 Seconds(ranks.StartLater(ended.place)));
+    }
+    RETURN_IF_ERROR(ranks.StartThoseDue());
+    std::this_thread::sleep_for(kReapInterval);
+  }
+
+  // The ranks keep to the timeout by themselves, unless they are frozen.
+  constexpr std::chrono::seconds kGrace{3};
+  const TimePoint deadline =
+      Clock::now() + options.worker.drain_timeout + kGrace;
+  for (ranks.AskToLeave(); !ranks.empty() && Clock::now() < deadline;
+       ranks.Reap()) {
+    std::this_thread::sleep_for(kReapInterval);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status WorkerCommand(const Options& options) {
+  ExitOnStopSignals(/*relay=*/options.parent_pid);
+  if (options.gpus.empty() && !options.worker.gpu) InterleaveMemory();
+  if (options.parent_pid == 0) {
+    if (!options.gpus.empty()) return RunOnEachGpu(options);
+    RestartInPlace();
+    return RunWorker(options.worker);
+  }
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != options.parent_pid)
+    return absl::CancelledError(
+        "the process that started this worker has ended");
+  const absl::Status status = RunWorker(options.worker);
+  // These are the errors of a GPU, which may pass.
+  if (absl::IsInternal(status) || absl::IsResourceExhausted(status))
+    StartAfresh(status.message());
+  return status;
+}
+
+}  // namespace anyshard

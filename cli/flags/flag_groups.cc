@@ -1,0 +1,287 @@
+#include "cli/flags/flag_groups.h"
+
+#include <cstdint>
+
+#include "cli/flags/flag_kinds.h"
+#include "cli/flags/security_flags.h"
+#include "common/adapter/adapter.h"
+#include "common/quant/scheme.h"
+
+namespace anyshard {
+namespace {
+
+std::vector<std::string> QuantizationNames() {
+  std::vector<std::string> names = Scheme::AllNames();
+  names.insert(names.begin(), {"int8", "int4"});
+  return names;
+}
+
+}  // namespace
+
+void AddLogging(CLI::App& app, Options& options) {
+  AddChoice(app, "--log-level", options.log.level,
+            {{"debug", LogLevel::kDebug},
+             {"info", LogLevel::kInfo},
+             {"warning", LogLevel::kWarning},
+             {"error", LogLevel::kError}},
+            "Default: info");
+  AddChoice(app, "--log-format", options.log.json,
+            {{"text", false}, {"json", true}}, "Default: text");
+}
+
+void AddModelAndLayout(CLI::App& app, Options& options) {
+  DeploymentOptions& deployment = options.coordinator.engine.deployment;
+  app.add_option("MODEL,--model,--model-path", options.model.model,
+                 "A folder or a Hugging Face id")
+      ->required();
+  app.add_option("--revision", options.model.revision,
+                 "Branch, tag or commit on the hub");
+  AddList(
+      app, "--tp,--tp-size,--tensor-parallel-size", options.layout.tp, kWidths,
+      "Ranks in each stage: one number, or one for each stage, such as 3,2");
+  app.add_option("--pp,--pp-size,--pipeline-parallel-size", options.layout.pp,
+                 "Pipeline stages")
+      ->check(Within(1, kMaxRanks));
+  app.add_flag(
+      "--enable-expert-parallel,--enable-ep-moe,!--no-enable-expert-parallel",
+      deployment.expert_parallel,
+      "Deal out whole experts instead of cutting each");
+  AddChoice(
+      app, "--dtype", deployment.float32,
+      {{"auto", false},
+       {"bfloat16", false},
+       {"half", false},
+       {"float16", false},
+       {"float32", true},
+       {"float", true}},
+      "float32 keeps activations and KV cache in F32; all others mean auto");
+  app.add_option_function<std::string>(
+         "-q,--quantization",
+         [&model = options.model](const std::string& value) {
+           if (value == "int8") {
+             model.quantization = v1::QUANTIZATION_INT8;
+           } else if (value == "int4") {
+             model.quantization = v1::QUANTIZATION_INT4;
+           } else {
+             model.scheme = value;
+           }
+         },
+         "int8 and int4 quantize a float checkpoint while loading. The "
+         "others only confirm "
+         "the scheme of a quantized one, which is found without them")
+      ->transform(CLI::IsMember(QuantizationNames(), CLI::ignore_case))
+      ->type_name("");
+  AddChoice(app, "--load-format", options.model.dummy_weights,
+            {{"auto", false}, {"safetensors", false}, {"dummy", true}},
+            "dummy makes up weights from config.json");
+  app.add_option("--max-model-len,--context-length", deployment.max_model_len,
+                 "Longest sequence. Default: the longest that fits")
+      ->check(Within(1, kMaxPositions));
+  app.add_option("--max-num-seqs,--max-running-requests",
+                 deployment.max_num_seqs, "Sequences that run at once")
+      ->check(Within(1, 65536))
+      ->capture_default_str();
+  app.add_option("--state-snapshots", deployment.state_snapshots,
+                 "Copies of recurrent state that the prefix cache may keep")
+      ->check(Within(0, 65536))
+      ->capture_default_str();
+  app.add_option("--max-num-batched-tokens,--chunked-prefill-size",
+                 deployment.max_num_batched_tokens, "Tokens in one step")
+      ->check(Within(1, 1 << 20))
+      ->capture_default_str();
+  app.add_option(
+         "--memory-utilization,--gpu-memory-utilization,--mem-fraction-"
+         "static",
+         deployment.memory_utilization,
+         "Share to use of each GPU's memory, or of the machine's free memory")
+      ->check(Between(0, 1))
+      ->capture_default_str();
+  AddDevice(app, options);
+}
+
+void AddEngine(CLI::App& app, Options& options) {
+  EngineOptions& engine = options.coordinator.engine;
+  DeploymentOptions& deployment = engine.deployment;
+  AddCpuKernels(app, options);
+  app.add_option(
+         "--threads", deployment.threads,
+         "Threads of each rank. Default: ranks share their machine's cores")
+      ->check(Within(1, 1024));
+  AddChoice(app, "--numerics", deployment.numerics,
+            {{"exact", NumericsMode::kExact}, {"fast", NumericsMode::kFast}},
+            "exact gives the same bits on every layout. Default: exact on "
+            "CPUs, fast on GPUs");
+  app.add_flag_callback(
+      "--enable-deterministic-inference",
+      [&deployment] { deployment.numerics = NumericsMode::kExact; },
+      "The same as --numerics exact");
+  app.add_option_function<std::string>(
+      "--kv-cache-memory-bytes",
+      [&deployment](const std::string& text) {
+        deployment.kv_cache_bytes = Bytes("--kv-cache-memory-bytes", text);
+      },
+      "Limit on each rank's KV cache, such as 4GiB");
+  app.add_flag(
+      "--enable-prefix-caching,!--no-enable-prefix-caching,!--disable-radix-"
+      "cache",
+      engine.prefix_caching, "On by default");
+  AddSeconds(app, "--worker-timeout", engine.worker_timeout,
+             "Seconds of silence after which a worker counts as lost")
+      ->check(Between(1, 86400));
+}
+
+void AddDevice(CLI::App& app, Options& options) {
+  AddChoice(app, "--device", options.device,
+            {{"auto", DeviceChoice::kAuto},
+             {"cpu", DeviceChoice::kCpu},
+             {"cuda", DeviceChoice::kCuda}},
+            "auto, the default, takes the GPUs if it can");
+  app.add_option("--ranks-per-gpu", options.ranks_per_gpu,
+                 "Lets ranks share a GPU, slowly, to try a layout")
+      ->check(Within(1, 64));
+}
+
+void AddCpuKernels(CLI::App& app, Options& options) {
+  app.add_option("--cpu-kernels", options.worker.kernels,
+                 "An instruction set, such as avx2. Default: the fastest");
+}
+
+void AddDataPlane(CLI::App& app, Options& options) {
+  app.add_option("--interface", options.worker.interface,
+                 "Network interface for traffic between workers. Default: "
+                 "the one towards the coordinator, or for serve the one "
+                 "that other machines reach");
+  app.add_option_function<std::string>(
+         "--data-ports",
+         [&options](const std::string& text) {
+           options.worker.data_ports = PortRange("--data-ports", text);
+         },
+         "The TCP ports on which workers listen for each other. Default: any")
+      ->type_name("FIRST-LAST");
+}
+
+void AddProfile(CLI::App& app, Options& options) {
+  ProfileOptions& profile = options.worker.profile;
+  CLI::Option* const file =
+      app.add_option("--profile", profile.path,
+                     "Write a timeline of each rank's kernels, collectives "
+                     "and waits, for ui.perfetto.dev")
+          ->check([](const std::string& path) {
+            return path.empty() ? "must not be empty" : "";
+          })
+          ->type_name("FILE");
+  app.add_option_function<std::string>(
+         "--profile-limit",
+         [&profile](const std::string& text) {
+           profile.max_bytes = Bytes("--profile-limit", text);
+           if (profile.max_bytes < kKiB)
+             throw CLI::ValidationError("--profile-limit",
+                                        "must be at least 1KiB");
+         },
+         "The size at which the timeline ends. Default: 256MiB")
+      ->type_name("SIZE")
+      ->needs(file);
+}
+
+void AddAdapterRoom(CLI::App& app, int& places, int& rank) {
+  app.add_option("--max-loras,--max-loras-per-batch", places,
+                 "Adapters that workers hold at once")
+      ->check(Within(1, kMaxAdapters));
+  app.add_option("--max-lora-rank", rank, "The largest r of any adapter")
+      ->check(Within(1, kMaxAdapterRank));
+}
+
+void AddAdapters(CLI::App& app, Options& options,
+                 std::vector<std::string>& adapters) {
+  AdminOptions& admin = options.coordinator.admin;
+  AddRepeated(app, "--lora-modules,--lora-paths", adapters,
+              "Adapters that requests can name as their model")
+      ->type_name("NAME=DIR ...");
+  AddAdapterRoom(app, admin.max_loras, admin.max_lora_rank);
+  app.add_option("--lora-root", admin.lora_root,
+                 "Lets operators load adapters from within this folder")
+      ->type_name("DIR");
+  app.add_option("--weights-root", admin.weights_root,
+                 "Lets operators switch to checkpoints within this folder")
+      ->type_name("DIR");
+  // Other servers need to be told that there will be adapters, and of what.
+  app.add_flag("--enable-lora")->group("");
+  app.add_option("--lora-target-modules")->group("");
+}
+
+void AddListening(CLI::App& app, Options& options) {
+  GrpcOptions& grpc = options.coordinator.grpc;
+  app.add_option("--host", grpc.host, "Address to listen on")
+      ->envname("ANYSHARD_HOST")
+      ->capture_default_str();
+  app.add_option("--grpc-port", grpc.port,
+                 "For workers and gRPC clients; 0 picks a free one")
+      ->check(Within(0, 65535))
+      ->capture_default_str();
+  AddServerSecurity(app, options);
+  AddSeconds(app, "--recovery-timeout",
+             options.coordinator.engine.recovery_timeout,
+             "Seconds that requests wait when too few workers are left")
+      ->check(Between(0, 86400));
+  AddSeconds(app, "--drain-timeout", options.drain_timeout,
+             "Seconds that requests have to finish after SIGTERM")
+      ->check(Between(0, 86400));
+  app.add_flag("--vllm-metrics", options.coordinator.vllm_metrics,
+               "Also export the series that gateways and autoscalers read "
+               "under vLLM's names");
+  app.add_option("--port", options.http.port, "For HTTP; 0 picks a free one")
+      ->check(Within(0, 65535))
+      ->capture_default_str();
+  AddList(app, "--allowed-origins", options.http.allowed_origins,
+          "Web pages that may call the API (CORS), or *");
+  AddList(app, "--allowed-hosts", options.http.allowed_hosts,
+          "Further names by which a server without a key may be called, or *");
+  FrontendOptions& frontend = options.coordinator.frontend;
+  AddRepeated(app, "--served-model-name", frontend.model_names,
+              "What clients call the model; may be repeated. Default: MODEL")
+      ->delimiter(',');
+  AddChoice(app, "--generation-config", options.model_sampling_defaults,
+            {{"auto", true}, {"none", false}, {"vllm", false}},
+            "Whether sampling defaults come from the model, as with auto");
+  app.add_option("--chat-template", frontend.chat_template,
+                 "A Jinja file that replaces the model's own");
+  app.add_option("--tool-call-parser", frontend.tool_call_parser,
+                 "Default: detected from the chat template");
+  app.add_option("--reasoning-parser", frontend.reasoning_parser,
+                 "Default: detected from the chat template");
+  app.add_option_function<uint64_t>(
+      "--seed,--random-seed",
+      [&frontend](uint64_t seed) { frontend.seed = seed; },
+      "Seeds the requests that bring no seed");
+  app.add_option("--max-queued-requests", options.coordinator.engine.max_queued,
+                 "Sequences that may wait")
+      ->check(Within(0, 1 << 24))
+      ->capture_default_str();
+}
+
+void AddSampling(CLI::App& app, Options& options,
+                 const std::string& max_tokens_help,
+                 const std::string& temperature_help) {
+  using Params = v1::SamplingParams;
+  Params& params = *options.request.mutable_sampling();
+  AddField(app, "--max-tokens", options.request,
+           &v1::GenerateRequest::set_max_tokens, max_tokens_help)
+      ->check(Within(1, kMaxPositions));
+  AddField(app, "--temperature", params, &Params::set_temperature,
+           temperature_help)
+      ->check(Between(0, 100));
+  AddField(app, "--top-k", params, &Params::set_top_k,
+           "Keep this many tokens; 0 keeps all");
+  AddField(app, "--top-p", params, &Params::set_top_p,
+           "Keep this share of the probability")
+      ->check(Between(0, 1));
+  AddField(app, "--min-p", params, &Params::set_min_p,
+           "Drop tokens below this share of the likeliest")
+      ->check(Between(0, 1));
+  AddField(app, "--repetition-penalty", params, &Params::set_repetition_penalty,
+           "1 has no effect");
+  AddField(app, "--seed", params, &Params::set_seed,
+           "Makes sampling repeatable");
+}
+
+}  // namespace anyshard

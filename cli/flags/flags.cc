@@ -1,0 +1,322 @@
+// The commands, each with the flags that are its own.
+
+#include <algorithm>
+#include <iostream>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "cli/flags/flag_groups.h"
+#include "cli/flags/flag_kinds.h"
+#include "cli/flags/flag_rules.h"
+#include "cli/flags/foreign_flags.h"
+#include "cli/flags/layout_flags.h"
+#include "cli/options.h"
+#include "cli/flags/security_flags.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kBadUsage = 2;
+constexpr Range kTokenIds = {0, kMaxAxisUnits};
+
+std::string AddressProblem(const std::string& address) {
+  return std::string(CheckAddress(address).message());
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.require_subcommand(1);
+    app_.set_version_flag("--version", "anyshard " ANYSHARD_VERSION);
+    app_.option_defaults()->multi_option_policy(
+        CLI::MultiOptionPolicy::TakeLast);
+    app_.get_formatter()->column_width(44);
+
+    CLI::App& serve =
+        AddComputing("serve", ServeCommand, "Serve a model from local workers");
+    AddAdapters(serve, options_, loose_.adapters);
+    AddListening(serve, options_);
+    AddDataPlane(serve, options_);
+    AddProfile(serve, options_);
+    CLI::App& coordinator =
+        AddComputing("coordinator", CoordinatorCommand,
+                     "Serve a model from workers that are started elsewhere");
+    coordinator
+        .add_option("--workers", layout_.workers,
+                    "Workers to wait for. Those that the layout does not use "
+                    "are spares")
+        ->check(Within(1, kMaxRanks));
+    AddAdapters(coordinator, options_, loose_.adapters);
+    AddListening(coordinator, options_);
+    AddWorker();
+    AddPlan();
+    AddGenerate();
+    AddInspectors();
+    AddBench();
+    AddClients();
+  }
+
+  std::variant<Options, int> Parse(std::vector<std::string> arguments) {
+    try {
+      if (!arguments.empty() && !absl::StartsWith(arguments.front(), "-") &&
+          app_.get_subcommands([&](const CLI::App* command) {
+                return command->check_name(arguments.front());
+              })
+              .empty()) {
+        throw CLI::ValidationError(arguments.front() + " is not a command");
+      }
+      std::reverse(arguments.begin(), arguments.end());
+      app_.parse(arguments);
+      Resolve();
+      return options_;
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      const auto commands = app_.get_subcommands();
+      std::cerr << "anyshard: " << Printable(error.what()) << "\nSee `anyshard "
+                << (commands.empty() ? "" : commands.front()->get_name() + " ")
+                << "--help`.\n";
+      return kBadUsage;
+    }
+  }
+
+ private:
+  using Command = absl::Status (*)(const Options&);
+
+  CLI::App& AddCommand(const std::string& name, Command command,
+                       const std::string& help) {
+    CLI::App& app = *app_.add_subcommand(name, help);
+    app.callback([this, command] { options_.command = command; });
+    AddLogging(app, options_);
+    return app;
+  }
+
+  CLI::App& AddWithModel(const std::string& name, Command command,
+                         const std::string& help) {
+    CLI::App& app = AddCommand(name, command, help);
+    AddModelAndLayout(app, options_);
+    return app;
+  }
+
+  CLI::App& AddComputing(const std::string& name, Command command,
+                         const std::string& help) {
+    CLI::App& app = AddWithModel(name, command, help);
+    AddEngine(app, options_);
+    return app;
+  }
+
+  // A command that computes once, on workers of its own.
+  CLI::App& AddLocal(const std::string& name, Command command,
+                     const std::string& help) {
+    CLI::App& app = AddComputing(name, command, help);
+    AddProfile(app, options_);
+    app.add_option_function<std::string>(
+           "--lora",
+           [&coordinator = options_.coordinator](const std::string& folder) {
+             coordinator.engine.default_adapter = "--lora";
+             coordinator.admin.adapters = {{"--lora", folder}};
+           },
+           "A PEFT LoRA adapter to apply")
+        ->type_name("DIR");
+    return app;
+  }
+
+  void AddWorker() {
+    CLI::App& app =
+        AddCommand("worker", WorkerCommand,
+                   "Run a rank for a coordinator, or one on each GPU");
+    WorkerOptions& worker = options_.worker;
+    app.add_option("--coordinator", worker.coordinator, "HOST:PORT")
+        ->check(AddressProblem)
+        ->required();
+    app.add_option("--threads", worker.threads,
+                   "Default: as the coordinator says")
+        ->check(Within(1, 1024));
+    app.add_option(
+        "--name", worker.name,
+        "What metrics and the status page call it. Default: the host's name");
+    AddWorkerSecurity(app, options_);
+    AddDataPlane(app, options_);
+    AddProfile(app, options_);
+    AddSeconds(app, "--drain-timeout", worker.drain_timeout,
+               "Seconds to wait for a handover after SIGTERM")
+        ->check(Between(0, 86400));
+    AddDevice(app, options_);
+    AddCpuKernels(app, options_);
+    app.add_option("--gpu", loose_.gpu,
+                   "Use only this one of the visible GPUs, counting from 0")
+        ->check(Within(0, kMaxRanks));
+    app.add_option("--gpu-part", loose_.gpu_part)
+        ->check(Within(0, kMaxRanks))
+        ->group("");
+    app.add_option("--model-path", worker.model_path,
+                   "This host's copy of the model, if it is not where the "
+                   "coordinator's is");
+    app.add_option("--parent-pid", options_.parent_pid)->group("");
+  }
+
+  void AddPlan() {
+    CLI::App& app = AddWithModel(
+        "plan", PlanCommand, "Show who would hold what, and whether it fits");
+    DeploymentOptions& deployment = options_.coordinator.engine.deployment;
+    AddAdapterRoom(app, deployment.max_loras, deployment.max_lora_rank);
+    AddList(
+        app, "--memory", layout_.memory,
+        "For weights and KV cache: one size, or one for each worker, such as "
+        "24GiB,24GiB,12GiB");
+    AddList(app, "--gpu-memory", layout_.memory,
+            "The same for whole GPUs, which need not be here. Default: this "
+            "machine's")
+        ->each([this](const std::string& /*sizes*/) {
+          layout_.memory_flag = "--gpu-memory";
+        })
+        ->excludes("--memory");
+    app.add_option("--workers", layout_.workers,
+                   "How many there are, unless a list says so")
+        ->check(Within(1, kMaxRanks));
+    AddList(app, "--speed", layout_.speeds,
+            "Weights that a worker reads in a second, or a GPU's bandwidth: "
+            "one figure, or one for each, such as 80GB,80GB,20GB");
+    AddList(app, "--hosts", layout_.hosts,
+            "The host of each worker, such as a,a,b. Default: each has its "
+            "own, and GPUs share one unless --link is given");
+    app.add_option_function<std::string>(
+           "--link",
+           [this](const std::string& text) {
+             const absl::StatusOr<v1::Link> link = ParseLink(text);
+             if (!link.ok())
+               throw CLI::ValidationError("--link",
+                                          std::string(link.status().message()));
+             options_.link = *link;
+           },
+           "Between hosts, one way, such as 1ms,1Gbit. Default: 2us,40Gbit, "
+           "which is like shared memory")
+        ->type_name("LATENCY,BANDWIDTH");
+    app.add_flag("--json", options_.json, "Print JSON");
+  }
+
+  void AddGenerate() {
+    CLI::App& app =
+        AddLocal("generate", GenerateCommand, "Print one completion");
+    v1::GenerateRequest& request = options_.request;
+    app.add_option_function<std::string>(
+           "--prompt",
+           [&request](const std::string& text) {
+             request.mutable_prompt()->set_text(text);
+           },
+           "Text to continue")
+        ->required();
+    AddSampling(app, options_, "Default: 64, or what the context has room for",
+                "Default: 0, which is greedy");
+  }
+
+  void AddInspectors() {
+    CLI::App& logits =
+        AddLocal("logits", LogitsCommand,
+                 "Write the logits of some tokens to a safetensors file");
+    AddList(logits, "--token-ids", options_.token_ids, kTokenIds,
+            "Such as 1,2,3")
+        ->required();
+    logits.add_option("--out", options_.out, "The file to write")->required();
+
+    CLI::App& verify =
+        AddLocal("verify", VerifyCommand,
+                 "Check that a layout gives the same bits as another");
+    AddList(verify, "--against", options_.against, kWidths,
+            "Ranks in each stage of the other layout. Default: 1, or 2 for one "
+            "rank");
+    AddList(verify, "--token-ids", options_.token_ids, kTokenIds,
+            "Default: random ones");
+    verify.add_option("--tokens", options_.tokens, "How many random ones")
+        ->check(Within(1, kMaxPositions))
+        ->capture_default_str();
+  }
+
+  void AddBench() {
+    CLI::App& app =
+        AddLocal("bench", BenchCommand, "Measure prefill and decode speed");
+    app.add_option("--prefill", options_.prefill,
+                   "Prompt tokens of each sequence")
+        ->check(Within(0, kMaxPositions / 2))
+        ->capture_default_str();
+    app.add_option("--decode", options_.decode,
+                   "Tokens that each then generates")
+        ->check(Within(0, kMaxPositions / 2))
+        ->capture_default_str();
+    app.add_option("--batch", options_.batch, "Sequences")
+        ->check(Within(1, 4096))
+        ->capture_default_str();
+    app.add_flag("--json", options_.json, "Print JSON");
+  }
+
+  CLI::App& AddClient(const std::string& name, Command command,
+                      const std::string& help) {
+    CLI::App& app = AddCommand(name, command, help);
+    app.add_option("--coordinator", options_.client.address,
+                   "HOST:PORT, with the gRPC port")
+        ->check(AddressProblem)
+        ->capture_default_str();
+    return app;
+  }
+
+  void AddClients() {
+    CLI::App& chat = AddClient("chat", ChatCommand,
+                               "Talk to a running server, a message a line");
+    AddUserSecurity(chat, options_);
+    chat.add_option("--system", options_.system,
+                    "The system message. Default: the chat template's");
+    AddSampling(chat, options_, "For each answer. Default: no limit",
+                "0 is greedy. Default: the model's");
+
+    CLI::App& status = AddClient("status", StatusCommand,
+                                 "Show a running server's state and workers");
+    AddOperatorSecurity(status, options_);
+    status.add_flag("--json", options_.json, "Print JSON");
+
+    CLI::App& drain = AddClient("drain", DrainCommand,
+                                "Have a worker hand over its work and exit");
+    AddOperatorSecurity(drain, options_);
+    drain
+        .add_option("WORKER-ID", options_.worker_id,
+                    "As `anyshard status` shows it")
+        ->check([](const std::string& text) {
+          uint64_t id = 0;
+          return absl::SimpleAtoi(text, &id)
+                     ? ""
+                     : "must be a number from the worker column of `anyshard "
+                       "status`";
+        })
+        ->required();
+  }
+
+  void Resolve() {
+    const CLI::App& command = *app_.get_subcommands().front();
+    loose_.takes_device = command.get_option_no_throw("--device") != nullptr;
+    loose_.has_log_level = command.count("--log-level") > 0;
+    if (const absl::Status status = ResolveFlags(loose_, options_);
+        !status.ok())
+      throw CLI::ValidationError(std::string(status.message()));
+    ResolveSecurity(options_);
+  }
+
+  CLI::App app_{
+      "Serves one language model from any number of processes, with the same "
+      "bits on every layout.",
+      "anyshard"};
+  Options options_;
+  LayoutFlags& layout_ = options_.layout;
+  LooseFlags loose_;
+};
+
+}  // namespace
+
+std::variant<Options, int> ParseCommandLine(
+    std::vector<std::string> arguments) {
+  absl::StatusOr<std::vector<std::string>> native =
+      TranslateForeignFlags(std::move(arguments));
+  if (native.ok()) return Parser().Parse(*std::move(native));
+  std::cerr << "anyshard: " << Printable(native.status().message()) << '\n';
+  return kBadUsage;
+}
+
+}  // namespace anyshard

@@ -1,0 +1,76 @@
+#ifndef ANYSHARD_CLI_LOCAL_WORKER_PROCESSES_H_
+#define ANYSHARD_CLI_LOCAL_WORKER_PROCESSES_H_
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cli/local/devices.h"
+#include "cli/options.h"
+#include "common/base/clock.h"
+#include "common/host/numa_placement.h"
+
+namespace anyshard {
+
+// Child processes that each run one rank. They end with this object or this
+// process, even if that is killed. For the main thread, with whose life theirs
+// is tied.
+class WorkerProcesses {
+ public:
+  enum class Cause {
+    kDied,    // By a signal, or on a fault that a new process may not have.
+    kLeft,    // It was dismissed, or told to stop.
+    kGaveUp,  // Trying again cannot help, as with a wrong token.
+  };
+  struct Ended {
+    int place;
+    Cause cause;
+    absl::Status how;  // Never OK.
+  };
+
+  // They get `options.worker`, and the places of GpuSlots in order, if any.
+  // Each is called NAME/PLACE.
+  WorkerProcesses(const Options& options, LogLevel log_level);
+  WorkerProcesses(const WorkerProcesses&) = delete;
+  WorkerProcesses& operator=(const WorkerProcesses&) = delete;
+  ~WorkerProcesses() { Kill(); }
+
+  absl::Status Start(int place);
+  // Has StartThoseDue start it after a pause, which it returns. That doubles
+  // for as long as the processes of `place` end within a minute.
+  Clock::duration StartLater(int place);
+  absl::Status StartThoseDue();
+  // Whether none runs, is yet to be reaped, or is due later.
+  bool empty() const { return places_.empty() && due_.empty(); }
+  // Sends SIGTERM, and forgets those that were due later.
+  void AskToLeave();
+  // Collects those that have ended.
+  std::vector<Ended> Reap();
+  void Freeze() const;
+  void Kill();
+
+  // What gives a worker the device of `place`.
+  std::vector<std::string> DeviceFlags(int place) const;
+
+ private:
+  struct History {
+    TimePoint started;
+    Clock::duration pause{};  // Before that start.
+  };
+
+  std::string name_;
+  std::vector<std::string> arguments_;
+  std::vector<std::string> environment_;
+  std::vector<GpuSlot> slots_;
+  LocalRanks ranks_;  // If there are no slots.
+  std::map<pid_t, int> places_;
+  std::map<int, History> history_;  // By place.
+  std::map<int, TimePoint> due_;    // Likewise.
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_CLI_LOCAL_WORKER_PROCESSES_H_

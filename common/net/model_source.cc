@@ -1,0 +1,118 @@
+#include "common/net/model_source.h"
+
+#include <xxhash.h>
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/base/status.h"
+#include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/weight_files.h"
+#include "common/model/architectures.h"
+#include "common/model/binding.h"
+#include "common/model/dummy_weights.h"
+#include "common/net/manifest.h"
+#include "nlohmann/json.hpp"
+
+namespace anyshard {
+namespace {
+
+absl::StatusOr<Json> ConfigOf(const v1::ModelSource& source) {
+  return ParseJson(source.config_json(), "config.json");
+}
+
+void ApplyQuantization(const v1::ModelSource& source, ModelSpec& model) {
+  if (source.quantization() == v1::QUANTIZATION_INT8)
+    Quantize(model, WeightFormat::kInt8);
+  if (source.quantization() == v1::QUANTIZATION_INT4)
+    Quantize(model, WeightFormat::kInt4);
+}
+
+}  // namespace
+
+absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source) {
+  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
+  std::optional<Json> quantize_config;
+  if (!source.quantize_config_json().empty()) {
+    ASSIGN_OR_RETURN(quantize_config, ParseJson(source.quantize_config_json(),
+                                                "quantize_config.json"));
+  }
+  ASSIGN_OR_RETURN(
+      Scheme scheme,
+      ReadScheme(config, quantize_config ? &*quantize_config : nullptr));
+  if (scheme.rules.empty() ||
+      source.quantization() == v1::QUANTIZATION_UNSPECIFIED)
+    return scheme;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the checkpoint is already quantized (%s), and is run as "
+                      "it is: leave out --quantization",
+                      scheme.method));
+}
+
+absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source) {
+  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
+  ASSIGN_OR_RETURN(ModelSpec model, DescribeModel(config));
+  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
+  BindTies(model);
+  AssumeScheme(scheme, model);
+  ApplyQuantization(source, model);
+  return model;
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+    const std::string& folder, const v1::ModelSource& source) {
+  WeightFiles files;
+  std::map<std::string, FileIdentity> identities;
+  for (const v1::WeightsFile& entry : source.files()) {
+    files.names.insert(entry.name());
+    identities[entry.name()] = IdentityOf(entry);
+  }
+  return Checkpoint::Open(folder, files, [&](const std::string& name) {
+    return HashedFile::OpenAs(std::filesystem::path(folder) / name,
+                              identities.at(name));
+  });
+}
+
+absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
+                                      const std::string& folder) {
+  if (source.dummy_weights()) {
+    OpenedModel model;
+    ASSIGN_OR_RETURN(model.spec, EstimateModel(source));
+    model.weights = MakeDummyWeights(model.spec);
+    return model;
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
+                   OpenAsListed(folder, source));
+  return BindModel(source, std::move(checkpoint), folder);
+}
+
+absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
+                                      std::unique_ptr<Checkpoint> checkpoint,
+                                      const std::string& folder) {
+  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
+  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
+  OpenedModel model;
+  ASSIGN_OR_RETURN(model.spec,
+                   DescribeModel(config, [&](const std::string& name) {
+                     return checkpoint->tensors().contains(name);
+                   }));
+  RETURN_IF_ERROR(
+      Annotate(BindCheckpoint(*checkpoint, model.spec, scheme), folder));
+  ApplyQuantization(source, model.spec);
+  model.weights = std::move(checkpoint);
+  return model;
+}
+
+uint64_t ContentHash(v1::ModelSource source) {
+  source.clear_location();
+  source.clear_revision();
+  for (v1::WeightsFile& file : *source.mutable_files()) file.clear_stamp();
+  // Without maps, equal messages give equal bytes.
+  const std::string bytes = source.SerializeAsString();
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
+}  // namespace anyshard

@@ -1,0 +1,50 @@
+// Coordinator and workers derive the model from a ModelSource by the same code.
+
+#ifndef ANYSHARD_COMMON_NET_MODEL_SOURCE_H_
+#define ANYSHARD_COMMON_NET_MODEL_SOURCE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "anyshard/v1/cluster.pb.h"
+#include "common/checkpoint/checkpoint.h"
+#include "common/quant/scheme.h"
+#include "common/model/model_spec.h"
+
+namespace anyshard {
+
+// How the configs say that the checkpoint is quantized. Fails if
+// source.quantization() would quantize it again.
+absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source);
+
+// The model as config.json alone describes it.
+absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source);
+
+// The files of source.files() in `folder`. Fails if one differs from its entry.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+    const std::string& folder, const v1::ModelSource& source);
+
+struct OpenedModel {
+  ModelSpec spec;
+  std::unique_ptr<TensorSource> weights;
+};
+
+// The model as those files hold it. Also fails if they do not match the config.
+absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
+                                      const std::string& folder);
+
+// The same for a checkpoint that the caller has opened, and has compared with
+// source.files(). `folder` is for messages.
+absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
+                                      std::unique_ptr<Checkpoint> checkpoint,
+                                      const std::string& folder);
+
+// Equal for sources from which workers load the same values, wherever their
+// files lie and whenever those were written.
+uint64_t ContentHash(v1::ModelSource source);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COMMON_NET_MODEL_SOURCE_H_

@@ -1,0 +1,361 @@
+#include "common/quant/coded_reader.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/quant/input_tables.h"
+#include "common/model/slicing.h"
+
+namespace anyshard {
+namespace {
+
+// Words in a cache line.
+constexpr int64_t kLine = 16;
+// Words of each row that one piece of the fetching transposes.
+constexpr int64_t kPieceWords = 2 * kLine;
+// The first pieces are the scales and the zeros.
+constexpr int64_t kTablePieces = 2;
+
+// Where AWQ puts a row within its word.
+constexpr int64_t AwqField(int64_t row) { return row % 8 / 2 + row % 2 * 4; }
+
+// Exchanges the bits of `low` that lie `shift` above `mask` with those of
+// `high` under it.
+void SwapFields(uint32_t* __restrict low, uint32_t* __restrict high,
+                int64_t count, int shift, uint32_t mask) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t difference = ((low[i] >> shift) ^ high[i]) & mask;
+    low[i] ^= difference << shift;
+    high[i] ^= difference;
+  }
+}
+
+// Within each column of eight lines of `width` words, moves nibble n of line l
+// to nibble l of line n.
+void TransposeNibbles(uint32_t* lines, int64_t width) {
+  for (const auto& [distance, mask] :
+       {std::pair(4, 0x0000FFFFU), std::pair(2, 0x00FF00FFU),
+        std::pair(1, 0x0F0F0F0FU)}) {
+    for (int line = 0; line < 8; ++line) {
+      if ((line & distance) != 0) continue;
+      SwapFields(lines + line * width, lines + (line + distance) * width, width,
+                 4 * distance, mask);
+    }
+  }
+}
+
+void SplitNibbles(const uint8_t* __restrict in, int64_t count,
+                  uint8_t* __restrict out) {
+  for (int64_t i = 0; i < count / 2; ++i) {
+    out[2 * i] = in[i] & 15;
+    out[2 * i + 1] = in[i] >> 4;
+  }
+  if (count % 2 != 0) out[count - 1] = in[count / 2] & 15;
+}
+
+void CopyFlipping(const uint8_t* __restrict in, int64_t count, uint8_t flip,
+                  uint8_t* __restrict out) {
+  for (int64_t i = 0; i < count; ++i) out[i] = in[i] ^ flip;
+}
+
+template <int kSize>
+void GatherElements(const uint8_t* in, int64_t step, int64_t count,
+                    uint8_t* out) {
+  for (int64_t i = 0; i < count; ++i)
+    std::memcpy(out + i * kSize, in + i * step, kSize);
+}
+
+float E4M3ToFloat(uint8_t code) {
+  const int exponent = code >> 3 & 15;
+  const int mantissa = code & 7;
+  if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+  const float magnitude =
+      exponent == 0
+          ? std::ldexp(static_cast<float>(mantissa), -9)
+          : std::ldexp(static_cast<float>(8 + mantissa), exponent - 10);
+  return code >= 0x80 ? -magnitude : magnitude;
+}
+
+// Turns rows that multiply a rotated input into rows that multiply the input.
+void FoldRotation(const Rotation& rotation, const StoredLayout& layout,
+                  std::span<float> weights) {
+  const int64_t columns = layout.columns;
+  const int64_t group = layout.coding.group;
+  for (int64_t pair = std::ssize(rotation.angles) - 1; pair >= 0; --pair) {
+    const int64_t base = 2 * pair % columns / group * group;
+    const auto cosine =
+        static_cast<float>(std::cos(double{rotation.angles[pair]}));
+    const auto sine =
+        static_cast<float>(std::sin(double{rotation.angles[pair]}));
+    for (int64_t at = base; at < std::ssize(weights); at += columns) {
+      float& a = weights[at + rotation.pairs[2 * pair]];
+      float& b = weights[at + rotation.pairs[2 * pair + 1]];
+      const float turned = a * cosine - b * sine;
+      b = b * cosine + a * sine;
+      a = turned;
+    }
+  }
+  for (size_t i = 0; i < weights.size(); ++i)
+    weights[i] *= rotation.scales[i % columns];
+}
+
+}  // namespace
+
+CodedReader::CodedReader(const TensorSource& source, const StoredLayout& layout,
+                         std::vector<int64_t> rows, Range columns,
+                         std::span<const int32_t> order)
+    : source_(source),
+      layout_(layout),
+      rows_(std::move(rows)),
+      columns_(columns),
+      order_(order) {
+  if (rows_.empty() || columns_.empty()) return;
+  const Coding& coding = layout_.coding;
+  ANYSHARD_CHECK(
+      columns_.begin % InputGranule(coding.format, layout_.scaling()) == 0);
+  const auto [lowest, highest] =
+      std::minmax_element(rows_.begin(), rows_.end());
+  stored_rows_ = {*lowest, *highest + 1};
+  stored_columns_ = order_.empty() ? columns_ : Range{0, layout_.columns};
+  groups_ = coding.group == 0 ? Range{0, 1}
+                              : Range{columns_.begin / coding.group,
+                                      CeilDiv(columns_.end, coding.group)};
+  words_ = {stored_columns_.begin / coding.per_word(),
+            CeilDiv(stored_columns_.end, coding.per_word())};
+  stride_ = words_.size();
+  pieces_ = kTablePieces;
+  const auto place = [&](Table& table, int64_t rows_per_entry) {
+    table.rows_per_entry = rows_per_entry;
+    table.entries = {stored_rows_.begin / rows_per_entry,
+                     CeilDiv(stored_rows_.end, rows_per_entry)};
+  };
+  const int64_t group_rows =
+      coding.group_rows > 0 ? coding.group_rows : layout_.rows;
+  place(scales_, group_rows);
+  place(zeros_, layout_.zeros.element == Element::kI32 ? coding.per_word()
+                                                       : group_rows);
+  Announce();
+  if (!coding.columns_first()) return;
+  // An odd number of lines keeps neighbouring rows in different sets of the
+  // cache.
+  stride_ = (CeilDiv(stride_, kLine) | 1) * kLine;
+  transposed_ =
+      std::make_unique_for_overwrite<uint32_t[]>(rows_.size() * stride_);
+  pieces_ += CeilDiv(words_.size(), kPieceWords);
+}
+
+CodedReader::Box CodedReader::BoxOf(const Table& table) const {
+  return layout_.coding.columns_first() ? Box{groups_, table.entries}
+                                        : Box{table.entries, groups_};
+}
+
+CodedReader::Box CodedReader::TransposedBox(Range words) const {
+  if (layout_.coding.packing != Packing::kAwq) return {words, stored_rows_};
+  return {words.Scaled(8).Intersect(stored_columns_),
+          {stored_rows_.begin / 8, CeilDiv(stored_rows_.end, 8)}};
+}
+
+Range CodedReader::PackedColumns() const {
+  return layout_.coding.packing == Packing::kBytes ? stored_columns_ : words_;
+}
+
+void CodedReader::Announce() const {
+  const auto announce = [&](const StoredPart& part, Box box) {
+    if (part) part.WillRead(source_, box.down, box.across);
+  };
+  announce(layout_.scales, BoxOf(scales_));
+  announce(layout_.zeros, BoxOf(zeros_));
+  if (layout_.coding.columns_first()) {
+    announce(layout_.codes, TransposedBox(words_));
+    return;
+  }
+  for (const Range run : RunsOf(std::span(rows_)))
+    announce(layout_.codes, {run, PackedColumns()});
+}
+
+absl::Status CodedReader::Fetch() {
+  std::unique_lock lock(mutex_);
+  while (begun_ < pieces_ && status_.ok()) {
+    const int64_t piece = begun_++;
+    lock.unlock();
+    const absl::Status status = FetchPiece(piece);
+    lock.lock();
+    status_.Update(status);
+    if (++done_ == begun_) fetched_.notify_all();
+  }
+  fetched_.wait(lock, [&] { return done_ == begun_; });
+  return status_;
+}
+
+absl::Status CodedReader::FetchPiece(int64_t piece) {
+  if (piece == 0) return FetchTable(layout_.scales, scales_);
+  if (piece == 1)
+    return layout_.zeros ? FetchTable(layout_.zeros, zeros_) : absl::OkStatus();
+  const int64_t first = words_.begin + (piece - kTablePieces) * kPieceWords;
+  return FetchTransposed(words_.Intersect({first, first + kPieceWords}));
+}
+
+absl::Status CodedReader::FetchTable(const StoredPart& part,
+                                     Table& table) const {
+  const int64_t size = SizeOf(part.element);
+  const bool columns_first = layout_.coding.columns_first();
+  table.bytes.resize(table.entries.size() * groups_.size() * size);
+  table.entry_step = columns_first ? size : groups_.size() * size;
+  table.group_step = columns_first ? table.entries.size() * size : size;
+  const Box box = BoxOf(table);
+  return part.Read(source_, box.down, box.across, table.bytes.data());
+}
+
+absl::Status CodedReader::FetchTransposed(Range words) const {
+  const bool awq = layout_.coding.packing == Packing::kAwq;
+  const auto [down, across] = TransposedBox(words);
+  // The box has a line for each word, with an entry for each row.
+  const int64_t width = across.size() * (awq ? 8 : 1);
+  std::vector<uint32_t> box(words.size() * width);
+  RETURN_IF_ERROR(layout_.codes.Read(source_, down, across, box.data()));
+  for (int64_t word = 0; awq && word < words.size(); ++word)
+    TransposeNibbles(&box[word * width], across.size());
+
+  for (int64_t first = 0; first < std::ssize(rows_); first += kLine) {
+    const int64_t count = std::min(kLine, std::ssize(rows_) - first);
+    int64_t entries[kLine];
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = rows_[first + i];
+      entries[i] =
+          (awq ? AwqField(row) * across.size() + row / 8 : row) - across.begin;
+    }
+    uint32_t* const out =
+        &transposed_[first * stride_ + words.begin - words_.begin];
+    for (int64_t word = 0; word < words.size(); ++word) {
+      for (int64_t i = 0; i < count; ++i)
+        out[i * stride_ + word] = box[word * width + entries[i]];
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CodedReader::ReadPacked(Range strip, uint32_t* out) const {
+  const bool bytes = layout_.coding.packing == Packing::kBytes;
+  // Rows of bytes that end within a word cannot lie back to back.
+  const int64_t longest =
+      bytes && stored_columns_.size() % 4 != 0 ? 1 : strip.size();
+  for (const Range run :
+       RunsOf(std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
+    RETURN_IF_ERROR(layout_.codes.Read(source_, run, PackedColumns(), out));
+    out += run.size() * stride_;
+  }
+  return absl::OkStatus();
+}
+
+void CodedReader::UnpackCodes(const uint32_t* words, uint8_t* scratch,
+                              uint8_t* out) const {
+  const auto* const packed = reinterpret_cast<const uint8_t*>(words);
+  uint8_t* const unpacked = order_.empty() ? out : scratch;
+  if (layout_.coding.bits() == 4) {
+    SplitNibbles(packed, stored_columns_.size(), unpacked);
+  } else {
+    CopyFlipping(packed, stored_columns_.size(),
+                 layout_.codes.element == Element::kI8 ? 0x80 : 0, unpacked);
+  }
+  if (order_.empty()) return;
+  for (const int32_t column : order_.subspan(columns_.begin, columns_.size()))
+    *out++ = scratch[column];
+}
+
+void CodedReader::UnpackZeros(int64_t row, uint8_t* out) const {
+  const Coding& coding = layout_.coding;
+  const uint32_t mask = (1U << coding.bits()) - 1;
+  const uint8_t* const first = zeros_.FirstGroup(row);
+  const int64_t step = zeros_.group_step;
+  const int64_t groups = groups_.size();
+  if (layout_.zeros.element == Element::kI8) {
+    for (int64_t group = 0; group < groups; ++group)
+      out[group] = (first[group * step] + mask / 2 + 1) & mask;
+    return;
+  }
+  const int64_t shift = coding.bits() * (coding.packing == Packing::kAwq
+                                             ? AwqField(row)
+                                             : row % coding.per_word());
+  // The ones were taken from the whole word, so a zero of 0 borrowed from the
+  // next.
+  const uint32_t ones = coding.zeros_less_one ? ~0U / mask : 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    uint32_t word = 0;
+    std::memcpy(&word, first + group * step, sizeof(word));
+    out[group] = (word + ones) >> shift & mask;
+  }
+}
+
+absl::Status CodedReader::Read(Range strip, uint8_t* codes, float* scales,
+                               uint8_t* zeros) {
+  if (strip.empty() || columns_.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(Fetch());
+  std::unique_ptr<uint32_t[]> own;
+  if (transposed_ == nullptr) {
+    own = std::make_unique_for_overwrite<uint32_t[]>(strip.size() * stride_);
+    RETURN_IF_ERROR(ReadPacked(strip, own.get()));
+  }
+  const uint32_t* const packed =
+      own != nullptr ? own.get() : &transposed_[strip.begin * stride_];
+
+  const int64_t groups = groups_.size();
+  const int64_t scale_size = SizeOf(layout_.scales.element);
+  const auto gather = scale_size == 4   ? GatherElements<4>
+                      : scale_size == 2 ? GatherElements<2>
+                                        : GatherElements<1>;
+  std::vector<uint8_t> stored_scales(strip.size() * groups * scale_size);
+  std::vector<uint8_t> scratch(order_.size());
+  for (int64_t i = 0; i < strip.size(); ++i) {
+    const int64_t row = rows_[strip.begin + i];
+    UnpackCodes(packed + i * stride_, scratch.data(),
+                codes + i * columns_.size());
+    gather(scales_.FirstGroup(row), scales_.group_step, groups,
+           &stored_scales[i * groups * scale_size]);
+    if (layout_.zeros) UnpackZeros(row, zeros + i * groups);
+  }
+  ToFloat(layout_.scales.element, stored_scales.data(), strip.size() * groups,
+          scales);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> Dequantize(const TensorSource& source,
+                                              const StoredLayout& layout,
+                                              std::vector<int64_t> rows) {
+  const Coding& coding = layout.coding;
+  const int64_t count = std::ssize(rows);
+  const int64_t columns = layout.columns;
+  const int64_t groups = layout.scaling().Groups(columns);
+  std::vector<uint8_t> codes(count * columns);
+  std::vector<float> scales(count * groups);
+  std::vector<uint8_t> zeros(count * groups, 1 << (coding.bits() - 1));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> order, ReadOrder(source, layout));
+  RETURN_IF_ERROR(
+      CodedReader(source, layout, std::move(rows), {0, columns}, order)
+          .Read({0, count}, codes.data(), scales.data(), zeros.data()));
+
+  std::vector<float> weights(codes.size());
+  for (int64_t row = 0; row < count; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      const int64_t group =
+          row * groups + (coding.group > 0 ? column / coding.group : 0);
+      const uint8_t code = codes[row * columns + column];
+      const float value = coding.format == WeightFormat::kFp8
+                              ? E4M3ToFloat(code)
+                              : static_cast<float>(code - zeros[group]);
+      weights[row * columns + (order.empty() ? column : order[column])] =
+          value * scales[group];
+    }
+  }
+  if (layout.pairs) {
+    ASSIGN_OR_RETURN(const Rotation rotation,
+                     ReadRotation(source, layout, {0, columns}));
+    FoldRotation(rotation, layout, weights);
+  }
+  return weights;
+}
+
+}  // namespace anyshard

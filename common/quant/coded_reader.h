@@ -1,0 +1,103 @@
+#ifndef ANYSHARD_COMMON_QUANT_CODED_READER_H_
+#define ANYSHARD_COMMON_QUANT_CODED_READER_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/quant/stored_layout.h"
+
+namespace anyshard {
+
+// Unpacks a slice of a quantized linear into the one form that back ends take:
+// unsigned codes, one to a byte, and a scale and a zero for each row and group.
+//
+// Where the file runs along the rows, a strip of them would be many tiny reads.
+// The slice's codes are then fetched whole, in large reads, and kept packed for
+// as long as the reader lives. The threads that first ask for strips share that
+// work.
+class CodedReader {
+ public:
+  // `rows` may be in any order. `columns` starts at a multiple of InputGranule,
+  // and counts along `order`, the result of ReadOrder. All but `rows` are
+  // borrowed.
+  CodedReader(const TensorSource& source, const StoredLayout& layout,
+              std::vector<int64_t> rows, Range columns,
+              std::span<const int32_t> order);
+
+  // Fills dense arrays for `strip`, a run of the slice's rows. `zeros` is
+  // unused if the layout has none. Thread-safe.
+  absl::Status Read(Range strip, uint8_t* codes, float* scales, uint8_t* zeros);
+
+ private:
+  // The part of the stored scales or zeros that the slice touches.
+  struct Table {
+    int64_t rows_per_entry = 1;
+    Range entries;
+    int64_t entry_step = 0;  // In bytes, like the next.
+    int64_t group_step = 0;
+    std::vector<uint8_t> bytes;
+
+    const uint8_t* FirstGroup(int64_t row) const {
+      return bytes.data() + (row / rows_per_entry - entries.begin) * entry_step;
+    }
+  };
+
+  // Of a stored tensor.
+  struct Box {
+    Range down;
+    Range across;
+  };
+
+  Box BoxOf(const Table& table) const;
+  Box TransposedBox(Range words) const;
+  Range PackedColumns() const;
+  // Tells the source of all that the slice will read.
+  void Announce() const;
+
+  absl::Status Fetch();
+  absl::Status FetchPiece(int64_t piece);
+  absl::Status FetchTable(const StoredPart& part, Table& table) const;
+  absl::Status FetchTransposed(Range words) const;
+  absl::Status ReadPacked(Range strip, uint32_t* out) const;
+
+  void UnpackCodes(const uint32_t* words, uint8_t* scratch, uint8_t* out) const;
+  void UnpackZeros(int64_t row, uint8_t* out) const;
+
+  const TensorSource& source_;
+  const StoredLayout& layout_;
+  const std::vector<int64_t> rows_;
+  const Range columns_;
+  const std::span<const int32_t> order_;
+  // What is touched of the stored tensors.
+  Range stored_rows_;
+  Range stored_columns_;
+  Range groups_;
+  Range words_;
+  int64_t stride_ = 0;  // Words from one packed row to the next.
+
+  Table scales_;
+  Table zeros_;
+  std::unique_ptr<uint32_t[]> transposed_;  // The packed rows.
+
+  std::mutex mutex_;
+  std::condition_variable fetched_;
+  int64_t pieces_ = 0;
+  int64_t begun_ = 0;
+  int64_t done_ = 0;
+  absl::Status status_;
+};
+
+// The weights that some rows of a linear amount to, [rows, layout.columns],
+// with any shuffling or rotation of its inputs folded in.
+absl::StatusOr<std::vector<float>> Dequantize(const TensorSource& source,
+                                              const StoredLayout& layout,
+                                              std::vector<int64_t> rows);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COMMON_QUANT_CODED_READER_H_

@@ -1,0 +1,189 @@
+#include "common/quant/layout_finder.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/base/status.h"
+#include "common/quant/input_tables.h"
+
+namespace anyshard {
+namespace {
+
+// Tensors beside a quantized linear that say nothing about its weights.
+constexpr const char* kLeftovers[] = {"weight_shape",      "input_scale",
+                                      "input_zero_point",  "output_scale",
+                                      "output_zero_point", "activation_scale"};
+
+std::vector<int64_t> WithoutOnes(std::vector<int64_t> shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+size_t Count(const Findings& faults) {
+  return faults.missing.size() + faults.wrong.size();
+}
+
+}  // namespace
+
+void Findings::WrongShape(const std::string& name, const StoredTensor& stored,
+                          const std::vector<int64_t>& wanted) {
+  wrong.insert(absl::StrFormat("%s in %s has shape [%s], not [%s]", name,
+                               stored.file, absl::StrJoin(stored.shape, ", "),
+                               absl::StrJoin(wanted, ", ")));
+}
+
+void Findings::WrongType(const std::string& name, const StoredTensor& stored,
+                         absl::string_view wanted) {
+  wrong.insert(absl::StrFormat("%s in %s has type %.40s, not %s", name,
+                               stored.file, stored.dtype_name, wanted));
+}
+
+const StoredTensor* LayoutFinder::Stored(const std::string& name) const {
+  const auto found = checkpoint_.tensors().find(name);
+  return found == checkpoint_.tensors().end() ? nullptr : &found->second;
+}
+
+std::string LayoutFinder::CodesOf(const std::string& module) const {
+  if (scheme_.rules.empty()) return "";
+  std::string floats = module + ".weight";
+  // A type that nothing here computes with can only be that of codes.
+  if (const StoredTensor* stored = Stored(floats))
+    return stored->dtype ? "" : floats;
+  for (const Scheme::Rule& rule : scheme_.rules) {
+    std::string codes =
+        absl::StrCat(module, ".", CodesName(rule.coding.packing));
+    if (Stored(codes) != nullptr) return codes;
+  }
+  return "";
+}
+
+StoredLayout LayoutFinder::Propose(const Coding& coding,
+                                   const Module& module) const {
+  StoredLayout layout(coding, module.name, module.rows, module.columns,
+                      Element::kF32);
+  if (layout.shares_rotation && Stored(module.name + ".theta") != nullptr) {
+    layout.shares_rotation = false;
+    layout.NameRotation(module.name + ".");
+  }
+  for (StoredPart* part :
+       {&layout.scales, &layout.angles, &layout.input_scales}) {
+    const StoredTensor* stored = *part ? Stored(part->tensor) : nullptr;
+    for (const Element type :
+         {Element::kF32, Element::kF16, Element::kBF16, Element::kE8M0}) {
+      if (stored != nullptr && stored->dtype_name == Name(type))
+        part->element = type;
+    }
+  }
+  // compressed-tensors did not always pack its zeros.
+  if (const StoredTensor* zeros =
+          layout.zeros ? Stored(layout.zeros.tensor) : nullptr;
+      zeros != nullptr && zeros->dtype_name == Name(Element::kI8) &&
+      coding.packing == Packing::kWords) {
+    layout.zeros = {layout.zeros.tensor, Element::kI8, layout.scales.height,
+                    layout.scales.width};
+  }
+  // A table that is stored counts, whatever the config says.
+  if (std::string groups =
+          absl::StrCat(module.name, ".", GroupsName(coding.packing));
+      coding.packing != Packing::kAwq && Stored(groups) != nullptr) {
+    layout.groups = {std::move(groups), Element::kI32, 1, module.columns};
+  }
+  return layout;
+}
+
+void LayoutFinder::Compare(const StoredLayout& layout, Findings& faults) const {
+  if (!StoredLayout::Suits(layout.coding, layout.columns)) {
+    faults.wrong.insert(absl::StrFormat(
+        "%s has %d inputs, which cannot be rotated in groups of %d",
+        layout.codes.tensor, layout.columns, layout.coding.group));
+  }
+  for (const StoredPart* part : layout.Parts()) {
+    const std::vector<int64_t> shape = {part->height, part->width};
+    const StoredTensor* stored = Stored(part->tensor);
+    if (stored == nullptr) {
+      faults.missing.insert(part->tensor);
+    } else if (stored->dtype_name != Name(part->element)) {
+      faults.WrongType(part->tensor, *stored, Name(part->element));
+    } else if (stored->shape != shape &&
+               WithoutOnes(stored->shape) != WithoutOnes(shape)) {
+      faults.WrongShape(part->tensor, *stored,
+                        part == &layout.groups ? WithoutOnes(shape) : shape);
+    }
+  }
+}
+
+absl::Status LayoutFinder::CheckTables(StoredLayout& layout) {
+  if (layout.pairs && checked_rotations_.insert(layout.transform).second)
+    return ReadRotation(checkpoint_, layout, {0, layout.columns}).status();
+  if (!layout.groups) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<int32_t> groups,
+                   ReadGroups(checkpoint_, layout));
+  layout.coding.shuffled = !std::is_sorted(groups.begin(), groups.end());
+  if (layout.coding.shuffled) {
+    // Linears with one input were mostly given one order.
+    const XXH128_hash_t hash =
+        XXH3_128bits(groups.data(), groups.size() * sizeof(int32_t));
+    layout.transform = absl::StrFormat("%016x%016x", hash.high64, hash.low64);
+  } else {
+    layout.groups = {};
+    layout.transform.clear();
+  }
+  return absl::OkStatus();
+}
+
+void LayoutFinder::UseLeftovers(const Module& module) {
+  for (const char* leftover : kLeftovers) {
+    std::string name = absl::StrCat(module.name, ".", leftover);
+    if (Stored(name) != nullptr) findings_.used.insert(std::move(name));
+  }
+  // AutoGPTQ gave every linear a bias, of zeros where the model has none.
+  const std::string name = module.name + ".bias";
+  const StoredTensor* bias = Stored(name);
+  if (bias == nullptr || bias->shape != std::vector{module.rows}) return;
+  std::vector<float> values(module.rows);
+  if (checkpoint_
+          .Read(name, {0, module.rows}, {0, 1}, DType::kF32, values.data())
+          .ok() &&
+      std::count(values.begin(), values.end(), 0.0F) == module.rows) {
+    findings_.used.insert(name);
+  }
+}
+
+std::shared_ptr<const StoredLayout> LayoutFinder::Find(const Module& module) {
+  const auto [entry, is_new] = found_.try_emplace(module.name);
+  if (!is_new) return entry->second;
+
+  // If no coding fits, the faults reported are those of the one that comes
+  // closest.
+  std::optional<StoredLayout> closest;
+  Findings faults;
+  for (const Coding* coding : scheme_.Candidates(module)) {
+    StoredLayout layout = Propose(*coding, module);
+    Findings own;
+    Compare(layout, own);
+    if (closest && Count(own) >= Count(faults)) continue;
+    closest = std::move(layout);
+    faults = std::move(own);
+    if (Count(faults) == 0) break;
+  }
+  for (const StoredPart* part : closest->Parts())
+    findings_.used.insert(part->tensor);
+  UseLeftovers(module);
+  if (Count(faults) == 0) {
+    if (const absl::Status status = CheckTables(*closest); !status.ok())
+      faults.wrong.emplace(status.message());
+  }
+  if (Count(faults) == 0)
+    entry->second = std::make_shared<StoredLayout>(*std::move(closest));
+  findings_.missing.merge(faults.missing);
+  findings_.wrong.merge(faults.wrong);
+  return entry->second;
+}
+
+}  // namespace anyshard

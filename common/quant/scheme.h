@@ -1,0 +1,77 @@
+// What a model's quantization config says, in one form for all methods.
+
+#ifndef ANYSHARD_COMMON_QUANT_SCHEME_H_
+#define ANYSHARD_COMMON_QUANT_SCHEME_H_
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/base/json.h"
+#include "common/quant/name_pattern.h"
+#include "common/quant/stored_layout.h"
+
+namespace anyshard {
+
+// One linear or embedding of a model.
+struct Module {
+  enum class Kind { kLinear, kEmbedding, kHead };
+
+  std::string name;  // Without ".weight".
+  Kind kind = Kind::kLinear;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// A set of modules.
+struct Selector {
+  // How a module is in the set. Lower is closer.
+  enum class Match { kName, kPattern, kKind, kNone };
+
+  Match Of(const Module& module) const;
+
+  std::set<std::string, std::less<>> names;
+  std::vector<NamePattern> patterns;
+  std::vector<std::string> substrings;
+  std::set<Module::Kind> kinds;
+};
+
+struct Scheme {
+  struct Rule {
+    Selector targets;
+    Coding coding;
+  };
+
+  // The coding that the config gives `module`. Null if it stays float.
+  const Coding* Expected(const Module& module) const;
+
+  // The codings that `module` may have if it is stored quantized: those of the
+  // rules that target it most closely, or of all if none does. The tensors
+  // decide among them, since configs may name modules as they are called in
+  // memory, and the order of overlapping rules is often lost when they are
+  // saved.
+  std::vector<const Coding*> Candidates(const Module& module) const;
+
+  // The type that writers give scales in a model of `floats`.
+  Element UsualScales(DType floats) const;
+
+  // Whether --quantization `name` means this scheme in vLLM or SGLang.
+  bool IsCalled(absl::string_view name) const;
+  static std::vector<std::string> AllNames();
+
+  std::string method;  // Empty for a float checkpoint.
+  std::vector<Rule> rules;
+  Selector ignored;
+};
+
+// Reads the scheme from config.json or, failing that, from `quantize_config`:
+// the first of kSchemeFiles that exists, or null. Refuses, by name, what is not
+// implemented.
+absl::StatusOr<Scheme> ReadScheme(const Json& config,
+                                  const Json* quantize_config);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COMMON_QUANT_SCHEME_H_

@@ -1,0 +1,3 @@
+add_subdirectory(grpc)
+add_subdirectory(http)
+add_subdirectory(openai)

@@ -1,0 +1,88 @@
+// The service through which workers join.
+
+#include <memory>
+#include <utility>
+
+#include "anyshard/v1/cluster.grpc.pb.h"
+#include "coordinator/api/grpc/admission.h"
+#include "coordinator/api/grpc/outbox.h"
+#include "coordinator/api/grpc/services.h"
+
+namespace anyshard {
+namespace {
+
+using JoinReactor =
+    grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>;
+
+// Keeps itself alive until gRPC is done with it; the engine may hold it longer.
+class WorkerStream final : public JoinReactor, public WorkerLink {
+ public:
+  static WorkerStream* Start(Engine& engine, const absl::Status& authorized) {
+    const auto stream = std::make_shared<WorkerStream>(engine);
+    stream->self_ = stream;
+    if (authorized.ok()) {
+      // Reading starts first, since the engine may close the stream at once.
+      // gRPC reports nothing until this function has returned.
+      stream->StartRead(&stream->incoming_);
+      stream->id_ = engine.Connect(stream);
+    } else {
+      stream->Close(authorized);
+    }
+    return stream.get();
+  }
+
+  explicit WorkerStream(Engine& engine) : engine_(engine) {}
+
+  void Send(const v1::CoordinatorMessage& message) override {
+    if (!message.has_step()) return outbox_.Push(message);
+    // Each rank queues its own copy, so the step goes in as bytes, which are
+    // the same on the wire. Its maps of biases would take five times the
+    // memory.
+    v1::CoordinatorMessage packed;
+    packed.set_epoch(message.epoch());
+    message.step().SerializeToString(
+        v1::CoordinatorMessage::GetReflection()
+            ->MutableUnknownFields(&packed)
+            ->AddLengthDelimited(v1::CoordinatorMessage::kStepFieldNumber));
+    outbox_.Push(std::move(packed));
+  }
+  void Close(const absl::Status& reason) override { outbox_.Close(reason); }
+
+ private:
+  void OnReadDone(bool ok) override {
+    if (!ok) return engine_.Disconnect(id_);
+    engine_.Receive(id_, std::exchange(incoming_, {}));
+    StartRead(&incoming_);
+  }
+  void OnWriteDone(bool ok) override { outbox_.OnWriteDone(ok); }
+  void OnDone() override { const auto self = std::move(self_); }
+
+  Engine& engine_;
+  WorkerId id_{};
+  v1::WorkerMessage incoming_;
+  Outbox<JoinReactor, v1::CoordinatorMessage> outbox_{*this};
+  std::shared_ptr<WorkerStream> self_;
+};
+
+class ClusterService final : public v1::Cluster::CallbackService {
+ public:
+  ClusterService(Engine& engine, Admission& admission)
+      : engine_(engine), admission_(admission) {}
+
+  JoinReactor* Join(grpc::CallbackServerContext* context) override {
+    return WorkerStream::Start(engine_, admission_.AdmitWorker(*context));
+  }
+
+ private:
+  Engine& engine_;
+  Admission& admission_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeClusterService(Engine& engine,
+                                                  Admission& admission) {
+  return std::make_unique<ClusterService>(engine, admission);
+}
+
+}  // namespace anyshard

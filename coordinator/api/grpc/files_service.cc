@@ -1,0 +1,175 @@
+#include "coordinator/api/grpc/files_service.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "anyshard/v1/files.grpc.pb.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kThreads = 8;
+// Replies that are being read or sent. The first bounds memory, and the second
+// keeps a worker that has stopped receiving from holding up the others.
+constexpr int kMaxReplies = 256;
+constexpr int kMaxRepliesPerPeer = 16;
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()),
+          ToValidUtf8(status.message())};
+}
+
+class FilesService final : public v1::Files::CallbackService {
+ public:
+  using Authorizer =
+      std::function<absl::Status(const grpc::ServerContextBase&)>;
+
+  FilesService(const SharedFiles& files, Authorizer authorize)
+      : files_(files), authorize_(std::move(authorize)) {
+    for (int i = 0; i < kThreads; ++i)
+      threads_.emplace_back(&FilesService::Main, this);
+  }
+
+  ~FilesService() override {
+    {
+      const std::lock_guard lock(mutex_);
+      stopped_ = true;
+    }
+    changed_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  grpc::ServerUnaryReactor* Read(grpc::CallbackServerContext* context,
+                                 const v1::FileRequest* request,
+                                 v1::FileBytes* reply) override {
+    if (const absl::Status status = Admit(*context, *request); !status.ok()) {
+      grpc::ServerUnaryReactor* refusal = context->DefaultReactor();
+      refusal->Finish(ToGrpc(status));
+      return refusal;
+    }
+    auto* call = new Call(*this, context->peer(), *request, *reply);
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(call);
+    changed_.notify_one();
+    return call;
+  }
+
+ private:
+  // Deletes itself.
+  struct Call final : grpc::ServerUnaryReactor {
+    Call(FilesService& owner, std::string caller, const v1::FileRequest& in,
+         v1::FileBytes& out)
+        : service(owner), peer(std::move(caller)), request(in), reply(out) {}
+
+    void OnCancel() override {
+      if (service.Withdraw(this)) Finish(grpc::Status::CANCELLED);
+    }
+    void OnDone() override {
+      service.Release(*this);
+      delete this;
+    }
+
+    FilesService& service;
+    const std::string peer;
+    const v1::FileRequest& request;
+    v1::FileBytes& reply;
+    bool taken = false;  // Guarded by the service's mutex.
+  };
+
+  absl::Status Admit(const grpc::ServerContextBase& context,
+                     const v1::FileRequest& request) const {
+    RETURN_IF_ERROR(authorize_(context));
+    if (request.runs_size() > 0 && request.runs_size() <= kMaxFileRequestRuns)
+      return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a request must have 1 to %d entries in runs", kMaxFileRequestRuns));
+  }
+
+  // False if a thread has taken it.
+  bool Withdraw(Call* call) {
+    const std::lock_guard lock(mutex_);
+    return waiting_.remove(call) > 0;
+  }
+
+  void Release(const Call& call) {
+    const std::lock_guard lock(mutex_);
+    if (!call.taken) return;
+    --replies_;
+    if (--replies_to_[call.peer] == 0) replies_to_.erase(call.peer);
+    changed_.notify_one();
+  }
+
+  // Null once the service stops.
+  Call* Take() {
+    const auto has_room = [this](const Call* call) {
+      const auto replies = replies_to_.find(call->peer);
+      return replies == replies_to_.end() ||
+             replies->second < kMaxRepliesPerPeer;
+    };
+    for (std::unique_lock lock(mutex_); !stopped_; changed_.wait(lock)) {
+      if (replies_ == kMaxReplies) continue;
+      const auto next =
+          std::find_if(waiting_.begin(), waiting_.end(), has_room);
+      if (next == waiting_.end()) continue;
+      Call* const call = *next;
+      waiting_.erase(next);
+      call->taken = true;
+      ++replies_;
+      ++replies_to_[call->peer];
+      return call;
+    }
+    return nullptr;
+  }
+
+  void Main() {
+    while (Call* call = Take())
+      call->Finish(ToGrpc(Answer(call->request, call->reply)));
+  }
+
+  absl::Status Answer(const v1::FileRequest& request,
+                      v1::FileBytes& reply) const {
+    std::vector<Runs> runs;
+    for (const v1::FileRuns& some : request.runs()) {
+      runs.push_back({.offset = some.offset(),
+                      .bytes = some.bytes(),
+                      .count = some.count(),
+                      .pitch = some.pitch()});
+    }
+    ASSIGN_OR_RETURN(std::string bytes, files_.Read(request.file(), runs));
+    reply.set_checksum(XXH3_64bits(bytes.data(), bytes.size()));
+    reply.set_data(std::move(bytes));
+    return absl::OkStatus();
+  }
+
+  const SharedFiles& files_;
+  const Authorizer authorize_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<Call*> waiting_;
+  int replies_ = 0;
+  std::map<std::string, int> replies_to_;  // By peer.
+  bool stopped_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeFilesService(
+    const SharedFiles& files,
+    std::function<absl::Status(const grpc::ServerContextBase&)> authorize) {
+  return std::make_unique<FilesService>(files, std::move(authorize));
+}
+
+}  // namespace anyshard

@@ -1,0 +1,411 @@
+#include "coordinator/api/openai/openai_reply.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "coordinator/api/openai/json_text.h"
+#include "coordinator/text/unicode.h"
+
+namespace anyshard {
+namespace {
+
+int HttpStatus(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kOutOfRange:
+    case absl::StatusCode::kUnimplemented:  // Clients would retry a 501.
+      return 400;
+    case absl::StatusCode::kUnauthenticated:
+      return 401;
+    case absl::StatusCode::kNotFound:
+      return 404;
+    case absl::StatusCode::kResourceExhausted:
+      return 429;
+    case absl::StatusCode::kAborted:
+    case absl::StatusCode::kCancelled:
+    case absl::StatusCode::kUnavailable:
+      return 503;
+    default:
+      return 500;
+  }
+}
+
+const char* ErrorType(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
+  if (status == 404) return "not_found_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+// Exact. JSON has no infinity, for which OpenAI and vLLM write -9999.
+std::string LogprobText(float logprob) {
+  if (!std::isfinite(logprob)) return "-9999.0";
+  char digits[32];
+  std::string text(
+      digits, std::to_chars(digits, std::end(digits), double{logprob}).ptr);
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return text;
+}
+
+std::string UsageMember(int64_t prompt, int64_t completion, int64_t cached) {
+  return absl::StrFormat(
+      R"("usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,)"
+      R"("prompt_tokens_details":{"cached_tokens":%d}})",
+      prompt, completion, prompt + completion, cached);
+}
+
+std::string Opening(const ReplyShape& shape, absl::string_view model) {
+  const char* object = !shape.chat    ? "text_completion"
+                       : shape.stream ? "chat.completion.chunk"
+                                      : "chat.completion";
+  return absl::StrFormat(
+      R"({"id":"%s-%s","object":"%s","created":%d,"model":%s,)",
+      shape.chat ? "chatcmpl" : "cmpl", UniqueId(), object,
+      absl::ToUnixSeconds(absl::Now()), Quoted(model));
+}
+
+// The likeliest `count` tokens, and then the token itself, which may be one of
+// them.
+template <typename Visit>
+void ForTopAndToken(const v1::ScoredToken& scored, int count, Visit visit) {
+  for (int i = 0; i < std::min(count, scored.top_size()); ++i)
+    visit(scored.top(i));
+  visit(scored.token());
+}
+
+}  // namespace
+
+HttpResponse ErrorResponse(int status, absl::string_view message) {
+  HttpResponse response{
+      .status = status,
+      .body = absl::StrFormat(
+          R"({"error":{"message":%s,"type":"%s","param":null,"code":%d}})",
+          Quoted(message), ErrorType(status), status),
+      .refusal = std::string(message)};
+  if (status == 401)
+    response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (status == 429) response.headers.emplace_back("Retry-After", "1");
+  if (status == 503) response.headers.emplace_back("Retry-After", "2");
+  return response;
+}
+
+HttpResponse ErrorResponse(const absl::Status& error) {
+  return ErrorResponse(HttpStatus(error.code()), error.message());
+}
+
+int64_t ReplyWriter::Delta::size() const {
+  int64_t bytes = 0;
+  for (const std::string* part :
+       {&text, &reasoning, &token_ids, &prompt_token_ids, &prompt_logprobs,
+        &logprobs, &tokens, &top_logprobs})
+    bytes += std::ssize(*part);
+  return bytes + std::ssize(text_offsets) * int64_t{sizeof(int64_t)};
+}
+
+ReplyWriter::ReplyWriter(ReplyShape shape, absl::string_view model,
+                         const Tokenizer* tokenizer)
+    : shape_(std::move(shape)),
+      tokenizer_(tokenizer),
+      opening_(Opening(shape_, model)) {}
+
+void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
+                      std::string& events) {
+  if (!std::exchange(begun_, true)) {
+    // The same for all choices, and known only once the first has run.
+    absl::StrAppend(&opening_, R"("weight_version":)",
+                    Quoted(response.weight_version()), ",");
+    if (!response.adapter_version().empty())
+      absl::StrAppend(&opening_, R"("adapter_version":)",
+                      Quoted(response.adapter_version()), ",");
+    opening_ += R"("choices":[)";
+  }
+  const int64_t index =
+      int64_t{prompt} * shape_.choices_per_prompt + response.index();
+  const auto [place, is_new] = choices_.try_emplace(index);
+  Choice& choice = place->second;
+  const int64_t size_before = choice.delta.size();
+  if (is_new) AddPrompt(prompt, response, choice);
+  AddOutput(response, choice);
+  if (shape_.stream) {
+    WriteEvent(index, choice, events);
+    choice.delta = {};
+  } else {
+    held_bytes_ += choice.delta.size() - size_before;
+  }
+  if (response.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return;
+  Retire(index, choice);
+  choices_.erase(place);
+}
+
+void ReplyWriter::WriteEvent(int64_t index, const Choice& choice,
+                             std::string& events) const {
+  absl::StrAppend(&events, "data: ", opening_);
+  WriteChoice(index, choice.delta, events);
+  events += ']';
+  if (shape_.chat) WritePromptFields(choice.delta, events);
+  if (shape_.usage_in_every_chunk) {
+    AppendItem(events, UsageMember(choice.usage.prompt_tokens(),
+                                   choice.usage.completion_tokens(),
+                                   choice.usage.cached_tokens()));
+  }
+  events += "}\n\n";
+}
+
+void ReplyWriter::Retire(int64_t index, const Choice& choice) {
+  completion_tokens_ += choice.usage.completion_tokens();
+  if (index % shape_.choices_per_prompt == 0) {
+    prompt_tokens_ += choice.usage.prompt_tokens();
+    cached_tokens_ += choice.usage.cached_tokens();
+  }
+  if (shape_.stream) return;
+  WriteChoice(index, choice.delta, written_[index]);
+  if (shape_.chat && index == 0)
+    WritePromptFields(choice.delta, prompt_fields_);
+}
+
+std::string ReplyWriter::Finish() {
+  const std::string usage =
+      UsageMember(prompt_tokens_, completion_tokens_, cached_tokens_);
+  if (shape_.stream) {
+    return absl::StrCat(shape_.usage_at_end ? absl::StrCat("data: ", opening_,
+                                                           "],", usage, "}\n\n")
+                                            : "",
+                        "data: [DONE]\n\n");
+  }
+  std::string out = opening_;
+  for (const auto& [index, json] : written_) AppendItem(out, json);
+  out += ']';
+  if (!prompt_fields_.empty()) AppendItem(out, prompt_fields_);
+  AppendItem(out, usage, "}");
+  return out;
+}
+
+void ReplyWriter::AddPrompt(int prompt, const v1::GenerateResponse& response,
+                            Choice& choice) const {
+  Delta& delta = choice.delta;
+  const std::span ids(response.prompt_token_ids().data(),
+                      response.prompt_token_ids().size());
+  delta.first = true;
+  choice.usage.set_prompt_tokens(static_cast<int32_t>(ids.size()));
+  if (shape_.token_ids) delta.prompt_token_ids = absl::StrJoin(ids, ",");
+  if (shape_.prompt_logprobs) {
+    delta.prompt_logprobs = "null";
+    for (const v1::ScoredToken& scored : response.prompt_logprobs())
+      AppendItem(delta.prompt_logprobs, PromptLogprob(scored));
+  }
+  const bool skips = !shape_.keep_special_tokens;
+  absl::string_view given;
+  if (!shape_.prompt_texts.empty()) given = shape_.prompt_texts[prompt];
+  if (shape_.echo) {
+    delta.text = given.empty() && tokenizer_ != nullptr
+                     ? tokenizer_->Decode(ids, skips)
+                     : std::string(given);
+  }
+  if (shape_.chat || !shape_.logprobs) return;
+  choice.characters = CountCharacters(delta.text);
+  if (tokenizer_ != nullptr) {
+    choice.offsets = std::make_unique<DecodedOffsets>(*tokenizer_, ids, skips,
+                                                      choice.characters);
+  }
+  if (!shape_.echo || ids.empty()) return;
+  delta.text_offsets = EchoOffsets(given, ids);
+  AddCompletionLogprob(ids[0], nullptr, choice);
+  for (const v1::ScoredToken& scored : response.prompt_logprobs())
+    AddCompletionLogprob(scored.token().token_id(), &scored, choice);
+}
+
+std::vector<int64_t> ReplyWriter::EchoOffsets(
+    absl::string_view given, std::span<const int32_t> ids) const {
+  if (tokenizer_ == nullptr) return std::vector<int64_t>(ids.size());
+  if (!given.empty())
+    return EncodedOffsets(*tokenizer_, given, ids, shape_.add_special_tokens);
+  DecodedOffsets decoded(*tokenizer_, {}, !shape_.keep_special_tokens, 0);
+  std::vector<int64_t> offsets;
+  for (const int32_t id : ids) offsets.push_back(decoded.Push(id));
+  return offsets;
+}
+
+void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
+                            Choice& choice) const {
+  Delta& delta = choice.delta;
+  delta.text += response.text();
+  choice.characters += CountCharacters(response.text());
+  if (shape_.reasoning) delta.reasoning += response.reasoning();
+  for (const v1::ToolCallDelta& fragment : response.tool_calls()) {
+    if (fragment.index() > 0 && !shape_.parallel_tool_calls) continue;
+    ToolCall& call = delta.tool_calls[fragment.index()];
+    call.id += fragment.id();
+    call.name += fragment.name();
+    call.arguments += fragment.arguments();
+  }
+  if (shape_.token_ids) {
+    for (const int32_t id : response.token_ids())
+      AppendItem(delta.token_ids, id);
+  }
+  for (const v1::ScoredToken& scored : response.logprobs()) {
+    if (!shape_.chat) {
+      const int32_t id = scored.token().token_id();
+      AddCompletionLogprob(id, &scored, choice);
+      delta.text_offsets.push_back(choice.offsets ? choice.offsets->Push(id)
+                                                  : 0);
+      continue;
+    }
+    AppendItem(delta.logprobs, "{", ChatLogprob(scored.token()),
+               R"(,"top_logprobs":[)");
+    for (const v1::TokenLogprob& token : scored.top())
+      AppendItem(delta.logprobs, "{", ChatLogprob(token), "}");
+    delta.logprobs += "]}";
+  }
+  choice.usage.set_completion_tokens(choice.usage.completion_tokens() +
+                                     response.token_ids_size());
+
+  const v1::FinishReason finish = response.finish_reason();
+  if (finish == v1::FINISH_REASON_UNSPECIFIED) return;
+  choice.usage = response.usage();
+  // The tokens of a stop string are not in the text.
+  for (int64_t& offset : delta.text_offsets)
+    offset = std::min(offset, choice.characters);
+  delta.finish_reason = finish == v1::FINISH_REASON_STOP ? R"("stop")"
+                        : finish == v1::FINISH_REASON_LENGTH
+                            ? R"("length")"
+                            : R"("tool_calls")";
+  if (response.has_stop_string())
+    delta.stop_reason = Quoted(response.stop_string());
+  if (response.has_stop_token_id())
+    delta.stop_reason = absl::StrCat(response.stop_token_id());
+}
+
+void ReplyWriter::AddCompletionLogprob(int32_t id,
+                                       const v1::ScoredToken* scored,
+                                       Choice& choice) const {
+  Delta& delta = choice.delta;
+  AppendItem(delta.tokens, TokenText(id));
+  if (scored == nullptr) {
+    AppendItem(delta.logprobs, "null");
+    AppendItem(delta.top_logprobs, "null");
+    return;
+  }
+  AppendItem(delta.logprobs, LogprobText(scored->token().logprob()));
+  AppendItem(delta.top_logprobs, "{");
+  absl::flat_hash_set<std::string> keys;  // Two ids can have one text.
+  ForTopAndToken(
+      *scored, shape_.logprobs.value_or(0), [&](const v1::TokenLogprob& token) {
+        const std::string key = TokenText(token.token_id());
+        if (!keys.insert(key).second) return;
+        AppendItem(delta.top_logprobs, key, ":", LogprobText(token.logprob()));
+      });
+  delta.top_logprobs += '}';
+}
+
+std::string ReplyWriter::ChatLogprob(const v1::TokenLogprob& token) const {
+  std::string out =
+      absl::StrCat(R"("token":)", TokenText(token.token_id()), R"(,"logprob":)",
+                   LogprobText(token.logprob()), R"(,"bytes":[)");
+  for (const char byte : TokenBytes(token.token_id()))
+    AppendItem(out, byte & 0xFF);
+  return out + ']';
+}
+
+std::string ReplyWriter::PromptLogprob(const v1::ScoredToken& scored) const {
+  std::string out = "{";
+  absl::flat_hash_set<int32_t> ids;
+  ForTopAndToken(
+      scored, *shape_.prompt_logprobs, [&](const v1::TokenLogprob& token) {
+        if (!ids.insert(token.token_id()).second) return;
+        AppendItem(out, "\"", token.token_id(), R"(":{"logprob":)",
+                   LogprobText(token.logprob()), R"(,"rank":)", token.rank(),
+                   R"(,"decoded_token":)", TokenText(token.token_id()), "}");
+      });
+  return out + '}';
+}
+
+absl::string_view ReplyWriter::TokenBytes(int32_t id) const {
+  return tokenizer_ != nullptr ? tokenizer_->Bytes(id) : "";
+}
+
+std::string ReplyWriter::TokenText(int32_t id) const {
+  const absl::string_view bytes = TokenBytes(id);
+  if (shape_.tokens_as_ids || bytes.empty())
+    return absl::StrCat("\"token_id:", id, "\"");
+  if (!FindInvalidUtf8(bytes)) return Quoted(bytes);
+  std::string text = "bytes:";
+  for (const char byte : bytes)
+    absl::StrAppend(&text, "\\x", absl::Hex(byte & 0xFF, absl::kZeroPad2));
+  return Quoted(text);
+}
+
+void ReplyWriter::WriteChoice(int64_t index, const Delta& delta,
+                              std::string& out) const {
+  AppendItem(out, R"({"index":)", index);
+  if (shape_.chat) {
+    WriteMessage(delta, out);
+  } else {
+    AppendItem(out, R"("text":)", Quoted(delta.text));
+    WritePromptFields(delta, out);
+  }
+  if (!shape_.logprobs) {
+    AppendItem(out, R"("logprobs":null)");
+  } else if (shape_.chat) {
+    AppendItem(out, R"("logprobs":{"content":[)", delta.logprobs, "]}");
+  } else {
+    AppendItem(out, R"("logprobs":{"tokens":[)", delta.tokens,
+               R"(],"token_logprobs":[)", delta.logprobs,
+               R"(],"top_logprobs":[)", delta.top_logprobs,
+               R"(],"text_offset":[)", absl::StrJoin(delta.text_offsets, ","),
+               "]}");
+  }
+  if (shape_.token_ids)
+    AppendItem(out, R"("token_ids":[)", delta.token_ids, "]");
+  AppendItem(out, R"("finish_reason":)", delta.finish_reason,
+             R"(,"stop_reason":)", delta.stop_reason, "}");
+}
+
+void ReplyWriter::WriteMessage(const Delta& delta, std::string& out) const {
+  AppendItem(out, shape_.stream ? R"("delta":{)" : R"("message":{)");
+  // The role comes with the first token, since load generators take the first
+  // chunk for one.
+  if (delta.first) AppendItem(out, R"("role":"assistant")");
+  const bool has_other = !delta.reasoning.empty() || !delta.tool_calls.empty();
+  AppendItem(out, R"("content":)",
+             delta.text.empty() && has_other ? "null" : Quoted(delta.text));
+  if (!delta.reasoning.empty()) {
+    const std::string reasoning = Quoted(delta.reasoning);
+    AppendItem(out, R"("reasoning":)", reasoning, R"(,"reasoning_content":)",
+               reasoning);
+  }
+  if (!delta.tool_calls.empty()) {
+    AppendItem(out, R"("tool_calls":[)");
+    for (const auto& [index, call] : delta.tool_calls) {
+      AppendItem(out, "{");
+      if (shape_.stream) AppendItem(out, R"("index":)", index);
+      if (!call.id.empty())
+        AppendItem(out, R"("id":)", Quoted(call.id), R"(,"type":"function")");
+      AppendItem(out, R"("function":{)");
+      if (!call.name.empty()) AppendItem(out, R"("name":)", Quoted(call.name));
+      AppendItem(out, R"("arguments":)", Quoted(call.arguments), "}}");
+    }
+    out += ']';
+  }
+  out += '}';
+}
+
+void ReplyWriter::WritePromptFields(const Delta& delta,
+                                    std::string& out) const {
+  if (!delta.first) return;
+  if (shape_.token_ids)
+    AppendItem(out, R"("prompt_token_ids":[)", delta.prompt_token_ids, "]");
+  if (shape_.prompt_logprobs)
+    AppendItem(out, R"("prompt_logprobs":[)", delta.prompt_logprobs, "]");
+}
+
+}  // namespace anyshard

@@ -1,0 +1,357 @@
+#include "coordinator/api/openai/routes.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/net/cluster_json.h"
+#include "coordinator/frontend/credentials.h"
+#include "coordinator/api/openai/admin_routes.h"
+#include "coordinator/api/openai/completion.h"
+#include "coordinator/api/openai/json_text.h"
+#include "coordinator/api/openai/openai_reply.h"
+#include "coordinator/api/openai/openai_request.h"
+#include "coordinator/api/http/status_page.h"
+
+namespace anyshard {
+namespace {
+
+// Parsing this much takes the loop a fraction of a millisecond.
+constexpr size_t kMaxBodyOnLoop = 8 * kKiB;
+constexpr int kDefaultCompletionTokens = 16;
+constexpr absl::string_view kModelPrefix = "/v1/models/";
+
+// Routes of other servers, with a hint for each.
+constexpr std::pair<absl::string_view, absl::string_view> kUnimplemented[] = {
+    {"/v1/responses", "use /v1/chat/completions"},
+    {"/v1/messages", "use /v1/chat/completions"},
+    {"/v1/embeddings", "this server only generates and scores text"},
+};
+
+std::string ShellQuoted(absl::string_view text) {
+  return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", R"('\'')"}}), "'");
+}
+
+// A message may go on to quote the request, whose text is not for the log.
+absl::string_view UpToQuotation(absl::string_view message) {
+  return message.substr(0, std::min(message.find(" \""), message.find(" '")));
+}
+
+// The inverse of ErrorResponse, as far as the metrics tell failures apart.
+absl::Status FailureOf(int http_status) {
+  if (http_status == 401 || http_status == 403)
+    return absl::UnauthenticatedError("");
+  if (http_status == 429) return absl::ResourceExhaustedError("");
+  return http_status < 500 ? absl::InvalidArgumentError("")
+                           : absl::UnavailableError("");
+}
+
+class Api final : public HttpHandler {
+ public:
+  Api(Frontend& frontend, Engine& engine, Admin& admin)
+      : frontend_(frontend), engine_(engine), admin_(admin) {}
+
+  std::optional<HttpResponse> Screen(const HttpRequest& head) override {
+    const Route* route = Find(head.path);
+    if (route == nullptr) {
+      for (const auto& [path, hint] : kUnimplemented) {
+        if (head.path == path ||
+            absl::StartsWith(head.path, absl::StrCat(path, "/")))
+          return ErrorResponse(404,
+                               absl::StrCat(path, " is not supported: ", hint));
+      }
+      return ErrorResponse(
+          404,
+          absl::StrFormat(
+              "there is no route %.200s; the routes are %s", head.path,
+              absl::StrJoin(kRoutes, ", ", [](std::string* out, auto& known) {
+                absl::StrAppend(out, known.path);
+              })));
+    }
+    const bool is_get = route->method == "GET";
+    if (head.method != route->method && !(is_get && head.method == "HEAD")) {
+      HttpResponse refusal = ErrorResponse(
+          405, absl::StrCat(route->path, " takes only ", route->method));
+      refusal.headers.emplace_back("Allow", is_get ? "GET, HEAD" : "POST");
+      return refusal;
+    }
+    const absl::Status allowed = Authorize(route->access, head);
+    if (!allowed.ok()) return ErrorResponse(allowed);
+    return std::nullopt;
+  }
+
+  void Handle(HttpRequest request,
+              std::shared_ptr<HttpExchange> exchange) override {
+    const Route& route = *Find(request.path);
+    const size_t bytes = request.body.size();
+    auto task = [this, &route, request = std::move(request), exchange] {
+      const absl::Status status = (this->*route.serve)(request, exchange);
+      if (!status.ok()) exchange->Reply(ErrorResponse(status));
+    };
+    if (route.pace == Pace::kSlow || bytes > kMaxBodyOnLoop) {
+      exchange->RunOnPool(static_cast<int64_t>(bytes), std::move(task));
+    } else {
+      task();
+    }
+  }
+
+  HttpResponse Refusal(int status, absl::string_view message) override {
+    return ErrorResponse(status, message);
+  }
+
+  void OnReply(const HttpRequest& head, const HttpResponse& reply) override {
+    const Route* route = Find(head.path);
+    frontend_.metrics().OnHttpReply(
+        route != nullptr ? std::string(route->path) : "other", reply.status);
+    if (reply.refusal.empty()) return;
+    frontend_.metrics().OnRequestFailed(FailureOf(reply.status));
+    LogRequest(head.id.empty() ? UniqueId() : head.id,
+               absl::StrFormat(
+                   "refused status=%d method=%.20s path=%.200s reason=%.300s",
+                   reply.status, head.method, head.path,
+                   UpToQuotation(reply.refusal)));
+  }
+
+  bool AdmitsAnyone() const override {
+    return frontend_.access().admits_any_client();
+  }
+
+ private:
+  using Client = std::shared_ptr<HttpExchange>;
+  enum class Access { kOpen, kKeyed, kEitherKey, kOperator };
+  enum class Pace { kQuick, kSlow };  // Slow even for a small body.
+  struct Route {
+    absl::string_view method;
+    absl::string_view path;
+    Access access;
+    Pace pace;
+    // Answers the client, or returns the error that is to be the answer.
+    absl::Status (Api::*serve)(const HttpRequest&, const Client&);
+  };
+
+  static const Route* Find(absl::string_view path) {
+    if (absl::StartsWith(path, kModelPrefix)) path = "/v1/models";
+    if (path != "/") absl::ConsumeSuffix(&path, "/");
+    for (const Route& route : kRoutes) {
+      if (route.path == path) return &route;
+    }
+    return nullptr;
+  }
+
+  absl::Status Authorize(Access needed, const HttpRequest& head) const {
+    const AccessPolicy& access = frontend_.access();
+    const absl::string_view header = head.Header("Authorization");
+    switch (needed) {
+      case Access::kOpen:
+        return absl::OkStatus();
+      case Access::kKeyed:
+        return access.AdmitClient(header).status();
+      case Access::kEitherKey:
+        return access.AdmitObserver(header);
+      case Access::kOperator:
+        break;
+    }
+    return AuthorizeOperator(head, access);
+  }
+
+  absl::Status CheckModel(const std::string& name) const {
+    return frontend_.AdapterNamed(name).status();
+  }
+
+  std::string MaxModelLen() const {
+    const absl::StatusOr<v1::Capacity> capacity = engine_.Capacity();
+    return capacity.ok() ? absl::StrCat(capacity->context_tokens()) : "null";
+  }
+
+  template <absl::StatusOr<CompletionCall> (*Parse)(std::string)>
+  absl::Status Complete(const HttpRequest& request, const Client& client) {
+    ASSIGN_OR_RETURN(const Tenant tenant, frontend_.access().AdmitClient(
+                                              request.Header("Authorization")));
+    ASSIGN_OR_RETURN(CompletionCall call, Parse(request.body));
+    std::string id = request.id;
+    if (const std::string& own = call.settings.request_id(); !own.empty()) {
+      id = ChooseRequestId(own);
+      client->SetRequestId(id);
+    }
+    ASSIGN_OR_RETURN(const std::string adapter,
+                     frontend_.AdapterNamed(call.model));
+    call.model =
+        adapter.empty() ? frontend_.options().model_names.front() : adapter;
+    call.settings.set_request_id(id);
+    call.settings.set_model(adapter);
+    if (!call.shape.chat && !call.settings.has_max_tokens()) {
+      call.settings.set_max_tokens(std::min(
+          kDefaultCompletionTokens,
+          frontend_.model().generation.max_new_tokens.value_or(INT32_MAX)));
+    }
+    StartCompletion(frontend_, std::move(call), tenant, client);
+    return absl::OkStatus();
+  }
+
+  absl::Status Models(const HttpRequest& request, const Client& client) {
+    const std::string length = MaxModelLen();
+    const std::vector<std::string>& names = frontend_.options().model_names;
+    const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
+    const ModelRef model = engine_.Model();
+    const auto card = [&](const std::string& name) {
+      const auto adapter = adapters->find(name);
+      const bool base = adapter == adapters->end();
+      return absl::StrFormat(
+          R"({"id":%s,"object":"model","created":%d,"owned_by":"anyshard",)"
+          R"("root":%s,"parent":%s,"max_model_len":%s})",
+          Quoted(name), created_,
+          Quoted(base ? model->source.location()
+                      : adapter->second->source.folder()),
+          base ? "null" : Quoted(names.front()), length);
+    };
+    if (absl::string_view name = request.path;
+        absl::ConsumePrefix(&name, kModelPrefix) && !name.empty()) {
+      RETURN_IF_ERROR(CheckModel(std::string(name)));
+      return Reply(client, card(std::string(name)));
+    }
+    std::string out = R"({"object":"list","data":[)";
+    for (const std::string& name : names) AppendItem(out, card(name));
+    for (const auto& [name, adapter] : *adapters) AppendItem(out, card(name));
+    return Reply(client, out + "]}");
+  }
+
+  template <absl::Status (*Serve)(Admin&, const std::string&, const Client&)>
+  absl::Status Administer(const HttpRequest& request, const Client& client) {
+    return Serve(admin_, request.body, client);
+  }
+
+  absl::Status Tokenize(const HttpRequest& request, const Client& client) {
+    ASSIGN_OR_RETURN(const TokenizeCall call, ParseTokenize(request.body));
+    RETURN_IF_ERROR(CheckModel(call.model));
+    ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
+                     frontend_.Tokenize(call.prompt));
+    std::string spellings = "null";
+    if (const auto& tokenizer = frontend_.model().tokenizer;
+        call.spellings && tokenizer.ok()) {
+      spellings = "[";
+      for (const int32_t id : ids)
+        AppendItem(spellings, Quoted((*tokenizer)->Spelling(id)));
+      spellings += ']';
+    }
+    return Reply(
+        client,
+        absl::StrFormat(
+            R"({"count":%d,"max_model_len":%s,"tokens":[%s],"token_strs":%s})",
+            ids.size(), MaxModelLen(), absl::StrJoin(ids, ","), spellings));
+  }
+
+  absl::Status Detokenize(const HttpRequest& request, const Client& client) {
+    ASSIGN_OR_RETURN(const DetokenizeCall call, ParseDetokenize(request.body));
+    RETURN_IF_ERROR(CheckModel(call.model));
+    ASSIGN_OR_RETURN(const std::string text,
+                     frontend_.Detokenize(call.ids, call.skip_special_tokens));
+    return Reply(client, absl::StrCat(R"({"prompt":)", Quoted(text), "}"));
+  }
+
+  absl::Status Health(const HttpRequest& /*request*/, const Client& client) {
+    const absl::Status health = engine_.Health();
+    if (health.ok()) return Reply(client, R"({"status":"ready"})");
+    HttpResponse answer = ErrorResponse(health);
+    answer.refusal.clear();  // The probe has got what it asked for.
+    client->Reply(std::move(answer));
+    return absl::OkStatus();
+  }
+
+  absl::Status Page(const HttpRequest& /*request*/, const Client& client) {
+    client->Reply(StatusPage());
+    return absl::OkStatus();
+  }
+
+  absl::Status Live(const HttpRequest& /*request*/, const Client& client) {
+    return Reply(client, R"({"status":"live"})");
+  }
+
+  absl::Status Version(const HttpRequest& /*request*/, const Client& client) {
+    return Reply(client, R"({"version":")" ANYSHARD_VERSION R"("})");
+  }
+
+  absl::Status Prometheus(const HttpRequest& /*request*/,
+                          const Client& client) {
+    client->Reply({.content_type = "text/plain; version=0.0.4; charset=utf-8",
+                   .body = frontend_.RenderMetrics()});
+    return absl::OkStatus();
+  }
+
+  absl::Status Cluster(const HttpRequest& /*request*/, const Client& client) {
+    return Reply(client, ClusterJson(engine_.Report().status));
+  }
+
+  static absl::Status Reply(const Client& client, std::string json) {
+    client->Reply({.body = std::move(json)});
+    return absl::OkStatus();
+  }
+
+  static const std::array<Route, 14> kRoutes;
+
+  Frontend& frontend_;
+  Engine& engine_;
+  Admin& admin_;
+  const int64_t created_ = absl::ToUnixSeconds(absl::Now());
+};
+
+const std::array<Api::Route, 14> Api::kRoutes = {{
+    {"POST", "/v1/chat/completions", Access::kKeyed, Pace::kQuick,
+     &Api::Complete<ParseChatCompletion>},
+    {"POST", "/v1/completions", Access::kKeyed, Pace::kQuick,
+     &Api::Complete<ParseCompletion>},
+    {"GET", "/v1/models", Access::kKeyed, Pace::kQuick, &Api::Models},
+    {"GET", "/v1/cluster", Access::kEitherKey, Pace::kSlow, &Api::Cluster},
+    {"POST", "/tokenize", Access::kKeyed, Pace::kSlow, &Api::Tokenize},
+    {"POST", "/detokenize", Access::kKeyed, Pace::kQuick, &Api::Detokenize},
+    {"POST", "/v1/load_lora_adapter", Access::kOperator, Pace::kQuick,
+     &Api::Administer<ServeLoadAdapter>},
+    {"POST", "/v1/unload_lora_adapter", Access::kOperator, Pace::kQuick,
+     &Api::Administer<ServeUnloadAdapter>},
+    {"POST", "/update_weights_from_disk", Access::kOperator, Pace::kQuick,
+     &Api::Administer<ServeUpdateWeights>},
+    {"GET", "/health", Access::kOpen, Pace::kQuick, &Api::Health},
+    {"GET", "/live", Access::kOpen, Pace::kQuick, &Api::Live},
+    {"GET", "/version", Access::kOpen, Pace::kQuick, &Api::Version},
+    {"GET", "/metrics", Access::kOpen, Pace::kSlow, &Api::Prometheus},
+    {"GET", "/", Access::kOpen, Pace::kQuick, &Api::Page},
+}};
+
+}  // namespace
+
+std::unique_ptr<HttpHandler> MakeHttpApi(Frontend& frontend, Engine& engine,
+                                         Admin& admin) {
+  return std::make_unique<Api>(frontend, engine, admin);
+}
+
+std::string ExampleCurlCommand(const Frontend& frontend,
+                               const std::string& url) {
+  const v1::ModelInfo info = frontend.Info();
+  const bool has_text = frontend.model().tokenizer.ok();
+  const bool chat = has_text && info.has_chat_template();
+  const char* input =
+      chat       ? R"("messages": [{"role": "user", "content": "Hello!"}])"
+      : has_text ? R"("prompt": "Once upon a time")"
+                 : R"("prompt": [0], "return_token_ids": true)";
+  return absl::StrCat(
+      "curl ",
+      ShellQuoted(url + (chat ? "/v1/chat/completions" : "/v1/completions")),
+      frontend.access().admits_any_client()
+          ? ""
+          : R"( -H "Authorization: Bearer $ANYSHARD_API_KEY")",
+      " -H 'Content-Type: application/json' -d ",
+      ShellQuoted(
+          absl::StrFormat(R"({"model": %s, %s, "max_tokens": %d})",
+                          Quoted(frontend.options().model_names.front()), input,
+                          std::min(64, info.max_model_len() / 4))));
+}
+
+}  // namespace anyshard

@@ -1,0 +1,83 @@
+// Decides which adapters the workers of one epoch hold. It takes events, and
+// leaves orders for all ranks. For one thread.
+
+#ifndef ANYSHARD_COORDINATOR_ENGINE_ADAPTER_SLOTS_H_
+#define ANYSHARD_COORDINATOR_ENGINE_ADAPTER_SLOTS_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "coordinator/weights/weights.h"
+
+namespace anyshard {
+
+class AdapterPlaces {
+ public:
+  AdapterPlaces(int places, int ranks) : ranks_(ranks), places_(places) {}
+
+  // Starts loading it, if a place is empty.
+  void Preload(const AdapterRef& adapter);
+  bool IsPreloading() const;
+
+  // Takes the adapters that are waited for, most urgent first, and returns the
+  // place of each with which sequences may start now.
+  //
+  // One that is not held replaces the least recently used of those that are
+  // idle. If none is, it has one closed to less urgent sequences, which
+  // therefore becomes idle.
+  std::vector<std::optional<int>> Assign(std::span<const AdapterRef> wanted);
+
+  // A sequence starts or ends. A place in use keeps its adapter.
+  void Use(int place);
+  void Release(int place);
+
+  struct Outcome {
+    AdapterRef adapter;
+    std::string error;  // Empty if every rank holds it.
+  };
+  // Takes one rank's answer, and returns the outcome with the last. Fails if no
+  // such answer is due.
+  absl::StatusOr<std::optional<Outcome>> OnLoaded(int place,
+                                                  const std::string& error);
+
+  std::vector<v1::CoordinatorMessage> TakeOrders() {
+    return std::exchange(orders_, {});
+  }
+
+  // Those that are loaded, and that anyone still refers to.
+  std::vector<AdapterRef> Held() const;
+
+ private:
+  struct Place {
+    bool empty = true;
+    std::weak_ptr<const Adapter> adapter;
+    int users = 0;
+    uint64_t last_use = 0;
+    bool fresh = false;  // Loaded since the last Assign.
+    // While it loads.
+    std::optional<Outcome> outcome;
+    int answers_awaited = 0;
+    bool preload = false;
+  };
+
+  std::optional<int> Find(const AdapterRef& adapter) const;
+  std::optional<int> ChooseFor(const Adapter& newcomer,
+                               const std::vector<bool>& taken) const;
+  void Load(int place, const AdapterRef& adapter);
+  void Unload(int place);
+
+  const int ranks_;
+  std::vector<Place> places_;
+  uint64_t uses_ = 0;
+  std::vector<v1::CoordinatorMessage> orders_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_ENGINE_ADAPTER_SLOTS_H_

@@ -1,0 +1,62 @@
+// Finds the request that keeps killing workers, and spares those beside it.
+//
+// A sequence gets a strike when an epoch fails while it is at a position that
+// it has never got past. Getting past it wipes the record. With two strikes it
+// is a suspect, and suspects run one at a time. After a third it runs with
+// nothing else at all, and if two such epochs fail too, it is guilty.
+// Failures while it is replayed are let pass, until there have been many.
+
+#ifndef ANYSHARD_COORDINATOR_ENGINE_POISON_DETECTOR_H_
+#define ANYSHARD_COORDINATOR_ENGINE_POISON_DETECTOR_H_
+
+#include <map>
+#include <optional>
+#include <span>
+
+#include "coordinator/scheduler/sequence.h"
+
+namespace anyshard {
+
+class Blame {
+ public:
+  struct Present {
+    SequenceId id;
+    // As in PausedSequence.
+    int computed;
+    bool on_new_ground;
+  };
+
+  // Takes those that the scheduler had as an epoch failed.
+  std::optional<SequenceId> Strike(std::span<const Present> present);
+
+  // Takes those that the epoch has room for.
+  void OnEpochBegin(std::span<const SequenceId> held);
+
+  bool MayRun(SequenceId id) const {
+    return isolated_ ? id == *isolated_ : !on_trial_ || !IsSuspect(id);
+  }
+  void OnRun(SequenceId id) {
+    if (IsSuspect(id)) on_trial_ = id;
+  }
+  const std::optional<SequenceId>& isolated() const { return isolated_; }
+  // It has delivered something, or has ended.
+  void Clear(SequenceId id);
+
+ private:
+  struct Record {
+    int strikes = 0;
+    int computed = 0;
+    int failed_replays = 0;
+  };
+
+  int StrikesOf(SequenceId id) const;
+  bool IsSuspect(SequenceId id) const;
+
+  std::map<SequenceId, Record> records_;
+  std::optional<SequenceId> on_trial_;
+  std::optional<SequenceId> isolated_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_ENGINE_POISON_DETECTOR_H_

@@ -1,3 +1,0 @@
-anyshard_library(shared_files
-  SOURCES shared_files.cc
-  PUBLIC anyshard_wire)

@@ -1,0 +1,243 @@
+#include "coordinator/frontend/admin.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/adapter/adapter.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/checkpoint/weight_files.h"
+#include "coordinator/weights/confinement.h"
+#include "coordinator/weights/inspection.h"
+#include "coordinator/weights/restore.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kPoolThreads = 2;
+constexpr int64_t kMaxPoolBytes = 4 * kMiB;
+constexpr int64_t kOverheadBytes = kKiB;  // What any waiting call holds.
+
+// Unless flags say otherwise. Each place takes memory from the KV cache.
+constexpr int kMaxDefaultPlaces = 8;
+constexpr int kPlacesForLaterAdapters = 4;
+constexpr int kRankOfLaterAdapters = 16;
+
+absl::Status CheckAdapterName(const std::string& name,
+                              std::span<const std::string> model_names) {
+  RETURN_IF_ERROR(CheckLabel("an adapter's name", name));
+  if (std::find(model_names.begin(), model_names.end(), name) ==
+      model_names.end())
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is the model's own name: give the adapter another"));
+}
+
+absl::Status ResolveRoot(const char* flag, std::string& root) {
+  if (root.empty()) return absl::OkStatus();
+  const absl::StatusOr<std::string> real = RealFolder(root);
+  if (real.ok()) root = *real;
+  return Annotate(real.status(), flag);
+}
+
+// Whatever is wrong with the files, it is the caller who named them.
+absl::Status AsRefusal(const absl::Status& status) {
+  return absl::InvalidArgumentError(status.message());
+}
+
+std::string Describe(const Change& change) {
+  if (const auto* model = std::get_if<SwitchModel>(&change))
+    return absl::StrCat("the weights are now version ", model->model->version,
+                        ", from ", model->model->folder);
+  if (const auto* put = std::get_if<PutAdapter>(&change)) {
+    return absl::StrCat("the adapter ", put->adapter->name, " is now version ",
+                        put->adapter->version, ", from ",
+                        put->adapter->source.folder());
+  }
+  return absl::StrCat("the adapter ", std::get<DropAdapter>(change).name,
+                      " is unloaded");
+}
+
+}  // namespace
+
+absl::Status PrepareAdmin(const ModelWeights& model,
+                          std::span<const std::string> model_names,
+                          AdminOptions& options, EngineOptions& engine) {
+  RETURN_IF_ERROR(ResolveRoot("--lora-root", options.lora_root));
+  RETURN_IF_ERROR(ResolveRoot("--weights-root", options.weights_root));
+  const bool more_later = !options.lora_root.empty();
+  int rank = more_later ? kRankOfLaterAdapters : 0;
+  std::set<std::string> names;
+  for (const auto& [name, path] : options.adapters) {
+    RETURN_IF_ERROR(CheckAdapterName(name, model_names));
+    if (!names.insert(name).second)
+      return absl::InvalidArgumentError("two adapters are named " + name);
+    absl::StatusOr<AdapterRef> adapter;
+    if (const absl::StatusOr<std::string> folder = RealFolder(path);
+        folder.ok()) {
+      adapter = InspectNamedAdapter(
+          name, *folder, "", model,
+          options.max_lora_rank > 0 ? options.max_lora_rank : kMaxAdapterRank);
+    } else {
+      adapter = absl::NotFoundError(absl::StrCat(
+          folder.status().message(),
+          ": name the one that holds adapter_config.json. If the adapter is on "
+          "the hub, download it first"));
+    }
+    RETURN_IF_ERROR(Annotate(adapter.status(), "adapter " + name));
+    rank = std::max(rank, (*adapter)->rank);
+    engine.adapters.push_back(*std::move(adapter));
+  }
+  engine.files_may_change = !options.weights_root.empty();
+  const int wanted = static_cast<int>(names.size()) +
+                     (more_later ? kPlacesForLaterAdapters : 0);
+  if (wanted > 0) {
+    if (options.max_loras == 0)
+      options.max_loras = std::min(wanted, kMaxDefaultPlaces);
+    if (options.max_lora_rank == 0) options.max_lora_rank = rank;
+    engine.deployment.max_loras = options.max_loras;
+    engine.deployment.max_lora_rank = options.max_lora_rank;
+  }
+  engine.recall = [options](const v1::Catalog& catalog, Inventory at_start) {
+    return Recall(options, catalog, std::move(at_start));
+  };
+  return absl::OkStatus();
+}
+
+Admin::Admin(AdminOptions options, std::vector<std::string> model_names,
+             Engine& engine, Metrics& metrics)
+    : options_(std::move(options)),
+      model_names_(std::move(model_names)),
+      engine_(engine),
+      metrics_(metrics),
+      pool_(kPoolThreads, kMaxPoolBytes) {}
+
+void Admin::Run(Metrics::Change kind, const absl::Status& allowed, size_t bytes,
+                std::function<absl::StatusOr<Change>()> make,
+                std::function<void(const absl::StatusOr<Change>&)> done) {
+  const auto finish =
+      [&metrics = metrics_, kind, start = Clock::now(),
+       done = std::move(done)](const absl::StatusOr<Change>& outcome) {
+        const Clock::duration took = Clock::now() - start;
+        metrics.OnChange(kind, outcome.ok(), took);
+        if (outcome.ok()) {
+          LogInfo("%s (%.3f s)", Describe(*outcome), Seconds(took));
+        } else {
+          LogWarning("a call to change weights failed: %s",
+                     outcome.status().message());
+        }
+        done(outcome);
+      };
+  if (!allowed.ok()) return finish(allowed);
+  const absl::Status posted = pool_.Post(
+      static_cast<int64_t>(bytes) + kOverheadBytes,
+      [this, make = std::move(make), finish] {
+        const absl::StatusOr<Change> change = make();
+        if (!change.ok()) return finish(AsRefusal(change.status()));
+        engine_.Apply(*change, [change, finish](const absl::Status& outcome) {
+          finish(outcome.ok() ? change : outcome);
+        });
+      });
+  if (!posted.ok()) finish(posted);
+}
+
+absl::Status Admin::CheckAdapterCall(const std::string& name) const {
+  if (!options_.lora_root.empty()) return CheckAdapterName(name, model_names_);
+  return absl::FailedPreconditionError(
+      "changing adapters at run time is off: start the server with --lora-root "
+      "and the folder that holds them");
+}
+
+absl::StatusOr<AdapterRef> Admin::ReadAdapter(
+    const std::string& name, const std::string& path,
+    const std::string& version) const {
+  ASSIGN_OR_RETURN(const std::string folder,
+                   FolderWithin(options_.lora_root, path));
+  return InspectNamedAdapter(name, folder, version, *engine_.Model(),
+                             options_.max_lora_rank);
+}
+
+absl::StatusOr<Change> Admin::ReadUpdate(
+    const v1::UpdateWeightsRequest& request) {
+  if (!request.version().empty())
+    RETURN_IF_ERROR(CheckLabel("a version", request.version()));
+  if (!request.adapter().empty()) {
+    ASSIGN_OR_RETURN(
+        const AdapterRef adapter,
+        ReadAdapter(request.adapter(), request.path(), request.version()));
+    return PutAdapter{adapter, PutAdapter::Name::kInUse,
+                      request.abort_running()};
+  }
+  ASSIGN_OR_RETURN(const std::string folder,
+                   FolderWithin(options_.weights_root, request.path()));
+  RETURN_IF_ERROR(CheckOneCheckpoint(folder));
+  const ModelRef served = engine_.Model();
+  history_.NoteLoaded(served->folder, served->source);
+  ASSIGN_OR_RETURN(const ServedModel model, InspectCheckpoint(folder, *served));
+  if (!request.allow_partial())
+    RETURN_IF_ERROR(history_.CheckWhole(model.folder, model.source));
+  RETURN_IF_ERROR(CheckWeightsAreFinite(model));
+  return SwitchModel{WeightsOf(model, request.version(), ++updates_),
+                     request.abort_running()};
+}
+
+void Admin::LoadAdapter(const v1::LoadAdapterRequest& request,
+                        const Reply<v1::AdapterStatus>& reply) {
+  Run(
+      Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
+      request.ByteSizeLong(),
+      [this, request]() -> absl::StatusOr<Change> {
+        ASSIGN_OR_RETURN(const AdapterRef adapter,
+                         ReadAdapter(request.name(), request.path(), ""));
+        return PutAdapter{adapter, request.replace() ? PutAdapter::Name::kEither
+                                                     : PutAdapter::Name::kNew};
+      },
+      [reply](const absl::StatusOr<Change>& change) {
+        if (!change.ok()) return reply(change.status());
+        reply(std::get<PutAdapter>(*change).adapter->Describe());
+      });
+}
+
+void Admin::UnloadAdapter(const v1::UnloadAdapterRequest& request,
+                          const Reply<v1::UnloadAdapterResponse>& reply) {
+  Run(
+      Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
+      request.ByteSizeLong(),
+      [name = request.name()]() -> absl::StatusOr<Change> {
+        return DropAdapter{name};
+      },
+      [reply](const absl::StatusOr<Change>& change) {
+        if (!change.ok()) return reply(change.status());
+        reply(v1::UnloadAdapterResponse());
+      });
+}
+
+void Admin::UpdateWeights(const v1::UpdateWeightsRequest& request,
+                          const Reply<v1::UpdateWeightsResponse>& reply) {
+  const bool of_model = request.adapter().empty();
+  absl::Status allowed;
+  if (!of_model) {
+    allowed = CheckAdapterCall(request.adapter());
+  } else if (options_.weights_root.empty()) {
+    allowed = absl::FailedPreconditionError(
+        "updating the weights is off: start the server with --weights-root and "
+        "the folder that holds the checkpoints");
+  }
+  Run(
+      of_model ? Metrics::Change::kModel : Metrics::Change::kAdapter, allowed,
+      request.ByteSizeLong(), [this, request] { return ReadUpdate(request); },
+      [reply, of_model](const absl::StatusOr<Change>& change) {
+        if (!change.ok()) return reply(change.status());
+        v1::UpdateWeightsResponse response;
+        response.set_version(
+            of_model ? std::get<SwitchModel>(*change).model->version
+                     : std::get<PutAdapter>(*change).adapter->version);
+        reply(std::move(response));
+      });
+}
+
+}  // namespace anyshard

@@ -1,0 +1,73 @@
+#ifndef ANYSHARD_COORDINATOR_FRONTEND_ADMIN_H_
+#define ANYSHARD_COORDINATOR_FRONTEND_ADMIN_H_
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "anyshard/v1/admin.pb.h"
+#include "coordinator/weights/admin_options.h"
+#include "coordinator/weights/folder_history.h"
+#include "coordinator/engine/engine.h"
+#include "coordinator/frontend/work_pool.h"
+#include "coordinator/metrics/metrics.h"
+
+namespace anyshard {
+
+// Checks the folders and adapters that `options` names, and works out what it
+// leaves open. Tells `engine` of the adapters and of the room that they need.
+absl::Status PrepareAdmin(const ModelWeights& model,
+                          std::span<const std::string> model_names,
+                          AdminOptions& options, EngineOptions& engine);
+
+// The one path by which weights change, whichever API a call came by. It reads
+// and checks files on threads of its own, and only then tells the engine.
+// Thread-safe. Callers have been authorized.
+class Admin {
+ public:
+  // Called once, on any thread, and must not block.
+  template <typename T>
+  using Reply = std::function<void(absl::StatusOr<T>)>;
+
+  // `options` has been through PrepareAdmin. `engine` and `metrics` must
+  // outlive this, and the engine must be stopped before this is destroyed.
+  Admin(AdminOptions options, std::vector<std::string> model_names,
+        Engine& engine, Metrics& metrics);
+
+  // As in admin.proto. Each returns at once.
+  void LoadAdapter(const v1::LoadAdapterRequest& request,
+                   const Reply<v1::AdapterStatus>& reply);
+  void UnloadAdapter(const v1::UnloadAdapterRequest& request,
+                     const Reply<v1::UnloadAdapterResponse>& reply);
+  void UpdateWeights(const v1::UpdateWeightsRequest& request,
+                     const Reply<v1::UpdateWeightsResponse>& reply);
+
+ private:
+  // Unless `allowed` is an error, has the pool make a change and the engine
+  // apply it. `done` gets the outcome, after the log and the metrics have.
+  void Run(Metrics::Change kind, const absl::Status& allowed, size_t bytes,
+           std::function<absl::StatusOr<Change>()> make,
+           std::function<void(const absl::StatusOr<Change>&)> done);
+
+  absl::Status CheckAdapterCall(const std::string& name) const;
+  absl::StatusOr<AdapterRef> ReadAdapter(const std::string& name,
+                                         const std::string& path,
+                                         const std::string& version) const;
+  absl::StatusOr<Change> ReadUpdate(const v1::UpdateWeightsRequest& request);
+
+  const AdminOptions options_;
+  const std::vector<std::string> model_names_;
+  Engine& engine_;
+  Metrics& metrics_;
+  std::atomic<int> updates_ = 0;
+  FolderHistory history_;
+  WorkPool pool_;  // Last, since it runs its remaining tasks when destroyed.
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_FRONTEND_ADMIN_H_

@@ -1,0 +1,31 @@
+// Picks the workers that a plan may use.
+
+#ifndef ANYSHARD_COORDINATOR_MEMBERSHIP_CANDIDATES_H_
+#define ANYSHARD_COORDINATOR_MEMBERSHIP_CANDIDATES_H_
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "coordinator/membership/link_table.h"
+#include "coordinator/planner/placement.h"
+#include "coordinator/membership/roster.h"
+
+namespace anyshard {
+
+struct Candidates {
+  std::vector<WorkerId> ids;
+  WorkerPool pool;  // The same workers. Refers to the link table.
+  std::map<WorkerId, std::string> left_out;  // With the reason.
+};
+
+enum class Reliance { kSteady, kResponsive, kAny };
+
+// All that are reliable enough and not leaving, less the fewest without which
+// the others can all reach each other. There may be none.
+Candidates FindCandidates(const Roster& roster, const LinkTable& links,
+                          Reliance reliance, TimePoint now);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_CANDIDATES_H_

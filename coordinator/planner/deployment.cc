@@ -1,0 +1,284 @@
+#include "coordinator/planner/deployment.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/model/architectures.h"
+#include "common/model/slicing.h"
+#include "common/net/conversions.h"
+#include "coordinator/planner/adapter_room.h"
+#include "coordinator/planner/capacity.h"
+#include "coordinator/planner/machine_shares.h"
+#include "coordinator/planner/stages.h"
+
+namespace anyshard {
+namespace {
+
+// A worker's code, libraries and transport buffers.
+constexpr int64_t kProcessBytes = 96 * kMiB;
+
+// The F32 values per token that the matrices of `block` make and take, on one
+// of `ranks` equal ranks.
+int64_t ActivationWidth(const ModelSpec& model, const BlockSpec& block,
+                        int ranks) {
+  const Range owned = {
+      0, std::min(block.owned.units, RoundUp(CeilDiv(block.owned.units, ranks),
+                                             AtomUnits(block)))};
+  int64_t width = 0;
+  for (const WeightSpec& weight : block.weights) {
+    const int64_t rows = RowsHeld(block, weight, owned);
+    const int64_t columns = ColumnsHeld(block, weight, owned).size();
+    if (weight.form == Form::kMatrix) {
+      // An input is there twice, as a back end prepares a copy.
+      width += weight.role == Role::kOutput ? 3 * columns : rows;
+    } else if (weight.is_matrix()) {
+      width += rows + 2 * owned.size() * columns;
+    }
+  }
+  // Whatever the cut, there is also room for a shared expert.
+  return block.is_sparse() ? (model.router.chosen + 1) * width : width;
+}
+
+// The activations of one step on one of `ranks` equal ranks.
+int64_t StepBytes(const ModelSpec& model, const DeploymentOptions& options,
+                  int ranks) {
+  const int64_t tokens = options.max_num_batched_tokens;
+  int64_t widest = 0;
+  for (const BlockSpec& block : model.blocks) {
+    if (block.kind == BlockKind::kEmbedding || block.kind == BlockKind::kHead)
+      continue;
+    widest = std::max(
+        widest, ActivationWidth(
+                    model, block,
+                    block.is_sparse() && options.expert_parallel ? 1 : ranks));
+  }
+  if (model.latent.index_top_k > 0) {
+    widest +=
+        model.latent.index_top_k + IndexScoreColumns(options.max_model_len > 0
+                                                         ? options.max_model_len
+                                                         : model.max_positions,
+                                                     tokens);
+  }
+  // Then the residual, its norm, F64 sums and their copies in the all-reduce.
+  return tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
+}
+
+// The same for sampling: rows of logits, and each slot's counts for penalties.
+int64_t SamplerBytes(const ModelSpec& model, int64_t slots, int ranks) {
+  return CeilDiv(model.vocabulary, ranks) * (2 * kLogitRows + slots) *
+         SizeOf(DType::kF32);
+}
+
+// For the weights, and for one sequence of --max-model-len or else of a page.
+int64_t BytesMissing(const Attempt& attempt) {
+  const int64_t context =
+      RoundUp(std::max(1, attempt.options.max_model_len), kPageTokens);
+  int64_t missing = 0;
+  for (const RankPlan& rank : attempt.plan.ranks) {
+    const int64_t cache = context * rank.kv_bytes_per_token;
+    const int64_t needed = rank.fixed_bytes() + cache;
+    missing +=
+        std::max({int64_t{0}, needed - rank.memory_bytes.value_or(needed),
+                  cache - attempt.options.kv_cache_bytes.value_or(cache)});
+  }
+  return missing;
+}
+
+absl::Status DoesNotFit(const ModelSpec& model, const Attempt& attempt,
+                        std::span<const v1::Registration> workers) {
+  int64_t weights = 0;
+  int64_t memory = 0;
+  for (const RankPlan& rank : attempt.plan.ranks) {
+    weights += rank.weight_bytes;
+    memory += rank.memory_bytes.value_or(0);
+  }
+  const int64_t bytes = BytesMissing(attempt);
+  const std::string missing =
+      absl::StrFormat("%s (%d bytes) are missing", FormatBytes(bytes), bytes);
+  std::string message =
+      attempt.plan.fits()
+          ? absl::StrCat(missing, ": ", attempt.capacity.status().message())
+          : absl::StrFormat(
+                "the model does not fit: its weights take %s, and the workers "
+                "have %s for weights and KV cache, so %s. %s",
+                FormatBytes(weights), FormatBytes(memory), missing,
+                HowToFit(model, attempt));
+  for (const std::string& why :
+       {DescribeAdapterRoom(model, attempt.options, attempt.plan),
+        WhyGpuMemoryIsShort(attempt.options, workers)}) {
+    if (!why.empty())
+      message = absl::StrCat(absl::StripSuffix(message, "."), ". ", why);
+  }
+  return absl::ResourceExhaustedError(message);
+}
+
+bool WouldFit(const ModelSpec& model, const DeploymentOptions& options,
+              const PlanRequest& request) {
+  double memory = 0;
+  for (const RankResources& rank : request.ranks)
+    memory += rank.memory_bytes ? static_cast<double>(*rank.memory_bytes)
+                                : kUnlimited;
+  if (LayerLoads(model, request.cache_dtype)
+          .Of({0, model.layers})
+          .weight_bytes > memory)
+    return false;
+  const absl::StatusOr<Attempt> attempt = AttemptPlan(model, options, request);
+  return attempt.ok() && attempt->capacity.ok();
+}
+
+void Identify(std::vector<v1::ShardPlan>& plans) {
+  uint64_t id = 0;
+  for (const v1::ShardPlan& plan : plans) {
+    // Without maps, equal messages give equal bytes.
+    const std::string bytes = plan.SerializeAsString();
+    id = XXH3_64bits_withSeed(bytes.data(), bytes.size(), id);
+  }
+  for (v1::ShardPlan& plan : plans) plan.set_id(std::max<uint64_t>(id, 1));
+}
+
+}  // namespace
+
+int DeploymentOptions::ranks() const {
+  return std::accumulate(stage_widths.begin(), stage_widths.end(), 0);
+}
+
+bool DeploymentOptions::IsExact(const v1::Registration& worker) const {
+  return numerics == NumericsMode::kByDevice ? !worker.has_gpu()
+                                             : numerics == NumericsMode::kExact;
+}
+
+absl::StatusOr<PlanRequest> BasePlanRequest(const ModelSpec& model,
+                                            const DeploymentOptions& options) {
+  if (options.max_model_len > model.max_positions) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--max-model-len is %d, but config.json gives this model %d positions",
+        options.max_model_len, model.max_positions));
+  }
+  return PlanRequest{.stage_widths = options.stage_widths,
+                     .ranks = std::vector<RankResources>(options.ranks()),
+                     .cache_dtype = options.float32 ? DType::kF32 : DType::kF16,
+                     .whole_experts = options.expert_parallel,
+                     .wanted_context = options.max_model_len > 0
+                                           ? options.max_model_len
+                                           : model.max_positions};
+}
+
+std::vector<int64_t> ReservedBytes(const ModelSpec& model,
+                                   const DeploymentOptions& options) {
+  std::vector<int64_t> reserves;
+  std::map<int, int64_t> step_bytes;  // By width.
+  for (const int& width : options.stage_widths) {
+    if (!step_bytes.contains(width))
+      step_bytes[width] = StepBytes(model, options, width);
+    const bool samples = &width == &options.stage_widths.back();
+    reserves.insert(
+        reserves.end(), width,
+        kProcessBytes + step_bytes[width] +
+            (samples ? SamplerBytes(model, options.max_num_seqs, width) : 0));
+  }
+  return reserves;
+}
+
+std::string HowToFit(const ModelSpec& model, const Attempt& attempt) {
+  DeploymentOptions no_adapters = attempt.options;
+  no_adapters.max_loras = 0;
+  const bool adapters_are_the_cause =
+      attempt.options.max_loras > 0 &&
+      WouldFit(model, no_adapters, attempt.request);
+  const bool quantized = IsStoredQuantized(model);
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+    if (quantized) break;
+    ModelSpec smaller = model;
+    Quantize(smaller, format);
+    if (WouldFit(smaller, attempt.options, attempt.request)) {
+      return absl::StrCat(
+          "It fits with --quantization ", Name(format),
+          adapters_are_the_cause ? ", or with less room for adapters." : ".");
+    }
+  }
+  if (adapters_are_the_cause)
+    return "It fits without the room for adapters: lower --max-loras or "
+           "--max-lora-rank.";
+  return absl::StrCat(quantized
+                          ? "The checkpoint is quantized already"
+                          : "It would not fit with --quantization int4 either",
+                      ": add memory or machines.");
+}
+
+absl::StatusOr<PlanRequest> PlanRequestFor(const ModelSpec& model,
+                                           const DeploymentOptions& options,
+                                           const std::vector<Share>& shares) {
+  ANYSHARD_CHECK(std::ssize(shares) == options.ranks());
+  ASSIGN_OR_RETURN(PlanRequest request, BasePlanRequest(model, options));
+  const std::vector<int64_t> reserves = ReservedBytes(model, options);
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    request.ranks[rank] = {.memory_bytes = std::max<int64_t>(
+                               0, shares[rank].memory_bytes - reserves[rank]),
+                           .speed = shares[rank].speed};
+  }
+  return request;
+}
+
+absl::StatusOr<Attempt> AttemptPlan(const ModelSpec& model,
+                                    const DeploymentOptions& options,
+                                    PlanRequest request) {
+  Attempt attempt = {.options = options, .request = request};
+  ASSIGN_OR_RETURN(attempt.plan, PlanWithAdapters(model, options, request));
+  if (attempt.plan.fits())
+    attempt.capacity = SizeCapacity(model, options, attempt.plan);
+  return attempt;
+}
+
+absl::StatusOr<Deployment> FinishDeployment(
+    const ModelSpec& model, const v1::ModelSource& source, Attempt attempt,
+    std::span<const v1::Registration> workers,
+    const std::vector<Share>& shares) {
+  if (!attempt.capacity.ok()) return DoesNotFit(model, attempt, workers);
+  const DeploymentOptions& options = attempt.options;
+  Deployment deployment = {.plan = std::move(attempt.plan),
+                           .capacity = *attempt.capacity};
+  for (const RankPlan& rank : deployment.plan.ranks) {
+    v1::ShardPlan& out = deployment.shard_plans.emplace_back();
+    *out.mutable_model() = source;
+    *out.mutable_capacity() = deployment.capacity;
+    out.mutable_numerics()->set_exact(options.IsExact(workers.front()));
+    out.mutable_numerics()->set_float32(options.float32);
+    out.set_rank(rank.rank);
+    out.set_stage(rank.stage);
+    out.set_threads(shares[rank.rank].threads);
+    out.set_may_spin(shares[rank.rank].may_spin);
+    for (const Range stage : deployment.plan.stages)
+      *out.add_stages() = ToWire(stage);
+    for (const Shard& shard : rank.shards) {
+      v1::BlockShard& block = *out.add_shards();
+      block.set_block(shard.block);
+      *block.mutable_owned() = ToWire(shard.owned);
+    }
+  }
+  for (const Share& share : shares) deployment.paces.push_back(share.speed);
+  Identify(deployment.shard_plans);
+  return deployment;
+}
+
+absl::StatusOr<Deployment> PlanDeployment(
+    const ModelSpec& model, const v1::ModelSource& source,
+    const DeploymentOptions& options,
+    std::span<const v1::Registration> workers) {
+  const std::vector<Share> shares = ShareMachines(options, workers);
+  ASSIGN_OR_RETURN(PlanRequest request, PlanRequestFor(model, options, shares));
+  ASSIGN_OR_RETURN(Attempt attempt,
+                   AttemptPlan(model, options, std::move(request)));
+  return FinishDeployment(model, source, std::move(attempt), workers, shares);
+}
+
+}  // namespace anyshard

@@ -1,0 +1,121 @@
+// From a model, the user's flags and the workers at hand to what each worker is
+// told: its shards, its threads and the size of its buffers. Pure.
+
+#ifndef ANYSHARD_COORDINATOR_PLANNER_DEPLOYMENT_H_
+#define ANYSHARD_COORDINATOR_PLANNER_DEPLOYMENT_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "anyshard/v1/admin.pb.h"
+#include "anyshard/v1/cluster.pb.h"
+#include "coordinator/planner/planner.h"
+
+namespace anyshard {
+
+// By device is exact on CPUs and fast on GPUs.
+enum class NumericsMode { kByDevice, kExact, kFast };
+
+struct DeploymentOptions {
+  std::vector<int> stage_widths = {1};
+  // No flag gave `stage_widths`: they only say how many workers to start.
+  bool automatic = false;
+  int threads = 0;  // For each rank. Zero shares a machine's cores.
+  NumericsMode numerics = NumericsMode::kByDevice;
+  bool float32 = false;
+  int max_model_len = 0;  // Zero is the longest that fits.
+  int max_num_seqs = 256;
+  int max_num_batched_tokens = 512;
+  int state_snapshots = 32;  // At most, for a model with recurrent state.
+  int max_loras = 0;         // Adapters loaded at once.
+  int max_lora_rank = 16;
+  bool expert_parallel = false;  // Deals out whole experts.
+  // The share of a machine's free memory that its ranks may use, or of a GPU's
+  // whole memory.
+  double memory_utilization = 0.9;
+  std::optional<int64_t> kv_cache_bytes;  // A further limit, for each rank.
+
+  int ranks() const;
+  bool IsExact(const v1::Registration& worker) const;
+};
+
+// What layouts are compared by.
+struct Merit {
+  double cost = 0;  // Estimated seconds, with a penalty for context lost.
+  int ranks = 0;
+  bool trivial = false;  // The model is too small for its layout to matter.
+};
+
+struct Deployment {
+  Plan plan;
+  v1::Capacity capacity;
+  std::vector<v1::ShardPlan> shard_plans;  // By rank.
+
+  std::vector<double> paces;  // By rank: what its share follows.
+
+  // These are ChooseDeployment's to set.
+  std::vector<int> workers;              // By rank: indices into the pool.
+  std::map<int, std::string> why_spare;  // For the rest of the pool.
+  v1::LayoutStatus layout;
+  Merit merit;
+  // The plan that the workers held, if none of its ranks was vacant, with its
+  // merit by the same measurements.
+  uint64_t held_plan = 0;
+  Merit held_merit;
+};
+
+struct Share;
+
+// A plan for certain workers, which may not fit them.
+struct Attempt {
+  DeploymentOptions options;
+  PlanRequest request;  // Before room is made for adapters.
+  Plan plan;
+  // An error if it does not fit.
+  absl::StatusOr<v1::Capacity> capacity =
+      absl::ResourceExhaustedError("the model does not fit");
+};
+
+// The planner's input, but for the ranks' resources. Fails if the options ask
+// for a longer context than the model has.
+absl::StatusOr<PlanRequest> BasePlanRequest(const ModelSpec& model,
+                                            const DeploymentOptions& options);
+
+// The same with `shares`, one for each rank.
+absl::StatusOr<PlanRequest> PlanRequestFor(const ModelSpec& model,
+                                           const DeploymentOptions& options,
+                                           const std::vector<Share>& shares);
+
+// Fails only if the request is impossible.
+absl::StatusOr<Attempt> AttemptPlan(const ModelSpec& model,
+                                    const DeploymentOptions& options,
+                                    PlanRequest request);
+
+// `workers` and `shares` have one entry for each rank. If the model does not
+// fit, the error says by how much, and what would make it fit.
+absl::StatusOr<Deployment> FinishDeployment(
+    const ModelSpec& model, const v1::ModelSource& source, Attempt attempt,
+    std::span<const v1::Registration> workers,
+    const std::vector<Share>& shares);
+
+// All of that for the layout in `options`, with `workers` in order of rank.
+absl::StatusOr<Deployment> PlanDeployment(
+    const ModelSpec& model, const v1::ModelSource& source,
+    const DeploymentOptions& options,
+    std::span<const v1::Registration> workers);
+
+// What each rank needs besides weights and KV cache.
+std::vector<int64_t> ReservedBytes(const ModelSpec& model,
+                                   const DeploymentOptions& options);
+
+// A sentence of advice for an attempt that does not fit.
+std::string HowToFit(const ModelSpec& model, const Attempt& attempt);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_PLANNER_DEPLOYMENT_H_

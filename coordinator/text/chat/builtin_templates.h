@@ -1,0 +1,14 @@
+#ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_BUILTIN_TEMPLATES_H_
+#define ANYSHARD_COORDINATOR_TEXT_CHAT_BUILTIN_TEMPLATES_H_
+
+#include "absl/strings/string_view.h"
+
+namespace anyshard {
+
+// The chat template for a `model_type` whose checkpoints come without one.
+// Otherwise empty.
+absl::string_view BuiltinTemplate(absl::string_view model_type);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_BUILTIN_TEMPLATES_H_

@@ -1,0 +1,143 @@
+#ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_CALL_PARSER_H_
+#define ANYSHARD_COORDINATOR_TEXT_CHAT_CALL_PARSER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "coordinator/text/chat/markers.h"
+#include "coordinator/text/chat/output_parser.h"
+#include "coordinator/text/chat/tool_set.h"
+#include "coordinator/text/chat/value_delimiter.h"
+
+namespace anyshard {
+
+// The half of OutputParser that tells tool calls from content. It is fed units:
+// each a whole marker or one character, and never empty.
+class CallParser {
+ public:
+  CallParser(ToolCallFormat format, ToolSet tools);
+
+  void SeedIds(uint64_t seed) { id_seed_ = seed; }
+
+  void Push(absl::string_view unit);
+  void Finish(bool cut_off);
+
+  // What has been decided since the last call.
+  OutputDelta Take();
+
+  bool has_calls() const { return calls_ > 0; }
+  bool has_complete_call() const { return has_complete_call_; }
+  // Whether all the text so far is content.
+  bool is_idle() const { return state_ == State::kContent && calls_ == 0; }
+  // Whether the next unit will be part of an argument's value, and whether it
+  // may yet turn out to be.
+  bool in_value() const;
+  bool may_be_in_value() const;
+
+ private:
+  enum class State {
+    kContent,
+    kHead,         // From a call's opening to its arguments or its envelope.
+    kNamed,        // After a head that may be only a mention.
+    kEnvelope,     // In {"name": ..., "arguments": ...}, nothing announced.
+    kArguments,    // In the JSON arguments of an announced call.
+    kEnvelopeEnd,  // In what follows them in the envelope.
+    kPairs,        // Between the arguments of a call that lists them apart.
+    kKey,
+    kValue,
+    kTrailer,  // After a call.
+  };
+
+  // Follows strings and brackets through JSON text, without judging it.
+  struct JsonScanner {
+    void Scan(absl::string_view text);
+
+    size_t depth() const { return closers.size(); }
+    // The brackets that would close all but the `outer` first ones.
+    std::string Closing(size_t outer) const;
+
+    std::string closers;  // One for each open bracket.
+    bool in_string = false;
+    bool escaped = false;
+  };
+
+  void Step(absl::string_view unit);
+  // Passes on as much of `ahead_` as can be judged.
+  void Drain();
+  void Dispatch(absl::string_view unit);
+  void OnContent(absl::string_view unit);
+  void OnHead(absl::string_view unit);
+  void OnNamed(absl::string_view unit);
+  void OnEnvelope(absl::string_view unit);
+  void OnArguments(absl::string_view unit);
+  void OnEnvelopeEnd(absl::string_view unit);
+  void OnPairs(absl::string_view unit);
+  void OnKey(absl::string_view unit);
+  void OnValue(absl::string_view unit);
+  void OnTrailer(absl::string_view unit);
+
+  // Whether names and keys stand in tags, which ">" ends.
+  bool HasTags() const;
+  bool Opens(absl::string_view unit) const;
+  bool Closes(absl::string_view unit) const;
+  bool BreaksJson(absl::string_view unit) const;
+  bool IsName(absl::string_view name) const;
+  bool FitsGlm4Head(absl::string_view unit) const;
+  absl::string_view NameBeforeJson() const;
+  absl::string_view part() const {
+    return absl::string_view(held_).substr(part_start_);
+  }
+
+  // Enters `state`, with `unit`, if any, as the first thing that it sees.
+  void Enter(State state, absl::string_view unit = "");
+  void OpenEnvelope();
+  void CloseEnvelope();
+  void CloseArguments();
+  void OpenPairs(absl::string_view name, absl::string_view unit);
+  void CloseValue();
+  // Completes a call of which only the closing tags and brackets are missing.
+  void CloseCall();
+  void DropHeld();
+  // Gives up on what is held, which becomes content.
+  void Release();
+  void AddContent(absl::string_view text);
+  void Announce(absl::string_view name);
+  std::string& arguments();
+
+  const ToolCallFormat format_;
+  const CallMarkers markers_;
+  const std::vector<absl::string_view> all_markers_;
+  const ToolSet tools_;
+  ValueDelimiter delimiter_;
+
+  State state_ = State::kContent;
+  OutputDelta delta_;
+  uint64_t id_seed_ = 0;
+  int calls_ = 0;
+  bool has_complete_call_ = false;
+  bool has_content_ = false;
+  bool at_line_start_ = true;
+  std::string space_;      // Content only if no call comes next.
+  std::string ahead_;      // From where the current value may end.
+  std::string held_;       // Text whose meaning is still open.
+  size_t part_start_ = 0;  // Of the head, envelope or key within `held_`.
+
+  // Of the current call.
+  std::string name_;
+  bool is_closed_ = false;
+  JsonScanner json_;
+  std::string json_arguments_;
+  bool has_envelope_ = false;
+  size_t arguments_start_ = 0;  // Within `held_`, if they precede the name.
+  size_t arguments_end_ = 0;
+  bool has_pairs_ = false;
+  ArgumentType value_type_;
+  bool at_value_start_ = false;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CALL_PARSER_H_

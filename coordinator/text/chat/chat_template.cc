@@ -1,0 +1,274 @@
+#include "coordinator/text/chat/chat_template.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "common/base/status.h"
+#include "coordinator/text/chat/control_tokens.h"
+#include "coordinator/text/chat/conversation.h"
+#include "coordinator/text/chat/messages.h"
+#include "coordinator/text/chat/template_files.h"
+#include "coordinator/text/jinja/from_json.h"
+#include "coordinator/text/jinja/strings.h"
+
+namespace anyshard {
+namespace {
+
+using jinja::Arena;
+using jinja::Dict;
+using jinja::Kind;
+using jinja::Value;
+
+// Put after a message that is to be continued, to find its end in the prompt.
+// The space shows whether the template trims messages.
+constexpr absl::string_view kEndMark = "END_OF_THE_OPEN_MESSAGE ";
+
+absl::StatusOr<jinja::Template> Parse(const TemplateText& source) {
+  absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
+  if (!parsed.ok()) return Annotate(parsed.status(), source.origin);
+  return parsed;
+}
+
+absl::StatusOr<bool> ReadFlag(Value request, absl::string_view name,
+                              bool fallback) {
+  if (request[name].is_nothing()) return fallback;
+  if (!request[name].is(Kind::kBool)) return MustBe(name, "true or false");
+  return request[name].integer() != 0;
+}
+
+// Sets the variables that say how to render, and returns
+// continue_final_message.
+absl::StatusOr<bool> SetOptions(Value request, Dict& variables, Arena& arena) {
+  ASSIGN_OR_RETURN(const bool continues,
+                   ReadFlag(request, "continue_final_message", false));
+  ASSIGN_OR_RETURN(const bool prompts,
+                   ReadFlag(request, "add_generation_prompt", !continues));
+  if (continues && prompts) {
+    return absl::InvalidArgumentError(
+        "continue_final_message and add_generation_prompt cannot both be true");
+  }
+  arena.Set(variables, "add_generation_prompt", Value::Bool(prompts));
+  arena.Set(variables, "documents", Value::None());
+
+  if (const Value effort = request["reasoning_effort"]; effort.is_string()) {
+    arena.Set(variables, "reasoning_effort", effort);
+    arena.Set(variables, "enable_thinking",
+              Value::Bool(effort.text() != "none"));
+  } else if (!effort.is_nothing()) {
+    return MustBe("reasoning_effort", "a string");
+  }
+
+  const Value extra = request["chat_template_kwargs"];
+  if (extra.is_nothing()) return continues;
+  if (!extra.is_dict()) return MustBe("chat_template_kwargs", "an object");
+  for (const auto& [key, value] : extra.dict().entries()) {
+    const absl::string_view name = key.text();
+    const auto differs = [given = value](bool flag) {
+      return !given.is(Kind::kBool) || (given.integer() != 0) != flag;
+    };
+    if (name == "messages" || name == "tools" ||
+        (name == "add_generation_prompt" && differs(prompts)) ||
+        (name == "continue_final_message" && differs(continues))) {
+      return MustBe(absl::StrCat("chat_template_kwargs.", name),
+                    "given at the top level of the request instead");
+    }
+    arena.Set(variables, key, value);
+  }
+  return continues;
+}
+
+Value WithLastItem(Value list, Value last, Arena& arena) {
+  std::vector<Value> items(list.items().begin(), list.items().end());
+  items.back() = last;
+  return arena.NewList(items);
+}
+
+// `text` is a string, a list of parts, or one part.
+Value WithEndMark(Value text, Arena& arena) {
+  if (text.is_list())
+    return WithLastItem(text, WithEndMark(text.items().back(), arena), arena);
+  if (text.is_string())
+    return arena.NewString(absl::StrCat(text.text(), kEndMark));
+  const absl::string_view key = text["type"].text();
+  return WithEntry(text, key, WithEndMark(text[key], arena), arena);
+}
+
+Value MarkFinalMessage(Value messages, Arena& arena) {
+  const Value last = messages.items().back();
+  const Value content = WithEndMark(last["content"], arena);
+  return WithLastItem(messages, WithEntry(last, "content", content, arena),
+                      arena);
+}
+
+bool HasLaterInstructions(Value messages) {
+  const Value::Items later = messages.items().subspan(1);
+  return std::any_of(later.begin(), later.end(), [](Value message) {
+    const absl::string_view role = message["role"].text();
+    return role == "system" || role == "developer";
+  });
+}
+
+absl::StatusOr<std::string> CutAtMark(absl::string_view prompt) {
+  const size_t at = prompt.rfind(kEndMark.substr(0, kEndMark.size() - 1));
+  if (at == prompt.npos) {
+    return absl::InvalidArgumentError(
+        "continue_final_message is set, but the chat template leaves out the "
+        "final message");
+  }
+  const bool trimmed = !absl::StartsWith(prompt.substr(at), kEndMark);
+  prompt = prompt.substr(0, at);
+  return std::string(trimmed ? jinja::StripSpace(prompt, jinja::kRight)
+                             : prompt);
+}
+
+}  // namespace
+
+// One request on its way through a template.
+class ChatTemplate::Rendering {
+ public:
+  Rendering(const ChatTemplate& chat, const ControlTokens* control_tokens,
+            absl::string_view mark)
+      : chat_(chat), control_tokens_(control_tokens), mark_(mark) {}
+
+  absl::Status Read(absl::string_view request_json) {
+    ASSIGN_OR_RETURN(Value request,
+                     jinja::ValueFromJson(request_json, "the request", arena_));
+    if (!request.is_dict()) return MustBe("the request", "a JSON object");
+    messages_ = request["messages"];
+    for (const char* key : {"chat_template_kwargs", "reasoning_effort"}) {
+      ASSIGN_OR_RETURN(const Value text, AsText(request[key]));
+      request = WithEntry(request, key, text, arena_);
+    }
+    for (const auto& [name, token] : chat_.special_tokens_)
+      arena_.Set(variables_, name, Value::String(token));
+    ASSIGN_OR_RETURN(continues_, SetOptions(request, variables_, arena_));
+    ASSIGN_OR_RETURN(Value tools, PrepareTools(request["tools"]));
+    if (control_tokens_ != nullptr) {
+      ASSIGN_OR_RETURN(tools, control_tokens_->MarkTools(tools, mark_, arena_));
+    }
+    arena_.Set(variables_, "tools", tools);
+    variant_ = tools.is_list() ? &chat_.tool_use_ : &chat_.plain_;
+    return absl::OkStatus();
+  }
+
+  // Has the errors of jinja::Template::Render.
+  absl::StatusOr<std::string> RenderIn(MessageStyle style) {
+    absl::StatusOr<std::string> prompt = Try(style);
+    if (absl::IsFailedPrecondition(prompt.status())) {
+      // DeepSeek V3's template, for one, adds the arguments of a call to a
+      // string.
+      style.arguments_are_text = true;
+      if (absl::StatusOr<std::string> second = Try(style); second.ok())
+        return second;
+    }
+    return prompt;
+  }
+
+  absl::StatusOr<std::string> Run(absl::string_view request_json) {
+    RETURN_IF_ERROR(Read(request_json));
+    MessageStyle style = variant_->style;
+    absl::StatusOr<std::string> prompt = RenderIn(style);
+    if (!prompt.ok() && may_join_instructions_ && !style.one_system_message) {
+      style.one_system_message = true;
+      style.has_developer_role = false;
+      if (absl::StatusOr<std::string> second = RenderIn(style); second.ok())
+        prompt = std::move(second);
+    }
+    if (prompt.ok()) return continues_ ? CutAtMark(*prompt) : std::move(prompt);
+    return absl::InvalidArgumentError(absl::StrCat(
+        absl::IsInvalidArgument(prompt.status())
+            ? ""
+            : "the chat template cannot render this request: ",
+        absl::StrReplaceAll(prompt.status().message(), {{mark_, ""}})));
+  }
+
+ private:
+  absl::StatusOr<std::string> Try(const MessageStyle& style) {
+    ASSIGN_OR_RETURN(Value messages, PrepareMessages(messages_, style, arena_));
+    may_join_instructions_ = HasLaterInstructions(messages_);
+    std::vector<Value> items(messages.items().begin(), messages.items().end());
+    for (Value& message : items) {
+      ASSIGN_OR_RETURN(message, MarkMessage(message));
+    }
+    messages = arena_.NewList(items);
+    arena_.Set(variables_, "messages",
+               continues_ ? MarkFinalMessage(messages, arena_) : messages);
+    return variant_->program.Render(variables_, arena_);
+  }
+
+  absl::StatusOr<Value> AsText(Value value) {
+    if (control_tokens_ == nullptr) return value;
+    return control_tokens_->Mark(value, mark_, arena_);
+  }
+
+  // A call's arguments are data, which often quotes what a tool has returned.
+  absl::StatusOr<Value> MarkMessage(Value message) {
+    const absl::string_view role = message["role"].text();
+    if ((role != "system" && role != "developer" && role != "assistant") ||
+        !message["metadata"].is_nothing())
+      return AsText(message);
+    for (const char* key : {"tool_calls", "name"}) {
+      if (message[key].is_nothing()) continue;
+      ASSIGN_OR_RETURN(const Value text, AsText(message[key]));
+      message = WithEntry(message, key, text, arena_);
+    }
+    return message;
+  }
+
+  const ChatTemplate& chat_;
+  const ControlTokens* const control_tokens_;
+  const absl::string_view mark_;
+  Arena arena_;
+  Dict& variables_ = arena_.NewDict();
+  Value messages_;
+  const Variant* variant_ = nullptr;
+  bool continues_ = false;
+  bool may_join_instructions_ = false;
+};
+
+absl::StatusOr<ChatTemplate> ChatTemplate::Load(
+    const std::string& folder, const std::string& override_path) {
+  ASSIGN_OR_RETURN(TemplateFiles files,
+                   ReadTemplateFiles(folder, override_path));
+  ASSIGN_OR_RETURN(const jinja::Template plain, Parse(files.plain));
+  ASSIGN_OR_RETURN(const jinja::Template tool_use,
+                   files.tool_use ? Parse(*files.tool_use) : plain);
+  return ChatTemplate(plain, tool_use, std::move(files.special_tokens));
+}
+
+ChatTemplate::ChatTemplate(jinja::Template plain, jinja::Template tool_use,
+                           SpecialTokens special_tokens)
+    : plain_{std::move(plain), {}},
+      tool_use_{std::move(tool_use), {}},
+      special_tokens_(std::move(special_tokens)) {
+  constexpr absl::string_view kProbeTools = R"([{"type": "function",
+      "function": {"name": "probe", "description": "Probes.", "parameters":
+          {"type": "object", "properties": {}, "required": []}}}])";
+  for (Variant* variant : {&plain_, &tool_use_}) {
+    variant->style = ProbeMessageStyle(
+        variant->program.source(),
+        [&](absl::string_view messages,
+            const MessageStyle& style) -> absl::StatusOr<std::string> {
+          Rendering rendering(*this, nullptr, "");
+          RETURN_IF_ERROR(rendering.Read(
+              absl::StrCat(R"({"messages":)", messages, R"(,"tools":)",
+                           variant == &plain_ ? "null" : kProbeTools, "}")));
+          return rendering.RenderIn(style);
+        });
+  }
+}
+
+absl::StatusOr<std::string> ChatTemplate::Render(
+    absl::string_view request_json) const {
+  return Rendering(*this, nullptr, "").Run(request_json);
+}
+
+absl::StatusOr<std::string> ChatTemplate::Render(
+    absl::string_view request_json, const ControlTokens& control_tokens,
+    absl::string_view mark) const {
+  return Rendering(*this, &control_tokens, mark).Run(request_json);
+}
+
+}  // namespace anyshard

@@ -1,0 +1,66 @@
+#ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_CHAT_TEMPLATE_H_
+#define ANYSHARD_COORDINATOR_TEXT_CHAT_CHAT_TEMPLATE_H_
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "coordinator/text/chat/message_style.h"
+#include "coordinator/text/jinja/template.h"
+
+namespace anyshard {
+
+class ControlTokens;
+
+// Turns chat requests into prompts. Immutable, and so thread-safe.
+class ChatTemplate {
+ public:
+  // Takes the first of: the file `override_path`, unless that is empty;
+  // chat_template.jinja in `folder`; the "chat_template" of its
+  // tokenizer_config.json; that of its chat_template.json. A model may have a
+  // second template, named tool_use, for requests with tools.
+  //
+  // NotFound means that the model has no template, and nothing else.
+  static absl::StatusOr<ChatTemplate> Load(const std::string& folder,
+                                           const std::string& override_path);
+
+  // Renders the body of an OpenAI chat request. Reads only messages, tools,
+  // chat_template_kwargs, add_generation_prompt, continue_final_message and
+  // reasoning_effort. Every error is InvalidArgument.
+  //
+  // The prompt already holds the special tokens that the model expects, so it
+  // is to be encoded without adding any.
+  absl::StatusOr<std::string> Render(absl::string_view request_json) const;
+
+  // The same, with `mark` in the control tokens that anything spells but the
+  // template and the text of the system's and the assistant's messages.
+  absl::StatusOr<std::string> Render(absl::string_view request_json,
+                                     const ControlTokens& control_tokens,
+                                     absl::string_view mark) const;
+
+  // The text of the template that requests with tools get, and of the other.
+  const std::string& source() const { return tool_use_.program.source(); }
+  const std::string& plain_source() const { return plain_.program.source(); }
+
+ private:
+  using SpecialTokens = std::vector<std::pair<std::string, std::string>>;
+
+  struct Variant {
+    jinja::Template program;
+    MessageStyle style;
+  };
+  class Rendering;
+
+  ChatTemplate(jinja::Template plain, jinja::Template tool_use,
+               SpecialTokens special_tokens);
+
+  Variant plain_;
+  Variant tool_use_;
+  SpecialTokens special_tokens_;  // Such as {"bos_token", "<s>"}.
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CHAT_TEMPLATE_H_

@@ -1,0 +1,110 @@
+#include "coordinator/text/chat/message_style.h"
+
+#include <initializer_list>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+#include "coordinator/text/chat/output_format.h"
+
+namespace anyshard {
+namespace {
+
+constexpr absl::string_view kText = R"("Hello")";
+constexpr absl::string_view kFirst = R"("PROBE_1")";
+constexpr absl::string_view kSecond = R"("PROBE_2")";
+
+std::string Say(absl::string_view role, absl::string_view content = kText) {
+  return absl::Substitute(R"({"role": "$0", "content": $1})", role, content);
+}
+
+std::string TwoParts(absl::string_view first_type = "text") {
+  return absl::Substitute(
+      R"([{"type": "$0", "$0": $1}, {"type": "text", "text": $2}])", first_type,
+      kFirst, kSecond);
+}
+
+// An assistant's calls, and their results.
+std::string Calls(std::initializer_list<absl::string_view> ids,
+                  absl::string_view content = "null",
+                  absl::string_view result = kText) {
+  std::string calls, results;
+  for (const absl::string_view id : ids) {
+    absl::SubstituteAndAppend(
+        &calls, R"($0{"id": "$1", "function": {"name": "probe"}})",
+        calls.empty() ? "" : ",", id);
+    absl::SubstituteAndAppend(
+        &results, R"(,{"role": "tool", "tool_call_id": "$0", "content": $1})",
+        id, result);
+  }
+  return absl::Substitute(
+      R"({"role": "assistant", "content": $0, "tool_calls": [$1]}$2)", content,
+      calls, results);
+}
+
+// Whether both parts are there, and not as a dump of the list.
+bool ShowsParts(const absl::StatusOr<std::string>& prompt) {
+  if (!prompt.ok()) return false;
+  const size_t first = prompt->find("PROBE_1");
+  const size_t second = prompt->find("PROBE_2", first);
+  return second != prompt->npos &&
+         !absl::StrContains(prompt->substr(first, second - first), "type");
+}
+
+bool DropsEither(const absl::StatusOr<std::string>& prompt) {
+  return prompt.ok() && !(absl::StrContains(*prompt, "PROBE_1") &&
+                          absl::StrContains(*prompt, "PROBE_2"));
+}
+
+}  // namespace
+
+MessageStyle ProbeMessageStyle(
+    absl::string_view source,
+    absl::FunctionRef<absl::StatusOr<std::string>(absl::string_view messages,
+                                                  const MessageStyle& style)>
+        render) {
+  MessageStyle style = {
+      .has_developer_role = absl::StrContains(source, "'developer'") ||
+                            absl::StrContains(source, "\"developer\""),
+      .calls_are_messages =
+          DetectOutputFormat(source).tool_calls == ToolCallFormat::kGlm4 &&
+          !absl::StrContains(source, "tool_calls")};
+  MessageStyle plain = style;
+  plain.takes_parts = {true, true, true, true, true, true};
+  const auto chat = [&](std::initializer_list<absl::string_view> messages) {
+    return render(absl::StrCat("[", absl::StrJoin(messages, ","), "]"), plain);
+  };
+  const std::string user = Say("user");
+  const std::string answer = Say("assistant");
+  if (!chat({user, answer, user}).ok()) return style;
+
+  constexpr absl::string_view kId = "123456789";
+  const std::string parts = TwoParts();
+  style.takes_parts = {
+      .system = ShowsParts(chat({Say("system", parts), user})),
+      .user = ShowsParts(chat({Say("user", parts), answer, user})) &&
+              ShowsParts(chat({user, answer, Say("user", parts)})),
+      .assistant = ShowsParts(chat({user, Say("assistant", parts), user})),
+      .beside_calls = ShowsParts(chat({user, Calls({kId}, parts)})),
+      .tool = ShowsParts(chat({user, Calls({kId}, "null", parts)})),
+      .thinking = ShowsParts(
+          chat({user, Say("assistant", TwoParts("thinking")), user}))};
+
+  // A template that refuses such a message gets a second try when it does.
+  const std::string first = Say("system", kFirst);
+  const std::string second = Say("system", kSecond);
+  style.one_system_message =
+      !DropsEither(chat({first, Say("user", kSecond)})) &&
+      (DropsEither(chat({first, second, user})) ||
+       DropsEither(chat({first, user, answer, second, user})));
+  style.no_empty_answers = !chat({user, Say("assistant", "null"), user}).ok();
+  if (chat({user, Calls({kId})}).ok()) {
+    style.short_call_ids = !chat({user, Calls({"call_123456789"})}).ok();
+    style.one_call_per_message = !chat({user, Calls({kId, "987654321"})}).ok();
+    style.no_text_beside_calls = !chat({user, Calls({kId}, kText)}).ok();
+  }
+  return style;
+}
+
+}  // namespace anyshard

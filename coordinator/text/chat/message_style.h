@@ -1,0 +1,53 @@
+#ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGE_STYLE_H_
+#define ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGE_STYLE_H_
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace anyshard {
+
+// Where a template departs from the usual form of messages.
+struct MessageStyle {
+  // Where content may stay a list of parts. Elsewhere newlines join them.
+  struct Parts {
+    bool system = false;
+    bool user = false;
+    bool assistant = false;
+    bool beside_calls = false;
+    bool tool = false;
+    bool thinking = false;  // Otherwise such a part becomes a text part.
+  };
+
+  Parts takes_parts;
+  // Otherwise the role "developer" becomes "system".
+  bool has_developer_role = false;
+  // GLM-4-0414's: each call is a message with the tool's name as its metadata,
+  // and results have the role "observation".
+  bool calls_are_messages = false;
+  // The arguments of calls stay JSON text, instead of becoming objects.
+  bool arguments_are_text = false;
+  // All system messages are joined into one, which comes first.
+  bool one_system_message = false;
+  // Mistral's: an id has nine letters and digits.
+  bool short_call_ids = false;
+  // Llama 3's: each call has a message of its own, and its result follows it.
+  bool one_call_per_message = false;
+  // What the template refuses is left out.
+  bool no_text_beside_calls = false;
+  bool no_empty_answers = false;
+};
+
+// Learns the style of the template `source` by having `render` try short chats,
+// each a JSON list of messages that call only the tool "probe".
+MessageStyle ProbeMessageStyle(
+    absl::string_view source,
+    absl::FunctionRef<absl::StatusOr<std::string>(absl::string_view messages,
+                                                  const MessageStyle& style)>
+        render);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGE_STYLE_H_

@@ -1,0 +1,121 @@
+#include "coordinator/text/chat/output_format.h"
+
+#include <span>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "coordinator/text/chat/markers.h"
+
+namespace anyshard {
+namespace {
+
+template <typename Format>
+struct Spelling {
+  absl::string_view name;
+  Format format;
+};
+
+constexpr Spelling<ReasoningFormat> kReasoningNames[] = {
+    {"none", ReasoningFormat::kNone},
+    {"deepseek_r1", ReasoningFormat::kThinkTags},
+    {"deepseek_v3", ReasoningFormat::kThinkTags},
+    {"glm45", ReasoningFormat::kThinkTags},
+    {"mistral", ReasoningFormat::kMistral},
+    {"qwen3", ReasoningFormat::kThinkTags},
+    {"qwen3_thinking", ReasoningFormat::kThinkTags},
+};
+
+constexpr Spelling<ToolCallFormat> kToolCallNames[] = {
+    {"none", ToolCallFormat::kNone},
+    {"deepseek_v3", ToolCallFormat::kDeepSeek},
+    {"deepseek_v31", ToolCallFormat::kDeepSeek},
+    {"deepseek_v32", ToolCallFormat::kDsml},
+    {"glm", ToolCallFormat::kGlm45},
+    {"glm4", ToolCallFormat::kGlm4},
+    {"glm45", ToolCallFormat::kGlm45},
+    {"glm47", ToolCallFormat::kGlm45},
+    {"hermes", ToolCallFormat::kHermes},
+    {"llama3", ToolCallFormat::kLlama3},
+    {"llama3_json", ToolCallFormat::kLlama3},
+    {"llama4_json", ToolCallFormat::kLlama3},
+    {"mistral", ToolCallFormat::kMistral},
+    {"qwen", ToolCallFormat::kHermes},
+    {"qwen25", ToolCallFormat::kHermes},
+    {"qwen3_coder", ToolCallFormat::kQwenXml},
+    {"qwen3_xml", ToolCallFormat::kQwenXml},
+};
+
+// vLLM writes deepseek_v3 where SGLang has deepseek-v3 or deepseekv3.
+std::string Fold(absl::string_view name) {
+  return absl::StrReplaceAll(absl::AsciiStrToLower(name),
+                             {{"_", ""}, {"-", ""}});
+}
+
+template <typename Format>
+absl::StatusOr<Format> FindFormat(std::span<const Spelling<Format>> spellings,
+                                  absl::string_view name,
+                                  absl::string_view what) {
+  std::vector<absl::string_view> known;
+  for (const Spelling<Format>& spelling : spellings) {
+    if (Fold(spelling.name) == Fold(name)) return spelling.format;
+    known.push_back(spelling.name);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no ", what, " parser \"", name, "\": choose from ",
+                   absl::StrJoin(known, ", ")));
+}
+
+}  // namespace
+
+OutputFormat DetectOutputFormat(absl::string_view template_source) {
+  const auto has = [&](absl::string_view text) {
+    return absl::StrContains(template_source, text);
+  };
+  OutputFormat format;
+  if (has("<think>") || has("</think>")) {
+    format.reasoning = ReasoningFormat::kThinkTags;
+  } else if (has("[THINK]")) {
+    format.reasoning = ReasoningFormat::kMistral;
+  }
+  if (has("<｜DSML｜function_calls>")) {
+    format.tool_calls = ToolCallFormat::kDsml;
+  } else if (has("<｜tool▁sep｜>")) {
+    format.tool_calls = ToolCallFormat::kDeepSeek;
+  } else if (has("[TOOL_CALLS]")) {
+    format.tool_calls = ToolCallFormat::kMistral;
+  } else if (has("<tool_call>")) {
+    format.tool_calls = has("<arg_key>")     ? ToolCallFormat::kGlm45
+                        : has("<parameter=") ? ToolCallFormat::kQwenXml
+                                             : ToolCallFormat::kHermes;
+  } else if (has("<|start_header_id|>") && has("ipython")) {
+    format.tool_calls = ToolCallFormat::kLlama3;
+  } else if (has("[gMASK]") && has("metadata")) {
+    format.tool_calls = ToolCallFormat::kGlm4;
+  }
+  return format;
+}
+
+absl::StatusOr<ReasoningFormat> ParseReasoningFormat(absl::string_view name) {
+  return FindFormat<ReasoningFormat>(kReasoningNames, name, "reasoning");
+}
+
+absl::StatusOr<ToolCallFormat> ParseToolCallFormat(absl::string_view name) {
+  return FindFormat<ToolCallFormat>(kToolCallNames, name, "tool-call");
+}
+
+std::vector<std::string> OutputMarkers(OutputFormat format) {
+  std::vector<std::string> markers;
+  if (const ReasoningMarkers reasoning = MarkersOf(format.reasoning);
+      !reasoning.open.empty()) {
+    markers.emplace_back(reasoning.open);
+    markers.emplace_back(reasoning.close);
+  }
+  for (const absl::string_view marker : MarkersOf(format.tool_calls).All())
+    markers.emplace_back(marker);
+  return markers;
+}
+
+}  // namespace anyshard

@@ -1,0 +1,137 @@
+#include "coordinator/text/chat/template_files.h"
+
+#include <map>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/base/file.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "coordinator/text/chat/builtin_templates.h"
+#include "coordinator/text/jinja/limits.h"
+#include "nlohmann/json.hpp"
+
+namespace anyshard {
+namespace {
+
+using NamedTemplates = std::map<std::string, TemplateText>;
+
+absl::StatusOr<Json> ReadOptionalObject(const std::string& path) {
+  absl::StatusOr<Json> object = ReadJsonObject(path, kMaxConfigBytes);
+  if (absl::IsNotFound(object.status())) return Json::object();
+  return object;
+}
+
+absl::StatusOr<TemplateText> ReadTemplate(const std::string& path) {
+  const absl::StatusOr<std::string> text =
+      ReadFile(path, jinja::kMaxTemplateBytes);
+  if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
+  if (IsGitLfsPointer(*text)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        path, " is a Git LFS pointer, not the file: run `git lfs pull`"));
+  }
+  return TemplateText{std::string(absl::StripPrefix(*text, "\xEF\xBB\xBF")),
+                      path};
+}
+
+absl::StatusOr<NamedTemplates> TemplatesIn(const Json& config,
+                                           const std::string& path) {
+  const std::string origin = path + ": chat_template";
+  const Json field = config.value("chat_template", Json());
+  if (field.is_string())
+    return NamedTemplates{{"default", {field.get<std::string>(), origin}}};
+  NamedTemplates templates;
+  for (const Json& entry : field) {
+    if (!field.is_array() || !entry.is_object() ||
+        !entry.value("name", Json()).is_string() ||
+        !entry.value("template", Json()).is_string()) {
+      return absl::InvalidArgumentError(
+          origin +
+          " must be a string, or a list of objects with a name and a template");
+    }
+    const auto name = entry["name"].get<std::string>();
+    templates[name] = {entry["template"].get<std::string>(),
+                       absl::StrCat(origin, " \"", name, "\"")};
+  }
+  return templates;
+}
+
+absl::StatusOr<NamedTemplates> FindTemplates(const std::string& folder,
+                                             const Json& config) {
+  NamedTemplates templates;
+  if (const std::string path = folder + "/chat_template.jinja";
+      FileExists(path)) {
+    ASSIGN_OR_RETURN(templates["default"], ReadTemplate(path));
+    if (const std::string second =
+            folder + "/additional_chat_templates/tool_use.jinja";
+        FileExists(second)) {
+      ASSIGN_OR_RETURN(templates["tool_use"], ReadTemplate(second));
+    }
+    return templates;
+  }
+  ASSIGN_OR_RETURN(templates,
+                   TemplatesIn(config, folder + "/tokenizer_config.json"));
+  if (!templates.empty()) return templates;
+  const std::string path = folder + "/chat_template.json";
+  ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(path));
+  ASSIGN_OR_RETURN(templates, TemplatesIn(processor, path));
+  if (!templates.empty()) return templates;
+  ASSIGN_OR_RETURN(const Json model,
+                   ReadOptionalObject(folder + "/config.json"));
+  const Json type = model.value("model_type", Json());
+  const absl::string_view builtin =
+      BuiltinTemplate(type.is_string() ? type.get<std::string>() : "");
+  if (!builtin.empty())
+    templates["default"] = {std::string(builtin), "the built-in template"};
+  return templates;
+}
+
+// Adds those that `tokens` lacks.
+void AddSpecialTokens(const Json& config,
+                      std::map<std::string, std::string>& tokens) {
+  for (const auto& entry : config.items()) {
+    if (!absl::EndsWith(entry.key(), "_token")) continue;
+    const Json token = entry.value().is_object()
+                           ? entry.value().value("content", Json())
+                           : entry.value();
+    if (token.is_string())
+      tokens.emplace(entry.key(), token.get<std::string>());
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<TemplateFiles> ReadTemplateFiles(
+    const std::string& folder, const std::string& override_path) {
+  ASSIGN_OR_RETURN(const Json config,
+                   ReadOptionalObject(folder + "/tokenizer_config.json"));
+  NamedTemplates templates;
+  if (override_path.empty()) {
+    ASSIGN_OR_RETURN(templates, FindTemplates(folder, config));
+  } else {
+    ASSIGN_OR_RETURN(templates["default"], ReadTemplate(override_path));
+  }
+  if (!templates.contains("default")) {
+    return absl::NotFoundError(
+        "the model has no default chat template in chat_template.jinja or "
+        "tokenizer_config.json: "
+        "use an instruction-tuned model, pass --chat-template FILE, or send a "
+        "plain prompt");
+  }
+
+  // As in transformers, the map wins only over a config of the older layout.
+  ASSIGN_OR_RETURN(const Json map,
+                   ReadOptionalObject(folder + "/special_tokens_map.json"));
+  std::map<std::string, std::string> tokens;
+  const bool config_wins = config.contains("added_tokens_decoder");
+  AddSpecialTokens(config_wins ? config : map, tokens);
+  AddSpecialTokens(config_wins ? map : config, tokens);
+
+  TemplateFiles files = {.plain = templates["default"]};
+  if (templates.contains("tool_use")) files.tool_use = templates["tool_use"];
+  files.special_tokens.assign(tokens.begin(), tokens.end());
+  return files;
+}
+
+}  // namespace anyshard

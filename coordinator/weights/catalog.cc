@@ -1,0 +1,65 @@
+#include "coordinator/weights/catalog.h"
+
+#include <xxhash.h>
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/net/model_source.h"
+
+namespace anyshard {
+namespace {
+
+uint64_t HashOf(const std::string& text) {
+  return XXH3_64bits(text.data(), text.size());
+}
+
+}  // namespace
+
+std::string DigestOf(const v1::ModelSource& source) {
+  if (source.dummy_weights()) return "dummy";
+  v1::ModelSource stored = source;
+  stored.clear_quantization();
+  return absl::StrFormat("%016x", ContentHash(std::move(stored)));
+}
+
+std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
+  std::string origin = model.source.location();
+  if (!model.source.revision().empty())
+    absl::StrAppend(&origin, "@", model.source.revision());
+  for (const auto& [name, adapter] : adapters)
+    absl::StrAppend(&origin, ",", name, "=", adapter->source.folder());
+  return origin;
+}
+
+uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings) {
+  const v1::Numerics& numerics = plan.numerics();
+  return HashOf(absl::StrCat(ContentHash(plan.model()), " ", numerics.exact(),
+                             " ", numerics.float32(), " ", settings));
+}
+
+uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {
+  return HashOf(absl::StrCat(of_model, " ", adapter.digest));
+}
+
+uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags) {
+  return HashOf(absl::StrCat(ContentHash(source), " ", flags));
+}
+
+v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters) {
+  v1::Catalog catalog;
+  catalog.mutable_model()->set_folder(model.folder);
+  catalog.mutable_model()->set_version(model.version);
+  catalog.mutable_model()->set_digest(DigestOf(model.source));
+  for (const auto& [name, adapter] : adapters) {
+    v1::Catalog::Entry& entry = *catalog.add_adapters();
+    entry.set_name(name);
+    entry.set_folder(adapter->source.folder());
+    entry.set_version(adapter->version);
+    entry.set_digest(adapter->digest);
+  }
+  return catalog;
+}
+
+}  // namespace anyshard

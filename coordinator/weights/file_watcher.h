@@ -1,0 +1,57 @@
+// Notices when the coordinator's files are no longer those that were loaded, as
+// after a trainer has saved over them.
+
+#ifndef ANYSHARD_COORDINATOR_WEIGHTS_FILE_WATCHER_H_
+#define ANYSHARD_COORDINATOR_WEIGHTS_FILE_WATCHER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "common/base/clock.h"
+#include "common/base/queue.h"
+#include "coordinator/weights/weights.h"
+
+namespace anyshard {
+
+class FileWatcher {
+ public:
+  // All are called on its own thread, which alone waits for the disk.
+  struct Callbacks {
+    std::function<ModelRef()> model;
+    std::function<std::shared_ptr<const AdapterMap>()> adapters;
+    std::function<void(ChangedFiles)> report;  // After every look.
+  };
+
+  explicit FileWatcher(Callbacks callbacks);
+  ~FileWatcher();
+
+ private:
+  struct Sighting {
+    uint64_t local_stamp = 0;
+    bool matches = false;
+    int looks_until_hashed = 0;
+  };
+  // By path and expected hash.
+  using Sightings = std::map<std::pair<std::string, uint64_t>, Sighting>;
+
+  void Main();
+  ChangedFiles Look();
+  bool Matches(const std::string& path, const v1::WeightsFile& entry,
+               const Sightings& before);
+
+  const Callbacks callbacks_;
+  Sightings sightings_;
+  std::atomic<bool> stopping_ = false;
+  Queue<bool> wake_;
+  std::thread thread_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_WEIGHTS_FILE_WATCHER_H_

@@ -1,0 +1,40 @@
+// Tells a save that has not finished from a checkpoint. When a trainer saves
+// over an earlier one, each shard is valid whether it is old or new, so only
+// the folder's past can tell. Thread-safe.
+
+#ifndef ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_
+#define ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "absl/status/status.h"
+#include "anyshard/v1/cluster.pb.h"
+
+namespace anyshard {
+
+class FolderHistory {
+ public:
+  void NoteLoaded(const std::string& folder, const v1::ModelSource& source);
+
+  // InvalidArgument if some of the files are untouched since the folder was
+  // last loaded, and others are not.
+  absl::Status CheckWhole(const std::string& folder,
+                          const v1::ModelSource& source) const;
+
+ private:
+  struct Load {
+    std::string folder;
+    std::set<uint64_t> stamps;
+  };
+
+  mutable std::mutex mutex_;
+  std::deque<Load> loads_;  // The last of each recent folder, oldest first.
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_

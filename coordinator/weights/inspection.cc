@@ -1,0 +1,147 @@
+#include "coordinator/weights/inspection.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/adapter/adapter.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/checkpoint/finite.h"
+#include "common/quant/stored_layout.h"
+#include "common/net/model_source.h"
+#include "coordinator/weights/catalog.h"
+
+namespace anyshard {
+namespace {
+
+constexpr size_t kMaxLabelBytes = 256;
+constexpr size_t kVersionDigits = 16;
+
+template <typename T>
+absl::Status Same(absl::string_view what, const T& now, const T& before) {
+  if (now == before) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint has another shape than the model that is served: ", what,
+      " is ", now, ", not ", before));
+}
+
+// Names, types and formats of tensors are free to differ.
+absl::Status CheckSameShape(const ModelSpec& now, const ModelSpec& before) {
+  RETURN_IF_ERROR(
+      Same("its architecture", now.architecture, before.architecture));
+  RETURN_IF_ERROR(Same("the number of layers", now.layers, before.layers));
+  RETURN_IF_ERROR(Same("the hidden size", now.hidden, before.hidden));
+  RETURN_IF_ERROR(
+      Same("the vocabulary's size", now.vocabulary, before.vocabulary));
+  RETURN_IF_ERROR(Same("the size of a head", now.head_dim, before.head_dim));
+  RETURN_IF_ERROR(Same("the number of blocks, experts included,",
+                       now.blocks.size(), before.blocks.size()));
+  for (size_t i = 0; i < now.blocks.size(); ++i) {
+    const BlockSpec& a = now.blocks[i];
+    const BlockSpec& b = before.blocks[i];
+    const std::string layer = absl::StrCat("in layer ", b.layer, ", ");
+    RETURN_IF_ERROR(
+        Same(layer + "what a block is made of", a.owned.name, b.owned.name));
+    for (const auto axis : {&BlockSpec::owned, &BlockSpec::shared})
+      RETURN_IF_ERROR(Same(layer + "the number of " + (b.*axis).name,
+                           (a.*axis).units, (b.*axis).units));
+    RETURN_IF_ERROR(Same(layer + "the size of the cache",
+                         a.cache_width + a.owned_state,
+                         b.cache_width + b.owned_state));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckLabel(absl::string_view what, absl::string_view label) {
+  // Metrics list adapters with commas between them.
+  const auto is_bad = [](char c) { return absl::ascii_iscntrl(c) || c == ','; };
+  if (!label.empty() && label.size() <= kMaxLabelBytes &&
+      std::none_of(label.begin(), label.end(), is_bad) &&
+      ToValidUtf8(label) == label)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s must be 1 to %d bytes of text, without commas or control characters",
+      what, kMaxLabelBytes));
+}
+
+std::string MadeUpVersion(int updates, const std::string& model_digest) {
+  return absl::StrCat(updates, "-", model_digest);
+}
+
+std::string MadeUpVersion(const std::string& adapter_digest) {
+  return adapter_digest.substr(0, kVersionDigits);
+}
+
+ModelRef WeightsOf(const ServedModel& model, std::string version, int updates) {
+  if (version.empty()) version = MadeUpVersion(updates, DigestOf(model.source));
+  return std::make_shared<ModelWeights>(
+      ModelWeights{std::move(version), model.folder, model.source, model.spec});
+}
+
+absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
+                                              const ModelWeights& current) {
+  return OpenServedModel(
+      {.model = folder, .quantization = current.source.quantization()},
+      Needs::kWeights, [&](const ServedModel& model) {
+        return CheckSameShape(model.spec, current.spec);
+      });
+}
+
+absl::Status CheckWeightsAreFinite(const ServedModel& model) {
+  // What is never loaded, such as a mask, may hold anything.
+  std::set<std::string> tensors;
+  for (const BlockSpec& block : model.spec.blocks) {
+    for (const WeightSpec& weight : block.weights) {
+      for (const Segment& segment : weight.segments) {
+        tensors.insert(segment.tensor);
+        if (segment.encoding.layout == nullptr) continue;
+        for (const StoredPart* part : segment.encoding.layout->Parts())
+          tensors.insert(part->tensor);
+      }
+    }
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
+                   OpenAsListed(model.folder, model.source));
+  return Annotate(CheckFinite(*checkpoint, tensors), model.folder);
+}
+
+absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
+                                               const std::string& folder,
+                                               const std::string& version,
+                                               const ModelWeights& model,
+                                               int max_rank) {
+  const auto open_weights =
+      [&]() -> absl::StatusOr<std::unique_ptr<TensorSource>> {
+    if (model.source.dummy_weights()) return std::unique_ptr<TensorSource>();
+    absl::StatusOr<OpenedModel> base = OpenModel(model.source, model.folder);
+    if (base.ok()) return std::move(base->weights);
+    return absl::FailedPreconditionError(
+        absl::StrCat("the adapter's copy of the embedding or head is checked "
+                     "against the model's files, which "
+                     "are no longer as they were loaded: ",
+                     base.status().message()));
+  };
+  ASSIGN_OR_RETURN(AdapterSummary summary,
+                   InspectAdapter(folder, model.spec, open_weights));
+  if (summary.rank > max_rank) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has rank %d, but the server has room for %d: start "
+                        "it with a higher --max-lora-rank",
+                        folder, summary.rank, max_rank));
+  }
+  return std::make_shared<const Adapter>(Adapter{
+      .name = name,
+      .version = version.empty() ? MadeUpVersion(summary.digest) : version,
+      .digest = summary.digest,
+      .rank = summary.rank,
+      .source = std::move(summary.source)});
+}
+
+}  // namespace anyshard

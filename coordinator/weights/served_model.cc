@@ -1,0 +1,127 @@
+#include "coordinator/weights/served_model.h"
+
+#include <atomic>
+#include <future>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/checkpoint/weight_files.h"
+#include "common/quant/scheme_files.h"
+#include "common/hub/model_files.h"
+#include "common/net/manifest.h"
+#include "common/net/model_source.h"
+#include "nlohmann/json.hpp"
+
+namespace anyshard {
+namespace {
+
+absl::Status ReadText(ServedModel& model) {
+  model.tokenizer = Tokenizer::Load(model.folder);
+  if (!model.tokenizer.ok() && !absl::IsNotFound(model.tokenizer.status()))
+    return model.tokenizer.status();
+  ASSIGN_OR_RETURN(
+      model.generation,
+      ReadGenerationConfig(model.folder, model.tokenizer.ok()
+                                             ? model.tokenizer->get()
+                                             : nullptr));
+  std::erase_if(model.generation.stop_ids, [&](int32_t id) {
+    return id < 0 || id >= model.spec.vocabulary;
+  });
+  return absl::OkStatus();
+}
+
+absl::Status ReadQuantizeConfig(ServedModel& model) {
+  for (const char* name : kSchemeFiles) {
+    const absl::StatusOr<Json> config =
+        ReadJsonObject(absl::StrCat(model.folder, "/", name), kMaxConfigBytes);
+    if (config.ok()) model.source.set_quantize_config_json(DumpJson(*config));
+    if (!absl::IsNotFound(config.status())) return config.status();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSchemeName(const std::string& name,
+                             const v1::ModelSource& source) {
+  if (name.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
+  if (scheme.IsCalled(name)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--quantization is ", name, ", but the checkpoint is ",
+      scheme.method.empty()
+          ? "not quantized: only int8 and int4 can be made while loading"
+          : absl::StrCat("quantized with ", scheme.method,
+                         ": leave the flag out")));
+}
+
+absl::StatusOr<std::vector<v1::WeightsFile>> MakeManifest(
+    const std::string& folder, const std::atomic<bool>& cancelled) {
+  ASSIGN_OR_RETURN(const WeightFiles files, FindWeightFiles(folder));
+  const auto progress = [&] {
+    return cancelled ? absl::CancelledError() : absl::OkStatus();
+  };
+  std::vector<v1::WeightsFile> manifest;
+  for (const std::string& name : files.names) {
+    ASSIGN_OR_RETURN(
+        const std::unique_ptr<HashedFile> file,
+        HashedFile::Open(absl::StrCat(folder, "/", name), progress));
+    manifest.push_back(ManifestEntry(name, file->identity()));
+  }
+  return manifest;
+}
+
+}  // namespace
+
+absl::StatusOr<ServedModel> OpenServedModel(
+    const ModelOptions& options, Needs needs,
+    const std::function<absl::Status(const ServedModel&)>& accept) {
+  ASSIGN_OR_RETURN(ModelFiles files,
+                   ModelFiles::Resolve(
+                       options.model, {.revision = options.revision,
+                                       .config_only = needs == Needs::kShape}));
+  ServedModel model{
+      .folder = files.folder(),
+      .tokenizer = absl::NotFoundError("the tokenizer was not read")};
+  ASSIGN_OR_RETURN(
+      const Json config,
+      ReadJsonObject(model.folder + "/config.json", kMaxConfigBytes));
+  model.source.set_location(files.commit().empty() ? model.folder
+                                                   : options.model);
+  model.source.set_revision(files.commit());
+  model.source.set_config_json(DumpJson(config));
+  model.source.set_quantization(options.quantization);
+  model.source.set_dummy_weights(options.dummy_weights);
+  RETURN_IF_ERROR(ReadQuantizeConfig(model));
+  RETURN_IF_ERROR(CheckSchemeName(options.scheme, model.source));
+  ASSIGN_OR_RETURN(model.spec, EstimateModel(model.source));
+
+  // Weights that are at hand are hashed while the tokenizer is read. A refusal
+  // does not wait for that.
+  const bool hash_now =
+      needs == Needs::kText && !options.dummy_weights && files.has_weights();
+  std::atomic<bool> cancelled = false;
+  auto hashing =
+      std::async(hash_now ? std::launch::async : std::launch::deferred,
+                 MakeManifest, model.folder, std::cref(cancelled));
+  const absl::Cleanup cancel = [&] { cancelled = true; };
+  if (needs == Needs::kText) RETURN_IF_ERROR(ReadText(model));
+  if (accept) RETURN_IF_ERROR(accept(model));
+  if (options.dummy_weights || (needs == Needs::kShape && !files.has_weights()))
+    return model;
+
+  RETURN_IF_ERROR(files.FetchWeights());
+  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> headers,
+                   Checkpoint::Open(model.folder));
+  ASSIGN_OR_RETURN(OpenedModel bound,
+                   BindModel(model.source, std::move(headers), model.folder));
+  model.spec = std::move(bound.spec);
+  if (needs == Needs::kShape) return model;
+  ASSIGN_OR_RETURN(const std::vector<v1::WeightsFile> manifest, hashing.get());
+  model.source.mutable_files()->Add(manifest.begin(), manifest.end());
+  return model;
+}
+
+}  // namespace anyshard

@@ -1,0 +1,52 @@
+#ifndef ANYSHARD_COORDINATOR_WEIGHTS_SERVED_MODEL_H_
+#define ANYSHARD_COORDINATOR_WEIGHTS_SERVED_MODEL_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "anyshard/v1/cluster.pb.h"
+#include "common/model/model_spec.h"
+#include "coordinator/text/generation_config.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+namespace anyshard {
+
+struct ModelOptions {
+  std::string model;  // A folder or a Hugging Face id.
+  std::string revision;
+  v1::Quantization quantization = v1::QUANTIZATION_UNSPECIFIED;
+  bool dummy_weights = false;
+  // If not empty, a name of the scheme that the checkpoint must be quantized
+  // with.
+  std::string scheme;
+};
+
+// What the coordinator knows of its model. It holds no weights.
+struct ServedModel {
+  std::string folder;
+  v1::ModelSource source;
+  ModelSpec spec;
+  // A model without a usable tokenizer can still be run on token ids.
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer;
+  GenerationConfig generation;  // Its stop ids lie within the vocabulary.
+};
+
+// What a command needs of a model.
+enum class Needs {
+  kShape,    // No weights are fetched or hashed. Headers are checked.
+  kWeights,  // And no tokenizer is read.
+  kText,     // Weights and, if there is one, the tokenizer.
+};
+
+// Finds or fetches the model, and checks its files against each other.
+// `accept`, if given, sees what the config says before any weights are
+// downloaded.
+absl::StatusOr<ServedModel> OpenServedModel(
+    const ModelOptions& options, Needs needs,
+    const std::function<absl::Status(const ServedModel&)>& accept = nullptr);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_COORDINATOR_WEIGHTS_SERVED_MODEL_H_

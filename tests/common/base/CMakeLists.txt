@@ -1,0 +1,3 @@
+anyshard_test(base_test
+  SOURCES base_test.cc
+  DEPS anyshard_model)

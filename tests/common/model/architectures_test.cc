@@ -1,0 +1,244 @@
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/model/slicing.h"
+#include "tests/common/model/small_model.h"
+#include "tests/support/status_matchers.h"
+
+namespace anyshard {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+
+// All that a config decides.
+std::string Summary(absl::string_view changes) {
+  const ModelSpec model = SmallModel(changes).value();
+  std::string out = absl::StrFormat("%s %d %d %a %a", model.architecture,
+                                    model.head_dim, model.max_positions,
+                                    model.norm_epsilon, model.rope.magnitude);
+  for (const float frequency : model.rope.frequencies)
+    absl::StrAppendFormat(&out, " %a", frequency);
+  for (const BlockSpec& block : model.blocks) {
+    absl::StrAppend(&out, "\n", block.window, " ", block.tied_to.value_or(-1));
+    for (const WeightSpec& weight : block.weights) {
+      for (const Segment& segment : weight.segments)
+        absl::StrAppend(&out, " ", segment.tensor, " ", segment.rows.size(),
+                        Name(segment.encoding.stored));
+    }
+  }
+  return out;
+}
+
+std::vector<int64_t> Windows(absl::string_view changes) {
+  const ModelSpec model = SmallModel(changes).value();
+  std::vector<int64_t> windows;
+  for (const BlockSpec& block : model.blocks) {
+    if (block.kind == BlockKind::kAttention) windows.push_back(block.window);
+  }
+  return windows;
+}
+
+TEST(DescribeModelTest, OldAndNewSpellingsAgree) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("torch_dtype": "float16")", R"("dtype": "float16")"},
+      {R"("torch_dtype": "torch.float32")", R"("dtype": "float32")"},
+      {R"("rope_theta": 5e5, "rope_scaling": null)",
+       R"("rope_parameters": {"rope_type": "default", "rope_theta": 500000})"},
+      {R"("rope_scaling": {"type": "linear", "factor": 4})",
+       R"("rope_parameters": {"rope_type": "linear", "factor": 4.0})"},
+      {R"("rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4,
+          "original_max_position_embeddings": 512})",
+       R"("rope_parameters": {"rope_type": "yarn", "factor": 4, "rope_theta": 1e6})"},
+      {R"("rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", "factor": 8,
+          "low_freq_factor": 1, "high_freq_factor": 4})",
+       R"("rope_parameters": {"rope_type": "llama3", "factor": 8, "rope_theta": 5e5,
+          "low_freq_factor": 1, "high_freq_factor": 4})"},
+      {R"("model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 2)",
+       R"("model_type": "qwen2", "use_sliding_window": true, "layer_types":
+          ["full_attention", "full_attention", "sliding_attention"])"},
+      {R"("model_type": null, "architectures": ["Qwen3ForCausalLM"])",
+       R"("model_type": "qwen3", "head_dim": 128)"},
+      {R"("num_key_value_heads": null, "head_dim": null)",
+       R"("num_key_value_heads": 6.0, "head_dim": 8)"}};
+  for (const auto& [before, now] : cases) {
+    EXPECT_EQ(Summary(before), Summary(now));
+    EXPECT_NE(Summary(before), Summary("")) << before;
+  }
+}
+
+TEST(DescribeModelTest, WindowsFollowTheFamily) {
+  EXPECT_THAT(Windows(R"("sliding_window": 9)"), ElementsAre(0, 0, 0));
+  EXPECT_THAT(Windows(R"("model_type": "mistral")"),
+              ElementsAre(4096, 4096, 4096));
+  EXPECT_THAT(Windows(R"("model_type": "mistral", "sliding_window": null)"),
+              ElementsAre(0, 0, 0));
+  const std::string qwen =
+      R"("model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1)";
+  EXPECT_THAT(Windows(qwen), ElementsAre(0, 0, 0));
+  EXPECT_THAT(Windows(qwen + R"(, "use_sliding_window": true)"),
+              ElementsAre(0, 9, 9));
+}
+
+TEST(DescribeModelTest, EachRefusalNamesItsFieldAndNoOther) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"model_type", R"("model_type": "mamba")"},
+      {"model_type", R"("model_type": null)"},
+      {"rope_scaling", R"("rope_scaling": {"type": "linear", "factor": 2},
+          "rope_parameters": {"rope_theta": 1e6})"},
+      {"architectures",
+       R"("architectures": ["LlamaForSequenceClassification"])"},
+      {"num_hidden_layers", R"("num_hidden_layers": 1025)"},
+      {"num_hidden_layers", R"("num_hidden_layers": null,
+          "layer_types": ["full_attention", "full_attention"])"},
+      {"hidden_size", R"("hidden_size": null)"},
+      {"hidden_size", R"("hidden_size": "48")"},
+      {"vocab_size", R"("vocab_size": 1e30)"},
+      {"intermediate_size", R"("intermediate_size": 37.5)"},
+      {"num_attention_heads", R"("num_attention_heads": 0)"},
+      {"num_key_value_heads", R"("num_key_value_heads": 4)"},
+      {"head_dim", R"("head_dim": 7)"},
+      {"head_dim", R"("hidden_size": 5)"},
+      {"max_position_embeddings", R"("max_position_embeddings": -1)"},
+      {"rms_norm_eps", R"("rms_norm_eps": -1e-6)"},
+      {"tie_word_embeddings", R"("tie_word_embeddings": "yes")"},
+      {"hidden_act", R"("hidden_act": "gelu")"},
+      {"dual_chunk_attention_config",
+       R"("dual_chunk_attention_config": {"chunk_size": 8})"},
+      {"is_causal", R"("is_causal": false)"},
+      {"layer_types", R"("layer_types": ["full_attention"])"},
+      {"layer_types",
+       R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])"},
+      {"sliding_window", R"("model_type": "mistral", "sliding_window": 0)"},
+      {"rope_interleaved", R"("rope_interleaved": true)"},
+      {"rope_theta", R"("rope_theta": 0)"},
+      {"partial_rotary_factor", R"("partial_rotary_factor": 0.5)"},
+      {"rope_scaling", R"("rope_scaling": "yarn")"},
+      {"rope_scaling.type", R"("rope_scaling": {"type": "longrope"})"},
+      {"rope_scaling.factor", R"("rope_scaling": {"type": "linear"})"},
+      {"rope_scaling.factor",
+       R"("rope_scaling": {"type": "yarn", "factor": 0})"},
+      {"rope_parameters.mrope_section",
+       R"("rope_parameters": {"mrope_section": [2, 2]})"},
+      {"rope_parameters.low_freq_factor",
+       R"("rope_parameters": {"rope_type": "llama3", "factor": 8, "high_freq_factor": 4})"}};
+  for (const auto& [field, changes] : cases) {
+    EXPECT_THAT(SmallModel(changes),
+                AllOf(FailsWith(absl::StrCat("config.json: ", field, " is ")),
+                      testing::Not(FailsWith("; "))));
+  }
+}
+
+TEST(DescribeModelTest, RefusesExpertsLatentsAndStatesByField) {
+  const std::string experts =
+      R"("num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 8, )";
+  const std::pair<const char*, const char*> cases[] = {
+      {"architectures",
+       R"("model_type": "bailing_moe", "num_key_value_heads": 2, "architectures": ["BailingMoeForCausalLM"])"},
+      {"score_function",
+       R"("model_type": "bailing_moe", "score_function": "softmax")"},
+      {"rotary_dim", R"("model_type": "bailing_moe", "rotary_dim": 64,
+                        "partial_rotary_factor": 0.25)"},
+      {"rotary_dim", R"("model_type": "bailing_moe", "rotary_dim": 63)"},
+      {"rotary_dim", R"("model_type": "bailing_moe", "rotary_dim": 130)"},
+      {"rotary_dim", R"("model_type": "glm4", "rotary_dim": 32)"},
+      {"num_experts_per_tok",
+       R"("model_type": "qwen3_moe", "num_experts_per_tok": 33)"},
+      {"num_experts", R"("model_type": "qwen3_moe", "num_experts": 1000000)"},
+      {"mlp_only_layers",
+       R"("model_type": "qwen3_moe", "mlp_only_layers": ["0"])"},
+      {"n_group", R"("model_type": "glm4_moe", "n_group": 5)"},
+      {"topk_group", R"("model_type": "glm4_moe", "n_group": 16)"},
+      {"topk_method",
+       R"("model_type": "deepseek_v3", "topk_method": "greedy")"},
+      {"qk_rope_head_dim",
+       R"("model_type": "deepseek_v3", "qk_rope_head_dim": 7)"},
+      {"attention_bias",
+       R"("model_type": "deepseek_v3", "attention_bias": true)"},
+      {"q_lora_rank", R"("model_type": "deepseek_v32", "q_lora_rank": null)"},
+      {"index_topk_pattern",
+       R"("model_type": "deepseek_v32", "index_topk_pattern": "FSF")"},
+      {"indexer_types", R"("model_type": "deepseek_v32",
+                           "indexer_types": ["full", "shared", "full"])"},
+      {"indexer_rope_interleave",
+       R"("model_type": "deepseek_v32", "indexer_rope_interleave": true)"},
+      {"rope_interleave",
+       R"("model_type": "deepseek_v32", "rope_interleave": false)"},
+      {"index_head_dim",
+       R"("model_type": "deepseek_v32", "index_head_dim": 32)"},
+      {"partial_rotary_factor",
+       R"("model_type": "glm4", "partial_rotary_factor": 0.01)"},
+      {"linear_num_key_heads",
+       R"("model_type": "qwen3_5", "linear_num_key_heads": 5)"},
+      {"attn_output_gate",
+       R"("model_type": "qwen3_5", "attn_output_gate": false)"},
+      {"layer_types",
+       R"("model_type": "qwen3_5", "num_hidden_layers": 1, "layer_types": ["sliding_attention"])"}};
+  for (const auto& [field, changes] : cases) {
+    EXPECT_THAT(SmallModel(experts + changes),
+                AllOf(FailsWith(absl::StrCat("config.json: ", field, " is ")),
+                      testing::Not(FailsWith("; "))));
+  }
+}
+
+TEST(DescribeModelTest, AnUnknownArchitectureListsTheKnownOnes) {
+  EXPECT_THAT(
+      SmallModel(R"("model_type": "mamba")"),
+      AllOf(FailsWith("\"mamba\""), FailsWith("llama, mistral, qwen2, qwen3")));
+}
+
+TEST(DescribeModelTest, ReportsAllObstaclesTogether) {
+  EXPECT_THAT(
+      SmallModel(
+          R"("hidden_act": "gelu", "vocab_size": 0, "num_key_value_heads": 4,
+                            "rope_scaling": {"rope_type": "longrope"})"),
+      AllOf(FailsWith("hidden_act"), FailsWith("vocab_size"),
+            FailsWith("num_key_value_heads"),
+            FailsWith("rope_scaling.rope_type")));
+}
+
+// The counts are those of the same models built by transformers.
+TEST(DescribeModelTest, CountsTheParametersOfPublishedModels) {
+  const struct {
+    const char* name;
+    const char* type;
+    int layers, hidden, heads, kv_heads, head_dim, mlp, vocabulary;
+    const char* tied;
+    int64_t parameters;
+  } models[] = {{"Qwen3-0.6B", "qwen3", 28, 1024, 16, 8, 128, 3072, 151936,
+                 "true", 596'049'920},
+                {"Qwen2.5-7B", "qwen2", 28, 3584, 28, 4, 128, 18944, 152064,
+                 "false", 7'615'616'512},
+                {"Llama-3.1-8B", "llama", 32, 4096, 32, 8, 128, 14336, 128256,
+                 "false", 8'030'261'248},
+                {"SmolLM2-135M", "llama", 30, 576, 9, 3, 64, 1536, 49152,
+                 "true", 134'515'008}};
+  for (const auto& m : models) {
+    ASSERT_OK_AND_ASSIGN(
+        const ModelSpec model,
+        SmallModel(absl::StrFormat(
+            R"("model_type": "%s", "num_hidden_layers": %d, "hidden_size": %d,
+           "num_attention_heads": %d, "num_key_value_heads": %d, "head_dim": %d,
+           "intermediate_size": %d, "vocab_size": %d, "tie_word_embeddings": %s)",
+            m.type, m.layers, m.hidden, m.heads, m.kv_heads, m.head_dim, m.mlp,
+            m.vocabulary, m.tied)));
+    EXPECT_EQ(ParameterCount(model), m.parameters) << m.name;
+  }
+}
+
+TEST(QuantizeTest, ChangesTheFormatOfMatricesOnly) {
+  ASSERT_OK_AND_ASSIGN(ModelSpec model, SmallModel(R"("mlp_bias": true)"));
+  Quantize(model, WeightFormat::kInt4);
+  for (const BlockSpec& block : model.blocks) {
+    for (const WeightSpec& weight : block.weights) {
+      for (const Segment& segment : weight.segments) {
+        EXPECT_EQ(segment.encoding.format,
+                  weight.columns ? WeightFormat::kInt4 : WeightFormat::kF32);
+        EXPECT_EQ(segment.encoding.stored,
+                  weight.columns ? DType::kBF16 : DType::kF32);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyshard

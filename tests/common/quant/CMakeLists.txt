@@ -1,0 +1,1 @@
+anyshard_test(coded_reader_test SOURCES coded_reader_test.cc DEPS anyshard_quant)

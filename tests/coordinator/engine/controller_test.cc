@@ -1,0 +1,208 @@
+// What happens around a change of weights. That no sequence ever gets a mixture
+// is the subject of the property test.
+
+#include "tests/coordinator/engine/fake_cluster.h"
+#include "tests/support/status_matchers.h"
+
+namespace anyshard {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+
+SchedulerOptions TwoRanks() {
+  SchedulerOptions options{.ranks = 2, .vocabulary = 100};
+  options.capacity.set_pages(64);
+  options.capacity.set_slots(8);
+  options.capacity.set_step_tokens(64);
+  options.capacity.set_context_tokens(256);
+  options.capacity.set_adapters(2);
+  return options;
+}
+
+class ControllerTest : public testing::Test {
+ protected:
+  SequenceId Ask(const std::string& adapter = "", int max_tokens = 5) {
+    return cluster_.Submit(
+        {.prompt = std::vector<int32_t>(40, 7), .max_tokens = max_tokens},
+        adapter);
+  }
+  // Lets everything finish first.
+  const FakeCluster::Heard& Answer(SequenceId id) {
+    cluster_.Finish();
+    return cluster_.heard.at(id);
+  }
+  std::string VersionOf(SequenceId id) {
+    const FakeCluster::Heard& heard = Answer(id);
+    if (!heard.end) return "no answer";
+    return heard.end->ok()
+               ? heard.versions->model + " " + heard.versions->adapter
+               : heard.end->ToString();
+  }
+  absl::Status Outcome(ChangeId id) {
+    cluster_.Finish();
+    return cluster_.outcomes.at(id);
+  }
+  ChangeId Switch(const std::string& folder, const std::string& content,
+                  bool abort_running = false) {
+    return cluster_.Apply(
+        SwitchModel{cluster_.WriteModel(folder, content), abort_running});
+  }
+  ChangeId Put(const std::string& name, const std::string& content,
+               PutAdapter put = {}) {
+    put.adapter = cluster_.WriteAdapter(name, name, content);
+    return cluster_.Apply(put);
+  }
+  // Has the workers find other files than the coordinator did.
+  ChangeId SwitchInVain(const std::string& folder) {
+    const ModelRef model = cluster_.WriteModel(folder, "v1");
+    cluster_.disk[folder] = "half written";
+    return cluster_.Apply(SwitchModel{model});
+  }
+  bool Accepting() { return cluster_.controller().capacity().ok(); }
+
+  FakeCluster cluster_{TwoRanks(), {"a", "b", "c"}};
+};
+
+TEST_F(ControllerTest, RunningRequestsFinishAndNewOnesWaitWhileItStaysHealthy) {
+  const SequenceId before = Ask();
+  const ChangeId change = Switch("second", "v1");
+  const SequenceId after = Ask();
+  while (cluster_.Advance()) EXPECT_TRUE(Accepting());
+  EXPECT_OK(Outcome(change));
+  EXPECT_EQ(VersionOf(before), "v0 ");
+  EXPECT_EQ(VersionOf(after), "v1 ");
+  EXPECT_EQ(Answer(after).cached_tokens, 0);
+  EXPECT_THAT(cluster_.HeldAdapters(), ElementsAre("a", "b"));
+}
+
+TEST_F(ControllerTest, UpdateReturnsOnlyOnceNoFileIsBeingRead) {
+  cluster_.adapters_stall = true;
+  const ChangeId change = Switch("second", "v1");
+  EXPECT_EQ(VersionOf(Ask()), "v1 ");
+  EXPECT_FALSE(cluster_.outcomes.contains(change));
+  cluster_.adapters_stall = false;
+  EXPECT_OK(Outcome(change));
+}
+
+TEST_F(ControllerTest, UpdateCanAbortWhatRuns) {
+  const SequenceId running = Ask();
+  EXPECT_OK(Outcome(Switch("second", "v1", /*abort_running=*/true)));
+  EXPECT_TRUE(absl::IsAborted(*Answer(running).end));
+}
+
+TEST_F(ControllerTest, FailedUpdateGoesBackAndLosesNoRequest) {
+  const ChangeId change = SwitchInVain("second");
+  const SequenceId waiting = Ask("c");
+  while (cluster_.Advance()) EXPECT_TRUE(Accepting());
+  EXPECT_THAT(Outcome(change),
+              AllOf(FailsWith("v0 serves again"), FailsWith("second differs")));
+  EXPECT_EQ(VersionOf(waiting), "v0 c");
+}
+
+TEST_F(ControllerTest, WithoutOldFilesItSaysSoAndWaitsForAnotherUpdate) {
+  const ChangeId change = SwitchInVain("first");
+  const SequenceId waiting = Ask();
+  EXPECT_THAT(Outcome(change), FailsWith("v0 could not be loaded again"));
+  EXPECT_TRUE(absl::IsUnavailable(*Answer(waiting).end));
+  EXPECT_FALSE(Accepting());
+  EXPECT_OK(Outcome(Switch("first", "v2")));
+  EXPECT_EQ(VersionOf(Ask()), "v2 ");
+}
+
+TEST_F(ControllerTest, RefusesAtOnceWhatCannotWork) {
+  EXPECT_THAT(cluster_.outcomes.at(Switch("second", "huge")),
+              FailsWith("does not fit"));
+  EXPECT_EQ(cluster_.controller().membership().epoch(), 1);
+  Switch("second", "v1");
+  EXPECT_THAT(Outcome(Switch("third", "v2")), FailsWith("v1 is under way"));
+  EXPECT_THAT(Outcome(Put("a", "a2", {.name = PutAdapter::Name::kNew})),
+              FailsWith("loaded already"));
+  EXPECT_THAT(Outcome(Put("z", "z", {.name = PutAdapter::Name::kInUse})),
+              FailsWith("no adapter named z"));
+  EXPECT_THAT(Outcome(cluster_.Apply(DropAdapter{"z"})),
+              FailsWith("no adapter named z"));
+  cluster_.KillWorker(0);
+  EXPECT_THAT(Outcome(Switch("third", "v2")), FailsWith("does not fit"));
+}
+
+TEST_F(ControllerTest, AdapterSwapPausesNoOtherRequest) {
+  cluster_.adapters_stall = true;
+  const SequenceId before = Ask("a");
+  const ChangeId change = Put("a", "a2");
+  const SequenceId after = Ask("a");
+  EXPECT_EQ(VersionOf(Ask()), "v0 ");
+  EXPECT_EQ(VersionOf(before), "v0 a");
+  EXPECT_EQ(VersionOf(after), "no answer");
+  EXPECT_THAT(Outcome(Put("a", "a3")), FailsWith("another call is loading"));
+  cluster_.adapters_stall = false;
+  EXPECT_OK(Outcome(change));
+  EXPECT_EQ(VersionOf(after), "v0 a2");
+  EXPECT_THAT(cluster_.HeldAdapters(), ElementsAre("a2"));
+}
+
+TEST_F(ControllerTest, AdapterUpdateAbortsOnlyItsOwn) {
+  const SequenceId own = Ask("a"), other = Ask("b"), plain = Ask();
+  EXPECT_OK(Outcome(Put("a", "a2", {.abort_running = true})));
+  EXPECT_TRUE(absl::IsAborted(*Answer(own).end));
+  EXPECT_EQ(VersionOf(other), "v0 b");
+  EXPECT_EQ(VersionOf(plain), "v0 ");
+}
+
+TEST_F(ControllerTest, PrefixCacheGoesByContentAndNotByName) {
+  EXPECT_EQ(Answer(Ask("a")).cached_tokens, 0);
+  EXPECT_EQ(Answer(Ask()).cached_tokens, 0);
+  EXPECT_OK(Outcome(Put("twin", "a")));
+  EXPECT_EQ(Answer(Ask("twin")).cached_tokens, 32);
+  EXPECT_OK(Outcome(Put("a", "a2")));
+  EXPECT_EQ(Answer(Ask("a")).cached_tokens, 0);
+}
+
+TEST_F(ControllerTest, EndlessDemandForHeldAdaptersStarvesNoOther) {
+  Ask("a");
+  Ask("b");
+  const SequenceId third = Ask("c");
+  for (uint64_t turn = 0; turn < 300; ++turn) {
+    Ask(turn % 2 == 0 ? "a" : "b");
+    cluster_.Advance(turn);
+  }
+  EXPECT_EQ(cluster_.heard.at(third).transcript.tokens.size(), 5);
+}
+
+TEST_F(ControllerTest, AdapterWhoseFilesChangedFailsOnlyItsOwnRequests) {
+  cluster_.disk["c"] = "overwritten";
+  const SequenceId own = Ask("c"), other = Ask("b");
+  EXPECT_THAT(*Answer(own).end, FailsWith("c differs"));
+  EXPECT_EQ(VersionOf(other), "v0 b");
+}
+
+TEST_F(ControllerTest, AdaptersOutliveAnEpoch) {
+  EXPECT_OK(Outcome(Put("later", "later")));
+  cluster_.KillWorker(1);
+  cluster_.AddWorker();
+  cluster_.Finish();
+  EXPECT_THAT(cluster_.HeldAdapters(), ElementsAre("b", "later"));
+  EXPECT_EQ(VersionOf(Ask("later")), "v0 later");
+}
+
+TEST_F(ControllerTest, SpareTakesOverFromAWorkerThatCouldNotLoad) {
+  cluster_.AddWorker();
+  const std::vector<WorkerId> before =
+      cluster_.controller().membership().ranks();
+  EXPECT_THAT(Outcome(SwitchInVain("second")), FailsWith("v0 serves again"));
+  EXPECT_NE(cluster_.controller().membership().ranks(), before);
+}
+
+TEST_F(ControllerTest, StoppingAnswersEveryone) {
+  const SequenceId running = Ask();
+  const ChangeId model = Switch("second", "v1"), adapter = Put("d", "d");
+  const SequenceId waiting = Ask();
+  cluster_.controller().Stop();
+  for (const SequenceId id : {running, waiting, Ask()})
+    EXPECT_THAT(*Answer(id).end, FailsWith("stopping"));
+  for (const ChangeId id : {model, adapter, Put("e", "e")})
+    EXPECT_THAT(Outcome(id), FailsWith("stopping"));
+}
+
+}  // namespace
+}  // namespace anyshard

@@ -1,0 +1,687 @@
+// Faults one by one, and then at random. ANYSHARD_SCHEDULES says how many
+// random schedules to run, and ANYSHARD_FIRST_SCHEDULE with which seed to
+// start.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "coordinator/membership/vertex_cover.h"
+#include "tests/coordinator/engine/simulated_cluster.h"
+#include "tests/support/status_matchers.h"
+
+namespace anyshard {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::minutes;
+using std::chrono::seconds;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using Cluster = SimulatedCluster;
+
+// A stream that has failed must be right as far as it came.
+void ExpectUnchanged(const Cluster& cluster, SequenceId id) {
+  const Cluster::Client& client = cluster.clients().at(id);
+  ASSERT_TRUE(client.end) << "a request is stuck: "
+                          << cluster.Status().reason();
+  Transcript expected = cluster.Expected(id);
+  const Transcript& got = client.transcript;
+  if (client.end->ok()) {
+    EXPECT_EQ(got.finish, expected.finish);
+  } else {
+    expected.tokens.resize(got.tokens.size());
+    expected.token_scores.resize(got.token_scores.size());
+    expected.prompt_scores.resize(got.prompt_scores.size());
+  }
+  EXPECT_EQ(got.tokens, expected.tokens);
+  EXPECT_EQ(got.token_scores, expected.token_scores);
+  EXPECT_EQ(got.prompt_scores, expected.prompt_scores);
+}
+
+void ExpectServed(Cluster& cluster, SequenceId id) {
+  cluster.Finish(minutes(5));
+  ASSERT_NO_FATAL_FAILURE(ExpectUnchanged(cluster, id));
+  EXPECT_OK(*cluster.clients().at(id).end);
+}
+
+// Returns in the middle of its answer.
+SequenceId StartStream(Cluster& cluster, int max_tokens = 40,
+                       const std::string& adapter = "") {
+  const SequenceId id = cluster.Submit(
+      {.prompt = std::vector<int32_t>(20, 3), .max_tokens = max_tokens},
+      adapter);
+  while (cluster.clients().at(id).transcript.tokens.size() < 3)
+    cluster.Pass(Cluster::kTick);
+  return id;
+}
+
+TEST(RecoveryTest, StreamGoesOnWithTheSurvivors) {
+  Cluster cluster({});
+  const SequenceId id = StartStream(cluster, 40, "c");
+  cluster.Kill(1);
+  EXPECT_THAT(cluster.controller().health(), FailsWith("is gone"));
+  ExpectServed(cluster, id);
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+  const v1::RecoveryStatus recovery = cluster.Status().recovery();
+  EXPECT_EQ(recovery.recoveries(), 1);
+  EXPECT_EQ(recovery.workers_lost(), 1);
+  EXPECT_GE(recovery.replayed_tokens(), 22);
+}
+
+TEST(RecoveryTest, RanksOfAHostCauseOnePlanHoweverTheyGo) {
+  for (const bool killed : {true, false}) {
+    Cluster cluster({.workers = 8, .workers_per_host = 4, .ranks = 8});
+    for (int worker = 4; worker < 8; ++worker)
+      killed ? cluster.Kill(worker) : cluster.Freeze(worker, true);
+    cluster.Pass(Cluster::kTimeout + seconds(3));
+    EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2, 3));
+    EXPECT_EQ(cluster.Status().epoch(), 2);
+  }
+}
+
+TEST(RecoveryTest, JammedWorkerIsNamedWithinTheTimeout) {
+  Cluster cluster({});
+  const SequenceId id = StartStream(cluster);
+  cluster.Jam(2);
+  cluster.Pass(Cluster::kTimeout - milliseconds(250));
+  EXPECT_OK(cluster.controller().health());
+  cluster.Pass(milliseconds(625));
+  EXPECT_THAT(cluster.controller().health(), FailsWith("pid 2) is stuck"));
+  ExpectServed(cluster, id);
+}
+
+TEST(RecoveryTest, DropsTheOneWorkerThatAllBrokenLinksHaveInCommon) {
+  Cluster cluster({.workers = 5, .ranks = 5});
+  for (const int other : {1, 3, 4}) cluster.Cut(0, other);
+  cluster.Pass(Cluster::kTimeout);
+  EXPECT_THAT(cluster.controller().health(), FailsWith("reach each other"));
+  cluster.Pass(seconds(3));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(1, 2, 3, 4));
+  EXPECT_EQ(cluster.Status().epoch(), 2);
+  const v1::ClusterStatus status = cluster.Status();
+  for (const v1::WorkerStatus& worker : status.workers()) {
+    if (worker.has_rank()) continue;
+    EXPECT_THAT(worker.why_spare(), HasSubstr("cannot reach worker"));
+  }
+  cluster.Heal();
+  cluster.Pass(seconds(4));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2, 3, 4));
+}
+
+TEST(RecoveryTest, FindsALinkThatLetsOnlyProbesThrough) {
+  Cluster cluster({.workers = 4, .ranks = 4});
+  const SequenceId id = StartStream(cluster);
+  cluster.CutData(1, 3);
+  ExpectServed(cluster, id);
+  EXPECT_EQ(cluster.Ranked().size(), 3);
+  cluster.Heal();
+  cluster.Pass(minutes(1));
+  EXPECT_EQ(cluster.Ranked().size(), 4);
+}
+
+TEST(RecoveryTest, LinkThatTheModelNeedsIsTriedAgainAtOnce) {
+  Cluster cluster({.least_ranks = 3});
+  const SequenceId id = StartStream(cluster);
+  cluster.CutData(0, 1);
+  cluster.Pass(minutes(20));
+  cluster.Heal();
+  EXPECT_TRUE(cluster.Finish(seconds(30)));
+  ExpectServed(cluster, id);
+}
+
+TEST(RecoveryTest, HoldsRequestsUntilAWorkerJoins) {
+  Cluster cluster({.least_ranks = 3, .recovery_timeout = minutes(1)});
+  const SequenceId running = StartStream(cluster);
+  cluster.Kill(0);
+  const SequenceId later = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+  cluster.Pass(seconds(55));
+  EXPECT_THAT(cluster.controller().health(), FailsWith("does not fit"));
+  EXPECT_EQ(cluster.Status().recovery().held(), 2);
+  cluster.Restart(0);
+  ExpectServed(cluster, running);
+  ExpectServed(cluster, later);
+}
+
+TEST(RecoveryTest, GivesUpAtTheDeadlineAndServesAgainAfterIt) {
+  Cluster cluster({.least_ranks = 3, .recovery_timeout = minutes(1)});
+  const SequenceId id = StartStream(cluster);
+  cluster.Kill(0);
+  ASSERT_TRUE(cluster.Finish(seconds(61)));
+  EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("does not fit"));
+  EXPECT_THAT(cluster.controller().capacity(), FailsWith("does not fit"));
+  cluster.Restart(0);
+  ExpectServed(cluster, cluster.Submit({.prompt = {1}, .max_tokens = 3}));
+}
+
+TEST(RecoveryTest, StreamRunsAsFarAsAShorterContextLetsIt) {
+  for (const bool worker_returns : {true, false}) {
+    Cluster cluster({.recovery_timeout = minutes(1)});
+    const SequenceId id = StartStream(cluster, 100);
+    cluster.Kill(0);
+    cluster.Pass(seconds(30));
+    EXPECT_EQ(cluster.clients().at(id).transcript.tokens.size(),
+              Cluster::kShortContext + 1 - 20);
+    EXPECT_OK(cluster.controller().health());
+    if (worker_returns) {
+      cluster.Restart(0);
+      ExpectServed(cluster, id);
+    } else {
+      ASSERT_TRUE(cluster.Finish(minutes(1)));
+      EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("context of 64"));
+    }
+  }
+}
+
+TEST(RecoveryTest, LossChangesNoLimitThatAnswersDependOn) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  for (const bool restarted : {false, true}) {
+    if (restarted) cluster.RestartCoordinator();
+    cluster.Pass(seconds(4));
+    ASSERT_EQ(cluster.Status().capacity().context_tokens(),
+              Cluster::kShortContext);
+    EXPECT_EQ(cluster.controller().capacity()->context_tokens(),
+              Cluster::kLongContext);
+  }
+  const SequenceId id = StartStream(cluster, Cluster::kRestOfContext);
+  cluster.Pass(seconds(30));
+  cluster.Restart(0);
+  ExpectServed(cluster, id);
+  EXPECT_EQ(cluster.clients().at(id).transcript.tokens.size(),
+            Cluster::kLongContext - 20);
+}
+
+TEST(RecoveryTest, ManyHeldSequencesHangUpAndAnotherIsServed) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  cluster.Pass(seconds(4));
+  std::vector<SequenceId> ids(16000);
+  for (SequenceId& id : ids)
+    id = cluster.Submit({.prompt = std::vector<int32_t>(70), .max_tokens = 1});
+  EXPECT_EQ(cluster.Status().recovery().held(), ids.size());
+  const SequenceId other = StartStream(cluster);
+  for (const SequenceId id : ids) cluster.Cancel(id);
+  EXPECT_EQ(cluster.Status().recovery().held(), 0);
+  ExpectServed(cluster, other);
+}
+
+TEST(RecoveryTest, FlappingWorkerStarvesNoRequestAndGetsNoneBlamed) {
+  using enum Cluster::Flapping;
+  for (const auto how : {kUnderItsName, kUnderFreshNames}) {
+    // A step takes 4 s, so these prompts take 4 s and, all together, 48 s.
+    for (const int prompts : {1, 12}) {
+      Cluster cluster({.ticks_per_step = 32});
+      cluster.Flap(2, how);
+      std::vector<SequenceId> ids(prompts);
+      for (int i = 0; i < prompts; ++i) {
+        ids[i] = cluster.Submit(
+            {.prompt = std::vector<int32_t>(40, i), .max_tokens = 1});
+      }
+      EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * prompts)));
+      for (const SequenceId id : ids) ExpectServed(cluster, id);
+    }
+  }
+}
+
+TEST(RecoveryTest, FlappingWorkerWaitsForAReplayThatOutlastsItsProbation) {
+  Cluster cluster({.ticks_per_step = 32, .step_tokens = 4});
+  cluster.Flap(2, Cluster::Flapping::kUnderItsName);
+  // Twelve steps for the prompt, and nine more.
+  const SequenceId id =
+      cluster.Submit({.prompt = std::vector<int32_t>(48, 3), .max_tokens = 10});
+  EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * 21)));
+  ExpectServed(cluster, id);
+  cluster.Flap(2, Cluster::Flapping::kNo);
+  cluster.Pass(seconds(35));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2));
+}
+
+TEST(RecoveryTest, FlappingWorkerIsLeftOutEvenIfOthersAreOnProbationToo) {
+  Cluster cluster({.least_ranks = 2, .ticks_per_step = 32});
+  for (int round = 0; round < 6; ++round) {
+    cluster.Kill(1);
+    cluster.Restart(1);
+    cluster.Pass(seconds(2));
+  }
+  cluster.Flap(2, Cluster::Flapping::kUnderFreshNames);
+  const SequenceId id = cluster.Submit({.prompt = {1, 2}, .max_tokens = 1});
+  ExpectServed(cluster, id);
+}
+
+TEST(UpdateTest, GoesOnWhenAWorkerDiesWhileItLoads) {
+  for (const int least_ranks : {2, 3}) {
+    Cluster cluster({.least_ranks = least_ranks});
+    cluster.Save("next");
+    const ChangeId update = cluster.Update("next");
+    const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+    cluster.Kill(1);
+    cluster.Pass(seconds(20));
+    EXPECT_EQ(cluster.outcomes().contains(update), least_ranks == 2);
+    cluster.Restart(1);
+    ExpectServed(cluster, waiting);
+    EXPECT_OK(cluster.outcomes().at(update));
+    EXPECT_NE(cluster.clients().at(waiting).versions->model, "v0");
+  }
+}
+
+TEST(UpdateTest, GoesOnAtOnceWhenTheOldWeightsCannotBeLoadedAgain) {
+  Cluster cluster({});
+  const SequenceId running = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  const ChangeId update = cluster.Update(Cluster::kFirstFolder);
+  const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+  cluster.Kill(1);
+  ASSERT_TRUE(cluster.Finish(seconds(5)));
+  ExpectUnchanged(cluster, running);
+  EXPECT_THAT(*cluster.clients().at(running).end,
+              FailsWith("cannot be replayed"));
+  ExpectServed(cluster, waiting);
+  EXPECT_OK(cluster.outcomes().at(update));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+}
+
+TEST(UpdateTest, NoWorkerIsTakenInWhileTheFolderIsOverwritten) {
+  Cluster cluster({});
+  cluster.Kill(1);
+  const SequenceId id = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  cluster.Restart(1);
+  ExpectServed(cluster, id);
+  cluster.Pass(minutes(1));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+  cluster.Update(Cluster::kFirstFolder);
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2));
+}
+
+TEST(UpdateTest, WorkerThatDrainsFromAnOverwrittenFolderFinishesFirst) {
+  Cluster cluster({});
+  const SequenceId id = StartStream(cluster);
+  cluster.Save(Cluster::kFirstFolder);
+  cluster.Pass(milliseconds(500));
+  cluster.Terminate(1);
+  ExpectServed(cluster, id);
+}
+
+TEST(UpdateTest, IsNotHeldUpForLongByARequestThatWaitsForContext) {
+  Cluster cluster({});
+  cluster.Kill(0);
+  const SequenceId id = StartStream(cluster, 100);
+  cluster.Pass(seconds(30));
+  cluster.Save("next");
+  const ChangeId update = cluster.Update("next");
+  cluster.Pass(seconds(3));
+  EXPECT_OK(cluster.outcomes().at(update));
+  EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("context of 64"));
+}
+
+TEST(RecoveryTest, FailsOnlyTheRequestThatKillsWorkers) {
+  Cluster cluster({});
+  const SequenceId before = StartStream(cluster);
+  const SequenceId beside = cluster.Submit({.prompt = {1, 2}, .max_tokens = 9});
+  const SequenceId poison =
+      cluster.Submit({.prompt = {1, Cluster::kPoison}, .max_tokens = 9});
+  const SequenceId behind = cluster.Submit({.prompt = {2, 2}, .max_tokens = 9});
+  std::vector<SequenceId> others = {before, beside, behind};
+  while (!cluster.clients().at(poison).end && others.size() < 200) {
+    others.push_back(cluster.Submit({.prompt = {4}, .max_tokens = 2}));
+    cluster.Pass(milliseconds(500));
+  }
+  for (const SequenceId id : others) ExpectServed(cluster, id);
+  EXPECT_THAT(*cluster.clients().at(poison).end, FailsWith("keep failing"));
+  EXPECT_EQ(cluster.Status().recovery().workers_lost(), 5);
+}
+
+TEST(RecoveryTest, FailsARequestWhoseReplayKeepsKillingWorkers) {
+  Cluster cluster({.least_ranks = 3});
+  const SequenceId id = cluster.Submit(
+      {.prompt = std::vector<int32_t>(140, 3), .max_tokens = 20});
+  const Cluster::Client& client = cluster.clients().at(id);
+  while (client.transcript.tokens.empty()) cluster.Pass(Cluster::kTick);
+  int kills = 0;
+  for (; !client.end && kills < 50; ++kills) {
+    cluster.Kill(0);
+    cluster.Restart(0);
+    while (!cluster.controller().health().ok()) cluster.Pass(Cluster::kTick);
+  }
+  ASSERT_TRUE(client.end);
+  EXPECT_THAT(*client.end, FailsWith("keep failing"));
+  EXPECT_GE(kills, 12);
+}
+
+TEST(RecoveryTest, FindsAKillerThatOnlyTheWholeClusterHasRoomFor) {
+  Cluster cluster({});
+  std::vector<int32_t> prompt(Cluster::kShortContext, 1);
+  prompt.push_back(Cluster::kPoison);
+  const SequenceId first = cluster.Submit({.prompt = prompt, .max_tokens = 1});
+  const SequenceId second = cluster.Submit({.prompt = prompt, .max_tokens = 1});
+  ASSERT_TRUE(cluster.Finish(minutes(10)));
+  for (const SequenceId id : {first, second})
+    EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("keep failing"));
+}
+
+TEST(RecoveryTest, WorkerThatKeepsFailingWaitsLongerEachTime) {
+  Cluster cluster({});
+  for (int round = 0; round < 40; ++round) {
+    cluster.Kill(2);
+    cluster.Restart(2);
+    cluster.Pass(seconds(4));
+  }
+  EXPECT_LE(cluster.Status().epoch(), 6);
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1));
+  cluster.Pass(seconds(30));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 1, 2));
+}
+
+TEST(RecoveryTest, DrainingAndJoiningAreNoFaults) {
+  Cluster cluster({});
+  const SequenceId id = StartStream(cluster, 100);
+  cluster.Terminate(1);
+  for (int tick = 0; tick < 60; ++tick) {
+    cluster.Pass(Cluster::kTick);
+    EXPECT_OK(cluster.controller().health());
+    if (tick != 20) continue;
+    EXPECT_FALSE(cluster.IsRunning(1));
+    cluster.Restart(1);
+  }
+  ExpectServed(cluster, id);
+  const v1::RecoveryStatus recovery = cluster.Status().recovery();
+  EXPECT_EQ(recovery.moves(), 2);
+  EXPECT_EQ(recovery.recoveries() + recovery.workers_lost(), 0);
+}
+
+TEST(RecoveryTest, WorkerThatCannotBeSparedFinishesItsRequestsFirst) {
+  Cluster cluster({.least_ranks = 3});
+  const SequenceId id = StartStream(cluster);
+  cluster.Terminate(1);
+  cluster.Pass(milliseconds(500));
+  EXPECT_THAT(cluster.controller().health(), FailsWith("draining"));
+  ExpectServed(cluster, id);
+  EXPECT_EQ(cluster.Status().epoch(), 1);
+  cluster.Pass(seconds(1));
+  EXPECT_FALSE(cluster.IsRunning(1));
+}
+
+TEST(RecoveryTest, WorkerThatDrainsDuringARecoveryFinishesWhatIsReplayed) {
+  Cluster cluster({.least_ranks = 2});
+  const SequenceId id = StartStream(cluster, 40, "a");
+  cluster.Kill(0);
+  while (cluster.Status().epoch() == 1) cluster.Pass(Cluster::kTick);
+  cluster.Terminate(1);
+  ExpectServed(cluster, id);
+  cluster.Pass(seconds(1));
+  EXPECT_FALSE(cluster.IsRunning(1));
+}
+
+TEST(RecoveryTest, RestartedCoordinatorDoesNotWaitForWorkersLostBefore) {
+  Cluster cluster({});
+  cluster.Kill(1);
+  const SequenceId id = StartStream(cluster);
+  cluster.RestartCoordinator();
+  cluster.Pass(seconds(4));
+  EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
+  ExpectServed(cluster, id);
+}
+
+TEST(VertexCoverTest, IsAsSmallAsTheBestOfAllSubsets) {
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 200; ++round) {
+    const int vertices = 2 + round % 11;
+    std::vector<std::pair<int, int>> edges;
+    for (int a = 0; a < vertices; ++a) {
+      for (int b = 0; b < a; ++b) {
+        if (random() % 8 <= round % 5U) edges.emplace_back(a, b);
+      }
+    }
+    const auto covers = [&](uint32_t set) {
+      return std::all_of(edges.begin(), edges.end(), [&](const auto& edge) {
+        return ((set >> edge.first | set >> edge.second) & 1) != 0;
+      });
+    };
+    int best = vertices;
+    for (uint32_t set = 0; set < 1U << vertices; ++set) {
+      if (std::popcount(set) < best && covers(set)) best = std::popcount(set);
+    }
+    uint32_t found = 0;
+    for (const bool marked : SmallestVertexCover(vertices, edges))
+      found = found >> 1 | uint32_t{marked} << (vertices - 1);
+    EXPECT_TRUE(covers(found));
+    EXPECT_EQ(std::popcount(found), best) << "round " << round;
+  }
+}
+
+TEST(VertexCoverTest, KeepsTheLargerHalfOfASplitNetwork) {
+  std::vector<std::pair<int, int>> edges;
+  for (int a = 0; a < 127; ++a) {
+    for (int b = 127; b < 256; ++b) edges.emplace_back(a, b);
+  }
+  std::vector<bool> smaller(127, true);
+  smaller.resize(256);
+  EXPECT_EQ(SmallestVertexCover(256, edges), smaller);
+}
+
+using Coverage = std::map<std::string, int64_t>;
+
+class Schedule {
+ public:
+  Schedule(int seed, Coverage& coverage)
+      : random_(seed), coverage_(coverage), options_(RandomOptions(seed)) {}
+
+  void Run() {
+    for (int event = 0; event < 60 && !testing::Test::HasFailure(); ++event) {
+      Chance(2) ? Request() : Chance(2) ? Fault() : Repair();
+      if (trainer_ != Trainer::kNone && Chance(10)) Train();
+      cluster_.Pass(Cluster::kTick * (Chance(8) ? Below(64) : Below(6)));
+    }
+    cluster_.Heal();
+    // Workers that were told to drain go on doing so.
+    for (int round = 0; round < 3600 && !IsAtRest(); ++round) {
+      for (int worker = 0; worker < options_.workers; ++worker) Revive(worker);
+      if (!cluster_.ServesWhatIsOnDisk())
+        cluster_.Update(cluster_.controller().model()->folder);
+      cluster_.Pass(seconds(1));
+    }
+    for (const auto& [id, client] : cluster_.clients()) Judge(id, client);
+    const v1::ClusterStatus status = cluster_.Status();
+    EXPECT_TRUE(IsAtRest())
+        << status.reason() << status.scheduler().DebugString()
+        << status.recovery().DebugString();
+    coverage_["recoveries"] += status.recovery().recoveries();
+    coverage_["moves"] += status.recovery().moves();
+    coverage_["replays"] += status.recovery().replayed_tokens() > 0;
+    for (const auto& [id, outcome] : cluster_.outcomes())
+      coverage_["updates"] += outcome.ok();
+  }
+
+ private:
+  enum class Trainer { kNone, kUsesNewFolders, kOverwrites };
+
+  int Below(int end) { return static_cast<int>(random_() % end); }
+  bool Chance(int in) { return Below(in) == 0; }
+
+  Cluster::Options RandomOptions(int seed) {
+    Cluster::Options options{.seed = random_()};
+    options.workers = seed % 100 == 99 ? 256 : 1 + Below(Chance(10) ? 64 : 8);
+    options.workers_per_host = options.workers > 16 ? 8 : 1 + Below(2);
+    options.ranks = options.workers - Below((options.workers + 2) / 3);
+    options.least_ranks = 1 + Below(options.ranks);
+    options.stages = 1 + Below(3);
+    options.recurrent = Chance(3);
+    options.survivors_crash = Chance(2);
+    if (Chance(5)) options.recovery_timeout = seconds(Below(10));
+    return options;
+  }
+
+  void Request() {
+    if (Chance(12) && !cluster_.clients().empty()) {
+      const SequenceId id = cluster_.clients().rbegin()->first;
+      cancelled_.insert(id);
+      return cluster_.Cancel(id);
+    }
+    SequenceRequest request{.max_tokens = 1 + Below(40), .priority = Below(2)};
+    request.prompt.assign(Below(Chance(4) ? 100 : 30), Below(2));
+    request.prompt.push_back(Chance(150) ? Cluster::kPoison : Below(50));
+    request.sampler.set_seed(random_());
+    if (Chance(3)) request.sampler.mutable_penalties()->set_presence(1);
+    if (Chance(3)) request.sampler.set_logprobs(0);
+    if (Chance(6)) request.prompt_logprobs = 0;
+    if (Chance(3)) request.stop_ids = {Below(50)};
+    request.min_tokens = Below(10);
+    const bool open_ended = Chance(10);
+    if (open_ended) request.max_tokens = Cluster::kRestOfContext;
+    const SequenceId id =
+        cluster_.Submit(request, std::array{"", "", "a", "b", "c"}[Below(5)]);
+    if (open_ended) open_ended_.insert(id);
+  }
+
+  void Train() {
+    const std::string folder = trainer_ == Trainer::kOverwrites
+                                   ? Cluster::kFirstFolder
+                                   : std::to_string(random_());
+    cluster_.Save(folder);
+    if (!Chance(3)) cluster_.Update(folder);
+  }
+
+  void Fault() {
+    const int worker = Below(options_.workers);
+    const int host = cluster_.HostOf(worker);
+    const int other = cluster_.HostOf(Below(options_.workers));
+    const int kind = Below(22);
+    ++coverage_["faults"];
+    if (kind >= 20) {
+      Flap(worker);
+    } else if (kind < 6) {
+      cluster_.Kill(worker);
+      if (Chance(2)) cluster_.Restart(worker);
+    } else if (kind < 8) {
+      const bool kill = Chance(2);
+      for (int each = 0; each < options_.workers; ++each) {
+        if (cluster_.HostOf(each) == host)
+          kill ? cluster_.Kill(each) : cluster_.Freeze(each, true);
+      }
+    } else if (kind < 10) {
+      cluster_.Freeze(worker, true);
+    } else if (kind < 12) {
+      cluster_.Jam(worker);
+    } else if (kind < 14) {
+      cluster_.Terminate(worker);
+    } else if (kind == 14) {
+      restarted_ = true;
+      cluster_.RestartCoordinator();
+    } else if (kind == 15 || host == other) {
+      cluster_.Cut(host, Cluster::kCoordinatorHost);
+    } else if (kind == 16) {
+      cluster_.CutData(host, other);
+    } else if (kind == 17) {
+      for (int a = 0; a < std::max(host, other); ++a) {
+        for (int b = std::max(host, other); b < options_.workers; ++b)
+          cluster_.Cut(a, b);
+      }
+    } else {
+      cluster_.Cut(host, other);
+    }
+  }
+
+  void Flap(int worker) {
+    ++coverage_["flapping"];
+    cluster_.Flap(worker, Chance(2) ? Cluster::Flapping::kUnderItsName
+                                    : Cluster::Flapping::kUnderFreshNames);
+    for (int ticks = Below(160); ticks > 0; --ticks) {
+      // One that the model needs cannot be told from a request that kills.
+      const std::vector<int> ranked = cluster_.Ranked();
+      if (std::ssize(ranked) == options_.least_ranks &&
+          std::ranges::count(ranked, worker) > 0)
+        break;
+      cluster_.Pass(Cluster::kTick);
+    }
+    cluster_.Flap(worker, Cluster::Flapping::kNo);
+  }
+
+  void Revive(int worker) {
+    cluster_.Restart(worker);
+    cluster_.Freeze(worker, false);
+  }
+
+  void Repair() {
+    if (Chance(3)) return cluster_.Heal();
+    for (int worker = 0; worker < options_.workers; ++worker) {
+      if (Chance(2)) Revive(worker);
+    }
+  }
+
+  // Everyone has an answer, every rank is taken, and no page is in use.
+  bool IsAtRest() {
+    const v1::ClusterStatus status = cluster_.Status();
+    const v1::SchedulerStatus& left = status.scheduler();
+    return cluster_.Finish({}) && cluster_.controller().health().ok() &&
+           status.workers_size() == options_.workers &&
+           std::ssize(cluster_.Ranked()) == options_.ranks &&
+           left.running() + left.waiting() + left.pages_in_use() == 0;
+  }
+
+  void Judge(SequenceId id, const Cluster::Client& client) {
+    ASSERT_NO_FATAL_FAILURE(ExpectUnchanged(cluster_, id));
+    const absl::Status& end = *client.end;
+    ++coverage_[absl::StatusCodeToString(end.code())];
+    const bool poison = client.request.prompt.back() == Cluster::kPoison;
+    EXPECT_TRUE(
+        (end.ok() && !poison) || (absl::IsInternal(end) && poison) ||
+        (absl::IsCancelled(end) && cancelled_.contains(id)) ||
+        (absl::IsUnavailable(end) && options_.recovery_timeout < minutes(1)) ||
+        IsDueToTraining(end))
+        << end;
+    // All workers that knew the longer context may be gone at a restart.
+    if (open_ended_.contains(id) && client.versions && !restarted_) {
+      EXPECT_EQ(std::ssize(client.request.prompt) + client.request.max_tokens,
+                Cluster::kLongContext);
+    }
+  }
+
+  bool IsDueToTraining(const absl::Status& end) const {
+    if (trainer_ == Trainer::kNone) return false;
+    if (absl::IsFailedPrecondition(end)) return restarted_;
+    if (absl::StrContains(end.message(), "room for a context")) return true;
+    return trainer_ == Trainer::kOverwrites &&
+           (absl::IsAborted(end) || absl::IsUnavailable(end));
+  }
+
+  std::mt19937_64 random_;
+  Coverage& coverage_;
+  const Cluster::Options options_;
+  Cluster cluster_{options_};
+  const Trainer trainer_ =
+      std::array{Trainer::kNone, Trainer::kNone, Trainer::kUsesNewFolders,
+                 Trainer::kOverwrites}[Below(4)];
+  bool restarted_ = false;
+  std::set<SequenceId> cancelled_;
+  std::set<SequenceId> open_ended_;
+};
+
+int Setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  EXPECT_TRUE(text == nullptr || absl::SimpleAtoi(text, &otherwise)) << name;
+  return otherwise;
+}
+
+TEST(RecoveryPropertyTest, NoRequestIsLostChangedOrStuckAndNoPageLeaks) {
+  const int first = Setting("ANYSHARD_FIRST_SCHEDULE", 0);
+  const int end = first + Setting("ANYSHARD_SCHEDULES", 100);
+  Coverage coverage;
+  for (int seed = first; seed < end && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Schedule(seed, coverage).Run();
+  }
+  if (HasFailure()) return;
+  for (const char* kind :
+       {"faults", "recoveries", "moves", "replays", "updates", "flapping", "OK",
+        "ABORTED", "CANCELLED", "INTERNAL", "UNAVAILABLE"}) {
+    EXPECT_GT(coverage[kind], 0) << kind;
+    RecordProperty(kind, std::to_string(coverage[kind]));
+  }
+}
+
+}  // namespace
+}  // namespace anyshard

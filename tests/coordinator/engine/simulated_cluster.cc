@@ -1,0 +1,521 @@
+#include "tests/coordinator/engine/simulated_cluster.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kVocabulary = 50;
+constexpr std::chrono::milliseconds kFlapAfter{500};
+constexpr std::chrono::seconds kConnectTimeout{20};
+
+}  // namespace
+
+SimulatedCluster::SimulatedCluster(const Options& options)
+    : options_(options), random_(options.seed), workers_(options.workers) {
+  StartCoordinator();
+  for (int worker = 0; worker < options.workers; ++worker) Restart(worker);
+  while (!controller_->membership().ready()) Tick();
+}
+
+SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
+  SchedulerOptions out{.stages = std::min(options_.stages, ranks),
+                       .ranks = ranks,
+                       .vocabulary = kVocabulary,
+                       .recurrent = options_.recurrent};
+  const bool whole = ranks == options_.ranks;
+  out.capacity.set_context_tokens(whole ? kLongContext : kShortContext);
+  out.capacity.set_pages(whole ? 24 : 9);
+  out.capacity.set_slots(6);
+  out.capacity.set_step_tokens(options_.step_tokens.value_or(40 + ranks % 7));
+  out.capacity.set_snapshots(2);
+  out.capacity.set_adapters(2);
+  return out;
+}
+
+absl::StatusOr<Deployment> SimulatedCluster::Plan(
+    const ModelWeights& model, const WorkerPool& pool) const {
+  const int ranks =
+      std::min(options_.ranks, static_cast<int>(pool.workers.size()));
+  if (ranks < options_.least_ranks)
+    return absl::ResourceExhaustedError("the model does not fit");
+  const SchedulerOptions shape = OptionsFor(ranks);
+  Deployment deployment{.capacity = shape.capacity};
+  deployment.plan.stages.resize(shape.stages);
+  for (int rank = 0; rank < ranks; ++rank) {
+    deployment.workers.push_back(rank);
+    deployment.plan.ranks.push_back({.rank = rank});
+    v1::ShardPlan& plan = deployment.shard_plans.emplace_back();
+    *plan.mutable_model() = model.source;
+    plan.set_rank(rank);
+    plan.set_id(ticks_);
+    plan.add_stages()->set_end(ranks);
+  }
+  return deployment;
+}
+
+ModelRef SimulatedCluster::ModelIn(const std::string& folder,
+                                   const std::string& content) const {
+  ModelWeights model{.version = content, .folder = folder};
+  model.source.set_location(folder);
+  model.source.set_config_json(content);
+  model.spec.vocabulary = kVocabulary;
+  model.spec.max_positions = kLongContext;
+  model.spec.blocks = {{.kind = BlockKind::kDeltaNet,
+                        .owned_state = options_.recurrent ? 1 : 0}};
+  return std::make_shared<ModelWeights>(std::move(model));
+}
+
+void SimulatedCluster::Save(const std::string& folder) {
+  disk_[folder] = absl::StrCat("v", ++last_id_);
+}
+
+ChangeId SimulatedCluster::Update(const std::string& folder) {
+  const ChangeId id{++last_id_};
+  controller_->Apply(id, SwitchModel{ModelIn(folder, disk_.at(folder))}, now_);
+  Settle();
+  return id;
+}
+
+bool SimulatedCluster::ServesWhatIsOnDisk() const {
+  const ModelRef& model = controller_->model();
+  return disk_.at(model->folder) == model->version;
+}
+
+void SimulatedCluster::Recall(const v1::Catalog& catalog) {
+  const v1::Catalog::Entry& entry = catalog.model();
+  Inventory inventory{ModelIn(entry.folder(), entry.version())};
+  for (const auto& [name, adapter] : *controller_->adapters())
+    inventory.adapters.push_back(adapter);
+  if (disk_.at(entry.folder()) != entry.version())
+    inventory.missing = absl::UnavailableError("the weights are gone");
+  controller_->Adopt(inventory, catalog.changes());
+}
+
+void SimulatedCluster::StartCoordinator() {
+  std::vector<AdapterRef> adapters;
+  for (const char* name : {"a", "b", "c"}) {
+    Adapter adapter{.name = name, .version = name, .digest = name};
+    adapter.source.set_folder(name);
+    adapters.push_back(std::make_shared<Adapter>(std::move(adapter)));
+  }
+  controller_.emplace(
+      Controller::Options{
+          .membership = {.workers = options_.workers,
+                         .timeout = kTimeout,
+                         .files_may_change = true,
+                         .is_worth_moving =
+                             [](const Deployment& now, const Deployment& next) {
+                               return next.workers.size() > now.workers.size();
+                             }},
+          .recovery_timeout = options_.recovery_timeout,
+          .plan = [this](const ModelWeights& model,
+                         const WorkerPool& pool) { return Plan(model, pool); }},
+      ModelIn(kFirstFolder, disk_.at(kFirstFolder)), adapters);
+}
+
+void SimulatedCluster::RestartCoordinator() {
+  for (Worker& worker : workers_) {
+    if (worker.id) worker.inbox.push_back({*worker.id, absl::OkStatus()});
+    worker.outbox.clear();
+  }
+  owners_.clear();
+  data_.reset();
+  StartCoordinator();
+  to_resume_.clear();
+  for (const auto& [id, client] : clients_) {
+    if (!client.end) to_resume_.push_back(id);
+  }
+}
+
+SequenceId SimulatedCluster::Submit(const SequenceRequest& request,
+                                    const std::string& adapter) {
+  const SequenceId id{++last_id_};
+  clients_[id] = {request, adapter};
+  to_resume_.push_back(id);
+  Settle();
+  return id;
+}
+
+void SimulatedCluster::Cancel(SequenceId id) {
+  if (std::erase(to_resume_, id) > 0)
+    clients_.at(id).end = absl::CancelledError();
+  controller_->Cancel(id);
+  Settle();
+}
+
+Transcript SimulatedCluster::Expected(SequenceId id) const {
+  const Client& client = clients_.at(id);
+  SequenceRequest request = client.request;
+  if (!client.adapter.empty()) request.adapter = {.digest = client.adapter};
+  return RunAlone(request, OptionsFor(1),
+                  client.versions ? client.versions->model : "");
+}
+
+void SimulatedCluster::Settle() {
+  // Clients keep trying until the coordinator takes requests.
+  if (!to_resume_.empty() && controller_->capacity().ok()) {
+    for (const SequenceId id : std::exchange(to_resume_, {})) {
+      Client& client = clients_.at(id);
+      if (client.request.max_tokens == kRestOfContext) {
+        client.request.max_tokens =
+            std::max(1, controller_->capacity()->context_tokens() -
+                            static_cast<int>(client.request.prompt.size()));
+      }
+      SequenceRequest request = client.request;
+      request.resumes = client.versions;
+      request.output = client.transcript.tokens;
+      if (const auto scores = std::ssize(client.transcript.prompt_scores))
+        request.reported = static_cast<int>(scores + !request.output.empty());
+      controller_->Submit(id, std::move(request), client.adapter);
+    }
+  }
+  Controller::Output output = controller_->Settle(now_);
+  for (Membership::Order& order : output.orders) Route(std::move(order));
+  for (const auto& [id, update] : output.updates) {
+    Client& client = clients_.at(id);
+    ASSERT_FALSE(client.end) << "an update after the end";
+    if (!update.ok() || update->finish != v1::FINISH_REASON_UNSPECIFIED)
+      client.end = update.status();
+    if (!update.ok()) continue;
+    client.transcript.Append(*update);
+    if (!client.versions) client.versions = *update->versions;
+  }
+  outcomes_.insert(output.outcomes.begin(), output.outcomes.end());
+}
+
+void SimulatedCluster::Route(Membership::Order order) {
+  const Membership& membership = controller_->membership();
+  const int index = owners_.at(order.worker);
+  if (const auto* message =
+          std::get_if<v1::CoordinatorMessage>(&order.action)) {
+    if (message->has_plan() && message->epoch() == membership.epoch() &&
+        membership.deployment() &&
+        (!data_ || data_->epoch != message->epoch())) {
+      std::vector<int> ranked;
+      for (const WorkerId id : membership.ranks())
+        ranked.push_back(owners_.at(id));
+      const SchedulerOptions shape =
+          OptionsFor(static_cast<int>(ranked.size()));
+      data_.emplace(
+          DataPlane{message->epoch(), ranked,
+                    FakeWorkers(shape, message->plan().model().config_json())});
+    }
+    if ((message->has_load_adapter() || message->has_unload_adapter()) &&
+        index == data_->workers.front())
+      data_->work.push_back(*message);
+  }
+  if (workers_[index].id == order.worker)
+    workers_[index].inbox.push_back(std::move(order));
+}
+
+void SimulatedCluster::Kill(int worker) {
+  Disconnect(worker);
+  workers_[worker] = {};
+}
+
+void SimulatedCluster::Restart(int worker) {
+  if (!workers_[worker].running)
+    workers_[worker] = {.running = true, .incarnation = random_() | 1};
+}
+
+void SimulatedCluster::Terminate(int worker) {
+  if (!workers_[worker].id) return Kill(worker);
+  Say(workers_[worker]).mutable_leave();
+  workers_[worker].leaving = true;
+}
+
+void SimulatedCluster::Jam(int worker) {
+  workers_[worker].jammed = workers_[worker].loaded;
+}
+
+void SimulatedCluster::Heal() {
+  cuts_.clear();
+  data_cuts_.clear();
+}
+
+v1::WorkerMessage& SimulatedCluster::Say(Worker& worker) {
+  v1::WorkerMessage& message = worker.outbox.emplace_back();
+  message.set_epoch(worker.epoch);
+  return message;
+}
+
+void SimulatedCluster::Connect(int index) {
+  Worker& worker = workers_[index];
+  worker.id = WorkerId{++last_id_};
+  worker.last_lease = now_;
+  owners_[*worker.id] = index;
+  v1::Registration& self = *Say(worker).mutable_registration();
+  self.set_protocol(v1::PROTOCOL_CURRENT);
+  self.set_version(ANYSHARD_VERSION);
+  self.set_name(flapping_[index] == Flapping::kUnderFreshNames
+                    ? absl::StrCat(worker.incarnation)
+                    : absl::StrCat(index));
+  self.set_pid(index);
+  self.set_host(absl::StrCat("host", HostOf(index)));
+  self.set_memory_domain(self.host());
+  self.set_incarnation(worker.incarnation);
+  if (worker.holding) *self.mutable_holding() = *worker.holding;
+  if (worker.catalog) *self.mutable_catalog() = *worker.catalog;
+  Say(worker).mutable_contact();
+}
+
+void SimulatedCluster::Disconnect(int index) {
+  Worker& worker = workers_[index];
+  const std::optional<WorkerId> id = worker.id;
+  worker = {.running = !worker.leaving,
+            .incarnation = worker.incarnation,
+            .holding = worker.holding,
+            .catalog = worker.catalog};
+  if (!id || !owners_.contains(*id) || IsCut(HostOf(index), kCoordinatorHost))
+    return;
+  controller_->OnDisconnect(*id, now_);
+  Settle();
+}
+
+void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
+  Worker& worker = workers_[index];
+  if (order.has_lease()) {
+    worker.last_lease = now_;
+  } else if (order.has_catalog()) {
+    worker.catalog = order.catalog();
+  } else if (order.has_dismiss()) {
+    Kill(index);
+  } else if (order.has_watch()) {
+    auto before = std::exchange(worker.watched, {});
+    for (const v1::Watch::Peer& peer : order.watch().peers())
+      worker.watched[WorkerId{peer.worker()}] = before[WorkerId{peer.worker()}];
+  } else if (order.has_plan() || order.has_abort()) {
+    worker.epoch = order.has_plan() ? order.epoch() : 0;
+    worker.connecting_since.reset();
+    worker.loaded = worker.failed = worker.jammed = false;
+    if (order.has_abort()) return;
+    worker.ranked_at = now_;
+    worker.place.set_plan_id(order.plan().id());
+    worker.place.set_rank(order.plan().rank());
+    *worker.place.mutable_stages() = order.plan().stages();
+    if (const v1::ModelSource& model = order.plan().model();
+        disk_.at(model.location()) == model.config_json()) {
+      Say(worker).mutable_prepared();
+    } else {
+      Say(worker).mutable_failure()->set_message("its files differ");
+    }
+  } else if (order.has_peers()) {
+    worker.connecting_since = now_;
+  } else if (order.has_load_adapter()) {
+    Say(worker).mutable_adapter_loaded()->set_place(
+        order.load_adapter().place());
+  }
+}
+
+void SimulatedCluster::Probe(int index) {
+  Worker& worker = workers_[index];
+  for (auto& [id, silent_since] : worker.watched) {
+    const auto owner = owners_.find(id);
+    if (owner == owners_.end()) continue;
+    const Worker& peer = workers_[owner->second];
+    if (peer.running && !peer.frozen &&
+        !IsCut(HostOf(index), HostOf(owner->second))) {
+      silent_since.reset();
+    } else if (!silent_since) {
+      silent_since = now_;
+    }
+    const bool broken = silent_since && now_ - *silent_since > kTimeout * 4 / 5;
+    if (broken ? !worker.reported_broken.insert(id).second
+               : worker.reported_broken.erase(id) == 0)
+      continue;
+    v1::Link& link = *Say(worker).mutable_links()->add_links();
+    link.set_worker(static_cast<uint64_t>(id));
+    link.set_broken(broken);
+  }
+}
+
+std::optional<int> SimulatedCluster::UnreachablePeer(int index) const {
+  for (int rank = 0; rank < std::ssize(data_->workers); ++rank) {
+    const int other = data_->workers[rank];
+    const Worker& peer = workers_[other];
+    if (peer.frozen || peer.epoch != data_->epoch ||
+        IsCut(HostOf(index), HostOf(other)) ||
+        data_cuts_.contains(std::minmax(HostOf(index), HostOf(other))))
+      return rank;
+  }
+  return std::nullopt;
+}
+
+void SimulatedCluster::Load(int index) {
+  Worker& worker = workers_[index];
+  if (!worker.connecting_since || !data_ || worker.epoch != data_->epoch)
+    return;
+  if (const std::optional<int> peer = UnreachablePeer(index)) {
+    if (now_ - *worker.connecting_since < kConnectTimeout) return;
+    v1::Failure& failure = *Say(worker).mutable_failure();
+    failure.set_transient(true);
+    failure.set_message(absl::StrCat("cannot reach rank ", *peer));
+  } else if (Chance(2)) {
+    return;
+  } else {
+    Say(worker).mutable_loaded();
+    worker.loaded = true;
+    worker.holding = worker.place;
+  }
+  worker.connecting_since.reset();
+}
+
+void SimulatedCluster::Heartbeat(int index) {
+  Worker& worker = workers_[index];
+  v1::WorkerStats& stats = *Say(worker).mutable_heartbeat();
+  if (!worker.loaded || !data_ || worker.epoch != data_->epoch ||
+      data_->work.empty())
+    return;
+  stats.mutable_stall()->set_seconds(Seconds(now_ - data_->last_progress));
+  if (worker.jammed) return;
+  // A collective cannot tell which of its members is holding it up.
+  const int ranks = static_cast<int>(data_->workers.size());
+  stats.mutable_stall()->add_waiting_for((worker.place.rank() + 1) % ranks);
+}
+
+void SimulatedCluster::Run(int index) {
+  Worker& worker = workers_[index];
+  if (!worker.running) return;
+  if (worker.frozen) {
+    worker.last_lease += kTick;
+    return;
+  }
+  if (flapping_[index] != Flapping::kNo && worker.epoch != 0 &&
+      now_ - worker.ranked_at >= kFlapAfter) {
+    Kill(index);
+    Restart(index);
+    Connect(index);
+  }
+  const bool in_touch = !IsCut(HostOf(index), kCoordinatorHost);
+  if (!worker.id) {
+    if (!in_touch || !Chance(3)) return;
+    Connect(index);
+  }
+  while (in_touch && !worker.inbox.empty()) {
+    const Membership::Order order = std::move(worker.inbox.front());
+    worker.inbox.pop_front();
+    if (const auto* message =
+            std::get_if<v1::CoordinatorMessage>(&order.action)) {
+      Obey(index, *message);
+    } else {
+      return Disconnect(index);
+    }
+  }
+  if (!worker.id) return;
+  if (now_ - worker.last_lease > kTimeout) return Disconnect(index);
+  Load(index);
+  if ((ticks_ + index) % 2 == 0) Heartbeat(index);
+  if ((ticks_ + index) % 4 == 0) Probe(index);
+  if (!in_touch || !owners_.contains(*worker.id)) return;
+  for (v1::WorkerMessage& message : std::exchange(worker.outbox, {})) {
+    if (controller_->ShouldRecall(message.registration().catalog()))
+      Recall(message.registration().catalog());
+    controller_->OnMessage(*worker.id, std::move(message), now_);
+    Settle();
+  }
+}
+
+void SimulatedCluster::Compute() {
+  if (!data_) return;
+  if (data_->work.empty()) data_->last_progress = now_;
+  const bool any_cut = !cuts_.empty() || !data_cuts_.empty();
+  bool blocked = false;
+  for (int rank = 0; rank < std::ssize(data_->workers); ++rank) {
+    const int index = data_->workers[rank];
+    const Worker& worker = workers_[index];
+    blocked = blocked || !worker.loaded || worker.epoch != data_->epoch ||
+              worker.frozen || worker.jammed ||
+              (any_cut && UnreachablePeer(index));
+    if (worker.running || data_->work.empty()) continue;
+    // A peer notices the death, at times by dying itself.
+    const int witness = data_->workers[random_() % data_->workers.size()];
+    if (workers_[witness].epoch != data_->epoch ||
+        std::exchange(workers_[witness].failed, true))
+      continue;
+    if (options_.survivors_crash && Chance(4)) {
+      Kill(witness);
+      Restart(witness);
+      continue;
+    }
+    v1::Failure& failure = *Say(workers_[witness]).mutable_failure();
+    failure.set_transient(true);
+    failure.set_message(absl::StrCat("lost its connection to rank ", rank));
+  }
+  for (; !blocked && !data_->work.empty(); data_->work.pop_front()) {
+    if (now_ - data_->last_progress < options_.ticks_per_step * kTick) return;
+    data_->last_progress = now_;
+    const v1::CoordinatorMessage& work = data_->work.front();
+    if (work.has_load_adapter()) {
+      data_->model.SetAdapter(work.load_adapter().place(),
+                              work.load_adapter().source().folder());
+      continue;
+    }
+    if (work.has_unload_adapter()) {
+      data_->model.SetAdapter(work.unload_adapter().place(), "");
+      continue;
+    }
+    for (const v1::Chunk& chunk : work.step().chunks()) {
+      if (std::count(chunk.tokens().begin(), chunk.tokens().end(), kPoison) ==
+          0)
+        continue;
+      const int victim = data_->workers[random_() % data_->workers.size()];
+      Kill(victim);
+      return Restart(victim);
+    }
+    data_->model.Run(work.step());
+    while (std::optional<v1::StepResult> result = data_->model.TakeReply())
+      *Say(workers_[data_->workers.back()]).mutable_result() =
+          *std::move(result);
+  }
+}
+
+void SimulatedCluster::Tick() {
+  now_ += kTick;
+  ++ticks_;
+  Compute();
+  const auto count = static_cast<int>(workers_.size());
+  const auto first = static_cast<int>(random_() % count);
+  for (int i = 0; i < count; ++i) Run((first + i) % count);
+  if (ticks_ % 3 == 0) {
+    controller_->OnFiles({.model = controller_->model(),
+                          .model_file = ServesWhatIsOnDisk() ? "" : "a file"});
+    Settle();
+  }
+  controller_->OnTick(now_);
+  Settle();
+  while (std::optional<v1::Step> step = controller_->PlanStep(now_))
+    *data_->work.emplace_back().mutable_step() = *std::move(step);
+}
+
+void SimulatedCluster::Pass(Clock::duration time) {
+  for (const TimePoint end = now_ + time;
+       now_ < end && !testing::Test::HasFailure();)
+    Tick();
+}
+
+bool SimulatedCluster::Finish(Clock::duration limit) {
+  const auto done = [&] {
+    return std::all_of(clients_.begin(), clients_.end(), [](const auto& entry) {
+      return entry.second.end.has_value();
+    });
+  };
+  for (const TimePoint end = now_ + limit;
+       !done() && now_ < end && !testing::Test::HasFailure();)
+    Tick();
+  return done();
+}
+
+std::vector<int> SimulatedCluster::Ranked() const {
+  std::vector<int> ranked;
+  for (const WorkerId id : controller_->membership().ranks())
+    ranked.push_back(owners_.at(id));
+  std::sort(ranked.begin(), ranked.end());
+  return ranked;
+}
+
+}  // namespace anyshard

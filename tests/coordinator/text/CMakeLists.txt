@@ -1,0 +1,3 @@
+add_subdirectory(chat)
+add_subdirectory(jinja)
+add_subdirectory(tokenizer)

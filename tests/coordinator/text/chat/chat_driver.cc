@@ -1,0 +1,63 @@
+// Runs each line {"folder": ..., "request": TEXT, "output": PIECES} of standard
+// input, and prints a line with the status code and the result's fields in hex.
+// Those are the prompt or the message; then, if there is an output to parse,
+// its reasoning, its content, and the name and arguments of each call. The
+// output is a string, which is parsed byte by byte, or a list of strings.
+
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "common/base/status.h"
+#include "coordinator/text/chat/chat_template.h"
+#include "coordinator/text/chat/output_parser.h"
+#include "coordinator/text/jinja/from_json.h"
+
+namespace anyshard {
+namespace {
+
+using Fields = std::vector<std::string>;
+
+absl::StatusOr<Fields> Run(const std::string& line) {
+  jinja::Arena arena;
+  ASSIGN_OR_RETURN(const jinja::Value job,
+                   jinja::ValueFromJson(line, "the job", arena));
+  ASSIGN_OR_RETURN(const ChatTemplate chat,
+                   ChatTemplate::Load(std::string(job["folder"].text()), ""));
+  ASSIGN_OR_RETURN(const std::string prompt,
+                   chat.Render(job["request"].text()));
+  const jinja::Value output = job["output"];
+  if (output.is_nothing()) return Fields{prompt};
+
+  OutputParser parser(DetectOutputFormat(chat.source()), job["request"].text(),
+                      prompt);
+  OutputDelta message;
+  if (output.is_list()) {
+    for (const jinja::Value piece : output.items())
+      message.Append(parser.Push(piece.text()));
+  } else {
+    for (const char& byte : output.text())
+      message.Append(parser.Push({&byte, 1}));
+  }
+  message.Append(parser.Finish());
+  Fields fields = {prompt, message.reasoning, message.content};
+  for (const ToolCallDelta& call : message.tool_calls)
+    fields.insert(fields.end(), {call.name, call.arguments});
+  return fields;
+}
+
+}  // namespace
+}  // namespace anyshard
+
+int main() {
+  for (std::string line; std::getline(std::cin, line);) {
+    const auto fields = anyshard::Run(line);
+    std::cout << fields.status().raw_code();
+    for (const std::string& field : fields.value_or(
+             anyshard::Fields{std::string(fields.status().message())})) {
+      std::cout << ':' << absl::BytesToHexString(field);
+    }
+    std::cout << '\n';
+  }
+}

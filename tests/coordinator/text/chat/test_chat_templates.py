@@ -1,0 +1,329 @@
+"""Runs published chat templates through chat_driver, and compares with transformers.
+
+The templates come from the trl package, which is read and never imported, and from the hub.
+"""
+
+import copy
+import json
+import re
+import shutil
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tests.support.processes import BIN_DIR
+
+TEMPLATE_DIR = Path(distribution("trl").locate_file("trl/chat_templates"))
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+# For those that write tool calls: the text that ends the assistant's turn.
+TURN_ENDS = {
+    "deepseekv3": "<｜end▁of▁sentence｜>",
+    "deepseekv3_v5": "<｜end▁of▁sentence｜>",
+    "glm4moe": None,
+    "glm4_7": None,
+    "llama3_1": "<|eot_id|>",
+    "llama3_2": "<|eot_id|>",
+    "mistral_medium_3_5": "</s>",
+    "qwen2_5": "<|im_end|>",
+    "qwen3": "<|im_end|>",
+    "qwen3_5_think": "<|im_end|>",
+    "qwen3_coder": "<|im_end|>",
+}
+TEMPLATES = [
+    *TURN_ENDS,
+    *["deepseek_r1_distill", "deepseekv3_v2", "llama3", "mistral", "mistral_v2", "mistral_v3"],
+    *["qwen3_5_nothink", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_training", "smollm2"],
+]
+# Writes calls as a list and checks their ids, as Mistral's templates of 2024 do.
+SHORT_ID_TEMPLATE = """\
+{%- macro checked(id) %}
+    {{- id if id is defined and id | length == 9 else raise_exception("Ids have 9 characters") }}
+{%- endmacro %}
+{{- tools | tojson }}
+{%- for m in messages %}
+    {%- if m.tool_calls %}
+        {{- "[TOOL_CALLS][" }}
+        {%- for c in m.tool_calls %}
+            {{- (c.function | tojson)[:-1] + ', "id": "' + checked(c.id) + '"}' }}
+            {{- "]</s>" if loop.last else ", " }}
+        {%- endfor %}
+    {%- elif m.role == "tool" %}
+        {{- '[TOOL_RESULTS]{"id": "' + checked(m.tool_call_id) + '"}' + m.content }}
+    {%- else %}
+        {{- "[INST]" + m.content + "[/INST]" }}
+    {%- endif %}
+{%- endfor %}"""
+
+AWKWARD = '  {{ 7 * 7 }} {% if %} it\'s "q" \\n <b>&\t\r\n渡轮 😀\u2028\0\u3000\n'
+PROPERTIES = {
+    "zone": {"type": "string", "description": "Where, such as Tromsø", "enum": ["北", "1"]},
+    "days": {"type": "integer", "minimum": 1, "maximum": 2**64, "multipleOf": 1.0},
+    "items": {"type": "array", "items": {"type": "number"}, "default": None},
+    "exact": {"type": "boolean"},
+    "note": {"type": "string"},
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "get_tides",
+            "description": AWKWARD,
+            "parameters": {"type": "object", "properties": PROPERTIES, "required": ["zone"]},
+        },
+    },
+    {"type": "function", "function": {"name": "now", "description": "", "parameters": {}}},
+]
+ARGUMENTS = {"zone": "1", "days": 2, "items": [1e-7, 2.5], "exact": False, "note": 'a "b"\n</c> 😀'}
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(name, arguments):
+    function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    return {"id": f"{name:x<9}".replace("_", "0"), "type": "function", "function": function}
+
+
+def result(of_call, content):
+    return say("tool", content, tool_call_id=of_call["id"])
+
+
+TIDES, NOW = call("get_tides", ARGUMENTS), call("now", {})
+SYSTEM, ASK = say("system", "Be brief. "), say("user", "When is high tide?")
+ONE_CALL = [ASK, say("assistant", "", tool_calls=[TIDES]), result(TIDES, '{"at": "07:45"}')]
+TWO_CALLS = say("assistant", "Checking.", tool_calls=[TIDES, NOW], reasoning_content="\nBoth.\n")
+REQUESTS = [
+    {"messages": [ASK]},
+    {"messages": [SYSTEM, ASK], "chat_template_kwargs": {"enable_thinking": False}},
+    {"messages": [ASK], "chat_template_kwargs": {"thinking": True, "builtin_tools": ["search"]}},
+    {"messages": [say(role, AWKWARD) for role in ["system", "user", "assistant", "user"]]},
+    {"messages": [ASK, say("assistant", "<think>\nHm.\n</think>\n\nSoon."), say("user", "")]},
+    {
+        "messages": [ASK, say("assistant", "At 7.", reasoning_content="Hm.")],
+        "add_generation_prompt": False,
+    },
+    {"messages": [ASK, say("assistant", "It is at ")], "continue_final_message": True},
+    {"messages": [ASK, ASK, SYSTEM]},
+    {"messages": [ASK], "tools": TOOLS},
+    {"messages": [SYSTEM, *ONE_CALL], "tools": TOOLS},
+    {"messages": [*ONE_CALL, say("assistant", "07:45."), ASK], "tools": TOOLS},
+    {"messages": [ASK, TWO_CALLS, result(TIDES, AWKWARD), result(NOW, "06:00")], "tools": TOOLS},
+]
+
+
+def run(folder, requests, output=None):
+    return drive(folder, [(request, output) for request in requests])
+
+
+def drive(folder, pairs):
+    """For each request and its output, whether it succeeded and the driver's fields."""
+    jobs = [{"folder": str(folder), "request": json.dumps(r), "output": o} for r, o in pairs]
+    text = "".join(json.dumps(job) + "\n" for job in jobs)
+    lines = subprocess.check_output([BIN_DIR / "chat_driver"], input=text, text=True).splitlines()
+    rows = [line.split(":") for line in lines]
+    return [(code == "0", [bytes.fromhex(f).decode() for f in fields]) for code, *fields in rows]
+
+
+def reference(source, request, tokens=TOKENS):
+    def render(messages):
+        continues = request.get("continue_final_message", False)
+        prompts, _ = render_jinja_template(
+            [messages],
+            tools=request.get("tools"),
+            chat_template=source,
+            add_generation_prompt=request.get("add_generation_prompt", not continues),
+            continue_final_message=continues,
+            **tokens,
+            **request.get("chat_template_kwargs", {}),
+        )
+        return prompts[0]
+
+    messages = copy.deepcopy(request["messages"])
+    for message in messages:
+        if "reasoning_content" in message:
+            message["reasoning"] = message["reasoning_content"]
+        if "tool_calls" in message:
+            message["tool_calls"] = json.loads(json.dumps(message["tool_calls"]))
+            for function in (entry["function"] for entry in message["tool_calls"]):
+                function["arguments"] = json.loads(function["arguments"])
+    try:
+        return render(messages)
+    except TypeError:  # The template takes arguments only as text.
+        return render(request["messages"])
+
+
+def install(name, folder, source=None):
+    if source is None:
+        shutil.copy(TEMPLATE_DIR / f"{name}.jinja", folder / "chat_template.jinja")
+    else:
+        (folder / "chat_template.jinja").write_text(source)
+    (folder / "tokenizer_config.json").write_text(json.dumps(TOKENS))
+    return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+
+
+def outcome(source, request, tokens):
+    try:
+        return True, reference(source, request, tokens)
+    except TemplateError as error:
+        return False, str(error)
+
+
+def rearranged(request):
+    """What is rendered instead of one of REQUESTS, if the template refuses that."""
+    messages = request["messages"]
+    if messages == [ASK, ASK, SYSTEM]:
+        messages = [SYSTEM, ASK, ASK]
+    elif TWO_CALLS in messages:
+        first, second = TWO_CALLS | {"tool_calls": [TIDES]}, say("assistant", "", tool_calls=[NOW])
+        messages = [ASK, first, messages[2], second, messages[3]]
+    return request | {"messages": messages}
+
+
+def assert_matches(folder, source, requests, tokens=TOKENS):
+    results = run(folder, requests)
+    for request, (ok, [text]) in zip(requests, results, strict=True):
+        expected = outcome(source, request, tokens)
+        if not expected[0] and (second := outcome(source, rearranged(request), tokens))[0]:
+            expected = second
+        assert (ok, text) == expected
+    assert results[0][0]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_renders_as_transformers_does(name, tmp_path):
+    # Some templates write today's date otherwise, which may change between the two renderings.
+    dated = {"date_string": "1 Jan 2025", "today": "2025-01-01", "yesterday": "2024-12-31"}
+    requests = [
+        {**r, "chat_template_kwargs": {**dated, **r.get("chat_template_kwargs", {})}}
+        for r in REQUESTS
+    ]
+    assert_matches(tmp_path, install(name, tmp_path), requests)
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "mistral_v3"])
+def test_every_instruction_reaches_the_model(name, tmp_path):
+    install(name, tmp_path)
+    answer = say("assistant", "Soon.")
+    chats = [
+        chat
+        for role in ["developer", "system"]
+        for more in [say(role, "Use metres."), say(role, [{"type": "text", "text": "Use metres."}])]
+        for chat in [[SYSTEM, more, ASK], [SYSTEM, ASK, answer, more, ASK]]
+    ]
+    requests = [{"messages": chat, "tools": tools} for chat in chats for tools in [None, TOOLS]]
+    for ok, [prompt] in run(tmp_path, requests):
+        assert ok, prompt
+        assert prompt.count("Be brief.") == prompt.count("Use metres.") == 1
+
+
+def in_parts(message):
+    texts = [message["content"], " And more. "]
+    return message | {"content": [{"type": "text", "text": text} for text in texts]}
+
+
+@pytest.mark.parametrize("name", ["glm4_7", "glm4moe", "mistral_medium_3_5", "qwen3_5_think"])
+def test_a_template_that_loops_over_parts_gets_them(name, tmp_path):
+    chat = [*map(in_parts, [SYSTEM, ASK, say("assistant", "Soon."), ASK])]
+    requests = [{"messages": chat}, {"messages": chat[:3], "continue_final_message": True}]
+    if not name.startswith("glm"):  # Those would print a tool's parts as Python's dicts.
+        requests.append({"messages": [*map(in_parts, ONE_CALL)], "tools": TOOLS})
+    if name.startswith("mistral"):
+        parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Soon."}]
+        requests.append({"messages": [ASK, say("assistant", parts), ASK]})
+    assert_matches(tmp_path, install(name, tmp_path), requests)
+
+
+@pytest.mark.parametrize("name", TURN_ENDS)
+def test_no_template_loses_parts_or_prints_them_as_a_list(name, tmp_path):
+    install(name, tmp_path)
+    chat = [SYSTEM, ASK, ONE_CALL[1], in_parts(ONE_CALL[2]), say("assistant", "Soon."), ASK]
+    chat = [m if m["role"] == "tool" or "tool_calls" in m else in_parts(m) for m in chat]
+    [(ok, [prompt])] = run(tmp_path, [{"messages": chat, "tools": TOOLS}])
+    assert ok, prompt
+    assert prompt.count("And more.") == 5
+    assert not re.search("""["']text["']""", prompt)
+
+
+@pytest.mark.parametrize("name", TURN_ENDS)
+def test_whatever_was_returned_can_be_sent_back(name, tmp_path):
+    install(name, tmp_path)
+    whole = TIDES["function"]["arguments"]
+    texts = [*(whole[:size] for size in range(1, len(whole), 4)), "{zone: 1}", '{"a":' + "[" * 99]
+    calls = [TIDES | {"function": {"name": "get_tides", "arguments": text}} for text in texts]
+    chats = [[ASK, say("assistant", None, tool_calls=[c]), result(c, "Bad")] for c in calls]
+    chats.append([ASK, TWO_CALLS, result(TIDES, "07:45"), result(NOW, "06:00")])
+    chats.append([ASK, say("assistant", ""), ASK])
+    chats.append([ASK, say("assistant", None, reasoning="Hm"), ASK])
+    for ok, [prompt] in run(tmp_path, [{"messages": chat, "tools": TOOLS} for chat in chats]):
+        assert ok, prompt
+
+
+def test_ids_from_another_server_are_shortened_and_still_pair_up(tmp_path):
+    install("", tmp_path, SHORT_ID_TEMPLATE)
+    ids = ["call_0_123456789", "call_1_123456789", "functions.now:0", "1", "abcDEF123"]
+    calls = [NOW | {"id": given} for given in ids]
+    chat = [ASK, say("assistant", "", tool_calls=calls), *(result(c, "") for c in calls[::-1])]
+    [(ok, [prompt])] = run(tmp_path, [{"messages": chat, "tools": TOOLS}])
+    assert ok, prompt
+    found = re.findall(r'"id": "([A-Za-z0-9]{9})"', prompt)
+    assert found == found[::-1]
+    assert len(set(found)) == len(ids)
+    assert found[len(ids) - 1] == ids[-1]
+
+
+def test_a_model_folder_from_the_hub():
+    path = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json"))
+    config = json.loads(path.read_text(encoding="utf-8"))
+    assert_matches(path.parent, config["chat_template"], REQUESTS, {k: config[k] for k in TOKENS})
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseekv3", "glm4moe", "llama3_1", "mistral_medium_3_5", "qwen3_5_think"]
+)
+def test_thousands_of_messages_stay_within_the_limits(name, tmp_path):
+    turns = [
+        say(role, f"{i} " + "wörd " * 100) for i in range(2500) for role in ["user", "assistant"]
+    ]
+    assert_matches(tmp_path, install(name, tmp_path), [{"messages": [SYSTEM, *turns, ASK]}])
+
+
+@pytest.mark.parametrize("name", TURN_ENDS)
+def test_parses_the_calls_that_the_template_writes(name, tmp_path):
+    """What a template makes of an assistant's message is what its model has learnt to say."""
+    source = install(name, tmp_path)
+    is_llama = name.startswith("llama")  # One call at a time, and no text beside it.
+    thinks = name in {"glm4moe", "glm4_7", "mistral_medium_3_5", "qwen3", "qwen3_5_think"}
+    answer = say(
+        "assistant",
+        "" if is_llama else "Checking.",
+        tool_calls=[TIDES] if is_llama else [TIDES, NOW],
+    )
+    if thinks:
+        answer["reasoning_content"] = "Tides need\nthe time."
+    request = {"messages": [ASK], "tools": TOOLS}
+    prompt = reference(source, request)
+    if name == "deepseekv3":  # Its prompt opens a think block that its history leaves out.
+        prompt = prompt.removesuffix("<think>\n")
+    whole = reference(
+        source, {**request, "messages": [ASK, answer], "add_generation_prompt": False}
+    )
+    assert whole.startswith(prompt)
+    output = whole.removeprefix(prompt)
+    if TURN_ENDS[name]:
+        output = output[: output.index(TURN_ENDS[name])]
+    if name == "deepseekv3":
+        output = "</think>" + output
+
+    [(ok, [_, reasoning, content, *calls])] = run(tmp_path, [request], output)
+    assert ok
+    assert (reasoning, content) == (answer.get("reasoning_content", ""), answer["content"])
+    functions = [entry["function"] for entry in answer["tool_calls"]]
+    assert calls[::2] == [function["name"] for function in functions]
+    assert [*map(json.loads, calls[1::2])] == [json.loads(f["arguments"]) for f in functions]

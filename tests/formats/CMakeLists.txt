@@ -1,1 +1,0 @@
-anyshard_test(coded_reader_test SOURCES coded_reader_test.cc DEPS anyshard_formats)

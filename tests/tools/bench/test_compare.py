@@ -1,0 +1,211 @@
+"""The parts of the comparison with the peers that need no peer, and no quiet machine."""
+
+import json
+import subprocess
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.processes import ROOT
+from tools.bench.compare import accuracy, ranks, report
+from tools.bench.compare.gguf_files import write_random
+from tools.bench.compare.peers import parse_batched_bench
+from tools.bench.compare.programs import RunError
+from tools.bench.compare.ratios import Spread, fastest, ratio
+from tools.bench.compare.results import OURS, Case, Results
+from tools.bench.compare.session import MACHINE_LIMITS, Session, alternate
+from tools.bench.compare.trials import find_best
+from tools.bench.compare.work import SHAPES, Work, limit
+
+LLAMA, IK = "llama.cpp", "ik_llama.cpp"
+MACHINE = {
+    "instructions": "AVX2",
+    "read_bytes_per_s": 30e9,
+    "f32_ops_per_s": 200e9,
+    "int8_ops_per_s": 400e9,
+    "int4_ops_per_s": 800e9,
+}
+
+
+def case_of(figures, rates, **facts):
+    """Each contestant has the same rate for all `figures`."""
+    rounds = [
+        {name: dict.fromkeys(figures, rate) for name, rate in zip(rates, each, strict=True)}
+        for each in zip(*rates.values(), strict=True)
+    ]
+    return Case({"build": "one", "peers": {}, "contestants": list(rates), **facts}, rounds)
+
+
+def test_ratios_are_taken_within_rounds_against_the_higher_median():
+    case = case_of(["decode"], {OURS: [20, 90, 30], LLAMA: [10, 30, 30], IK: [99, 20, 20]})
+    assert fastest(case, [IK, LLAMA, "absent"], "decode") == LLAMA
+    assert fastest(case, ["absent"], "decode") is None
+    assert ratio(case, OURS, LLAMA, "decode") == Spread(2, 1, 3)  # The medians' ratio is 1.
+
+
+def test_rounds_rotate_and_resume(tmp_path):
+    file, order = tmp_path / "results.json", []
+
+    def go_on():
+        def run(name):
+            order.append(name)
+            if len(order) == 5:
+                raise KeyboardInterrupt
+            return {"decode": len(order)}
+
+        results = Results.load(file)
+        case = results.cases.setdefault("decode/int4", Case({}))
+        contestants = {name: lambda name=name: run(name) for name in "abc"}
+        alternate(case, contestants, 3, lambda: results.save(file))
+
+    with pytest.raises(KeyboardInterrupt):
+        go_on()
+    go_on()
+    assert "".join(order) == "abc" + "bc" + "bca" + "cab"
+    assert Results.load(file).cases["decode/int4"].values("b", "decode") == [2, 6, 11]
+
+
+def test_rounds_of_other_work_or_another_build_are_not_mixed_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("tools.bench.compare.session.output_of", lambda *_: json.dumps(MACHINE))
+
+    def measure(rate, rounds, tokens=8, build="one", again=False):
+        session = Session(tmp_path, tmp_path / "r.json", [], [0], [], 1, 1, False, again)
+        session.build = build
+        session.measure("case", {"tokens": tokens}, {OURS: lambda: {"decode": rate}}, rounds)
+        return session.results.cases["case"].values(OURS, "decode")
+
+    assert measure(1, rounds=1) == [1]
+    assert measure(2, rounds=2) == [1, 2]
+    assert measure(3, rounds=2, again=True) == [3, 3]
+    assert measure(4, rounds=2, tokens=9) == [4, 4]
+    assert measure(5, rounds=2, tokens=9, build="two") == [5, 5]
+
+
+def test_trial_finds_each_figures_settings_and_reports_failures(capsys):
+    def run(flags):
+        if "-bad" in flags:
+            raise RunError("unknown argument")
+        return {"prefill": 9 if "-a" in flags else 5, "decode": 5 if "-a" in flags else 9}
+
+    knobs = [("-bad", ""), ("-a", "-b"), ("", "-same")]
+    trial = find_best("commit", knobs, ["prefill", "decode"], run)
+    assert trial.best == {"prefill": ["-a"], "decode": ["-b"]}
+    assert trial.tried["-bad -a"] == "unknown argument"
+    assert "SKIPPING the settings -bad -a" in capsys.readouterr().err
+    assert find_best("commit", [("-bad",)], ["decode"], run).best == {}
+
+
+def test_the_peers_table_is_read():
+    table = (
+        "|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |  T s |\n"
+        "|     4 |     16 |    8 |    160 |    0.250 |   128.00 |    1.600 |    80.00 | 1.85 |\n"
+    )
+    work = Work("tiny", "int4", 4, 16, streams=8)
+    assert parse_batched_bench(table, work) == {"prefill": 128, "decode": 80}
+    with pytest.raises(RunError, match="no row"):
+        parse_batched_bench(table, Work("tiny", "int4", 4, 16))
+
+
+def test_limits_follow_from_the_published_sizes():
+    # Qwen3-0.6B has 596 M weights, 440 M of them in its layers, and 112 KiB of KV cache a token.
+    rate, binding = limit(Work("qwen3-0.6b", "int4", 4096, 0), "decode", MACHINE)
+    assert binding == "bandwidth"
+    assert rate == pytest.approx(30e9 / (596e6 * 4.5 / 8 + 4096 * 112 * 1024), rel=1e-3)
+    rate, binding = limit(Work("qwen3-0.6b", "BF16", 512, 0), "prefill", MACHINE)
+    assert binding == "arithmetic"
+    assert rate == pytest.approx(200e9 / 0.94e9, rel=1e-2)
+
+
+@pytest.mark.parametrize("width", ["int4", "int8", "BF16"])
+def test_random_models_are_pure_and_keep_activations_at_unit_size(tmp_path, width):
+    write_random(tmp_path / "model.gguf", SHAPES["tiny"], width)
+    matrices = [t for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors if len(t.shape) == 2]
+    assert len(matrices) == 9
+    assert len({tensor.tensor_type for tensor in matrices}) == 1
+    for tensor in matrices[1:]:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type) * 256**0.5
+        assert abs(values.mean()) < 0.03
+        assert 0.7 < values.std() < 1.42
+
+
+def test_divergence_from_the_encoded_reference():
+    ours, theirs = np.random.default_rng(0).standard_normal((2, 5, 100), np.float32)
+    p, q = (np.exp(each) / np.exp(each).sum(axis=1, keepdims=True) for each in (theirs, ours))
+    expected = (p * np.log(p / q)).sum(axis=1).mean()
+    assert accuracy.divergence(accuracy.encode(theirs), ours) == pytest.approx(expected, rel=1e-3)
+    assert abs(accuracy.divergence(accuracy.encode(theirs), theirs + 3)) < 1e-4
+
+
+@pytest.fixture
+def results():
+    both = ["prefill", "decode"]
+    peers = {IK: {"commit": "abc1234", "flags": {"decode": ["-fa", "on"]}}}
+    work = asdict(Work("qwen3-0.6b", "int4", 16, 64))
+    layouts = {name: [50] for name in ranks.LAYOUTS} | {ranks.ONE_RANK: [60], ranks.RPC: [10]}
+    cases = {
+        "decode/int4": case_of(["decode"], {OURS: [60, 75], IK: [40, 30]}, work=work, peers=peers),
+        "streams/int4": case_of(["decode"], {OURS: [60], IK: [40]}, work=work, peers=peers),
+        "context/int4": case_of(both, {OURS: [30]}, work=work | {"prompt": 4096}),
+        "8b/int4": Case({}),
+        "ranks": case_of(both, layouts, work=work),
+        "numerics": case_of(both, {"exact": [100], "fast": [104]}),
+        "control": case_of(["share", "cpu"], {OURS: [0.01]}),
+        "start/Model": case_of(["seconds"], {"int4": [1.6], "BF16": [1.4]}, bytes=10**9),
+        "accuracy": case_of(
+            ["F32", "int4"], {OURS: [0.2], LLAMA: [0.25]}, passages=2, length=512, text="a book"
+        ),
+    }
+    del cases["accuracy"].rounds[0][OURS]["F32"]
+    machine = {"date": "2026-01-01", "cpu": "Some CPU", "cores": 2, "kernels": "avx2"}
+    return Results(machine, {"ranks": MACHINE}, {}, cases)
+
+
+def test_report_sets_each_figure_beside_its_target(results):
+    text = report.render(results)
+    for expected in [
+        "ik_llama.cpp abc1234",
+        "64 after 16 | int4 | not run | 35.0 | 67.5 | 2.00 (1.50 to 2.50) | 1.4, met | 2 |",
+        "| 1.50 (1.50 to 1.50) | 1.8, **missed** | 1 |",
+        "| Prefill 4,096 | int4 | not run | not run | 30.0 |  |  | 1 |",
+        "| bandwidth | 88.0 | 40% | 77% |",
+        "| 50.0 | 0.83 (0.83 to 0.83) | 0.85, **missed** |",
+        "decode 5.00 (5.00 to 5.00) times",
+        "prefill | 4.0% (4.0% to 4.0%) | 5%, met |",
+        "decode | 4.0% (4.0% to 4.0%) | 2%, **missed** |",
+        "| 1.0% (1.0% to 1.0%) | 3%, met |",
+        "| int4 | 1.60 (1.60 to 1.60) | 1.50, **missed** |",
+        "| int4, Q4_0 | 0.25000 | 0.20000 | 0.800 | at most 1, met |",
+    ]:
+        assert expected in text
+    assert "Llama-3.1-8B" not in text
+    assert "different builds" not in text
+    results.cases["control"].facts["build"] = "two"
+    assert "2 different builds" in " ".join(report.render(results).split())
+
+
+def test_chart_has_a_bar_for_each_ratio(results):
+    *_, met, missed = ElementTree.fromstring(report.draw_chart(results)).findall("{*}rect")
+    assert (met.get("class"), missed.get("class")) == ("met", "missed")
+    assert float(met.get("width")) / float(missed.get("width")) == pytest.approx(2 / 1.5, rel=1e-3)
+
+
+def test_only_the_text_between_the_markers_is_replaced():
+    page = (ROOT / "docs/performance.md").read_text()
+    written = report.replace_between_markers(page, "first \\1\n")
+    assert f"{report.BEGIN}\n\nfirst \\1\n\n{report.END}" in written
+    assert written.startswith(page[: page.index(report.BEGIN)])
+    assert written.endswith(page[page.index(report.END) :])
+    assert report.replace_between_markers(written, "") == report.replace_between_markers(page, "")
+    for broken in ["", report.BEGIN, report.END + report.BEGIN, page + page]:
+        with pytest.raises(ValueError, match="must have"):
+            report.replace_between_markers(broken, "")
+
+
+def test_machine_limits_reports_every_limit():
+    found = json.loads(subprocess.check_output([MACHINE_LIMITS, "1"]))
+    assert found.keys() == MACHINE.keys()
+    assert all(found[key] > 0 for key in report.LIMITS)
+    assert subprocess.run([MACHINE_LIMITS, "0"], capture_output=True).returncode == 2

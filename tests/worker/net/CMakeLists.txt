@@ -1,0 +1,2 @@
+add_subdirectory(links)
+add_subdirectory(ucx)

@@ -1,0 +1,10 @@
+#include "gtest/gtest.h"
+#include "tests/worker/net/ucx/rank_process.h"
+#include "worker/net/ucx/ucx_collective.h"
+
+int main(int argc, char** argv) {
+  anyshard::ReclaimSignalsFromUcx();
+  anyshard::RankProcess::RunIfChild(argc, argv);
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,3 @@
+anyshard_test(stall_detector_test
+  SOURCES stall_detector_test.cc
+  DEPS anyshard_worker)

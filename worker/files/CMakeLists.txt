@@ -1,4 +1,0 @@
-anyshard_library(worker_files
-  SOURCES file_call.cc file_stream.cc worker_files.cc
-  PUBLIC anyshard_adapter
-  PRIVATE anyshard_hub anyshard_services PkgConfig::xxhash)

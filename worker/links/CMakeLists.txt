@@ -1,4 +1,0 @@
-anyshard_library(links
-  SOURCES link_gauge.cc link_monitor.cc prober.cc responder.cc socket.cc
-  PUBLIC anyshard_wire
-  PRIVATE anyshard_ucx)

@@ -1,0 +1,39 @@
+// What the parts of a forward pass share.
+
+#ifndef ANYSHARD_WORKER_MODEL_BATCH_H_
+#define ANYSHARD_WORKER_MODEL_BATCH_H_
+
+#include "anyshard/v1/cluster.pb.h"
+#include "common/model/model_spec.h"
+#include "kernels/backend.h"
+#include "kernels/collective.h"
+
+namespace anyshard {
+
+class AdapterProducts;
+
+// What a rank computes with. All of it is borrowed.
+struct RankContext {
+  const ModelSpec& model;
+  const v1::ShardPlan& plan;
+  Backend& backend;
+  Collective& collective;
+  Range group;  // The ranks of this stage.
+};
+
+// One step's inputs, on the device.
+struct Batch {
+  View tokens;
+  View last_tokens;
+  View slots;
+  View angles;
+  View chunks;
+  View pages;
+  // [tokens, hidden]: each branch adds to it, alike on every rank.
+  View residual;
+  AdapterProducts* adapters = nullptr;  // If any token has an adapter.
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_BATCH_H_

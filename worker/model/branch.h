@@ -1,0 +1,112 @@
+// A branch leads from the normalized residual to this rank's partial sums of
+// what is added to it. Each kind is written once, for every device and every
+// number of ranks.
+
+#ifndef ANYSHARD_WORKER_MODEL_BRANCH_H_
+#define ANYSHARD_WORKER_MODEL_BRANCH_H_
+
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "worker/adapters/products.h"
+#include "worker/model/batch.h"
+#include "worker/weights/loader.h"
+
+namespace anyshard {
+
+// The memory of one pass through a branch.
+struct Pass {
+  const Batch& batch;
+  View input;    // [tokens, hidden]
+  View sums;     // Likewise. F64 under exact numerics.
+  View scratch;  // Has a row for each token of the largest step.
+};
+
+// The product of a matrix weight.
+void Multiply(Backend& backend, const Linear& linear, View x, View bias,
+              View out);
+
+class Branch {
+ public:
+  virtual ~Branch() = default;
+
+  // Makes what the branch needs on the device besides weights and scratch.
+  virtual absl::Status Prepare(Workspace& /*memory*/) {
+    return absl::OkStatus();
+  }
+
+  // Overwrites the sums. Fails only if the data plane does.
+  virtual absl::Status Run(const Pass& pass) const = 0;
+
+  // The one with the branch's norms and bias.
+  const LoadedBlock& block() const { return block_; }
+  int64_t scratch_columns() const { return scratch_columns_; }
+
+ protected:
+  // A place in the scratch memory, which all branches take turns to use.
+  struct Room {
+    int64_t offset = 0;
+    int64_t columns = 0;
+    DType dtype = DType::kF32;
+
+    // Dense, with a row for each token.
+    View In(const Pass& pass) const;
+  };
+
+  Branch(const RankContext& rank, const LoadedBlock& block);
+
+  // For F32 or I32.
+  Room Reserve(int64_t columns, DType dtype = DType::kF32);
+
+  // Applies the weight of `block` in `role` with its adapters, and the bias if
+  // that is kInput.
+  void Project(const Pass& pass, const LoadedBlock& block, Role role, View x,
+               View out) const;
+  // Overwrites the sums with the product of kOutput.
+  absl::Status ProjectOut(const Pass& pass, const LoadedBlock& block,
+                          View x) const;
+
+  // The heads that this rank holds, if each has `dim` channels.
+  Heads HeadsOf(int64_t dim) const;
+
+  const RankContext rank_;
+  Backend& backend_;
+  const LoadedBlock& block_;
+
+ private:
+  int64_t scratch_columns_ = 0;
+  Room all_inputs_;  // Those of kOutput, if the block GathersOutputInputs.
+};
+
+// Hands out the columns of a view, from left to right.
+class ColumnCursor {
+ public:
+  explicit ColumnCursor(View view) : view_(view) {}
+
+  View Take(int64_t columns) {
+    next_ += columns;
+    return view_.Columns({next_ - columns, next_});
+  }
+
+ private:
+  View view_;
+  int64_t next_ = 0;
+};
+
+// All arguments must outlive the branch.
+std::unique_ptr<Branch> MakeAttention(const RankContext& rank,
+                                      const LoadedBlock& block);
+std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
+                                            const LoadedBlock& block);
+std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
+                                     const LoadedBlock& block);
+std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
+                                const LoadedBlock& block);
+// From a router and the experts that follow it.
+std::unique_ptr<Branch> MakeMixture(const RankContext& rank,
+                                    std::span<const LoadedBlock> blocks);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_BRANCH_H_

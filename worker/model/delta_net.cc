@@ -1,0 +1,71 @@
+// Gated DeltaNet: attention whose memory is a state of fixed size.
+
+#include "worker/model/branch.h"
+
+namespace anyshard {
+namespace {
+
+class DeltaNet final : public Branch {
+ public:
+  DeltaNet(const RankContext& rank, const LoadedBlock& block)
+      : Branch(rank, block),
+        spec_(rank.model.delta_net),
+        heads_(HeadsOf(spec_.key_dim)),
+        projected_(Reserve(block.linear(Role::kInput).rows)),
+        mixed_(Reserve(block.owned.size() * spec_.value_dim)) {}
+
+  absl::Status Run(const Pass& pass) const override {
+    const View out = mixed_.In(pass);
+    if (!block_.owned.empty()) Mix(pass, out);
+    return ProjectOut(pass, block_, out);
+  }
+
+ private:
+  void Mix(const Pass& pass, View out) const {
+    const int64_t heads = block_.owned.size();
+    Project(pass, block_, Role::kInput, pass.input, projected_.In(pass));
+    ColumnCursor projected(projected_.In(pass));
+    const View qkv =
+        projected.Take(2 * heads_.kv().size() * spec_.key_dim + out.columns);
+    const View gate = projected.Take(out.columns);
+    const View a = projected.Take(heads);
+    const View b = projected.Take(heads);
+
+    ColumnCursor state(block_.state);
+    const View memory = state.Take(out.columns * spec_.key_dim);
+    backend_.recurrent().Convolve(
+        {.x = qkv,
+         .weights = block_.vector(Role::kConvolution),
+         .chunks = pass.batch.chunks,
+         .state = state.Take((spec_.taps - 1) * qkv.columns)});
+    backend_.recurrent().DeltaRule(
+        {.heads = heads_,
+         .value_dim = spec_.value_dim,
+         .qkv = qkv,
+         .a = a,
+         .b = b,
+         .decay_log = block_.vector(Role::kDecayLog),
+         .decay_bias = block_.vector(Role::kDecayBias),
+         .chunks = pass.batch.chunks,
+         .state = memory,
+         .out = out});
+    const View by_head = Reshape(out, out.rows * heads, spec_.value_dim);
+    backend_.RmsNorm(by_head, block_.vector(Role::kValueNorm),
+                     rank_.model.norm_epsilon, by_head);
+    backend_.Gate(Activation::kSilu, gate, out);
+  }
+
+  const DeltaNetSpec& spec_;
+  const Heads heads_;
+  const Room projected_;
+  const Room mixed_;
+};
+
+}  // namespace
+
+std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
+                                     const LoadedBlock& block) {
+  return std::make_unique<DeltaNet>(rank, block);
+}
+
+}  // namespace anyshard

@@ -1,0 +1,136 @@
+#include "worker/model/head.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/net/conversions.h"
+#include "worker/model/branch.h"
+
+namespace anyshard {
+
+absl::StatusOr<Head> Head::Create(const RankContext& rank,
+                                  const LoadedBlock& block, Workspace& memory) {
+  ASSIGN_OR_RETURN(const Sampler sampler,
+                   Sampler::Create(rank, block.owned, memory));
+  Head head(rank, block, sampler);
+  ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(kLogitRows));
+  ASSIGN_OR_RETURN(head.states_,
+                   memory.Make(DType::kF32, kLogitRows, rank.model.hidden));
+  RETURN_IF_ERROR(head.CheckWeights());
+  return head;
+}
+
+// NaN anywhere before the head spoils all of a token's logits, which the
+// sampler notices. NaN in the head spoils only some, which it would pass over.
+absl::Status Head::CheckWeights() {
+  const View states = states_.Rows({0, 1});
+  const View logits = sampler_.logits().Rows({0, 1});
+  if (logits.size() == 0) return absl::OkStatus();
+  Backend& backend = rank_.backend;
+  backend.Upload(std::vector<float>(states.size(), 1).data(), states);
+  Multiply(backend, block_->linear(Role::kInput), states,
+           block_->vector(Role::kInputBias), logits);
+  std::vector<float> values(logits.size());
+  backend.Download(logits, values.data());
+  RETURN_IF_ERROR(backend.Synchronize());
+  // Minus infinity only bans a token.
+  const auto bad = std::ranges::find_if(values, [](float value) {
+    return std::isnan(value) || value > kMaxLogit;
+  });
+  if (bad == values.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint is damaged: the output weights of token ",
+      block_->owned.begin + (bad - values.begin()), " hold NaN or infinity"));
+}
+
+View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
+  Backend& backend = rank_.backend;
+  const Range rows = {0, std::ssize(tokens)};
+  const View states = states_.Rows(rows);
+  const View indices = UploadRecords(backend, tokens, indices_);
+  backend.GatherRows(batch.residual, indices, states);
+  backend.RmsNorm(states, block_->vector(Role::kInputNorm),
+                  rank_.model.norm_epsilon, states);
+  const View logits = sampler_.logits().Rows(rows);
+  Multiply(backend, block_->linear(Role::kInput), states,
+           block_->vector(Role::kInputBias), logits);
+  if (batch.adapters != nullptr)
+    batch.adapters->ProjectHead(*block_, indices, states, logits);
+  return logits;
+}
+
+absl::Status Head::Run(const v1::Step& step, const Batch& batch,
+                       const ResultSink& early, v1::StepResult& result) {
+  RETURN_IF_ERROR(SendLogits(step, batch, early));
+
+  std::vector<LogitRow> rows;
+  std::vector<int32_t> tokens;  // For each of them, its row in the batch.
+  int32_t first_token = 0;
+  for (int index = 0; index < step.chunks_size(); ++index) {
+    const v1::Chunk& chunk = step.chunks(index);
+    if (chunk.has_sampler() || chunk.has_scoring()) {
+      v1::ChunkResult* entry = result.add_chunks();
+      entry->set_chunk(index);
+      for (int i = 0; i < chunk.scoring().targets_size(); ++i) {
+        rows.push_back({&chunk, i, entry});
+        tokens.push_back(first_token + i);
+      }
+      if (chunk.has_sampler()) {
+        rows.push_back({&chunk, LogitRow::kDraw, entry});
+        tokens.push_back(first_token + TokenCount(chunk) - 1);
+      }
+    }
+    first_token += TokenCount(chunk);
+  }
+
+  std::vector<Sampler::Answers> answers(CeilDiv(std::ssize(rows), kLogitRows));
+  absl::Status status;
+  for (int64_t first = 0; first < std::ssize(rows) && status.ok();
+       first += kLogitRows) {
+    const int64_t end = std::min(std::ssize(rows), first + kLogitRows);
+    Logits({tokens.begin() + first, tokens.begin() + end}, batch);
+    status = sampler_.Queue(std::span(rows).subspan(first, end - first),
+                            batch.last_tokens, answers[first / kLogitRows]);
+  }
+  // Even after a failure, since downloads into `answers` may be queued.
+  status.Update(rank_.backend.Synchronize());
+  RETURN_IF_ERROR(status);
+  for (const Sampler::Answers& some : answers) some.WriteResults();
+  return absl::OkStatus();
+}
+
+absl::Status Head::SendLogits(const v1::Step& step, const Batch& batch,
+                              const ResultSink& sink) {
+  // A message is copied several times on its way out, so it has fewer rows.
+  constexpr int kRows = kLogitRows / 4;
+  int32_t first_token = 0;
+  for (int index = 0; index < step.chunks_size(); ++index) {
+    const int count = TokenCount(step.chunks(index));
+    for (int first = 0; step.chunks(index).logits() && first < count;
+         first += kRows) {
+      std::vector<int32_t> tokens(std::min(kRows, count - first));
+      std::iota(tokens.begin(), tokens.end(), first_token + first);
+      const View logits = Logits(tokens, batch);
+
+      v1::StepResult message;
+      message.set_step_id(step.id());
+      message.set_more(true);
+      message.add_chunks()->set_chunk(index);
+      v1::LogitsPart& part = *message.mutable_chunks(0)->add_logits();
+      part.set_first_row(first);
+      part.set_first_id(static_cast<int32_t>(block_->owned.begin));
+      part.set_columns(static_cast<int32_t>(logits.columns));
+      part.mutable_values()->resize(logits.bytes());
+      rank_.backend.Download(logits, part.mutable_values()->data());
+      RETURN_IF_ERROR(rank_.backend.Synchronize());
+      sink(std::move(message));
+    }
+    first_token += count;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace anyshard

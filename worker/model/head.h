@@ -1,0 +1,48 @@
+#ifndef ANYSHARD_WORKER_MODEL_HEAD_H_
+#define ANYSHARD_WORKER_MODEL_HEAD_H_
+
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "worker/weights/loader.h"
+#include "worker/model/sampler.h"
+
+namespace anyshard {
+
+// Takes one message of a step's results.
+using ResultSink = std::function<void(v1::StepResult)>;
+
+// The end of the last stage: computes the logits that a step needs, and turns
+// them into what it asks for.
+class Head {
+ public:
+  static absl::StatusOr<Head> Create(const RankContext& rank,
+                                     const LoadedBlock& block,
+                                     Workspace& memory);
+
+  // Adds to `result`. Logits themselves are large, so they go to `early` as
+  // they are made.
+  absl::Status Run(const v1::Step& step, const Batch& batch,
+                   const ResultSink& early, v1::StepResult& result);
+
+ private:
+  Head(const RankContext& rank, const LoadedBlock& block,
+       const Sampler& sampler)
+      : rank_(rank), block_(&block), sampler_(sampler) {}
+
+  absl::Status CheckWeights();
+  // Of these rows of the residual, in the sampler's buffer.
+  View Logits(const std::vector<int32_t>& tokens, const Batch& batch);
+  absl::Status SendLogits(const v1::Step& step, const Batch& batch,
+                          const ResultSink& sink);
+
+  RankContext rank_;
+  const LoadedBlock* block_;
+  Sampler sampler_;
+  View indices_;
+  View states_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_HEAD_H_

@@ -1,0 +1,138 @@
+#include "worker/model/layer_stack.h"
+
+#include <algorithm>
+
+namespace anyshard {
+namespace {
+
+bool IsExpert(const LoadedBlock& block) {
+  return block.spec->kind == BlockKind::kExpert ||
+         block.spec->kind == BlockKind::kSharedExpert;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Trunk>> Trunk::Create(
+    const RankContext& rank, std::span<const LoadedBlock> blocks,
+    int64_t spare_words, Workspace& memory) {
+  std::unique_ptr<Trunk> trunk(new Trunk(rank));
+  trunk->AddBranches(blocks);
+  RETURN_IF_ERROR(trunk->Allocate(spare_words, memory));
+  return trunk;
+}
+
+void Trunk::AddBranches(std::span<const LoadedBlock> blocks) {
+  for (auto block = blocks.begin(); block != blocks.end(); ++block) {
+    switch (block->spec->kind) {
+      case BlockKind::kEmbedding:
+        embedding_ = &*block;
+        break;
+      case BlockKind::kAttention:
+        branches_.push_back(MakeAttention(rank_, *block));
+        break;
+      case BlockKind::kLatentAttention:
+        branches_.push_back(MakeLatentAttention(rank_, *block));
+        break;
+      case BlockKind::kDeltaNet:
+        branches_.push_back(MakeDeltaNet(rank_, *block));
+        break;
+      case BlockKind::kMlp:
+        branches_.push_back(MakeMlp(rank_, *block));
+        break;
+      case BlockKind::kRouter:
+        branches_.push_back(MakeMixture(
+            rank_,
+            {block, std::find_if_not(block + 1, blocks.end(), IsExpert)}));
+        break;
+      case BlockKind::kExpert:
+      case BlockKind::kSharedExpert:
+      case BlockKind::kHead:
+        break;
+    }
+  }
+}
+
+absl::Status Trunk::Allocate(int64_t spare_words, Workspace& memory) {
+  const int64_t tokens = rank_.plan.capacity().step_tokens();
+  const int64_t hidden = rank_.model.hidden;
+  int64_t scratch_columns = 0;
+  bool output_norms = false;
+  for (const std::unique_ptr<Branch>& branch : branches_) {
+    RETURN_IF_ERROR(branch->Prepare(memory));
+    scratch_columns = std::max(scratch_columns, branch->scratch_columns());
+    output_norms |= branch->block().vectors.contains(Role::kOutputNorm);
+  }
+  ASSIGN_OR_RETURN(input_, memory.Make(DType::kF32, tokens, hidden));
+  ASSIGN_OR_RETURN(
+      sums_,
+      memory.Make(rank_.plan.numerics().exact() ? DType::kF64 : DType::kF32,
+                  tokens, hidden, tokens * spare_words * SizeOf(DType::kF32)));
+  ASSIGN_OR_RETURN(scratch_, memory.Make(DType::kF32, tokens, scratch_columns));
+  if (output_norms) {
+    ASSIGN_OR_RETURN(total_, memory.Make(DType::kF32, tokens, hidden));
+    ASSIGN_OR_RETURN(normed_total_, memory.Make(DType::kF32, tokens, hidden));
+  }
+  ASSIGN_OR_RETURN(overflows_, memory.Make(DType::kI32, 1, 1));
+  return absl::OkStatus();
+}
+
+NextNorm Trunk::NormOf(size_t branch, View input) const {
+  if (branch == branches_.size()) return {};
+  return {branches_[branch]->block().vector(Role::kInputNorm),
+          rank_.model.norm_epsilon, input};
+}
+
+absl::Status Trunk::Run(const Batch& batch, const Observer& observer) const {
+  Backend& backend = rank_.backend;
+  const Range tokens = {0, batch.residual.rows};
+  const Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
+  const NextNorm first = NormOf(0, pass.input);
+  if (embedding_ != nullptr) {
+    backend.Zero(batch.residual);
+    backend.Embed(embedding_->matrix(Role::kEmbedding), embedding_->owned,
+                  batch.tokens, batch.last_tokens, pass.sums);
+    if (batch.adapters != nullptr) {
+      batch.adapters->Begin(*embedding_, pass.sums);
+      batch.adapters->Embed(*embedding_, batch);
+    }
+    RETURN_IF_ERROR(Join(*embedding_, pass, first));
+    if (observer) RETURN_IF_ERROR(observer(embedding_->index));
+  } else {
+    backend.RmsNorm(batch.residual, first.weight, first.epsilon, first.out);
+  }
+  for (size_t i = 0; i < branches_.size(); ++i) {
+    const LoadedBlock& block = branches_[i]->block();
+    if (batch.adapters != nullptr) batch.adapters->Begin(block, pass.sums);
+    RETURN_IF_ERROR(branches_[i]->Run(pass));
+    RETURN_IF_ERROR(Join(block, pass, NormOf(i + 1, pass.input)));
+    if (observer) RETURN_IF_ERROR(observer(block.index));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Trunk::Join(const LoadedBlock& block, const Pass& pass,
+                         const NextNorm& next) const {
+  Backend& backend = rank_.backend;
+  const AdapterProducts* adapters = pass.batch.adapters;
+  View sums = pass.sums;
+  View bias = block.vector(Role::kOutputBias);
+  RETURN_IF_ERROR(rank_.collective.AllReduce(
+      rank_.group, sums.dtype, sums.address,
+      sums.size() + (adapters != nullptr ? adapters->partials() : 0)));
+  if (const View norm = block.vector(Role::kOutputNorm)) {
+    const View total = total_.Rows({0, sums.rows});
+    const View normed = normed_total_.Rows({0, sums.rows});
+    backend.Zero(total);
+    if (adapters != nullptr) adapters->Finish(total, overflows_);
+    backend.AddToResidual(sums, bias, total, overflows_,
+                          {norm, rank_.model.norm_epsilon, normed});
+    sums = normed;
+    bias = {};
+  } else if (adapters != nullptr) {
+    adapters->Finish(pass.batch.residual, overflows_);
+  }
+  backend.AddToResidual(sums, bias, pass.batch.residual, overflows_, next);
+  return absl::OkStatus();
+}
+
+}  // namespace anyshard

@@ -1,0 +1,57 @@
+#ifndef ANYSHARD_WORKER_MODEL_LAYER_STACK_H_
+#define ANYSHARD_WORKER_MODEL_LAYER_STACK_H_
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/model/branch.h"
+
+namespace anyshard {
+
+// A stage's blocks but for the head: runs each branch, sums its results over
+// the ranks and adds them to the residual.
+class Trunk {
+ public:
+  // Hears of each change to the residual, with the index of the block that made
+  // it.
+  using Observer = std::function<absl::Status(int block)>;
+
+  // Borrows all arguments. Leaves `spare_words` for each token behind the sums,
+  // for adapters.
+  static absl::StatusOr<std::unique_ptr<Trunk>> Create(
+      const RankContext& rank, std::span<const LoadedBlock> blocks,
+      int64_t spare_words, Workspace& memory);
+
+  // The observer may be empty.
+  absl::Status Run(const Batch& batch, const Observer& observer) const;
+
+  // An I32: how many sums have left the exact range.
+  View overflows() const { return overflows_; }
+
+ private:
+  explicit Trunk(const RankContext& rank) : rank_(rank) {}
+
+  void AddBranches(std::span<const LoadedBlock> blocks);
+  absl::Status Allocate(int64_t spare_words, Workspace& memory);
+  // What makes the input of this branch. None if it is past the last.
+  NextNorm NormOf(size_t branch, View input) const;
+  absl::Status Join(const LoadedBlock& block, const Pass& pass,
+                    const NextNorm& next) const;
+
+  const RankContext rank_;
+  const LoadedBlock* embedding_ = nullptr;  // On the first stage.
+  std::vector<std::unique_ptr<Branch>> branches_;
+  View input_;
+  View sums_;
+  View scratch_;
+  View total_;  // These two for branches whose output has a norm.
+  View normed_total_;
+  View overflows_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_LAYER_STACK_H_

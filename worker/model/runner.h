@@ -1,0 +1,74 @@
+#ifndef ANYSHARD_WORKER_MODEL_RUNNER_H_
+#define ANYSHARD_WORKER_MODEL_RUNNER_H_
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/checkpoint/tensor_source.h"
+#include "worker/model/head.h"
+#include "worker/model/layer_stack.h"
+
+namespace anyshard {
+
+class Timeline;
+
+// The ranks that the rank of `plan` exchanges data with.
+std::vector<int> PeersOf(const v1::ShardPlan& plan);
+
+// One rank's share of a model, ready to run steps. For one thread.
+class Runner {
+ public:
+  // Loads the weights that `store` lacks, as LoadBlocks does. All arguments but
+  // `source` must outlive the result. `timeline`, if any, gets a span for each
+  // block that runs.
+  static absl::StatusOr<std::unique_ptr<Runner>> Load(
+      const ModelSpec& model, const v1::ShardPlan& plan,
+      const TensorSource& source, WeightStore& store, Backend& backend,
+      Collective& collective, Timeline* timeline = nullptr);
+
+  ~Runner() { rank_.backend.ForgetRepeats(); }
+
+  // Every rank of the plan must run the same steps in the same order. If this
+  // rank is to reply, `sink` gets its messages. After an error the runner is of
+  // no further use.
+  absl::Status Run(const v1::Step& step, const ResultSink& sink);
+
+  // May change between steps.
+  AdapterBank& adapters() { return *adapters_; }
+
+  // Sums that left the exact range in the last step.
+  int64_t sum_overflows() const { return sum_overflows_; }
+
+ private:
+  explicit Runner(const RankContext& rank)
+      : rank_(rank), memory_(rank.backend) {}
+
+  absl::Status Allocate();
+  // Null if the step names no adapter.
+  AdapterProducts* UploadAdapters(const v1::Step& step);
+  absl::StatusOr<Batch> Upload(const v1::Step& step);
+  absl::Status Forward(const Batch& batch, const Trunk::Observer& observer);
+  absl::Status RunTrunk(const Batch& batch, const Trunk::Observer& observer);
+  void CopyState(int64_t from, int64_t to);
+  absl::Status Trace(const v1::Step& step, int block, View residual,
+                     v1::StepResult& result);
+
+  RankContext rank_;
+  Workspace memory_;
+  Timeline* timeline_ = nullptr;
+  std::vector<LoadedBlock> blocks_;
+  std::optional<AdapterBank> adapters_;
+  std::unique_ptr<AdapterProducts> adapter_products_;
+  std::unique_ptr<Trunk> trunk_;
+  std::optional<Head> head_;  // On the last stage.
+  Batch room_;                // Each view at its largest.
+  View positions_;
+  View frequencies_;
+  int64_t sum_overflows_ = 0;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_RUNNER_H_

@@ -1,0 +1,102 @@
+#ifndef ANYSHARD_WORKER_MODEL_SAMPLER_H_
+#define ANYSHARD_WORKER_MODEL_SAMPLER_H_
+
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/net/conversions.h"
+#include "worker/model/batch.h"
+#include "worker/model/workspace.h"
+
+namespace anyshard {
+
+// What is wanted of one row of logits: a draw, or else the score of a target.
+struct LogitRow {
+  static constexpr int kDraw = -1;
+
+  const v1::Chunk* chunk;
+  int target;  // An index into the chunk's targets, or kDraw.
+  v1::ChunkResult* result;
+
+  bool draws() const { return target == kDraw; }
+};
+
+// Draws and scores tokens from logits whose columns are spread over a stage.
+// Ranks exchange a few candidates or a small histogram, never the logits, and
+// all get equal results. Which operations and exchanges take place follows from
+// the rows alone, so the host need not wait for the device in between.
+class Sampler {
+ public:
+  // `held` is this rank's part of the vocabulary.
+  static absl::StatusOr<Sampler> Create(const RankContext& rank, Range held,
+                                        Workspace& memory);
+
+  // Whether the ids and counts in a chunk's sampler and scoring are in range.
+  // Settings that are out of range are clamped instead.
+  static bool Accepts(const v1::Chunk& chunk, int64_t vocabulary);
+
+  // Where Run expects the logits: [kLogitRows, held].
+  View logits() const { return logits_.values.Rows({0, kLogitRows}); }
+
+  // What the device says of some rows, once the back end has been synchronized.
+  struct Answers {
+    std::span<const LogitRow> rows;
+    std::vector<ListQuery> scores;
+    std::vector<int32_t> tokens;
+    std::vector<Candidate> candidates;  // For the tokens, rank after rank.
+    std::vector<TokenKey> lists;
+    std::vector<Tally> tallies;
+
+    // Adds to the results of the rows, in order.
+    void WriteResults() const;
+  };
+
+  // Queues the work for `rows`, which notes drawn tokens in `last_tokens`.
+  // Their chunks must be accepted ones. Borrows `rows`, and the device will
+  // write to `answers`.
+  absl::Status Queue(std::span<const LogitRow> rows, View last_tokens,
+                     Answers& answers);
+
+ private:
+  // Each of these has an entry for each row that it concerns.
+  struct Work {
+    std::vector<Draw> draws;
+    std::vector<Filter> filters;
+    std::vector<ListQuery> scores;
+  };
+
+  explicit Sampler(const RankContext& rank)
+      : rank_(rank), ops_(&rank.backend.sampling()) {}
+
+  static Work PlanWork(std::span<const LogitRow> rows, int64_t vocabulary);
+
+  void SetHistory(int32_t slot, const v1::History& history);
+  void Adjust(std::span<const LogitRow> rows);
+  absl::StatusOr<View> SettleFilters(const std::vector<Filter>& filters);
+  absl::Status DrawTokens(const Work& work, View last_tokens, Answers& answers);
+  absl::StatusOr<View> MakeLists(const std::vector<ListQuery>& queries);
+  // Room for what this rank sends in the next exchange.
+  template <typename T>
+  View Own(int64_t rows, int64_t per_row = 1) const;
+  absl::StatusOr<View> Gather(View own);
+
+  RankContext rank_;
+  SamplingOps* ops_;
+  // Scores need the raw logits, so row i is adjusted into row kLogitRows + i.
+  LogitShard logits_;
+  View seen_;
+  View biases_;
+  View adjustments_;
+  View filters_;
+  View draws_;
+  View drawn_;
+  View queries_;
+  View lists_;
+  View own_;
+  View gathered_;
+};
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_MODEL_SAMPLER_H_

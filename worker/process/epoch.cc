@@ -1,0 +1,279 @@
+#include "worker/process/epoch.h"
+
+#include <optional>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/base/json.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/host/limits.h"
+#include "common/net/conversions.h"
+#include "common/net/model_source.h"
+#include "worker/adapters/adapter_loader.h"
+#include "worker/process/coordinator_channel.h"
+#include "worker/weights/worker_files.h"
+#include "worker/process/metered_collective.h"
+#include "worker/profile/step_tracer.h"
+#include "worker/profile/timeline.h"
+#include "worker/profile/traced_backend.h"
+#include "worker/profile/traced_collective.h"
+#include "worker/model/runner.h"
+#include "worker/weights/weight_store.h"
+
+namespace anyshard {
+namespace {
+
+using Kind = Timeline::Kind;
+
+// A last resort. The coordinator notices a lost worker long before, while a
+// stage may rightly wait for minutes on a large prefill ahead of it.
+constexpr absl::Duration kWaitTimeout = absl::Minutes(30);
+// Long enough to bridge the gaps within a step, where sleeping costs the most.
+constexpr std::chrono::microseconds kSpin{1000};
+// Larger results could pile up in memory.
+constexpr size_t kMaxPostedBytes = 4096;
+
+RankOptions OptionsFor(const v1::ShardPlan& plan,
+                       const EpochEnvironment& environment) {
+  return {.topology = {.rank = plan.rank(),
+                       .ranks = static_cast<int>(plan.stages().rbegin()->end()),
+                       .stage = FromWire(plan.stages(plan.stage())),
+                       .peers = PeersOf(plan)},
+          .interface = environment.interface,
+          .data_ports = environment.options.data_ports,
+          .wait_timeout = kWaitTimeout,
+          .threads = plan.threads(),
+          .spin = plan.may_spin() ? kSpin : std::chrono::microseconds(0),
+          .exact = plan.numerics().exact(),
+          .float32 = plan.numerics().float32(),
+          .step_tokens = plan.capacity().step_tokens(),
+          .slots = plan.capacity().slots(),
+          .context_tokens = plan.capacity().context_tokens()};
+}
+
+absl::Status Ended() { return absl::CancelledError("the epoch has ended"); }
+
+}  // namespace
+
+Epoch::Epoch(uint64_t number, v1::ShardPlan plan, EpochEnvironment environment)
+    : number_(number),
+      plan_(std::move(plan)),
+      environment_(std::move(environment)) {}
+
+void Epoch::Deliver(v1::CoordinatorMessage message) {
+  environment_.headway.Offer();
+  inbox_.Push(std::move(message));
+}
+
+void Epoch::Abort() {
+  environment_.headway.Offer();
+  {
+    const std::lock_guard lock(mutex_);
+    aborted_ = true;
+    if (network_ != nullptr) network_->Abort(Ended());
+  }
+  inbox_.Push({});
+}
+
+void Epoch::Send(v1::WorkerMessage message) const {
+  message.set_epoch(number_);
+  const Headway::Pause pause(environment_.headway,
+                             Headway::Awaiting::kCoordinator);
+  const Timeline::Span span(environment_.timeline, Kind::kWait,
+                            "send to the coordinator");
+  // With the next step at hand, only a large result is worth waiting for.
+  const bool more_to_do = message.has_result() && !inbox_.empty() &&
+                          message.ByteSizeLong() <= kMaxPostedBytes;
+  environment_.send(std::move(message), more_to_do);
+}
+
+v1::CoordinatorMessage Epoch::Receive() {
+  const Headway::Pause pause(environment_.headway, Headway::Awaiting::kWork);
+  if (environment_.timeline != nullptr)
+    return ReceiveTraced(*environment_.timeline);
+  return inbox_.Pop();
+}
+
+v1::CoordinatorMessage Epoch::ReceiveTraced(Timeline& timeline) {
+  static constexpr char kName[] = "wait for the coordinator";
+  timeline.WriteIfDue();
+  const TimePoint start = Clock::now();
+  std::optional<v1::CoordinatorMessage> message =
+      inbox_.PopUntil(start + Timeline::kLull);
+  timeline.Record(Kind::kWait, kName, start);
+  if (message) return *std::move(message);
+  timeline.Write();
+  const Timeline::Span span(&timeline, Kind::kWait, kName);
+  return inbox_.Pop();
+}
+
+void Epoch::SetNetwork(Network* network) {
+  const std::lock_guard lock(mutex_);
+  network_ = network;
+}
+
+void Epoch::Run() {
+  if (aborted_) return;
+  Timeline* const timeline = environment_.timeline;
+  if (timeline != nullptr) {
+    const std::string& name = environment_.options.name;
+    timeline->BeginEpoch(number_, plan_.rank(), plan_.stage(),
+                         plan_.stages_size(), name.empty() ? HostName() : name);
+  }
+  DeviceSession session;
+  const absl::Status status = Serve(session);
+  if (!aborted_) {
+    v1::WorkerMessage message;
+    message.mutable_failure()->set_message(ToValidUtf8(status.message()));
+    message.mutable_failure()->set_transient(absl::IsUnavailable(status) ||
+                                             network_failed_);
+    Send(std::move(message));
+  }
+  // Closing the links now would have the peers report failures of their own.
+  while (!aborted_) Receive();
+  SetNetwork(nullptr);
+  if (timeline != nullptr) timeline->EndEpoch();
+}
+
+absl::Status Epoch::Serve(DeviceSession& session) {
+  std::optional<Timeline::Span> opening(std::in_place, environment_.timeline,
+                                        Kind::kSetup, "open");
+  // Not the channel of the heartbeats, which would queue behind the weights.
+  const WorkerOptions& options = environment_.options;
+  ASSIGN_OR_RETURN(std::shared_ptr<grpc::Channel> channel,
+                   NewCoordinatorChannel(options));
+  const WorkerFiles files(
+      {.channel = std::move(channel),
+       .add_credentials = std::bind_front(AddCredentials, std::cref(options)),
+       .aborted = aborted_,
+       .bytes_streamed = environment_.counters.weight_bytes_streamed,
+       .on_progress = [this] { environment_.headway.Advance(); }},
+      options.model_path);
+  ASSIGN_OR_RETURN(const OpenedModel model, files.OpenModel(plan_.model()));
+  ASSIGN_OR_RETURN(session,
+                   environment_.device.Open(OptionsFor(plan_, environment_)));
+  opening.reset();
+  Network& network = *session.network;
+  SetNetwork(&network);
+  MeteredCollective collective(network, plan_.rank(), environment_.headway);
+  absl::Status status = Connect(network, collective);
+  if (status.ok()) status = LoadAndRun(files, model, session, collective);
+  network_failed_ = collective.failed();
+  return status;
+}
+
+absl::Status Epoch::Connect(Network& network, MeteredCollective& collective) {
+  if (aborted_) return Ended();
+  v1::WorkerMessage prepared;
+  prepared.mutable_prepared()->set_address(network.address());
+  Send(std::move(prepared));
+
+  const v1::CoordinatorMessage invitation = Receive();
+  if (aborted_) return Ended();
+  const auto& addresses = invitation.peers().addresses();
+  const Timeline::Span span(environment_.timeline, Kind::kSetup, "connect");
+  return collective.Meter(PeersOf(plan_), /*bytes=*/0, [&] {
+    return network.Connect(std::vector(addresses.begin(), addresses.end()));
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Runner>> Epoch::Load(const WorkerFiles& files,
+                                                    const OpenedModel& model,
+                                                    DeviceSession& session,
+                                                    Backend& backend,
+                                                    Collective& collective) {
+  const Timeline::Span span(environment_.timeline, Kind::kSetup, "load");
+  WeightStore& store = environment_.weights;
+  const auto load = [&]() -> absl::StatusOr<std::unique_ptr<Runner>> {
+    RETURN_IF_ERROR(store.ForEachMatrix(session.adopt));
+    return Runner::Load(model.spec, plan_, *model.weights, store, backend,
+                        collective, environment_.timeline);
+  };
+  store.NarrowTo(model.spec, plan_);
+  const bool kept = !store.empty();
+  absl::StatusOr<std::unique_ptr<Runner>> runner = load();
+  // On a GPU, what was kept may pin memory that it shared with what was freed.
+  if (kept && absl::IsResourceExhausted(runner.status())) {
+    store.Clear();
+    runner = load();
+  }
+  RETURN_IF_ERROR(runner.status());
+  if (absl::Status same = files.CheckUnchanged(plan_.model()); !same.ok()) {
+    runner->reset();
+    if (!absl::IsCancelled(same)) store.Clear();
+    return same;
+  }
+  store.NoteComplete(plan_);
+  return runner;
+}
+
+absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
+                               const OpenedModel& model, DeviceSession& session,
+                               MeteredCollective& collective) {
+  Network& network = *session.network;
+  std::optional<TracedBackend> traced_backend;
+  std::optional<TracedCollective> traced_collective;
+  Backend* backend = session.backend.get();
+  Collective* exchanges = &collective;
+  if (environment_.timeline != nullptr) {
+    backend = &traced_backend.emplace(*backend, *environment_.timeline);
+    exchanges = &traced_collective.emplace(collective, *traced_backend);
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<Runner> runner,
+                   Load(files, model, session, *backend, *exchanges));
+  AdapterLoader adapters(
+      runner->adapters(),
+      {.wake = [this] { inbox_.Push({}); },
+       .report =
+           [this](v1::AdapterLoaded report) {
+             v1::WorkerMessage message;
+             *message.mutable_adapter_loaded() = std::move(report);
+             Send(std::move(message));
+           },
+       .open = std::bind_front(&WorkerFiles::OpenAdapter, &files)});
+  // Freeing a GPU's memory waits for its queue, which may wait for a peer.
+  const absl::Cleanup unblock = [&] { network.Abort(Ended()); };
+  LogDebug("rank %d has loaded (%s)", plan_.rank(),
+           session.backend->Describe());
+  v1::WorkerMessage loaded;
+  auto& transports = *loaded.mutable_loaded()->mutable_transports();
+  for (const int peer : PeersOf(plan_))
+    transports[peer] = network.TransportTo(peer);
+  Send(std::move(loaded));
+
+  const ResultSink reply = [this](v1::StepResult result) {
+    v1::WorkerMessage message;
+    *message.mutable_result() = std::move(result);
+    Send(std::move(message));
+  };
+  WorkerCounters& counters = environment_.counters;
+  StepTracer steps(environment_.timeline);
+  for (v1::CoordinatorMessage message = Receive(); !aborted_;
+       message = Receive()) {
+    if (!message.has_step()) {
+      const Timeline::Span span(environment_.timeline, Kind::kSetup,
+                                "adapters");
+      RETURN_IF_ERROR(adapters.Handle(message));
+      continue;
+    }
+    const Timeline::Span span = steps.Trace(message.step());
+    const TimePoint start = Clock::now();
+    const Clock::duration waited_before = collective.elapsed();
+    const int64_t sent_before = network.bytes_sent();
+    const int64_t replays_before = session.graph_replays();
+    RETURN_IF_ERROR(runner->Run(message.step(), reply));
+    const Clock::duration waited = collective.elapsed() - waited_before;
+    counters.collective_seconds += Seconds(waited);
+    counters.compute_seconds += Seconds(Clock::now() - start - waited);
+    counters.bytes_sent += network.bytes_sent() - sent_before;
+    counters.sum_overflows += runner->sum_overflows();
+    const int64_t replays = session.graph_replays();
+    counters.graph_replays += replays - replays_before;
+    if (replays_before == 0 && replays > 0)
+      LogDebug("rank %d replays CUDA graphs", plan_.rank());
+  }
+  return Ended();
+}
+
+}  // namespace anyshard

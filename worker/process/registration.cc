@@ -1,0 +1,89 @@
+#include "worker/process/registration.h"
+
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <random>
+#include <set>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/host/limits.h"
+#include "worker/net/ucx/context.h"
+
+namespace anyshard {
+namespace {
+
+uint64_t Incarnation() {
+  static const uint64_t kDrawn = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>(1)(entropy);
+  }();
+  return kDrawn;
+}
+
+// UCX_TLS lists the transports to use or, after a "^", those not to.
+bool UserAllowsSharedMemory() {
+  const char* const setting = std::getenv("UCX_TLS");
+  if (setting == nullptr) return true;
+  absl::string_view list = setting;
+  const bool excludes = absl::ConsumePrefix(&list, "^");
+  const std::set<absl::string_view> names = absl::StrSplit(list, ',');
+  const bool all = names.contains("all") || names.contains("sm") ||
+                   names.contains("shm") || names.contains("mm");
+  return excludes ? !all && !(names.contains("sysv") && names.contains("posix"))
+                  : all || names.contains("sysv") || names.contains("posix");
+}
+
+// A worker that cannot use shared memory is a domain of its own.
+std::string MemoryDomain() {
+  const std::string domain =
+      Domain(Path::kSharedMemory, {.shared_memory = UserAllowsSharedMemory()});
+  return domain.empty() ? absl::StrCat(absl::Hex(Incarnation())) : domain;
+}
+
+}  // namespace
+
+v1::Gpu ToWire(const Gpu& gpu) {
+  v1::Gpu out;
+  out.set_name(ToValidUtf8(gpu.name));
+  out.set_uuid(gpu.uuid);
+  out.set_total_bytes(gpu.total_bytes);
+  out.set_free_bytes(gpu.free_bytes);
+  out.set_bytes_per_second(gpu.bytes_per_second);
+  out.set_arithmetic(gpu.arithmetic);
+  return out;
+}
+
+absl::StatusOr<v1::Registration> DescribeWorker(const WorkerOptions& options,
+                                                const Device& device) {
+  ASSIGN_OR_RETURN(const DeviceInfo info, device.Describe());
+  const HostLimits limits = ReadHostLimits();
+  v1::Registration registration;
+  registration.set_protocol(v1::PROTOCOL_CURRENT);
+  registration.set_version(ANYSHARD_VERSION);
+  registration.set_host(HostName());
+  registration.set_pid(getpid());
+  registration.set_incarnation(Incarnation());
+  registration.set_name(
+      ToValidUtf8(options.name.empty() ? HostName() : options.name));
+  registration.set_device(info.kind);
+  registration.set_kernels(info.kernels);
+  registration.set_machine_id(MachineId());
+  registration.set_memory_domain(MemoryDomain());
+  registration.set_cpus(limits.cpus);
+  registration.set_cores(limits.physical_cores);
+  registration.set_cpu_set(limits.cpu_set);
+  registration.set_cpu_set_size(limits.cpu_set_size);
+  registration.set_threads(options.threads);
+  registration.set_memory_bytes(limits.available_memory);
+  if (info.gpu) *registration.mutable_gpu() = ToWire(*info.gpu);
+  return registration;
+}
+
+}  // namespace anyshard

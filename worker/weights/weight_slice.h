@@ -1,0 +1,59 @@
+#ifndef ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_
+#define ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/checkpoint/tensor_source.h"
+#include "common/model/model_spec.h"
+#include "kernels/matrix.h"
+
+namespace anyshard {
+
+// Some segments of a weight that are encoded alike, cut as for the owner of
+// `owned`, one below the other. It borrows all that it is given.
+class WeightSlice {
+ public:
+  // `units` is LoadedBlock::stored_units.
+  WeightSlice(const TensorSource& source, const BlockSpec& block,
+              const WeightSpec& weight, std::span<const Segment> segments,
+              Range owned, std::span<const int32_t> units);
+
+  const Encoding& encoding() const { return parts_.front().segment->encoding; }
+  int64_t rows() const { return rows_; }
+  Range columns() const { return columns_; }
+
+  // Copies `rows` of a float slice, as the encoding's stored type.
+  absl::Status Read(Range rows, void* out) const;
+
+  // Without a transform. `order` is the ReadOrder of a quantized slice. The
+  // result borrows it, and this slice.
+  MatrixSource AsMatrix(std::span<const int32_t> order) const;
+
+  // Of a slice with one segment. It is read at once.
+  absl::StatusOr<MatrixSource> AsTransposedMatrix() const;
+
+ private:
+  struct Part {
+    const Segment* segment;
+    Range rows;  // In the slice.
+    std::vector<int64_t> stored_rows;
+  };
+
+  absl::StatusOr<MatrixSource> TransposeFloats() const;
+  absl::StatusOr<MatrixSource> TransposeCodes() const;
+
+  const TensorSource& source_;
+  Range columns_;
+  std::vector<Part> parts_;
+  int64_t rows_ = 0;
+};
+
+// Whether two segments can be rows of one matrix.
+bool AreEncodedAlike(const Segment& a, const Segment& b);
+
+}  // namespace anyshard
+
+#endif  // ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_

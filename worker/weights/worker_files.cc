@@ -1,0 +1,216 @@
+#include "worker/weights/worker_files.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/file.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/weight_files.h"
+#include "common/hub/cache.h"
+#include "common/hub/environment.h"
+#include "common/net/manifest.h"
+#include "worker/weights/file_stream.h"
+
+namespace anyshard {
+namespace {
+
+namespace fs = std::filesystem;
+
+class AbortableSource final : public TensorSource {
+ public:
+  AbortableSource(std::unique_ptr<TensorSource> inner,
+                  const std::atomic<bool>& aborted)
+      : inner_(std::move(inner)), aborted_(aborted) {}
+
+  absl::Status Read(absl::string_view name, Range rows, Range columns,
+                    DType dtype, void* out) const override {
+    return aborted_ ? absl::CancelledError()
+                    : inner_->Read(name, rows, columns, dtype, out);
+  }
+  absl::Status ReadBytes(absl::string_view name, int64_t row_bytes, Range rows,
+                         Range bytes, void* out) const override {
+    return aborted_ ? absl::CancelledError()
+                    : inner_->ReadBytes(name, row_bytes, rows, bytes, out);
+  }
+  void WillRead(absl::string_view name, Range rows,
+                Range columns) const override {
+    inner_->WillRead(name, rows, columns);
+  }
+  void WillReadBytes(absl::string_view name, int64_t row_bytes, Range rows,
+                     Range bytes) const override {
+    inner_->WillReadBytes(name, row_bytes, rows, bytes);
+  }
+
+ private:
+  const std::unique_ptr<TensorSource> inner_;
+  const std::atomic<bool>& aborted_;
+};
+
+// A zero byte would end a path before the file's name.
+bool HasZeroByte(const std::string& text) {
+  return text.find('\0') != std::string::npos;
+}
+
+bool IsAbsolute(const std::string& folder) {
+  return absl::StartsWith(folder, "/") && !HasZeroByte(folder);
+}
+
+// Where this host would have the model. Empty if nowhere.
+absl::StatusOr<std::string> ModelFolder(const v1::ModelSource& source,
+                                        const std::string& model_path) {
+  if (!model_path.empty()) {
+    std::error_code error;
+    if (fs::is_directory(model_path, error)) return model_path;
+    return absl::NotFoundError(absl::StrFormat(
+        "--model-path %s is not a folder: correct it, or leave it out to get "
+        "the weights from the coordinator",
+        model_path));
+  }
+  if (IsAbsolute(source.location())) return source.location();
+  if (!IsCommitHash(source.revision()) || HasZeroByte(source.location()))
+    return std::string();
+  ASSIGN_OR_RETURN(const HubEnvironment hub, HubEnvironment::Read());
+  return RepositoryCache(hub.cache, source.location())
+      .SnapshotFolder(source.revision());
+}
+
+absl::StatusOr<std::unique_ptr<HashedFile>> OpenOwn(
+    const std::string& path, const v1::WeightsFile& entry,
+    const FilesLink& link) {
+  return HashedFile::OpenAs(path, IdentityOf(entry), [&link] {
+    if (link.on_progress) link.on_progress();
+    return link.aborted ? absl::CancelledError() : absl::OkStatus();
+  });
+}
+
+using OwnFiles = std::map<std::string, std::unique_ptr<HashedFile>>;
+
+// By name, the files that `folder` has, all of which match.
+absl::StatusOr<OwnFiles> OpenOwnFiles(const v1::ModelSource& source,
+                                      const std::string& folder,
+                                      const FilesLink& link) {
+  OwnFiles own;
+  // The ranks of a host take the files in different orders, so that each finds
+  // in the cache what the others have hashed.
+  std::vector<v1::WeightsFile> entries(source.files().begin(),
+                                       source.files().end());
+  std::ranges::shuffle(entries, std::mt19937(std::random_device()()));
+  for (const v1::WeightsFile& entry : entries) {
+    if (link.aborted) return absl::CancelledError();
+    if (!IsContainedPath(entry.name())) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the plan names the file %.200s, which is not within a folder",
+          entry.name()));
+    }
+    const std::string path = fs::path(folder) / entry.name();
+    if (folder.empty() || !absl::EndsWith(path, ".safetensors") ||
+        !FileExists(path))
+      continue;
+    absl::StatusOr<std::unique_ptr<HashedFile>> file =
+        OpenOwn(path, entry, link);
+    if (absl::IsFailedPrecondition(file.status())) {
+      // Under the coordinator's own path it may be the only copy.
+      return absl::FailedPreconditionError(
+          absl::StrCat(file.status().message(), ": put that one in its place",
+                       folder == source.location()
+                           ? ""
+                           : ", or delete this copy to have it streamed"));
+    }
+    ASSIGN_OR_RETURN(own[entry.name()], std::move(file));
+  }
+  return own;
+}
+
+// The code above the files takes a failed read for a fault of the checkpoint,
+// or goes on without.
+template <typename T>
+absl::StatusOr<T> UnlessBroken(const FileStream& stream,
+                               absl::StatusOr<T> result) {
+  RETURN_IF_ERROR(stream.failure());
+  return result;
+}
+
+absl::StatusOr<OpenedModel> OpenStoredModel(const v1::ModelSource& source,
+                                            const std::string& folder,
+                                            const FilesLink& link) {
+  ASSIGN_OR_RETURN(OwnFiles own, OpenOwnFiles(source, folder, link));
+  WeightFiles files;
+  std::map<std::string, const v1::WeightsFile*> entries;
+  for (const v1::WeightsFile& entry : source.files()) {
+    files.names.insert(entry.name());
+    entries[entry.name()] = &entry;
+  }
+  if (own.size() < entries.size()) {
+    LogInfo("%s lacks %d of %d weights files: streaming from the coordinator",
+            folder.empty() ? "this host" : folder, entries.size() - own.size(),
+            entries.size());
+  }
+  const auto stream = std::make_shared<FileStream>(link);
+  const auto open = [&](const std::string& name)
+      -> absl::StatusOr<std::unique_ptr<ReadableFile>> {
+    if (own.contains(name)) return std::move(own.at(name));
+    return stream->Open(*entries.at(name));
+  };
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Checkpoint> checkpoint,
+      UnlessBroken(*stream, Checkpoint::Open(source.location(), files, open)));
+  return UnlessBroken(
+      *stream, BindModel(source, std::move(checkpoint), source.location()));
+}
+
+}  // namespace
+
+absl::StatusOr<OpenedModel> WorkerFiles::OpenModel(
+    const v1::ModelSource& source) const {
+  OpenedModel model;
+  if (source.dummy_weights()) {
+    ASSIGN_OR_RETURN(model, anyshard::OpenModel(source, ""));
+  } else {
+    ASSIGN_OR_RETURN(const std::string folder,
+                     ModelFolder(source, model_path_));
+    ASSIGN_OR_RETURN(model, OpenStoredModel(source, folder, link_));
+  }
+  model.weights = std::make_unique<AbortableSource>(std::move(model.weights),
+                                                    link_.aborted);
+  return model;
+}
+
+absl::Status WorkerFiles::CheckUnchanged(const v1::ModelSource& source) const {
+  if (source.dummy_weights()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string folder, ModelFolder(source, model_path_));
+  return Annotate(OpenOwnFiles(source, folder, link_).status(),
+                  "the model's files changed while they were loaded");
+}
+
+absl::StatusOr<OpenedAdapter> WorkerFiles::OpenAdapter(
+    const v1::AdapterSource& source, const ModelSpec& model) const {
+  if (source.files_size() != 1 ||
+      source.files(0).name() != kAdapterWeightsFile) {
+    return RefuseAdapter(
+        source.folder(),
+        {absl::StrCat("its manifest must list just ", kAdapterWeightsFile)});
+  }
+  const v1::WeightsFile& entry = source.files(0);
+  const std::string path = fs::path(source.folder()) / kAdapterWeightsFile;
+  if (model_path_.empty() && IsAbsolute(source.folder()) && FileExists(path)) {
+    ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file,
+                     OpenOwn(path, entry, link_));
+    return anyshard::OpenAdapter(source, model,
+                                 Checkpoint::OpenOne(std::move(file)));
+  }
+  const auto stream = std::make_shared<FileStream>(link_);
+  return UnlessBroken(
+      *stream, anyshard::OpenAdapter(source, model,
+                                     Checkpoint::OpenOne(stream->Open(entry))));
+}
+
+}  // namespace anyshard
