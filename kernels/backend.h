@@ -65,12 +65,12 @@ class Backend {
 
   // Queues the operations and collectives that `queue` does. It must make the
   // same calls whenever `key` is the same, and neither upload, download nor
-  // synchronize, for a back end may record them once and replay them.
+  // synchronize, for a back end may capture them once and replay them.
   virtual absl::Status Repeat(uint64_t /*key*/,
                               absl::FunctionRef<absl::Status()> queue) {
     return queue();
   }
-  // Drops the recordings, as is needed before anything that they use is freed.
+  // Drops the graphs, as is needed before anything that they use is freed.
   virtual void ForgetRepeats() {}
 
   // Gives each token its row of `table`, which holds the ids `held`, or zeros

@@ -13,18 +13,18 @@
 namespace anyshard {
 
 // A GPU, or one of `parts` equal shares of it that count as GPUs of their own.
-struct GpuPlace {
+struct GpuShare {
   int index = 0;
   int part = 0;
   int parts = 1;
 };
 
-inline Gpu PartOf(Gpu gpu, GpuPlace place) {
-  if (place.parts == 1) return gpu;
-  absl::StrAppend(&gpu.uuid, "/", place.part);
-  gpu.total_bytes /= place.parts;
-  gpu.free_bytes /= place.parts;
-  gpu.bytes_per_second /= place.parts;
+inline Gpu PartOf(Gpu gpu, GpuShare share) {
+  if (share.parts == 1) return gpu;
+  absl::StrAppend(&gpu.uuid, "/", share.part);
+  gpu.total_bytes /= share.parts;
+  gpu.free_bytes /= share.parts;
+  gpu.bytes_per_second /= share.parts;
   return gpu;
 }
 
@@ -44,7 +44,7 @@ class CudaModule {
   // Once in a process, before ListGpus or anything else starts threads: this
   // sets NCCL's environment.
   virtual absl::StatusOr<std::unique_ptr<Device>> OpenGpu(
-      GpuPlace place) const = 0;
+      GpuShare share) const = 0;
 
  protected:
   ~CudaModule() = default;

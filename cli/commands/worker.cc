@@ -24,15 +24,15 @@ absl::Status RunOnEachGpu(const Options& options) {
   using Cause = WorkerProcesses::Cause;
   const DeferredStop deferred;
   WorkerProcesses ranks(options, options.log.level);
-  const int places = static_cast<int>(GpuSlots(options).size());
-  for (int place = 0; place < places; ++place)
-    RETURN_IF_ERROR(ranks.Start(place));
+  const int local_ranks = static_cast<int>(GpuSlots(options).size());
+  for (int local_rank = 0; local_rank < local_ranks; ++local_rank)
+    RETURN_IF_ERROR(ranks.Start(local_rank));
   while (!ranks.empty() && !StopRequested()) {
     for (const WorkerProcesses::Ended& ended : ranks.Reap()) {
       if (ended.cause == Cause::kGaveUp) return ended.how;
       if (ended.cause == Cause::kLeft) continue;
       LogWarning("%s; starting another in %.1f s", ended.how.message(),
-                 Seconds(ranks.StartLater(ended.place)));
+                 Seconds(ranks.StartLater(ended.local_rank)));
     }
     RETURN_IF_ERROR(ranks.StartThoseDue());
     std::this_thread::sleep_for(kReapInterval);

@@ -183,8 +183,8 @@ void AddProfile(CLI::App& app, Options& options) {
       ->needs(file);
 }
 
-void AddAdapterRoom(CLI::App& app, int& places, int& rank) {
-  app.add_option("--max-loras,--max-loras-per-batch", places,
+void AddAdapterRoom(CLI::App& app, int& slots, int& rank) {
+  app.add_option("--max-loras,--max-loras-per-batch", slots,
                  "Adapters that workers hold at once")
       ->check(Within(1, kMaxAdapters));
   app.add_option("--max-lora-rank", rank, "The largest r of any adapter")

@@ -26,7 +26,7 @@ void AddDevice(CLI::App& app, Options& options);
 void AddCpuKernels(CLI::App& app, Options& options);
 void AddDataPlane(CLI::App& app, Options& options);
 void AddProfile(CLI::App& app, Options& options);
-void AddAdapterRoom(CLI::App& app, int& places, int& rank);
+void AddAdapterRoom(CLI::App& app, int& slots, int& rank);
 // Those of a server, AddAdapterRoom included. `adapters` get each as given.
 void AddAdapters(CLI::App& app, Options& options,
                  std::vector<std::string>& adapters);

@@ -113,8 +113,8 @@ std::vector<GpuSlot> GpuSlots(const Options& options) {
   std::vector<GpuSlot> slots;
   for (int part = 0; part < options.ranks_per_gpu; ++part) {
     for (const Gpu& gpu : options.gpus) {
-      const GpuPlace place = {gpu.index, part, options.ranks_per_gpu};
-      slots.push_back({place, PartOf(gpu, place)});
+      const GpuShare share = {gpu.index, part, options.ranks_per_gpu};
+      slots.push_back({share, PartOf(gpu, share)});
     }
   }
   return slots;

@@ -10,9 +10,9 @@
 
 namespace anyshard {
 
-// A place for each rank that this machine's GPUs can hold.
+// A slot for each rank that this machine's GPUs can hold.
 struct GpuSlot {
-  GpuPlace place;
+  GpuShare share;
   Gpu gpu;
 };
 

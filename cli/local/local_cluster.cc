@@ -65,9 +65,9 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
   cluster->workers_ = std::make_unique<WorkerProcesses>(
       secured, options.log.level == LogLevel::kDebug ? LogLevel::kDebug
                                                      : LogLevel::kWarning);
-  for (int place = 0; place < options.coordinator.engine.deployment.ranks();
-       ++place)
-    RETURN_IF_ERROR(cluster->workers_->Start(place));
+  for (int local_rank = 0; local_rank < options.coordinator.engine.deployment.ranks();
+       ++local_rank)
+    RETURN_IF_ERROR(cluster->workers_->Start(local_rank));
   cluster->kills_to_tolerate_ = kKillsWhileLoading;
   return cluster;
 }
@@ -122,7 +122,7 @@ absl::StatusOr<bool> LocalCluster::PollReady() {
 
 void LocalCluster::ScheduleRestart(const WorkerProcesses::Ended& ended) {
   LogWarning("%s; starting another in %.1f s", ended.how.message(),
-             Seconds(workers_->StartLater(ended.place)));
+             Seconds(workers_->StartLater(ended.local_rank)));
 }
 
 void LocalCluster::Tend() {

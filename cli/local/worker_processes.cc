@@ -95,9 +95,9 @@ WorkerProcesses::WorkerProcesses(const Options& options, LogLevel log_level)
 
 // Narrowing CUDA_VISIBLE_DEVICES instead would hide the peers' GPUs from NCCL,
 // which could then not reach them directly.
-std::vector<std::string> WorkerProcesses::DeviceFlags(int place) const {
+std::vector<std::string> WorkerProcesses::DeviceFlags(int local_rank) const {
   if (slots_.empty()) return {"--device=cpu"};
-  const GpuPlace gpu = slots_[place].place;
+  const GpuShare gpu = slots_[local_rank].share;
   std::vector<std::string> flags = {absl::StrCat("--gpu=", gpu.index)};
   if (gpu.parts > 1) {
     flags.push_back(absl::StrCat("--ranks-per-gpu=", gpu.parts));
@@ -106,10 +106,10 @@ std::vector<std::string> WorkerProcesses::DeviceFlags(int place) const {
   return flags;
 }
 
-absl::Status WorkerProcesses::Start(int place) {
+absl::Status WorkerProcesses::Start(int local_rank) {
   std::vector<std::string> arguments = arguments_;
-  arguments.push_back(absl::StrCat("--name=", name_, "/", place));
-  for (std::string& flag : DeviceFlags(place))
+  arguments.push_back(absl::StrCat("--name=", name_, "/", local_rank));
+  for (std::string& flag : DeviceFlags(local_rank))
     arguments.push_back(std::move(flag));
 
   // In a process group of their own, Ctrl-C reaches only this process, which
@@ -119,25 +119,25 @@ absl::Status WorkerProcesses::Start(int place) {
   const absl::Cleanup cleanup = [&] { posix_spawnattr_destroy(&attributes); };
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   std::optional<ScopedRankAffinity> affinity;
-  if (slots_.empty()) affinity.emplace(ranks_, place);
+  if (slots_.empty()) affinity.emplace(ranks_, local_rank);
   pid_t pid = 0;
   const int failure =
       posix_spawn(&pid, arguments.front().c_str(), nullptr, &attributes,
                   Pointers(arguments).data(), Pointers(environment_).data());
   if (failure != 0)
     return absl::ErrnoToStatus(failure, "cannot start a worker process");
-  places_[pid] = place;
-  history_[place].started = Clock::now();
+  local_ranks_[pid] = local_rank;
+  history_[local_rank].started = Clock::now();
   return absl::OkStatus();
 }
 
-Clock::duration WorkerProcesses::StartLater(int place) {
-  History& history = history_[place];
+Clock::duration WorkerProcesses::StartLater(int local_rank) {
+  History& history = history_[local_rank];
   const TimePoint now = Clock::now();
   if (now - history.started >= kSettled) history.pause = {};
   history.pause = std::clamp<Clock::duration>(2 * history.pause, kFirstPause,
                                               kLongestPause);
-  due_[place] = now + history.pause;
+  due_[local_rank] = now + history.pause;
   return history.pause;
 }
 
@@ -155,18 +155,18 @@ absl::Status WorkerProcesses::StartThoseDue() {
 
 void WorkerProcesses::AskToLeave() {
   due_.clear();
-  for (const auto& [pid, place] : places_) kill(pid, SIGTERM);
+  for (const auto& [pid, local_rank] : local_ranks_) kill(pid, SIGTERM);
 }
 
 std::vector<WorkerProcesses::Ended> WorkerProcesses::Reap() {
   std::vector<Ended> ended;
-  std::erase_if(places_, [&](const auto& entry) {
-    const auto [pid, place] = entry;
+  std::erase_if(local_ranks_, [&](const auto& entry) {
+    const auto [pid, local_rank] = entry;
     int how = 0;
     if (waitpid(pid, &how, WNOHANG) != pid) return false;
     const bool killed = WIFSIGNALED(how);
     ended.push_back(
-        {place, CauseOf(how),
+        {local_rank, CauseOf(how),
          absl::UnavailableError(
              killed
                  ? absl::StrFormat("worker process %d was killed by signal %d",
@@ -179,14 +179,14 @@ std::vector<WorkerProcesses::Ended> WorkerProcesses::Reap() {
 }
 
 void WorkerProcesses::Freeze() const {
-  for (const auto& [pid, place] : places_) kill(pid, SIGSTOP);
+  for (const auto& [pid, local_rank] : local_ranks_) kill(pid, SIGSTOP);
 }
 
 // Workers hold nothing that has to be saved.
 void WorkerProcesses::Kill() {
   due_.clear();
-  for (const auto& [pid, place] : places_) kill(pid, SIGKILL);
-  for (const auto& [pid, place] : std::exchange(places_, {}))
+  for (const auto& [pid, local_rank] : local_ranks_) kill(pid, SIGKILL);
+  for (const auto& [pid, local_rank] : std::exchange(local_ranks_, {}))
     waitpid(pid, nullptr, 0);
 }
 

@@ -26,25 +26,25 @@ class WorkerProcesses {
     kGaveUp,  // Trying again cannot help, as with a wrong token.
   };
   struct Ended {
-    int place;
+    int local_rank;
     Cause cause;
     absl::Status how;  // Never OK.
   };
 
-  // They get `options.worker`, and the places of GpuSlots in order, if any.
-  // Each is called NAME/PLACE.
+  // They get `options.worker`, and the devices of GpuSlots in order, if any.
+  // Each is called NAME/LOCAL_RANK.
   WorkerProcesses(const Options& options, LogLevel log_level);
   WorkerProcesses(const WorkerProcesses&) = delete;
   WorkerProcesses& operator=(const WorkerProcesses&) = delete;
   ~WorkerProcesses() { Kill(); }
 
-  absl::Status Start(int place);
+  absl::Status Start(int local_rank);
   // Has StartThoseDue start it after a pause, which it returns. That doubles
-  // for as long as the processes of `place` end within a minute.
-  Clock::duration StartLater(int place);
+  // for as long as the processes of `local_rank` end within a minute.
+  Clock::duration StartLater(int local_rank);
   absl::Status StartThoseDue();
   // Whether none runs, is yet to be reaped, or is due later.
-  bool empty() const { return places_.empty() && due_.empty(); }
+  bool empty() const { return local_ranks_.empty() && due_.empty(); }
   // Sends SIGTERM, and forgets those that were due later.
   void AskToLeave();
   // Collects those that have ended.
@@ -52,8 +52,8 @@ class WorkerProcesses {
   void Freeze() const;
   void Kill();
 
-  // What gives a worker the device of `place`.
-  std::vector<std::string> DeviceFlags(int place) const;
+  // What gives a worker the device of `local_rank`.
+  std::vector<std::string> DeviceFlags(int local_rank) const;
 
  private:
   struct History {
@@ -66,8 +66,8 @@ class WorkerProcesses {
   std::vector<std::string> environment_;
   std::vector<GpuSlot> slots_;
   LocalRanks ranks_;  // If there are no slots.
-  std::map<pid_t, int> places_;
-  std::map<int, History> history_;  // By place.
+  std::map<pid_t, int> local_ranks_;
+  std::map<int, History> history_;  // By local rank.
   std::map<int, TimePoint> due_;    // Likewise.
 };
 

@@ -181,7 +181,7 @@ class Binder {
   }
 
   std::optional<LowRankUpdate> Bind(const Pair& pair, const Target& target,
-                                    const Segment& place) {
+                                    const Segment& location) {
     const double r = config_.rank.At(target.path);
     const auto rank = static_cast<int>(r);
     const int64_t width = target.stack * rank;
@@ -193,7 +193,7 @@ class Binder {
     // column of B.
     const Factor a{pair.a->first, target.index * rank * in, 1, in};
     const Factor b{pair.b->first, target.index, width, target.stack};
-    return LowRankUpdate{.place = place,
+    return LowRankUpdate{.location = location,
                          .rows = target.transposed ? a : b,
                          .columns = target.transposed ? b : a,
                          .rank = rank,
@@ -209,8 +209,8 @@ class Binder {
     const bool expert = block.kind == BlockKind::kExpert;
     const std::string module = ModuleOf(block, weight.role, segment);
     // The checkpoint may stack what the adapter keeps apart.
-    const Segment place = expert ? Segment{.rows = segment.rows} : segment;
-    const Shape shape = StoredShape(weight, place);
+    const Segment location = expert ? Segment{.rows = segment.rows} : segment;
+    const Shape shape = StoredShape(weight, location);
     if (embedding || block.kind == BlockKind::kHead)
       TakeCopies(module, segment, shape);
     const std::optional<Pair> pair = TakePair(module, embedding);
@@ -226,7 +226,7 @@ class Binder {
                  .rows = shape.front(),
                  .columns = shape.back(),
                  .transposed = embedding},
-                place);
+                location);
   }
 
   // The keys of stacked experts do not say which parameter they are for. If

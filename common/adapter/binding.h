@@ -30,7 +30,7 @@ struct Factor {
 struct LowRankUpdate {
   Role role;
   int segment = 0;  // Its index in the weight.
-  Segment place;    // Where the segment lies in the matrix.
+  Segment location;    // Where the segment lies in the matrix.
   Factor rows;
   Factor columns;
   int rank = 0;

@@ -62,22 +62,22 @@ void RefuseUnimplemented(const ConfigReader& config) {
 
 // Where writers put the text model. Some versions of transformers nest it again
 // when they save it, and one saved without its head has no prefix.
-void LocateTextModel(bool nested, Draft& draft) {
+void LocateTextModel(bool nested, ModelBuilder& builder) {
   constexpr char kNested[] = "model.language_model.";
-  draft.prefix = nested && !draft.is_stored ? kNested : "model.";
-  if (!draft.is_stored) return;
+  builder.prefix = nested && !builder.is_stored ? kNested : "model.";
+  if (!builder.is_stored) return;
   for (const char* prefix :
        {kNested, "model.",
         "model.language_model.language_model.language_model.", ""}) {
-    if (!draft.is_stored(absl::StrCat(prefix, "norm.weight"))) continue;
-    draft.prefix = prefix;
+    if (!builder.is_stored(absl::StrCat(prefix, "norm.weight"))) continue;
+    builder.prefix = prefix;
     return;
   }
 }
 
 // A checkpoint may hold tensors on which no logit of the text model depends.
-void ListSkippedTensors(Draft& draft) {
-  ModelSpec& model = draft.model;
+void ListSkippedTensors(ModelBuilder& builder) {
+  ModelSpec& model = builder.model;
   model.skipped_suffixes = {
       // Tables that follow from the config, and Transformer Engine's state.
       "rotary_emb.inv_freq", "rotary_emb.original_inv_freq",
@@ -89,7 +89,7 @@ void ListSkippedTensors(Draft& draft) {
       ".v_proj.output_scale"};
   // TRL's value head.
   model.skipped_prefixes = {"v_head."};
-  if (draft.family.mixer == Mixer::kHybrid) {
+  if (builder.family.mixer == Mixer::kHybrid) {
     for (const char* parent : {"", "model.", "model.language_model."}) {
       for (const char* module : {"visual.", "mtp."})
         model.skipped_prefixes.push_back(absl::StrCat(parent, module));
@@ -100,67 +100,67 @@ void ListSkippedTensors(Draft& draft) {
   // count of them, but they alone have an eh_proj.
   int64_t counted = 0;
   for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"})
-    counted = std::max(counted, draft.config.Integer(key, 0, kMaxLayers, 0));
+    counted = std::max(counted, builder.config.Integer(key, 0, kMaxLayers, 0));
   for (int layer = model.layers;
        layer < model.layers + counted ||
-       (draft.is_stored && draft.is_stored(draft.At(layer) + "eh_proj.weight"));
+       (builder.is_stored && builder.is_stored(builder.At(layer) + "eh_proj.weight"));
        ++layer) {
-    model.skipped_prefixes.push_back(draft.At(layer));
+    model.skipped_prefixes.push_back(builder.At(layer));
   }
 }
 
-Part ReadHybrid(Draft& draft) {
+Part ReadHybrid(ModelBuilder& builder) {
   const int64_t interval =
-      draft.config.Integer("full_attention_interval", 1, kMaxLayers, 4);
+      builder.config.Integer("full_attention_interval", 1, kMaxLayers, 4);
   return [interval,
-          types = ReadLayerTypes(draft, "layer_types",
+          types = ReadLayerTypes(builder, "layer_types",
                                  {"linear_attention", "full_attention"}),
-          attention = ReadAttention(draft),
-          delta_net = ReadDeltaNet(draft)](int layer) {
+          attention = ReadAttention(builder),
+          delta_net = ReadDeltaNet(builder)](int layer) {
     const bool full = types.empty() ? (layer + 1) % interval == 0
                                     : types[layer] == "full_attention";
     (full ? attention : delta_net)(layer);
   };
 }
 
-Part ReadMixer(Draft& draft) {
-  switch (draft.family.mixer) {
+Part ReadMixer(ModelBuilder& builder) {
+  switch (builder.family.mixer) {
     case Mixer::kLatent:
     case Mixer::kIndexedLatent:
-      return ReadLatentAttention(draft);
+      return ReadLatentAttention(builder);
     case Mixer::kHybrid:
-      return ReadHybrid(draft);
+      return ReadHybrid(builder);
     case Mixer::kAttention:
       break;
   }
-  return ReadAttention(draft);
+  return ReadAttention(builder);
 }
 
-void ReadSizes(Draft& draft) {
-  const ConfigReader& config = draft.config;
-  ModelSpec& model = draft.model;
-  model.architecture = draft.family.model_type;
+void ReadSizes(ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
+  ModelSpec& model = builder.model;
+  model.architecture = builder.family.model_type;
   model.layers =
       static_cast<int>(config.Integer("num_hidden_layers", 1, kMaxLayers));
   model.hidden = config.Integer("hidden_size", 1, kMaxHidden);
   model.vocabulary = config.Integer("vocab_size", 1, kMaxAxisUnits);
   model.max_positions = config.Integer(
-      "max_position_embeddings", 1, kMaxPositions, draft.family.max_positions);
+      "max_position_embeddings", 1, kMaxPositions, builder.family.max_positions);
   model.norm_epsilon = static_cast<float>(
-      config.Number("rms_norm_eps", draft.family.norm_epsilon));
+      config.Number("rms_norm_eps", builder.family.norm_epsilon));
 }
 
 void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
-               Draft& draft) {
-  ModelSpec& model = draft.model;
+               ModelBuilder& builder) {
+  ModelSpec& model = builder.model;
   const Axis vocabulary{"vocabulary rows", model.vocabulary};
 
   BlockSpec embedding{
       .kind = BlockKind::kEmbedding, .owned = vocabulary, .use = 0};
   embedding.min_atom = kVocabularyAtom;
   AddMatrix(embedding, Role::kEmbedding,
-            {{draft.prefix + draft.family.names.embedding, Owned(embedding)}},
-            draft.hidden());
+            {{builder.prefix + builder.family.names.embedding, Owned(embedding)}},
+            builder.hidden());
   model.blocks.push_back(std::move(embedding));
 
   for (int layer = 0; layer < model.layers; ++layer) {
@@ -171,8 +171,8 @@ void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
   BlockSpec head{
       .kind = BlockKind::kHead, .layer = model.layers - 1, .owned = vocabulary};
   head.min_atom = kVocabularyAtom;
-  draft.AddNorm(head, Role::kInputNorm, draft.prefix + "norm", model.hidden);
-  AddMatrix(head, Role::kInput, {{"lm_head", Owned(head)}}, draft.hidden());
+  builder.AddNorm(head, Role::kInputNorm, builder.prefix + "norm", model.hidden);
+  AddMatrix(head, Role::kInput, {{"lm_head", Owned(head)}}, builder.hidden());
   if (tied) head.tied_to = 0;
   model.blocks.push_back(std::move(head));
 }
@@ -212,23 +212,23 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   if (family == nullptr) return Refusal(problems);
 
   const std::optional<ConfigReader> nested = outer.Object("text_config");
-  Draft draft{nested ? *nested : outer, *family, is_stored};
-  ReadSizes(draft);
-  LocateTextModel(nested.has_value(), draft);
-  ListSkippedTensors(draft);
-  RefuseUnimplemented(draft.config);
-  const Part mixer = ReadMixer(draft);
-  const Part feed_forward = ReadFeedForward(draft);
-  const bool tied = (outer.Has("tie_word_embeddings") ? outer : draft.config)
+  ModelBuilder builder{nested ? *nested : outer, *family, is_stored};
+  ReadSizes(builder);
+  LocateTextModel(nested.has_value(), builder);
+  ListSkippedTensors(builder);
+  RefuseUnimplemented(builder.config);
+  const Part mixer = ReadMixer(builder);
+  const Part feed_forward = ReadFeedForward(builder);
+  const bool tied = (outer.Has("tie_word_embeddings") ? outer : builder.config)
                         .Flag("tie_word_embeddings", false);
-  const DType dtype = ReadDType(outer, draft.config);
+  const DType dtype = ReadDType(outer, builder.config);
   if (!problems.empty()) return Refusal(problems);
 
-  AddBlocks(mixer, feed_forward, tied, draft);
-  ForEachEncoding(draft.model, [&](const WeightSpec&, Encoding& encoding) {
+  AddBlocks(mixer, feed_forward, tied, builder);
+  ForEachEncoding(builder.model, [&](const WeightSpec&, Encoding& encoding) {
     encoding = Encoding::Floats(dtype);
   });
-  return std::move(draft.model);
+  return std::move(builder.model);
 }
 
 void Quantize(ModelSpec& model, WeightFormat format) {

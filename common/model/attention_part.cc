@@ -18,14 +18,14 @@ struct Attention {
   std::vector<int64_t> windows;  // For each layer.
 };
 
-std::vector<int64_t> ReadWindows(const Draft& draft) {
-  const ConfigReader& config = draft.config;
-  const Family& family = draft.family;
-  const int layers = draft.model.layers;
+std::vector<int64_t> ReadWindows(const ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
+  const Family& family = builder.family;
+  const int layers = builder.model.layers;
   std::vector<int64_t> windows(layers, 0);
   if (family.mixer == Mixer::kHybrid) return windows;
   const std::vector<std::string> types = ReadLayerTypes(
-      draft, "layer_types", {"full_attention", "sliding_attention"});
+      builder, "layer_types", {"full_attention", "sliding_attention"});
   if (!family.sliding_window.Holds(config) || config.IsNull("sliding_window"))
     return windows;
   const int64_t window =
@@ -40,12 +40,12 @@ std::vector<int64_t> ReadWindows(const Draft& draft) {
   return windows;
 }
 
-int64_t ReadHeadDim(const Draft& draft, int64_t heads) {
-  const ConfigReader& config = draft.config;
+int64_t ReadHeadDim(const ModelBuilder& builder, int64_t heads) {
+  const ConfigReader& config = builder.config;
   const int64_t dim =
       config.Integer("head_dim", 2, kMaxHeadDim,
-                     draft.family.head_dim != 0 ? draft.family.head_dim
-                                                : draft.model.hidden / heads);
+                     builder.family.head_dim != 0 ? builder.family.head_dim
+                                                : builder.model.hidden / heads);
   if (dim >= 2 && dim <= kMaxHeadDim && dim % 2 == 0) return dim;
   if (config.Has("head_dim") || (!config.WasRefused("num_attention_heads") &&
                                  !config.WasRefused("hidden_size"))) {
@@ -57,54 +57,54 @@ int64_t ReadHeadDim(const Draft& draft, int64_t heads) {
 }
 
 // Queries, keys, values and, if there are any, gates.
-std::vector<Segment> Inputs(const Draft& draft, const BlockSpec& block) {
-  const std::string at = draft.At(block.layer);
-  const Dim query = Owned(block, draft.model.head_dim);
-  const Dim kv = Shared(block, draft.model.head_dim);
-  if (const char* fused = draft.family.names.fused_qkv)
+std::vector<Segment> Inputs(const ModelBuilder& builder, const BlockSpec& block) {
+  const std::string at = builder.At(block.layer);
+  const Dim query = Owned(block, builder.model.head_dim);
+  const Dim kv = Shared(block, builder.model.head_dim);
+  if (const char* fused = builder.family.names.fused_qkv)
     return Stacked(at + fused, {query, kv, kv});
   std::vector<Segment> inputs = {{at + "self_attn.q_proj", query}};
-  if (draft.model.gated_attention)
+  if (builder.model.gated_attention)
     inputs = Alternating(inputs.front().tensor, {query, query});
   inputs.insert(inputs.begin() + 1,
                 {{at + "self_attn.k_proj", kv}, {at + "self_attn.v_proj", kv}});
   return inputs;
 }
 
-BlockSpec Block(const Draft& draft, const Attention& attention, int layer) {
-  const ModelSpec& model = draft.model;
-  const Names& names = draft.family.names;
-  const std::string at = draft.At(layer);
+BlockSpec Block(const ModelBuilder& builder, const Attention& attention, int layer) {
+  const ModelSpec& model = builder.model;
+  const Names& names = builder.family.names;
+  const std::string at = builder.At(layer);
   BlockSpec block{.kind = BlockKind::kAttention,
                   .layer = layer,
                   .owned = {"query heads", attention.heads},
                   .shared = {"KV heads", attention.kv_heads},
                   .cache_width = 2 * model.head_dim,
                   .window = attention.windows[layer]};
-  const std::vector<Segment> inputs = Inputs(draft, block);
+  const std::vector<Segment> inputs = Inputs(builder, block);
   const std::vector<Segment> output = {
-      {at + names.attention_output, draft.hidden()}};
-  draft.AddNorm(block, Role::kInputNorm, at + "input_layernorm", model.hidden);
-  AddMatrix(block, Role::kInput, inputs, draft.hidden());
+      {at + names.attention_output, builder.hidden()}};
+  builder.AddNorm(block, Role::kInputNorm, at + "input_layernorm", model.hidden);
+  AddMatrix(block, Role::kInput, inputs, builder.hidden());
   if (attention.qkv_bias) AddBias(block, Role::kInputBias, inputs);
   if (attention.qk_norm) {
-    draft.AddNorm(block, Role::kQueryNorm, at + names.query_norm,
+    builder.AddNorm(block, Role::kQueryNorm, at + names.query_norm,
                   model.head_dim);
-    draft.AddNorm(block, Role::kKeyNorm, at + names.key_norm, model.head_dim);
+    builder.AddNorm(block, Role::kKeyNorm, at + names.key_norm, model.head_dim);
   }
   AddMatrix(block, Role::kOutput, output, Owned(block, model.head_dim));
   if (attention.output_bias) AddBias(block, Role::kOutputBias, output);
   if (names.attention_output_norm != nullptr)
-    draft.AddNorm(block, Role::kOutputNorm, at + names.attention_output_norm,
+    builder.AddNorm(block, Role::kOutputNorm, at + names.attention_output_norm,
                   model.hidden);
   return block;
 }
 
 }  // namespace
 
-Part ReadAttention(Draft& draft) {
-  const ConfigReader& config = draft.config;
-  const Family& family = draft.family;
+Part ReadAttention(ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
+  const Family& family = builder.family;
   const int64_t heads = config.Integer("num_attention_heads", 1, kMaxHeads);
   const bool own_kv_heads =
       family.kv_heads == 0 || config.IsNull("num_key_value_heads");
@@ -115,20 +115,20 @@ Part ReadAttention(Draft& draft) {
     config.Refuse("num_key_value_heads",
                   absl::StrCat("must divide num_attention_heads, ", heads));
   }
-  draft.model.head_dim = ReadHeadDim(draft, heads);
-  draft.model.gated_attention = family.mixer == Mixer::kHybrid;
-  if (draft.model.gated_attention && !config.Flag("attn_output_gate", true)) {
+  builder.model.head_dim = ReadHeadDim(builder, heads);
+  builder.model.gated_attention = family.mixer == Mixer::kHybrid;
+  if (builder.model.gated_attention && !config.Flag("attn_output_gate", true)) {
     config.Refuse("attn_output_gate", "this architecture's attention is gated");
   }
-  ReadRope(config, family, draft.model.head_dim, draft.model);
+  ReadRope(config, family, builder.model.head_dim, builder.model);
   Attention attention{.heads = heads,
                       .kv_heads = kv_heads,
                       .qkv_bias = family.qkv_bias.Holds(config),
                       .output_bias = family.output_bias.Holds(config),
                       .qk_norm = family.qk_norm.Holds(config),
-                      .windows = ReadWindows(draft)};
-  return [&draft, attention = std::move(attention)](int layer) {
-    draft.model.blocks.push_back(Block(draft, attention, layer));
+                      .windows = ReadWindows(builder)};
+  return [&builder, attention = std::move(attention)](int layer) {
+    builder.model.blocks.push_back(Block(builder, attention, layer));
   };
 }
 

@@ -17,29 +17,29 @@ int64_t TotalSize(const std::vector<Dim>& parts) {
 
 }  // namespace
 
-std::string Draft::At(int layer) const {
+std::string ModelBuilder::At(int layer) const {
   return absl::StrCat(prefix, "layers.", layer, ".");
 }
 
-void Draft::AddNorm(BlockSpec& block, Role role, const std::string& module,
+void ModelBuilder::AddNorm(BlockSpec& block, Role role, const std::string& module,
                     int64_t size) const {
   AddVector(block, role, {{module, Whole(size)}}).offset = family.norm_offset;
 }
 
-std::vector<std::string> ReadLayerTypes(const Draft& draft,
+std::vector<std::string> ReadLayerTypes(const ModelBuilder& builder,
                                         const std::string& key,
                                         const std::vector<std::string>& names) {
-  std::vector<std::string> types = draft.config.TextList(key);
-  if (types.empty() || draft.config.WasRefused("num_hidden_layers")) return {};
+  std::vector<std::string> types = builder.config.TextList(key);
+  if (types.empty() || builder.config.WasRefused("num_hidden_layers")) return {};
   const auto known = [&](const std::string& type) {
     return absl::c_linear_search(names, type);
   };
-  if (std::ssize(types) == draft.model.layers && absl::c_all_of(types, known))
+  if (std::ssize(types) == builder.model.layers && absl::c_all_of(types, known))
     return types;
-  if (!draft.config.WasRefused(key)) {
-    draft.config.Refuse(
+  if (!builder.config.WasRefused(key)) {
+    builder.config.Refuse(
         key, absl::StrCat("must name ", absl::StrJoin(names, " or "),
-                          " for each of the ", draft.model.layers, " layers"));
+                          " for each of the ", builder.model.layers, " layers"));
   }
   return {};
 }

@@ -16,7 +16,7 @@
 
 namespace anyshard {
 
-struct Draft {
+struct ModelBuilder {
   const ConfigReader& config;  // Of the text model.
   const Family& family;
   const IsStored& is_stored;
@@ -31,20 +31,20 @@ struct Draft {
                int64_t size) const;
 };
 
-// Appends its blocks for one layer to the draft that it was read from. It may
+// Appends its blocks for one layer to the builder that it was read from. It may
 // be called only if the config had no problems.
 using Part = std::function<void(int layer)>;
 
 // Each reads its share of the config.
-Part ReadAttention(Draft& draft);
-Part ReadLatentAttention(Draft& draft);
-Part ReadDeltaNet(Draft& draft);
+Part ReadAttention(ModelBuilder& builder);
+Part ReadLatentAttention(ModelBuilder& builder);
+Part ReadDeltaNet(ModelBuilder& builder);
 // Dense or a mixture of experts, layer by layer.
-Part ReadFeedForward(Draft& draft);
+Part ReadFeedForward(ModelBuilder& builder);
 
 // The config's list `key`, which must have one of `names` for each layer. Empty
 // if it is absent or wrong.
-std::vector<std::string> ReadLayerTypes(const Draft& draft,
+std::vector<std::string> ReadLayerTypes(const ModelBuilder& builder,
                                         const std::string& key,
                                         const std::vector<std::string>& names);
 

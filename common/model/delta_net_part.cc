@@ -9,10 +9,10 @@ namespace {
 constexpr int64_t kMaxStateDim = 256;
 constexpr int64_t kMaxConvolution = 8;
 
-BlockSpec Block(const Draft& draft, int64_t key_heads, int64_t value_heads,
+BlockSpec Block(const ModelBuilder& builder, int64_t key_heads, int64_t value_heads,
                 int layer) {
-  const DeltaNetSpec& spec = draft.model.delta_net;
-  const std::string at = draft.At(layer) + "linear_attn.";
+  const DeltaNetSpec& spec = builder.model.delta_net;
+  const std::string at = builder.At(layer) + "linear_attn.";
   BlockSpec block{
       .kind = BlockKind::kDeltaNet,
       .layer = layer,
@@ -26,9 +26,9 @@ BlockSpec Block(const Draft& draft, int64_t key_heads, int64_t value_heads,
   inputs.insert(inputs.end(), {{at + "in_proj_z", value},
                                {at + "in_proj_a", Owned(block)},
                                {at + "in_proj_b", Owned(block)}});
-  draft.AddNorm(block, Role::kInputNorm, draft.At(layer) + "input_layernorm",
-                draft.model.hidden);
-  AddMatrix(block, Role::kInput, inputs, draft.hidden());
+  builder.AddNorm(block, Role::kInputNorm, builder.At(layer) + "input_layernorm",
+                builder.model.hidden);
+  AddMatrix(block, Role::kInput, inputs, builder.hidden());
 
   WeightSpec& convolution = AddVector(
       block, Role::kConvolution, Stacked(at + "conv1d", {key, key, value}));
@@ -42,14 +42,14 @@ BlockSpec Block(const Draft& draft, int64_t key_heads, int64_t value_heads,
       {.role = Role::kDecayBias, .segments = {{at + "dt_bias", Owned(block)}}});
   // Unlike the family's other norms, this one has no offset.
   AddVector(block, Role::kValueNorm, {{at + "norm", Whole(spec.value_dim)}});
-  AddMatrix(block, Role::kOutput, {{at + "out_proj", draft.hidden()}}, value);
+  AddMatrix(block, Role::kOutput, {{at + "out_proj", builder.hidden()}}, value);
   return block;
 }
 
 }  // namespace
 
-Part ReadDeltaNet(Draft& draft) {
-  const ConfigReader& config = draft.config;
+Part ReadDeltaNet(ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
   const int64_t key_heads =
       config.Integer("linear_num_key_heads", 1, kMaxHeads, 16);
   const int64_t value_heads =
@@ -60,7 +60,7 @@ Part ReadDeltaNet(Draft& draft) {
         "linear_num_key_heads",
         absl::StrCat("must divide linear_num_value_heads, ", value_heads));
   }
-  draft.model.delta_net = {
+  builder.model.delta_net = {
       .key_dim = config.Integer("linear_key_head_dim", 1, kMaxStateDim, 128),
       .value_dim =
           config.Integer("linear_value_head_dim", 1, kMaxStateDim, 128),
@@ -69,8 +69,8 @@ Part ReadDeltaNet(Draft& draft) {
       gate != "silu" && gate != "swish") {
     config.Refuse("output_gate_type", "only silu is implemented");
   }
-  return [&draft, key_heads, value_heads](int layer) {
-    draft.model.blocks.push_back(Block(draft, key_heads, value_heads, layer));
+  return [&builder, key_heads, value_heads](int layer) {
+    builder.model.blocks.push_back(Block(builder, key_heads, value_heads, layer));
   };
 }
 

@@ -22,50 +22,50 @@ struct FeedForward {
 };
 
 // A gated MLP whose tensors' names start with `at`.
-BlockSpec MlpBlock(const Draft& draft, BlockSpec block, const std::string& at,
+BlockSpec MlpBlock(const ModelBuilder& builder, BlockSpec block, const std::string& at,
                    bool bias) {
   block.min_atom = kMlpAtom;
-  const char* fused = draft.family.names.fused_gate_up;
+  const char* fused = builder.family.names.fused_gate_up;
   const std::vector<Segment> gate_up =
       fused != nullptr ? Stacked(at + fused, {Owned(block), Owned(block)})
                        : std::vector<Segment>{{at + "gate_proj", Owned(block)},
                                               {at + "up_proj", Owned(block)}};
-  const std::vector<Segment> down = {{at + "down_proj", draft.hidden()}};
-  AddMatrix(block, Role::kInput, gate_up, draft.hidden());
+  const std::vector<Segment> down = {{at + "down_proj", builder.hidden()}};
+  AddMatrix(block, Role::kInput, gate_up, builder.hidden());
   if (bias) AddBias(block, Role::kInputBias, gate_up);
   AddMatrix(block, Role::kOutput, down, Owned(block));
   if (bias) AddBias(block, Role::kOutputBias, down);
   return block;
 }
 
-void AddNorms(const Draft& draft, BlockSpec& block) {
-  const std::string at = draft.At(block.layer);
-  draft.AddNorm(block, Role::kInputNorm, at + "post_attention_layernorm",
-                draft.model.hidden);
-  if (const char* norm = draft.family.names.mlp_output_norm)
-    draft.AddNorm(block, Role::kOutputNorm, at + norm, draft.model.hidden);
+void AddNorms(const ModelBuilder& builder, BlockSpec& block) {
+  const std::string at = builder.At(block.layer);
+  builder.AddNorm(block, Role::kInputNorm, at + "post_attention_layernorm",
+                builder.model.hidden);
+  if (const char* norm = builder.family.names.mlp_output_norm)
+    builder.AddNorm(block, Role::kOutputNorm, at + norm, builder.model.hidden);
 }
 
 // `at` starts the names of the layer's experts. If `fused`, they all lie in two
 // tensors.
-BlockSpec ExpertBlock(const Draft& draft, const FeedForward& sizes,
+BlockSpec ExpertBlock(const ModelBuilder& builder, const FeedForward& sizes,
                       const std::string& at, bool fused, int layer,
                       int expert) {
-  const Experts& names = draft.family.experts;
-  const int64_t hidden = draft.model.hidden;
+  const Experts& names = builder.family.experts;
+  const int64_t hidden = builder.model.hidden;
   const int64_t width = sizes.expert_width;
   BlockSpec block{.kind = BlockKind::kExpert,
                   .layer = layer,
                   .expert = expert,
                   .owned = {"expert channels", width},
                   .min_atom = kMlpAtom,
-                  .use = static_cast<double>(draft.model.router.chosen) /
+                  .use = static_cast<double>(builder.model.router.chosen) /
                          static_cast<double>(sizes.experts)};
   const std::string own = absl::StrCat(at, expert, ".");
   AddMatrix(block, Role::kInput, {{own + names.gate, Owned(block)}},
-            draft.hidden());
-  AddMatrix(block, Role::kUp, {{own + names.up, Owned(block)}}, draft.hidden());
-  AddMatrix(block, Role::kOutput, {{own + names.down, draft.hidden()}},
+            builder.hidden());
+  AddMatrix(block, Role::kUp, {{own + names.up, Owned(block)}}, builder.hidden());
+  AddMatrix(block, Role::kOutput, {{own + names.down, builder.hidden()}},
             Owned(block));
   if (fused) {
     const std::vector<int64_t> shape = {sizes.experts, 2 * width, hidden};
@@ -74,26 +74,26 @@ BlockSpec ExpertBlock(const Draft& draft, const FeedForward& sizes,
     block.weights[1].segments = {
         {at + "gate_up_proj", Owned(block), shape, 2 * width * expert + width}};
     block.weights[2].segments = {{at + "down_proj",
-                                  draft.hidden(),
+                                  builder.hidden(),
                                   {sizes.experts, hidden, width},
                                   hidden * expert}};
   }
   return block;
 }
 
-void AddMixture(Draft& draft, const FeedForward& sizes, int layer) {
-  const Experts& names = draft.family.experts;
-  std::vector<BlockSpec>& blocks = draft.model.blocks;
+void AddMixture(ModelBuilder& builder, const FeedForward& sizes, int layer) {
+  const Experts& names = builder.family.experts;
+  std::vector<BlockSpec>& blocks = builder.model.blocks;
   const bool fused =
-      draft.is_stored &&
-      draft.is_stored(draft.At(layer) + "mlp.experts.gate_up_proj");
+      builder.is_stored &&
+      builder.is_stored(builder.At(layer) + "mlp.experts.gate_up_proj");
   const std::string at =
-      absl::StrCat(draft.At(layer), fused ? "mlp" : names.module, ".");
+      absl::StrCat(builder.At(layer), fused ? "mlp" : names.module, ".");
 
   BlockSpec router{.kind = BlockKind::kRouter, .layer = layer};
-  AddNorms(draft, router);
+  AddNorms(builder, router);
   AddMatrix(router, Role::kInput, {{at + "gate", Whole(sizes.experts)}},
-            draft.hidden())
+            builder.hidden())
       .stays_float = true;
   if (names.bias != nullptr)
     router.weights.push_back(
@@ -103,10 +103,10 @@ void AddMixture(Draft& draft, const FeedForward& sizes, int layer) {
 
   for (int expert = 0; expert < sizes.experts; ++expert)
     blocks.push_back(
-        ExpertBlock(draft, sizes, at + "experts.", fused, layer, expert));
+        ExpertBlock(builder, sizes, at + "experts.", fused, layer, expert));
 
   if (sizes.shared_width == 0) return;
-  blocks.push_back(MlpBlock(draft,
+  blocks.push_back(MlpBlock(builder,
                             {.kind = BlockKind::kSharedExpert,
                              .layer = layer,
                              .owned = {"shared channels", sizes.shared_width}},
@@ -114,23 +114,23 @@ void AddMixture(Draft& draft, const FeedForward& sizes, int layer) {
                             /*bias=*/false));
   if (names.shared_gate != nullptr) {
     AddMatrix(blocks.back(), Role::kOutputGate,
-              {{at + names.shared_gate, Whole(1)}}, draft.hidden())
+              {{at + names.shared_gate, Whole(1)}}, builder.hidden())
         .stays_float = true;
   }
 }
 
-std::vector<bool> ReadSparseLayers(const Draft& draft) {
-  const ConfigReader& config = draft.config;
+std::vector<bool> ReadSparseLayers(const ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
   const std::vector<std::string> types =
-      ReadLayerTypes(draft, "mlp_layer_types", {"dense", "sparse"});
+      ReadLayerTypes(builder, "mlp_layer_types", {"dense", "sparse"});
   const int64_t first = config.Integer("first_k_dense_replace", 0, kMaxLayers,
-                                       draft.family.experts.dense_layers);
+                                       builder.family.experts.dense_layers);
   const int64_t step = config.Integer("decoder_sparse_step", 1, kMaxLayers, 1);
   const std::vector<int64_t> dense = config.IntegerList("mlp_only_layers");
   if (config.Integer("moe_layer_freq", 1, kMaxLayers, 1) != 1)
     config.Refuse("moe_layer_freq", "only 1 is implemented");
-  std::vector<bool> sparse(draft.model.layers);
-  for (int i = 0; i < draft.model.layers; ++i) {
+  std::vector<bool> sparse(builder.model.layers);
+  for (int i = 0; i < builder.model.layers; ++i) {
     sparse[i] = types.empty() ? i >= first && (i + 1) % step == 0 &&
                                     !absl::c_linear_search(dense, i)
                               : types[i] == "sparse";
@@ -138,9 +138,9 @@ std::vector<bool> ReadSparseLayers(const Draft& draft) {
   return sparse;
 }
 
-void ReadGroups(const Draft& draft, int64_t experts, RouterSpec& router) {
-  const ConfigReader& config = draft.config;
-  const Experts& defaults = draft.family.experts;
+void ReadGroups(const ModelBuilder& builder, int64_t experts, RouterSpec& router) {
+  const ConfigReader& config = builder.config;
+  const Experts& defaults = builder.family.experts;
   router.sigmoid = true;
   router.scale = static_cast<float>(
       config.Number("routed_scaling_factor", defaults.scale));
@@ -170,17 +170,17 @@ void ReadGroups(const Draft& draft, int64_t experts, RouterSpec& router) {
   }
 }
 
-void ReadExperts(Draft& draft, FeedForward& sizes) {
-  const ConfigReader& config = draft.config;
-  const Experts& names = draft.family.experts;
-  RouterSpec& router = draft.model.router;
+void ReadExperts(ModelBuilder& builder, FeedForward& sizes) {
+  const ConfigReader& config = builder.config;
+  const Experts& names = builder.family.experts;
+  RouterSpec& router = builder.model.router;
   std::string count_key = names.count_key;
   for (const char* spelling : {"num_local_experts", "num_experts"}) {
     if (!config.Has(count_key) && config.Has(spelling)) count_key = spelling;
   }
-  sizes.sparse = ReadSparseLayers(draft);
+  sizes.sparse = ReadSparseLayers(builder);
   sizes.experts = config.Integer(
-      count_key, 1, std::min(kMaxExperts, kMaxBlocks / draft.model.layers - 3));
+      count_key, 1, std::min(kMaxExperts, kMaxBlocks / builder.model.layers - 3));
   sizes.expert_width = config.Integer(names.width_key, 1, kMaxHidden);
   if (names.shared_width_key != nullptr) {
     sizes.shared_width = config.Integer(names.shared_width_key, 0, kMaxHidden);
@@ -196,25 +196,25 @@ void ReadExperts(Draft& draft, FeedForward& sizes) {
                                  std::min(kMaxChosenExperts, sizes.experts));
   router.normalize = names.normalize.Holds(config) &&
                      (router.chosen > 1 || names.normalizes_one);
-  if (names.bias != nullptr) ReadGroups(draft, sizes.experts, router);
+  if (names.bias != nullptr) ReadGroups(builder, sizes.experts, router);
 }
 
 }  // namespace
 
-Part ReadFeedForward(Draft& draft) {
-  FeedForward sizes{.bias = draft.family.mlp_bias.Holds(draft.config),
-                    .sparse = std::vector<bool>(draft.model.layers)};
-  if (draft.family.experts.count_key != nullptr) ReadExperts(draft, sizes);
+Part ReadFeedForward(ModelBuilder& builder) {
+  FeedForward sizes{.bias = builder.family.mlp_bias.Holds(builder.config),
+                    .sparse = std::vector<bool>(builder.model.layers)};
+  if (builder.family.experts.count_key != nullptr) ReadExperts(builder, sizes);
   if (absl::c_linear_search(sizes.sparse, false))
-    sizes.width = draft.config.Integer("intermediate_size", 1, kMaxAxisUnits);
-  return [&draft, sizes = std::move(sizes)](int layer) {
-    if (sizes.sparse[layer]) return AddMixture(draft, sizes, layer);
+    sizes.width = builder.config.Integer("intermediate_size", 1, kMaxAxisUnits);
+  return [&builder, sizes = std::move(sizes)](int layer) {
+    if (sizes.sparse[layer]) return AddMixture(builder, sizes, layer);
     BlockSpec block{.kind = BlockKind::kMlp,
                     .layer = layer,
                     .owned = {"MLP channels", sizes.width}};
-    AddNorms(draft, block);
-    draft.model.blocks.push_back(MlpBlock(
-        draft, std::move(block), draft.At(layer) + "mlp.", sizes.bias));
+    AddNorms(builder, block);
+    builder.model.blocks.push_back(MlpBlock(
+        builder, std::move(block), builder.At(layer) + "mlp.", sizes.bias));
   };
 }
 

@@ -12,11 +12,11 @@ namespace {
 
 constexpr int64_t kMaxIndexTopK = 1 << 16;
 
-BlockSpec Block(const Draft& draft, int64_t heads, int layer) {
-  const ModelSpec& model = draft.model;
+BlockSpec Block(const ModelBuilder& builder, int64_t heads, int layer) {
+  const ModelSpec& model = builder.model;
   const LatentSpec& latent = model.latent;
   const int64_t rope_dim = 2 * std::ssize(model.rope.frequencies);
-  const std::string at = draft.At(layer) + "self_attn.";
+  const std::string at = builder.At(layer) + "self_attn.";
   BlockSpec block{.kind = BlockKind::kLatentAttention,
                   .layer = layer,
                   .owned = {"heads", heads},
@@ -45,16 +45,16 @@ BlockSpec Block(const Draft& draft, int64_t heads, int layer) {
   }
   if (latent.query_rank > 0) {
     append(inputs, {{at + "q_a_proj", Shared(block, latent.query_rank)}});
-    draft.AddNorm(block, Role::kQueryNorm, at + "q_a_layernorm",
+    builder.AddNorm(block, Role::kQueryNorm, at + "q_a_layernorm",
                   latent.query_rank);
     AddMatrix(block, Role::kQueryUp, queries, Whole(latent.query_rank));
   } else {
     append(inputs, queries);
   }
-  draft.AddNorm(block, Role::kInputNorm, draft.At(layer) + "input_layernorm",
+  builder.AddNorm(block, Role::kInputNorm, builder.At(layer) + "input_layernorm",
                 model.hidden);
-  AddMatrix(block, Role::kInput, inputs, draft.hidden());
-  draft.AddNorm(block, Role::kKeyNorm, at + "kv_a_layernorm", latent.rank);
+  AddMatrix(block, Role::kInput, inputs, builder.hidden());
+  builder.AddNorm(block, Role::kKeyNorm, at + "kv_a_layernorm", latent.rank);
 
   const std::vector<Segment> up = Alternating(
       at + "kv_b_proj",
@@ -63,13 +63,13 @@ BlockSpec Block(const Draft& draft, int64_t heads, int layer) {
       Form::kTransposedPerUnit;
   AddMatrix(block, Role::kValueUp, {up[1]}, Whole(latent.rank)).form =
       Form::kMatrixPerUnit;
-  AddMatrix(block, Role::kOutput, {{at + "o_proj", draft.hidden()}},
+  AddMatrix(block, Role::kOutput, {{at + "o_proj", builder.hidden()}},
             Owned(block, latent.value_dim));
   return block;
 }
 
-void ReadIndexer(const Draft& draft, int64_t rope_dim, LatentSpec& latent) {
-  const ConfigReader& config = draft.config;
+void ReadIndexer(const ModelBuilder& builder, int64_t rope_dim, LatentSpec& latent) {
+  const ConfigReader& config = builder.config;
   latent.index_top_k = config.Integer("index_topk", 1, kMaxIndexTopK, 2048);
   latent.index_heads = config.Integer("index_n_heads", 1, kMaxHeads, 64);
   latent.index_dim =
@@ -85,7 +85,7 @@ void ReadIndexer(const Draft& draft, int64_t rope_dim, LatentSpec& latent) {
     config.Refuse("index_topk_freq", kEveryLayer);
   if (config.Has("index_topk_pattern"))
     config.Refuse("index_topk_pattern", kEveryLayer);
-  ReadLayerTypes(draft, "indexer_types", {"full"});
+  ReadLayerTypes(builder, "indexer_types", {"full"});
   if (config.Flag("indexer_rope_interleave", false))
     config.Refuse("indexer_rope_interleave",
                   "this architecture's indexer pairs the halves of a head");
@@ -95,9 +95,9 @@ void ReadIndexer(const Draft& draft, int64_t rope_dim, LatentSpec& latent) {
 
 }  // namespace
 
-Part ReadLatentAttention(Draft& draft) {
-  const ConfigReader& config = draft.config;
-  ModelSpec& model = draft.model;
+Part ReadLatentAttention(ModelBuilder& builder) {
+  const ConfigReader& config = builder.config;
+  ModelSpec& model = builder.model;
   LatentSpec& latent = model.latent;
   const int64_t heads = config.Integer("num_attention_heads", 1, kMaxHeads);
   const int64_t rope_dim =
@@ -112,16 +112,16 @@ Part ReadLatentAttention(Draft& draft) {
                           : config.Integer("q_lora_rank", 1, kMaxHidden, 1536);
   latent.rank = config.Integer("kv_lora_rank", 1, kMaxHeadDim, 512);
   latent.value_dim = config.Integer("v_head_dim", 1, kMaxHeadDim, 128);
-  const double gain = ReadRope(config, draft.family, rope_dim, model);
+  const double gain = ReadRope(config, builder.family, rope_dim, model);
   latent.scale =
       static_cast<float>(gain * gain / std::sqrt(model.head_dim + rope_dim));
-  if (draft.family.mixer == Mixer::kIndexedLatent) {
-    ReadIndexer(draft, rope_dim, latent);
-    ReadLayerTypes(draft, "layer_types",
+  if (builder.family.mixer == Mixer::kIndexedLatent) {
+    ReadIndexer(builder, rope_dim, latent);
+    ReadLayerTypes(builder, "layer_types",
                    {"indexed_attention", "deepseek_sparse_attention"});
   }
-  return [&draft, heads](int layer) {
-    draft.model.blocks.push_back(Block(draft, heads, layer));
+  return [&builder, heads](int layer) {
+    builder.model.blocks.push_back(Block(builder, heads, layer));
   };
 }
 

@@ -5,118 +5,118 @@
 
 namespace anyshard {
 
-void AdapterPlaces::Preload(const AdapterRef& adapter) {
-  for (int place = 0; place < std::ssize(places_); ++place) {
-    if (!places_[place].empty) continue;
-    Load(place, adapter);
-    places_[place].preload = true;
+void AdapterSlots::Preload(const AdapterRef& adapter) {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (!slots_[slot].empty) continue;
+    Load(slot, adapter);
+    slots_[slot].preload = true;
     return;
   }
 }
 
-bool AdapterPlaces::IsPreloading() const {
-  return std::any_of(places_.begin(), places_.end(), [](const Place& place) {
-    return place.preload && place.outcome;
+bool AdapterSlots::IsPreloading() const {
+  return std::any_of(slots_.begin(), slots_.end(), [](const Slot& slot) {
+    return slot.preload && slot.outcome;
   });
 }
 
-std::optional<int> AdapterPlaces::Find(const AdapterRef& adapter) const {
+std::optional<int> AdapterSlots::Find(const AdapterRef& adapter) const {
   const std::owner_less<> before;
-  for (int place = 0; place < std::ssize(places_); ++place) {
-    const auto& held = places_[place].adapter;
-    if (!before(held, adapter) && !before(adapter, held)) return place;
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    const auto& held = slots_[slot].adapter;
+    if (!before(held, adapter) && !before(adapter, held)) return slot;
   }
   return std::nullopt;
 }
 
-std::optional<int> AdapterPlaces::ChooseFor(
+std::optional<int> AdapterSlots::ChooseFor(
     const Adapter& newcomer, const std::vector<bool>& taken) const {
   const auto cost = [&](int index) {
-    const Place& place = places_[index];
-    const AdapterRef held = place.adapter.lock();
+    const Slot& slot = slots_[index];
+    const AdapterRef held = slot.adapter.lock();
     const bool outdated = held == nullptr || held->name == newcomer.name;
-    return std::tuple(!place.empty, place.users > 0, !outdated, place.last_use);
+    return std::tuple(!slot.empty, slot.users > 0, !outdated, slot.last_use);
   };
   std::optional<int> best;
-  for (int place = 0; place < std::ssize(places_); ++place) {
-    if (!taken[place] && !places_[place].outcome &&
-        (!best || cost(place) < cost(*best)))
-      best = place;
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (!taken[slot] && !slots_[slot].outcome &&
+        (!best || cost(slot) < cost(*best)))
+      best = slot;
   }
   return best;
 }
 
-std::vector<std::optional<int>> AdapterPlaces::Assign(
+std::vector<std::optional<int>> AdapterSlots::Assign(
     std::span<const AdapterRef> wanted) {
   std::vector<std::optional<int>> open(wanted.size());
-  std::vector<bool> taken(places_.size());
+  std::vector<bool> taken(slots_.size());
   // No adapter is loaded only to be replaced before it was used.
   for (size_t i = 0; i < wanted.size(); ++i) {
-    if (const auto place = Find(wanted[i]); place && places_[*place].fresh)
-      taken[*(open[i] = place)] = true;
+    if (const auto slot = Find(wanted[i]); slot && slots_[*slot].fresh)
+      taken[*(open[i] = slot)] = true;
   }
-  for (int place = 0; place < std::ssize(places_); ++place) {
-    Place& entry = places_[place];
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    Slot& entry = slots_[slot];
     entry.fresh = false;
     if (!entry.empty && entry.users == 0 && entry.adapter.expired())
-      Unload(place);
+      Unload(slot);
   }
 
   for (size_t i = 0; i < wanted.size(); ++i) {
-    if (const auto place = Find(wanted[i])) {
-      if (!taken[*place] && !places_[*place].outcome) open[i] = place;
-      taken[*place] = true;
+    if (const auto slot = Find(wanted[i])) {
+      if (!taken[*slot] && !slots_[*slot].outcome) open[i] = slot;
+      taken[*slot] = true;
     } else if (const auto chosen = ChooseFor(*wanted[i], taken)) {
       taken[*chosen] = true;
-      if (places_[*chosen].users == 0) Load(*chosen, wanted[i]);
+      if (slots_[*chosen].users == 0) Load(*chosen, wanted[i]);
     }
   }
   return open;
 }
 
-void AdapterPlaces::Use(int place) {
-  ++places_[place].users;
-  places_[place].last_use = ++uses_;
+void AdapterSlots::Use(int slot) {
+  ++slots_[slot].users;
+  slots_[slot].last_use = ++uses_;
 }
 
-// This is no use: a place that is being emptied would lose its turn to another.
-void AdapterPlaces::Release(int place) { --places_[place].users; }
+// This is no use: a slot that is being emptied would lose its turn to another.
+void AdapterSlots::Release(int slot) { --slots_[slot].users; }
 
-void AdapterPlaces::Load(int place, const AdapterRef& adapter) {
-  if (!places_[place].empty) Unload(place);
-  places_[place] = {.empty = false,
+void AdapterSlots::Load(int slot, const AdapterRef& adapter) {
+  if (!slots_[slot].empty) Unload(slot);
+  slots_[slot] = {.empty = false,
                     .adapter = adapter,
                     .last_use = ++uses_,
                     .outcome = Outcome{adapter},
                     .answers_awaited = ranks_};
   v1::LoadAdapter& order = *orders_.emplace_back().mutable_load_adapter();
-  order.set_place(place);
+  order.set_slot(slot);
   *order.mutable_source() = adapter->source;
 }
 
-void AdapterPlaces::Unload(int place) {
-  places_[place] = {};
-  orders_.emplace_back().mutable_unload_adapter()->set_place(place);
+void AdapterSlots::Unload(int slot) {
+  slots_[slot] = {};
+  orders_.emplace_back().mutable_unload_adapter()->set_slot(slot);
 }
 
-absl::StatusOr<std::optional<AdapterPlaces::Outcome>> AdapterPlaces::OnLoaded(
-    int place, const std::string& error) {
-  if (place < 0 || place >= std::ssize(places_) || !places_[place].outcome)
+absl::StatusOr<std::optional<AdapterSlots::Outcome>> AdapterSlots::OnLoaded(
+    int slot, const std::string& error) {
+  if (slot < 0 || slot >= std::ssize(slots_) || !slots_[slot].outcome)
     return absl::InternalError(
         "a worker loaded an adapter that it was not told to");
-  Place& entry = places_[place];
+  Slot& entry = slots_[slot];
   if (entry.outcome->error.empty()) entry.outcome->error = error;
   if (--entry.answers_awaited > 0) return std::optional<Outcome>();
   std::optional<Outcome> outcome = std::exchange(entry.outcome, std::nullopt);
   entry.fresh = true;
-  if (!outcome->error.empty()) Unload(place);  // Some ranks may hold it.
+  if (!outcome->error.empty()) Unload(slot);  // Some ranks may hold it.
   return outcome;
 }
 
-std::vector<AdapterRef> AdapterPlaces::Held() const {
+std::vector<AdapterRef> AdapterSlots::Held() const {
   std::vector<AdapterRef> held;
-  for (const Place& place : places_) {
-    if (AdapterRef adapter = place.adapter.lock(); adapter && !place.outcome)
+  for (const Slot& slot : slots_) {
+    if (AdapterRef adapter = slot.adapter.lock(); adapter && !slot.outcome)
       held.push_back(std::move(adapter));
   }
   return held;

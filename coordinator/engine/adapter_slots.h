@@ -17,25 +17,25 @@
 
 namespace anyshard {
 
-class AdapterPlaces {
+class AdapterSlots {
  public:
-  AdapterPlaces(int places, int ranks) : ranks_(ranks), places_(places) {}
+  AdapterSlots(int slots, int ranks) : ranks_(ranks), slots_(slots) {}
 
-  // Starts loading it, if a place is empty.
+  // Starts loading it, if a slot is empty.
   void Preload(const AdapterRef& adapter);
   bool IsPreloading() const;
 
   // Takes the adapters that are waited for, most urgent first, and returns the
-  // place of each with which sequences may start now.
+  // slot of each with which sequences may start now.
   //
   // One that is not held replaces the least recently used of those that are
   // idle. If none is, it has one closed to less urgent sequences, which
   // therefore becomes idle.
   std::vector<std::optional<int>> Assign(std::span<const AdapterRef> wanted);
 
-  // A sequence starts or ends. A place in use keeps its adapter.
-  void Use(int place);
-  void Release(int place);
+  // A sequence starts or ends. A slot in use keeps its adapter.
+  void Use(int slot);
+  void Release(int slot);
 
   struct Outcome {
     AdapterRef adapter;
@@ -43,7 +43,7 @@ class AdapterPlaces {
   };
   // Takes one rank's answer, and returns the outcome with the last. Fails if no
   // such answer is due.
-  absl::StatusOr<std::optional<Outcome>> OnLoaded(int place,
+  absl::StatusOr<std::optional<Outcome>> OnLoaded(int slot,
                                                   const std::string& error);
 
   std::vector<v1::CoordinatorMessage> TakeOrders() {
@@ -54,7 +54,7 @@ class AdapterPlaces {
   std::vector<AdapterRef> Held() const;
 
  private:
-  struct Place {
+  struct Slot {
     bool empty = true;
     std::weak_ptr<const Adapter> adapter;
     int users = 0;
@@ -69,11 +69,11 @@ class AdapterPlaces {
   std::optional<int> Find(const AdapterRef& adapter) const;
   std::optional<int> ChooseFor(const Adapter& newcomer,
                                const std::vector<bool>& taken) const;
-  void Load(int place, const AdapterRef& adapter);
-  void Unload(int place);
+  void Load(int slot, const AdapterRef& adapter);
+  void Unload(int slot);
 
   const int ranks_;
-  std::vector<Place> places_;
+  std::vector<Slot> slots_;
   uint64_t uses_ = 0;
   std::vector<v1::CoordinatorMessage> orders_;
 };

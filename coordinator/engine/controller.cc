@@ -52,7 +52,7 @@ Controller::Controller(Options options, ModelRef model,
   for (const AdapterRef& adapter : adapters) preloads_.push_back(adapter->name);
 }
 
-bool Controller::ShouldRecall(const v1::Catalog& catalog) const {
+bool Controller::ShouldRestore(const v1::Catalog& catalog) const {
   return membership_.epoch() == 0 && !switch_change_ &&
          catalog.origin() == origin_ && catalog.changes() > changes_;
 }
@@ -163,7 +163,7 @@ void Controller::OnMessage(WorkerId worker, v1::WorkerMessage message,
   membership_.OnMessage(worker, message, now);
   if (const v1::Catalog& catalog = message.registration().catalog();
       catalog.origin() == origin_ && catalog.changes() > changes_ &&
-      !ShouldRecall(catalog)) {
+      !ShouldRestore(catalog)) {
     output_.warnings.push_back(absl::StrFormat(
         "before the restart the weights were version %.256s, with %d adapters, "
         "but the first worker that knew it came too late: version %s serves",
@@ -195,7 +195,7 @@ absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
       continue;
     }
     update.versions = sequences_.at(id).versions;
-    blame_.Clear(id);
+    poison_detector_.Clear(id);
     if (update.token) epoch_->replays.OnToken(id, now);
     if (update.finish != v1::FINISH_REASON_UNSPECIFIED) Forget(id);
     output_.updates.emplace_back(id, std::move(update));
@@ -212,9 +212,9 @@ absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
 absl::Status Controller::OnAdapterLoaded(WorkerId worker,
                                          const v1::AdapterLoaded& answer) {
   ASSIGN_OR_RETURN(
-      const std::optional<AdapterPlaces::Outcome> outcome,
-      epoch_->places.OnLoaded(
-          answer.place(), answer.error().empty()
+      const std::optional<AdapterSlots::Outcome> outcome,
+      epoch_->adapter_slots.OnLoaded(
+          answer.slot(), answer.error().empty()
                               ? ""
                               : absl::StrCat(membership_.NameOf(worker), ": ",
                                              answer.error())));
@@ -275,7 +275,7 @@ Controller::Output Controller::Settle(TimePoint now) {
     AdvanceSwitch(now);
     FollowMembership(now);
   }
-  if (!epoch_ || !epoch_->places.IsPreloading()) {
+  if (!epoch_ || !epoch_->adapter_slots.IsPreloading()) {
     for (auto& outcome : std::exchange(switch_outcomes_, {}))
       output_.outcomes.push_back(std::move(outcome));
   }
@@ -286,7 +286,7 @@ Controller::Output Controller::Settle(TimePoint now) {
   output_.orders = membership_.TakeOrders();
   if (epoch_) {
     Admit(now);
-    for (v1::CoordinatorMessage& message : epoch_->places.TakeOrders()) {
+    for (v1::CoordinatorMessage& message : epoch_->adapter_slots.TakeOrders()) {
       message.set_epoch(epoch_->number);
       for (const WorkerId rank : membership_.ranks())
         output_.orders.push_back({rank, message});
@@ -304,7 +304,7 @@ const char* Controller::WhyNoMove(TimePoint now) const {
   if (!epoch_->scheduler.idle() && epoch_->replays.ForbidsMove(now))
     return "Requests that have been through several losses go first.";
   if (changed_adapters_.empty()) return nullptr;
-  for (const AdapterRef& adapter : epoch_->places.Held()) {
+  for (const AdapterRef& adapter : epoch_->adapter_slots.Held()) {
     if (changed_adapters_.contains(adapter->digest))
       return "An adapter's files have changed since they were loaded.";
   }
@@ -377,7 +377,7 @@ void Controller::BeginEpoch(TimePoint now) {
   std::set<AdapterRef> loading;
   const auto preload = [&](const AdapterRef& adapter) {
     if (adapter != nullptr && loading.insert(adapter).second)
-      epoch_->places.Preload(adapter);
+      epoch_->adapter_slots.Preload(adapter);
   };
   std::vector<SequenceId> fitting;
   for (const auto& [urgency, held] : held_.all()) {
@@ -385,7 +385,7 @@ void Controller::BeginEpoch(TimePoint now) {
     fitting.push_back(urgency.second);
     preload(held.adapter);
   }
-  blame_.OnEpochBegin(fitting);
+  poison_detector_.OnEpochBegin(fitting);
   for (const std::string& name : std::exchange(preloads_, {}))
     preload(registry_.Find(name));
 }
@@ -393,7 +393,7 @@ void Controller::BeginEpoch(TimePoint now) {
 void Controller::EndEpoch(TimePoint now) {
   const Membership::Ending ending = membership_.last_ending();
   pauses_.Begin(ending, now);
-  std::vector<Blame::Present> present;
+  std::vector<PoisonDetector::Present> present;
   const bool lost = ending == Membership::Ending::kFailure ||
                     ending == Membership::Ending::kSilence;
   for (auto& [id, sequence] : sequences_) {
@@ -403,17 +403,17 @@ void Controller::EndEpoch(TimePoint now) {
     present.push_back({id, paused.computed, paused.on_new_ground});
   }
   if (ending == Membership::Ending::kFailure && !stopped_) {
-    if (const std::optional<SequenceId> guilty = blame_.Strike(present)) {
+    if (const std::optional<SequenceId> guilty = poison_detector_.Strike(present)) {
       ++poison_requests_;
       const absl::Status why = absl::InternalError(absl::StrCat(
-          "a request is given up, since workers keep failing at the same place "
+          "a request is given up, since workers keep failing at the same position "
           "in it. The last time, ",
           membership_.trouble().message()));
       output_.warnings.emplace_back(why.message());
       Fail(*guilty, why);
     }
   }
-  for (const AdapterRef& adapter : epoch_->places.Held()) {
+  for (const AdapterRef& adapter : epoch_->adapter_slots.Held()) {
     if (registry_.Find(adapter->name) == adapter)
       preloads_.push_back(adapter->name);
   }
@@ -466,12 +466,12 @@ ClusterReport Controller::Report(TimePoint now) const {
       .updating = switch_change_.has_value(),
       .snapshots_cached = stats.snapshots_cached,
       .adapters_held =
-          epoch_ ? static_cast<int>(epoch_->places.Held().size()) : 0,
+          epoch_ ? static_cast<int>(epoch_->adapter_slots.Held().size()) : 0,
       .adapter_loads = adapter_loads_,
       .adapter_load_failures = adapter_load_failures_};
   std::set<std::string> running;
   for (const auto& [id, sequence] : sequences_) {
-    if (sequence.place) running.insert(sequence.adapter);
+    if (sequence.slot) running.insert(sequence.adapter);
   }
   report.running_adapters.assign(running.begin(), running.end());
   for (const auto& [name, line] : lobby_) {

@@ -3,7 +3,7 @@
 // done. For one thread.
 //
 // A sequence first waits in the lobby, under the name of its adapter. It leaves
-// for the scheduler when that adapter has a place and no new version of its
+// for the scheduler when that adapter has a slot and no new version of its
 // weights is on the way, and from then on its weights do not change. All that
 // wait under one name leave together.
 //
@@ -91,7 +91,7 @@ class Controller {
 
   // Whether a worker's catalog is news from before a restart, of which there is
   // still time to take account.
-  bool ShouldRecall(const v1::Catalog& catalog) const;
+  bool ShouldRestore(const v1::Catalog& catalog) const;
   void Adopt(const Inventory& inventory, uint64_t changes);
 
   Output Settle(TimePoint now);
@@ -119,7 +119,7 @@ class Controller {
     // Once it has left the lobby.
     std::shared_ptr<const Versions> versions;
     AdapterRef weights;
-    std::optional<int> place;  // While the scheduler has it.
+    std::optional<int> slot;  // While the scheduler has it.
     int losses = 0;            // Epochs that have failed since it started.
   };
 
@@ -129,13 +129,13 @@ class Controller {
         : number(epoch),
           context_tokens(options.capacity.context_tokens()),
           scheduler(options),
-          places(options.capacity.adapters(), options.ranks),
+          adapter_slots(options.capacity.adapters(), options.ranks),
           replays(now) {}
 
     uint64_t number;
     int context_tokens;
     Scheduler scheduler;
-    AdapterPlaces places;
+    AdapterSlots adapter_slots;
     ReplayGuard replays;
     uint64_t fingerprint = 0;  // Without an adapter.
   };
@@ -165,11 +165,11 @@ class Controller {
   void Admit(TimePoint now);
   // For each adapter, the most urgent held sequence that may run.
   std::map<Urgency, AdapterRef> NextToReplay() const;
-  void Replay(Urgency first, std::optional<int> place);
+  void Replay(Urgency first, std::optional<int> slot);
   void FailTooLong(TimePoint now);
-  void LeaveLobby(const std::string& name, std::optional<int> place,
+  void LeaveLobby(const std::string& name, std::optional<int> slot,
                   TimePoint now);
-  void Run(SequenceId id, PausedSequence paused, std::optional<int> place);
+  void Run(SequenceId id, PausedSequence paused, std::optional<int> slot);
   const PausedSequence& Hold(SequenceId id, TimePoint now);
   bool IsHeld(SequenceId id) const {
     return held_.all().contains({sequences_.at(id).priority, id});
@@ -201,7 +201,7 @@ class Controller {
   std::map<SequenceId, Sequence> sequences_;
   std::map<std::string, Line> lobby_;  // No line is empty.
   HeldSequences held_;
-  Blame blame_;
+  PoisonDetector poison_detector_;
   Pauses pauses_;
   Output output_;
   bool draining_ = false;

@@ -93,7 +93,7 @@ void Controller::Admit(TimePoint now) {
   const std::map<Urgency, AdapterRef> replays = NextToReplay();
   // Each that starts while workers wind down would keep them from leaving.
   const bool lobby_is_open =
-      !switch_change_ && !blame_.isolated() && !membership_.winding_down();
+      !switch_change_ && !poison_detector_.isolated() && !membership_.winding_down();
   std::map<Urgency, AdapterRef> lines;
   if (lobby_is_open) {
     for (const auto& [name, arrival] : registry_.arrivals())
@@ -105,23 +105,23 @@ void Controller::Admit(TimePoint now) {
   }
   for (const auto& [urgency, adapter] : replays) want(adapter);
   for (const auto& [urgency, adapter] : lines) want(adapter);
-  const std::vector<std::optional<int>> places = epoch_->places.Assign(wanted);
+  const std::vector<std::optional<int>> slots = epoch_->adapter_slots.Assign(wanted);
 
   for (const auto& [first, adapter] : replays) {
-    const std::optional<int> place =
-        adapter == nullptr ? std::nullopt : places[indices.at(adapter)];
-    if (adapter == nullptr || place) Replay(first, place);
+    const std::optional<int> slot =
+        adapter == nullptr ? std::nullopt : slots[indices.at(adapter)];
+    if (adapter == nullptr || slot) Replay(first, slot);
   }
   if (lobby_is_open && lobby_.contains("")) LeaveLobby("", std::nullopt, now);
   for (const auto& [urgency, adapter] : lines) {
-    if (const std::optional<int> place = places[indices.at(adapter)])
-      LeaveLobby(adapter->name, place, now);
+    if (const std::optional<int> slot = slots[indices.at(adapter)])
+      LeaveLobby(adapter->name, slot, now);
   }
 }
 
 std::map<Urgency, AdapterRef> Controller::NextToReplay() const {
   std::map<Urgency, AdapterRef> next;
-  if (const std::optional<SequenceId> id = blame_.isolated()) {
+  if (const std::optional<SequenceId> id = poison_detector_.isolated()) {
     const Sequence& sequence = sequences_.at(*id);
     const auto line = held_.fitting().find(sequence.weights);
     const Urgency urgency = {sequence.priority, *id};
@@ -131,25 +131,25 @@ std::map<Urgency, AdapterRef> Controller::NextToReplay() const {
   }
   for (const auto& [adapter, line] : held_.fitting()) {
     const auto first = std::ranges::find_if(
-        line, [&](Urgency urgency) { return blame_.MayRun(urgency.second); });
+        line, [&](Urgency urgency) { return poison_detector_.MayRun(urgency.second); });
     if (first != line.end()) next[*first] = adapter;
   }
   return next;
 }
 
 // Runs `first`, and all that may run of those behind it in its line.
-void Controller::Replay(Urgency first, std::optional<int> place) {
+void Controller::Replay(Urgency first, std::optional<int> slot) {
   const std::set<Urgency>& line =
       held_.fitting().at(sequences_.at(first.second).weights);
   const auto begin = line.find(first);
   for (const Urgency& urgency : std::vector<Urgency>(
-           begin, blame_.isolated() ? std::next(begin) : line.end())) {
+           begin, poison_detector_.isolated() ? std::next(begin) : line.end())) {
     const SequenceId id = urgency.second;
-    if (!blame_.MayRun(id)) continue;
+    if (!poison_detector_.MayRun(id)) continue;
     PausedSequence paused = held_.Take(urgency);
     replayed_tokens_ += paused.computed;
-    blame_.OnRun(id);
-    Run(id, std::move(paused), place);
+    poison_detector_.OnRun(id);
+    Run(id, std::move(paused), slot);
   }
 }
 
@@ -167,13 +167,13 @@ void Controller::FailTooLong(TimePoint now) {
   }
 }
 
-void Controller::LeaveLobby(const std::string& name, std::optional<int> place,
+void Controller::LeaveLobby(const std::string& name, std::optional<int> slot,
                             TimePoint now) {
   const AdapterRef adapter = registry_.Find(name);
   const auto versions = std::make_shared<const Versions>(Versions{
       .model = model()->version,
-      .adapter = place ? adapter->version : "",
-      .fingerprint = place ? FingerprintOf(*adapter, epoch_->fingerprint)
+      .adapter = slot ? adapter->version : "",
+      .fingerprint = slot ? FingerprintOf(*adapter, epoch_->fingerprint)
                            : epoch_->fingerprint});
   Line& line = lobby_.at(name);
   for (size_t left = line.size(); left > 0; --left) {
@@ -192,19 +192,19 @@ void Controller::LeaveLobby(const std::string& name, std::optional<int> place,
     if (fresh.tokens() > epoch_->context_tokens) {
       held_.Add(urgency, {std::move(fresh), adapter, now});
     } else {
-      Run(id, std::move(fresh), place);
+      Run(id, std::move(fresh), slot);
     }
   }
   lobby_.erase(name);
 }
 
 void Controller::Run(SequenceId id, PausedSequence paused,
-                     std::optional<int> place) {
+                     std::optional<int> slot) {
   Sequence& sequence = sequences_.at(id);
-  sequence.place = place;
-  if (place) {
-    paused.request.adapter = {*place, sequence.weights->digest};
-    epoch_->places.Use(*place);
+  sequence.slot = slot;
+  if (slot) {
+    paused.request.adapter = {*slot, sequence.weights->digest};
+    epoch_->adapter_slots.Use(*slot);
   }
   epoch_->replays.OnRun(id, sequence.losses);
   epoch_->scheduler.Resume(id, std::move(paused));
@@ -212,8 +212,8 @@ void Controller::Run(SequenceId id, PausedSequence paused,
 
 const PausedSequence& Controller::Hold(SequenceId id, TimePoint now) {
   Sequence& sequence = sequences_.at(id);
-  if (const auto place = std::exchange(sequence.place, std::nullopt))
-    epoch_->places.Release(*place);
+  if (const auto slot = std::exchange(sequence.slot, std::nullopt))
+    epoch_->adapter_slots.Release(*slot);
   epoch_->replays.OnGone(id);
   const HeldSequences::Held& held =
       held_.Add({sequence.priority, id},
@@ -223,7 +223,7 @@ const PausedSequence& Controller::Hold(SequenceId id, TimePoint now) {
 
 void Controller::Forget(SequenceId id) {
   const Sequence sequence = std::move(sequences_.extract(id).mapped());
-  blame_.Clear(id);
+  poison_detector_.Clear(id);
   if (sequence.versions == nullptr) {
     const auto line = lobby_.find(sequence.adapter);
     line->second.erase({sequence.priority, id});
@@ -237,7 +237,7 @@ void Controller::Forget(SequenceId id) {
   epoch_->replays.OnGone(id);
   epoch_->scheduler.Cancel(id);
   // Workers unload an adapter only after the steps that were sent before.
-  if (sequence.place) epoch_->places.Release(*sequence.place);
+  if (sequence.slot) epoch_->adapter_slots.Release(*sequence.slot);
 }
 
 void Controller::Fail(SequenceId id, const absl::Status& why) {

@@ -344,8 +344,8 @@ void Engine::Handle(WorkerId worker, v1::WorkerMessage message) {
     LogDebug("worker %d registers from %s, pid %d: %s, %s, %d cores, %s free",
              static_cast<uint64_t>(worker), is.host(), is.pid(), is.device(),
              is.kernels(), is.cores(), FormatBytes(is.memory_bytes()));
-    if (options_.recall && controller_.ShouldRecall(is.catalog()))
-      Recall(is.catalog());
+    if (options_.restore && controller_.ShouldRestore(is.catalog()))
+      Restore(is.catalog());
   }
   if (message.heartbeat().sum_overflows() > 0 &&
       !std::exchange(warned_of_overflow_, true)) {
@@ -371,8 +371,8 @@ void Engine::Share(const Inventory& inventory) const {
 }
 
 // This reads files, but nothing is being served yet.
-void Engine::Recall(const v1::Catalog& catalog) {
-  const Inventory inventory = options_.recall(catalog, CurrentInventory());
+void Engine::Restore(const v1::Catalog& catalog) {
+  const Inventory inventory = options_.restore(catalog, CurrentInventory());
   Share(inventory);
   controller_.Adopt(inventory, catalog.changes());
 }

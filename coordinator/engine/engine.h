@@ -53,7 +53,7 @@ struct EngineOptions {
   std::function<void(const ModelRef&)> on_model;
   std::function<void(const AdapterRef&)> on_adapter;
   // Finds the weights that workers say were served before a restart.
-  std::function<Inventory(const v1::Catalog&, Inventory at_start)> recall;
+  std::function<Inventory(const v1::Catalog&, Inventory at_start)> restore;
 };
 
 // Runs a Controller on one thread, and carries out what it decides. All methods
@@ -139,7 +139,7 @@ class Engine {
                      int64_t prompt_tokens) const;
   void Main();
   void Handle(WorkerId worker, v1::WorkerMessage message);
-  void Recall(const v1::Catalog& catalog);
+  void Restore(const v1::Catalog& catalog);
   void Share(const Inventory& inventory) const;
   Inventory CurrentInventory() const;
   void Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update);

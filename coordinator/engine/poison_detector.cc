@@ -12,7 +12,7 @@ constexpr int kFreeReplays = 8;
 
 }  // namespace
 
-std::optional<SequenceId> Blame::Strike(std::span<const Present> present) {
+std::optional<SequenceId> PoisonDetector::Strike(std::span<const Present> present) {
   for (const auto& [id, computed, on_new_ground] : present) {
     if (computed == 0 && !on_new_ground) continue;
     Record& record = records_[id];
@@ -26,7 +26,7 @@ std::optional<SequenceId> Blame::Strike(std::span<const Present> present) {
   return std::nullopt;
 }
 
-void Blame::OnEpochBegin(std::span<const SequenceId> held) {
+void PoisonDetector::OnEpochBegin(std::span<const SequenceId> held) {
   on_trial_.reset();
   isolated_.reset();
   for (const SequenceId id : held) {
@@ -34,18 +34,18 @@ void Blame::OnEpochBegin(std::span<const SequenceId> held) {
   }
 }
 
-void Blame::Clear(SequenceId id) {
+void PoisonDetector::Clear(SequenceId id) {
   records_.erase(id);
   if (isolated_ == id) isolated_.reset();
   if (on_trial_ == id) on_trial_.reset();
 }
 
-int Blame::StrikesOf(SequenceId id) const {
+int PoisonDetector::StrikesOf(SequenceId id) const {
   const auto found = records_.find(id);
   return found == records_.end() ? 0 : found->second.strikes;
 }
 
-bool Blame::IsSuspect(SequenceId id) const {
+bool PoisonDetector::IsSuspect(SequenceId id) const {
   return StrikesOf(id) >= kStrikesOfSuspicion;
 }
 

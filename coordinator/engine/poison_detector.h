@@ -17,7 +17,7 @@
 
 namespace anyshard {
 
-class Blame {
+class PoisonDetector {
  public:
   struct Present {
     SequenceId id;

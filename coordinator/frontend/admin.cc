@@ -22,9 +22,9 @@ constexpr int kPoolThreads = 2;
 constexpr int64_t kMaxPoolBytes = 4 * kMiB;
 constexpr int64_t kOverheadBytes = kKiB;  // What any waiting call holds.
 
-// Unless flags say otherwise. Each place takes memory from the KV cache.
-constexpr int kMaxDefaultPlaces = 8;
-constexpr int kPlacesForLaterAdapters = 4;
+// Unless flags say otherwise. Each slot takes memory from the KV cache.
+constexpr int kMaxDefaultSlots = 8;
+constexpr int kSlotsForLaterAdapters = 4;
 constexpr int kRankOfLaterAdapters = 16;
 
 absl::Status CheckAdapterName(const std::string& name,
@@ -94,16 +94,16 @@ absl::Status PrepareAdmin(const ModelWeights& model,
   }
   engine.files_may_change = !options.weights_root.empty();
   const int wanted = static_cast<int>(names.size()) +
-                     (more_later ? kPlacesForLaterAdapters : 0);
+                     (more_later ? kSlotsForLaterAdapters : 0);
   if (wanted > 0) {
     if (options.max_loras == 0)
-      options.max_loras = std::min(wanted, kMaxDefaultPlaces);
+      options.max_loras = std::min(wanted, kMaxDefaultSlots);
     if (options.max_lora_rank == 0) options.max_lora_rank = rank;
     engine.deployment.max_loras = options.max_loras;
     engine.deployment.max_lora_rank = options.max_lora_rank;
   }
-  engine.recall = [options](const v1::Catalog& catalog, Inventory at_start) {
-    return Recall(options, catalog, std::move(at_start));
+  engine.restore = [options](const v1::Catalog& catalog, Inventory at_start) {
+    return Restore(options, catalog, std::move(at_start));
   };
   return absl::OkStatus();
 }

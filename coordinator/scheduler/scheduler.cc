@@ -368,7 +368,7 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
       sequence, begin + std::clamp(sequence.known() - begin, 1, budget), chunk);
   chunk.set_slot(sequence.slot);
   chunk.set_position(begin);
-  if (request.adapter) chunk.set_adapter(request.adapter->place);
+  if (request.adapter) chunk.set_adapter(request.adapter->slot);
   if (begin < sequence.known())
     chunk.mutable_tokens()->Add(tokens + begin, tokens + end);
   chunk.mutable_pages()->Add(

@@ -20,9 +20,9 @@ namespace anyshard {
 // Later requests have higher ids.
 enum class SequenceId : uint64_t {};
 
-// An adapter that stays in its place for as long as the sequence lasts.
-struct PlacedAdapter {
-  int place = 0;
+// An adapter that stays in its slot for as long as the sequence lasts.
+struct AdapterInSlot {
+  int slot = 0;
   std::string digest;  // Of its content, which keys the prefix cache.
 };
 
@@ -58,7 +58,7 @@ struct SequenceRequest {
   int reported = 0;  // ... the prompt tokens that have been reported on, ...
   std::optional<Versions> resumes;  // ... and the weights that it must have.
 
-  std::optional<PlacedAdapter> adapter;  // The controller's to set.
+  std::optional<AdapterInSlot> adapter;  // The controller's to set.
 };
 
 // What one step added to a sequence. Nothing is delivered twice, even if it had

@@ -25,7 +25,7 @@ absl::Status Changed() {
   return absl::FailedPreconditionError("its files have changed since");
 }
 
-absl::StatusOr<ModelRef> RecallModel(const AdminOptions& options,
+absl::StatusOr<ModelRef> RestoreModel(const AdminOptions& options,
                                      const v1::Catalog::Entry& entry,
                                      const ModelWeights& own) {
   RETURN_IF_ERROR(CheckLabel("a version", entry.version()));
@@ -46,7 +46,7 @@ absl::StatusOr<ModelRef> RecallModel(const AdminOptions& options,
   return WeightsOf(model, entry.version(), /*updates=*/0);
 }
 
-absl::StatusOr<AdapterRef> RecallAdapter(const AdminOptions& options,
+absl::StatusOr<AdapterRef> RestoreAdapter(const AdminOptions& options,
                                          const v1::Catalog::Entry& entry,
                                          const ModelWeights& model,
                                          const AdapterRef& own) {
@@ -71,11 +71,11 @@ absl::StatusOr<AdapterRef> RecallAdapter(const AdminOptions& options,
 
 }  // namespace
 
-Inventory Recall(const AdminOptions& options, const v1::Catalog& catalog,
+Inventory Restore(const AdminOptions& options, const v1::Catalog& catalog,
                  Inventory at_start) {
   Inventory inventory{std::move(at_start.model)};
   if (const absl::StatusOr<ModelRef> model =
-          RecallModel(options, catalog.model(), *inventory.model);
+          RestoreModel(options, catalog.model(), *inventory.model);
       model.ok()) {
     inventory.model = *model;
   } else {
@@ -95,7 +95,7 @@ Inventory Recall(const AdminOptions& options, const v1::Catalog& catalog,
     if (std::ssize(inventory.adapters) == kMaxRegisteredAdapters) break;
     const AdapterRef namesake = own.Find(entry.name());
     const absl::StatusOr<AdapterRef> adapter =
-        RecallAdapter(options, entry, *inventory.model, namesake);
+        RestoreAdapter(options, entry, *inventory.model, namesake);
     if (adapter.ok()) {
       inventory.adapters.push_back(*adapter);
       continue;

@@ -11,7 +11,7 @@ namespace anyshard {
 // cannot be found with the same content, it is `missing`. Such an adapter is
 // left out, with a warning. Only what a command line had named is taken as it
 // is now.
-Inventory Recall(const AdminOptions& options, const v1::Catalog& catalog,
+Inventory Restore(const AdminOptions& options, const v1::Catalog& catalog,
                  Inventory at_start);
 
 }  // namespace anyshard

@@ -12,7 +12,7 @@
 namespace anyshard::cuda {
 
 // cuBLAS on a context's stream. It has a workspace of its own, so that a call
-// allocates nothing and can be recorded.
+// allocates nothing and can be captured.
 class Blas {
  public:
   static absl::StatusOr<std::unique_ptr<Blas>> Create(const Context& context);

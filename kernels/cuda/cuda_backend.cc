@@ -190,7 +190,7 @@ class Dispatcher final : public CudaBackend {
   template <typename Weights>
   absl::Status Reserve(const Weights& weights) {
     RETURN_IF_ERROR(ReserveScratchFor(weights, *context_));
-    // Recordings use the scratch of their time. They cannot be dropped here:
+    // Graphs use the scratch of their time. They cannot be dropped here:
     // ranks must agree on which collectives they replay.
     if (graphs_.empty()) context_->FreeOldScratch();
     return absl::OkStatus();

@@ -17,7 +17,7 @@ namespace anyshard::cuda {
 // that GPU, as it is for the thread that made the back end.
 class CudaBackend : public Backend {
  public:
-  // Collectives are queued here too, and Repeat records them.
+  // Collectives are queued here too, and Repeat captures them.
   virtual cudaStream_t stream() const = 0;
 
   // Comes before any use of a matrix that another back end has loaded on this
@@ -27,11 +27,11 @@ class CudaBackend : public Backend {
   // `poll` is called again and again during every wait for the stream, and at
   // its end. The wait fails with its first error, once the stream has drained:
   // so `poll` must have seen to it that its own queued work ends, as
-  // ncclCommAbort does. All recordings are then dropped. Null removes it.
+  // ncclCommAbort does. All graphs are then dropped. Null removes it.
   virtual void SetWatchdog(std::function<absl::Status()> poll) = 0;
 
   // For collectives, which do not see their own replays: what is counted while
-  // recording is counted at each launch instead.
+  // graph is counted at each launch instead.
   virtual void CountSent(int64_t bytes) = 0;
   virtual int64_t bytes_sent() const = 0;
 

@@ -25,13 +25,13 @@ absl::Status Graphs::Repeat(uint64_t key,
   // have everything forgotten.
   Entry entry = entries_[key];
   if (entry.graph == nullptr) {
-    if (Recorded() >= most_recorded_) return queue();
+    if (Captured() >= most_captured_) return queue();
     const int64_t before = bytes_sent_;
-    absl::StatusOr<cudaGraphExec_t> graph = Record(queue);
+    absl::StatusOr<cudaGraphExec_t> graph = Capture(queue);
     // Peers have to replay the same steps, so a rank that has any cannot do
     // without. Half the room is left to kernels that have yet to be loaded.
     if (absl::IsResourceExhausted(graph.status()) && !context_.has_peers()) {
-      most_recorded_ = Recorded() / 2;
+      most_captured_ = Captured() / 2;
       Forget();
       return queue();
     }
@@ -46,25 +46,25 @@ absl::Status Graphs::Repeat(uint64_t key,
   return CUDA_STATUS(cudaGraphLaunch(entry.graph, context_.stream()));
 }
 
-absl::StatusOr<cudaGraphExec_t> Graphs::Record(
+absl::StatusOr<cudaGraphExec_t> Graphs::Capture(
     absl::FunctionRef<absl::Status()> queue) {
   // Other threads, such as NCCL's, may go on using the runtime.
   RETURN_IF_ERROR(CUDA_STATUS(cudaStreamBeginCapture(
       context_.stream(), cudaStreamCaptureModeThreadLocal)));
   absl::Status earlier = context_.TakeStatus();
   absl::Status status = queue();
-  // A recording that lacks an operation must not be kept.
+  // A graph that lacks an operation must not be kept.
   status.Update(context_.TakeStatus());
   context_.Check(std::move(earlier));
 
-  cudaGraph_t recording = nullptr;
+  cudaGraph_t captured = nullptr;
   status.Update(
-      CUDA_STATUS(cudaStreamEndCapture(context_.stream(), &recording)));
+      CUDA_STATUS(cudaStreamEndCapture(context_.stream(), &captured)));
   cudaGraphExec_t graph = nullptr;
   if (status.ok())
-    status = CUDA_STATUS(cudaGraphInstantiateWithFlags(&graph, recording, 0));
-  if (recording != nullptr)
-    context_.Check(CUDA_STATUS(cudaGraphDestroy(recording)));
+    status = CUDA_STATUS(cudaGraphInstantiateWithFlags(&graph, captured, 0));
+  if (captured != nullptr)
+    context_.Check(CUDA_STATUS(cudaGraphDestroy(captured)));
   if (!status.ok()) return status;
   return graph;
 }
@@ -74,7 +74,7 @@ void Graphs::Destroy(const Entry& entry) {
     context_.Check(CUDA_STATUS(cudaGraphExecDestroy(entry.graph)));
 }
 
-int64_t Graphs::Recorded() const {
+int64_t Graphs::Captured() const {
   return std::ranges::count_if(entries_, [](const auto& entry) {
     return entry.second.graph != nullptr;
   });

@@ -42,14 +42,14 @@ class Graphs {
     int64_t bytes_sent = 0;
   };
 
-  absl::StatusOr<cudaGraphExec_t> Record(
+  absl::StatusOr<cudaGraphExec_t> Capture(
       absl::FunctionRef<absl::Status()> queue);
   void Destroy(const Entry& entry);
-  int64_t Recorded() const;
+  int64_t Captured() const;
 
   Context& context_;
   std::map<uint64_t, Entry> entries_;
-  int64_t most_recorded_ = kMostKeys;  // Lower once memory has run out.
+  int64_t most_captured_ = kMostKeys;  // Lower once memory has run out.
   uint64_t uses_ = 0;
   int64_t replays_ = 0;
   int64_t bytes_sent_ = 0;

@@ -185,18 +185,18 @@ class Module final : public CudaModule {
   }
 
   absl::StatusOr<std::unique_ptr<Device>> OpenGpu(
-      GpuPlace place) const override {
-    PrepareNcclEnvironment(place.parts > 1);
+      GpuShare share) const override {
+    PrepareNcclEnvironment(share.parts > 1);
     ASSIGN_OR_RETURN(const int count, CountGpus());
-    if (place.index >= count) {
+    if (share.index >= count) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "there is no GPU %d: the visible ones are numbered 0 to %d",
-          place.index, count - 1));
+          share.index, count - 1));
     }
-    ASSIGN_OR_RETURN(const Gpu gpu, DescribeGpu(place.index));
+    ASSIGN_OR_RETURN(const Gpu gpu, DescribeGpu(share.index));
     RETURN_IF_ERROR(CheckCapability(gpu));
     ASSIGN_OR_RETURN(const Tuning tuning, TuningFromEnvironment());
-    return std::make_unique<GpuDevice>(PartOf(gpu, place), tuning);
+    return std::make_unique<GpuDevice>(PartOf(gpu, share), tuning);
   }
 };
 

@@ -6,7 +6,7 @@
 // - No two threads may use a communicator at once, even to ask for its error.
 // - ncclCommAbort first tells the communicator's kernels to quit, and they then
 //   end without an error. It returns only when the device's work has ended and
-//   every graph that recorded the communicator has been destroyed.
+//   every graph that captured the communicator has been destroyed.
 
 #include "kernels/cuda/nccl_network.h"
 
@@ -219,7 +219,7 @@ class NcclNetwork final : public Network {
   }
 
   // NCCL connects a pair of ranks on their first message, which must not be
-  // part of a step or a recording. This also shows that every link works.
+  // part of a step or a graph. This also shows that every link works.
   absl::Status Greet() {
     constexpr int64_t kBytes = sizeof(double);
     const Range group = topology_.stage;

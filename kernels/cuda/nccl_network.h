@@ -12,7 +12,7 @@
 namespace anyshard::cuda {
 
 // Its operations are queued on the stream of `backend`, which must outlive it,
-// and may be recorded. So a lost peer shows in a later call or in the back
+// and may be captured. So a lost peer shows in a later call or in the back
 // end's next wait, as Unavailable. A plan of one rank makes no call to NCCL.
 absl::StatusOr<std::unique_ptr<Network>> MakeNcclNetwork(
     CudaBackend& backend, int device, const Topology& topology,

@@ -46,11 +46,11 @@ class FakeWorkers {
   // step.
   void Run(const v1::Step& step);
 
-  // What a place holds: the digest of an adapter, or nothing.
-  void SetAdapter(int place, std::string digest) {
-    adapters_.at(place) = std::move(digest);
+  // What a slot holds: the digest of an adapter, or nothing.
+  void SetAdapter(int slot, std::string digest) {
+    adapters_.at(slot) = std::move(digest);
   }
-  const std::string& Adapter(int place) const { return adapters_.at(place); }
+  const std::string& Adapter(int slot) const { return adapters_.at(slot); }
 
   // Takes the oldest reply of one of the ranks that have any, chosen by `luck`.
   std::optional<v1::StepResult> TakeReply(uint64_t luck = 0);

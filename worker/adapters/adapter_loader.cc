@@ -41,7 +41,7 @@ class AdapterLoader::Job {
         callbacks_(callbacks),
         left_(bank.blocks()) {}
 
-  int place() const { return request_.place(); }
+  int slot() const { return request_.slot(); }
   bool cancelled() const { return cancelled_; }
   void Cancel() { cancelled_ = true; }
 
@@ -71,7 +71,7 @@ class AdapterLoader::Job {
                           loaded[lane.second.get()]};
     }
     if (!left_.empty()) return false;
-    RETURN_IF_ERROR(bank_.Add(place(), std::move(loaded_)));
+    RETURN_IF_ERROR(bank_.Add(slot(), std::move(loaded_)));
     return true;
   }
 
@@ -137,45 +137,45 @@ AdapterLoader::AdapterLoader(AdapterBank& bank, Callbacks callbacks)
 
 AdapterLoader::~AdapterLoader() = default;
 
-void AdapterLoader::Report(int place, const absl::Status& status) const {
+void AdapterLoader::Report(int slot, const absl::Status& status) const {
   v1::AdapterLoaded report;
-  report.set_place(place);
+  report.set_slot(slot);
   report.set_error(ToValidUtf8(status.message()));
   callbacks_.report(std::move(report));
 }
 
-AdapterLoader::Job* AdapterLoader::Find(int place) const {
+AdapterLoader::Job* AdapterLoader::Find(int slot) const {
   for (const std::unique_ptr<Job>& job : jobs_) {
-    if (job->place() == place && !job->cancelled()) return job.get();
+    if (job->slot() == slot && !job->cancelled()) return job.get();
   }
   return nullptr;
 }
 
 absl::Status AdapterLoader::Handle(const v1::CoordinatorMessage& message) {
   if (message.has_unload_adapter())
-    return Unload(message.unload_adapter().place());
+    return Unload(message.unload_adapter().slot());
   if (message.has_load_adapter()) Load(message.load_adapter());
   return Advance();
 }
 
 void AdapterLoader::Load(const v1::LoadAdapter& request) {
-  const int place = request.place();
-  if (!Range{0, bank_.places()}.Contains(place) || bank_.Holds(place) ||
-      Find(place) != nullptr) {
-    Report(place, absl::InternalError(
-                      absl::StrFormat("adapter place %d is not free", place)));
+  const int slot = request.slot();
+  if (!Range{0, bank_.slots()}.Contains(slot) || bank_.Holds(slot) ||
+      Find(slot) != nullptr) {
+    Report(slot, absl::InternalError(
+                      absl::StrFormat("adapter slot %d is not free", slot)));
     return;
   }
   jobs_.push_back(std::make_unique<Job>(request, bank_, callbacks_));
   if (jobs_.size() == 1) jobs_.front()->StartReading();
 }
 
-absl::Status AdapterLoader::Unload(int place) {
-  if (Job* job = Find(place)) {
+absl::Status AdapterLoader::Unload(int slot) {
+  if (Job* job = Find(slot)) {
     job->Cancel();
-    Report(place, absl::CancelledError("the adapter was unloaded meanwhile"));
+    Report(slot, absl::CancelledError("the adapter was unloaded meanwhile"));
   }
-  return bank_.Remove(place);
+  return bank_.Remove(slot);
 }
 
 absl::Status AdapterLoader::Advance() {
@@ -184,7 +184,7 @@ absl::Status AdapterLoader::Advance() {
   const absl::StatusOr<bool> ended = job.cancelled() ? true : job.Install();
   if (absl::IsUnavailable(ended.status())) return ended.status();
   if (!ended.ok() || *ended) {
-    if (!job.cancelled()) Report(job.place(), ended.status());
+    if (!job.cancelled()) Report(job.slot(), ended.status());
     do {
       jobs_.pop_front();
     } while (!jobs_.empty() && jobs_.front()->cancelled());

@@ -41,11 +41,11 @@ class AdapterLoader {
   class Job;
 
   void Load(const v1::LoadAdapter& request);
-  absl::Status Unload(int place);  // Also cancels a load.
+  absl::Status Unload(int slot);  // Also cancels a load.
   absl::Status Advance();
-  void Report(int place, const absl::Status& status) const;
-  // The load for `place` that has not been reported yet, if any.
-  Job* Find(int place) const;
+  void Report(int slot, const absl::Status& status) const;
+  // The load for `slot` that has not been reported yet, if any.
+  Job* Find(int slot) const;
 
   AdapterBank& bank_;
   const Callbacks callbacks_;

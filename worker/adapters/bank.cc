@@ -9,18 +9,18 @@ AdapterBank::AdapterBank(const RankContext& rank,
     : rank_(rank),
       blocks_(blocks),
       sites_(rank, blocks),
-      places_(rank.plan.capacity().adapters()) {}
+      slots_(rank.plan.capacity().adapters()) {}
 
 absl::StatusOr<std::unique_ptr<MatrixSet>> AdapterBank::MakeSet(
     const SiteId& id, Range lanes, Factor factor) const {
-  std::vector<const Matrix*> matrices(places() * lanes.size());
+  std::vector<const Matrix*> matrices(slots() * lanes.size());
   bool empty = true;
-  for (int place = 0; place < places(); ++place) {
-    const auto found = places_[place].adapter.find(id);
-    if (found == places_[place].adapter.end()) continue;
+  for (int slot = 0; slot < slots(); ++slot) {
+    const auto found = slots_[slot].adapter.find(id);
+    if (found == slots_[slot].adapter.end()) continue;
     for (int64_t j = 0; j < lanes.size(); ++j) {
       const Matrix* matrix = (found->second[lanes.begin + j].*factor).get();
-      matrices[place * lanes.size() + j] = matrix;
+      matrices[slot * lanes.size() + j] = matrix;
       empty &= matrix == nullptr;
     }
   }
@@ -41,43 +41,43 @@ absl::StatusOr<SiteSets> AdapterBank::MakeSets(const SiteId& id) const {
   return sets;
 }
 
-absl::Status AdapterBank::MakeLookup(int place, const LaneFactors& factors) {
-  std::vector<const Matrix*> matrices(places());
-  matrices[place] = factors.second.get();
-  Lookup& lookup = places_[place].lookup;
+absl::Status AdapterBank::MakeLookup(int slot, const LaneFactors& factors) {
+  std::vector<const Matrix*> matrices(slots());
+  matrices[slot] = factors.second.get();
+  Lookup& lookup = slots_[slot].lookup;
   lookup = {.rank = factors.rank, .table = factors.first.get()};
   ASSIGN_OR_RETURN(lookup.second, rank_.backend.MakeSet(matrices, 1));
   return absl::OkStatus();
 }
 
-absl::Status AdapterBank::Admit(int place) {
+absl::Status AdapterBank::Admit(int slot) {
   std::map<SiteId, SiteSets> made;
-  for (const auto& [id, lanes] : places_[place].adapter) {
+  for (const auto& [id, lanes] : slots_[slot].adapter) {
     if (id.second == Role::kEmbedding) {
-      RETURN_IF_ERROR(MakeLookup(place, lanes.front()));
+      RETURN_IF_ERROR(MakeLookup(slot, lanes.front()));
     } else {
       ASSIGN_OR_RETURN(made[id], MakeSets(id));
     }
   }
   for (auto& [id, sets] : made)
-    recorded_.push_back(std::exchange(sets_[id], std::move(sets)));
+    captured_.push_back(std::exchange(sets_[id], std::move(sets)));
   return absl::OkStatus();
 }
 
-absl::Status AdapterBank::Add(int place, LoadedAdapter adapter) {
-  places_[place] = {.held = true, .adapter = std::move(adapter)};
-  const absl::Status status = Admit(place);
+absl::Status AdapterBank::Add(int slot, LoadedAdapter adapter) {
+  slots_[slot] = {.held = true, .adapter = std::move(adapter)};
+  const absl::Status status = Admit(slot);
   if (!status.ok()) {
-    places_[place].lookup = {};
-    places_[place] = {};
+    slots_[slot].lookup = {};
+    slots_[slot] = {};
   }
   return status;
 }
 
-absl::Status AdapterBank::Remove(int place) {
-  DropRecordings();
-  if (!Holds(place)) return absl::OkStatus();
-  const Place removed = std::exchange(places_[place], {});
+absl::Status AdapterBank::Remove(int slot) {
+  DropGraphs();
+  if (!Holds(slot)) return absl::OkStatus();
+  const Slot removed = std::exchange(slots_[slot], {});
   // First, so that no set outlives its matrices even if making one fails.
   for (const auto& [id, lanes] : removed.adapter) sets_.erase(id);
   for (const auto& [id, lanes] : removed.adapter) {
@@ -87,13 +87,13 @@ absl::Status AdapterBank::Remove(int place) {
   return absl::OkStatus();
 }
 
-void AdapterBank::Use(int place) {
-  if (!std::exchange(places_[place].used, true)) DropRecordings();
+void AdapterBank::Use(int slot) {
+  if (!std::exchange(slots_[slot].used, true)) DropGraphs();
 }
 
-void AdapterBank::DropRecordings() {
+void AdapterBank::DropGraphs() {
   rank_.backend.ForgetRepeats();
-  recorded_.clear();
+  captured_.clear();
 }
 
 const SiteSets* AdapterBank::sets(const SiteId& site) const {

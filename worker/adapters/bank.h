@@ -22,7 +22,7 @@ struct LaneFactors {
 using LoadedAdapter = std::map<SiteId, std::vector<LaneFactors>>;
 
 // The factors of all adapters at one site. Of n lanes, lane j of the adapter in
-// place p is entry p * n + j.
+// slot p is entry p * n + j.
 struct SiteSets {
   std::unique_ptr<MatrixSet> firsts;
   std::vector<std::unique_ptr<MatrixSet>> seconds;  // For each run.
@@ -30,8 +30,8 @@ struct SiteSets {
 
 // The adapters that a rank has loaded. For the thread that drives the device.
 //
-// Ranks finish a load at different steps, but a collective must be recorded and
-// replayed by all of them or by none. So recordings are dropped only where all
+// Ranks finish a load at different steps, but a collective must be captured and
+// replayed by all of them or by none. So graphs are dropped only where all
 // ranks agree: at an unload, and at the first step that names a new adapter.
 // Until then the sets that they use are kept.
 class AdapterBank {
@@ -40,7 +40,7 @@ class AdapterBank {
   struct Lookup {
     int rank = 0;
     const Matrix* table = nullptr;
-    std::unique_ptr<MatrixSet> second;  // Has an entry for each place.
+    std::unique_ptr<MatrixSet> second;  // Has an entry for each slot.
   };
 
   // Borrows both arguments.
@@ -49,24 +49,24 @@ class AdapterBank {
   const RankContext& rank() const { return rank_; }
   std::span<const LoadedBlock> blocks() const { return blocks_; }
   const Sites& sites() const { return sites_; }
-  int places() const { return static_cast<int>(places_.size()); }
+  int slots() const { return static_cast<int>(slots_.size()); }
 
-  bool Holds(int place) const {
-    return place >= 0 && place < places() && places_[place].held;
+  bool Holds(int slot) const {
+    return slot >= 0 && slot < slots() && slots_[slot].held;
   }
-  // To a free place. A failure changes nothing.
-  absl::Status Add(int place, LoadedAdapter adapter);
-  // Every rank must do this between the same steps, even if the place is free.
-  absl::Status Remove(int place);
-  // Comes before each step that names `place`.
-  void Use(int place);
+  // To a free slot. A failure changes nothing.
+  absl::Status Add(int slot, LoadedAdapter adapter);
+  // Every rank must do this between the same steps, even if the slot is free.
+  absl::Status Remove(int slot);
+  // Comes before each step that names `slot`.
+  void Use(int slot);
 
   // Null if no adapter has anything there.
   const SiteSets* sets(const SiteId& site) const;
-  const Lookup& lookup(int place) const { return places_[place].lookup; }
+  const Lookup& lookup(int slot) const { return slots_[slot].lookup; }
 
  private:
-  struct Place {
+  struct Slot {
     bool held = false;
     bool used = false;
     LoadedAdapter adapter;
@@ -79,16 +79,16 @@ class AdapterBank {
                                                      Range lanes,
                                                      Factor factor) const;
   absl::StatusOr<SiteSets> MakeSets(const SiteId& id) const;
-  absl::Status MakeLookup(int place, const LaneFactors& factors);
-  absl::Status Admit(int place);
-  void DropRecordings();
+  absl::Status MakeLookup(int slot, const LaneFactors& factors);
+  absl::Status Admit(int slot);
+  void DropGraphs();
 
   const RankContext rank_;
   const std::span<const LoadedBlock> blocks_;
   const Sites sites_;
-  std::vector<Place> places_;
+  std::vector<Slot> slots_;
   std::map<SiteId, SiteSets> sets_;
-  std::vector<SiteSets> recorded_;  // Replaced, but perhaps in a recording.
+  std::vector<SiteSets> captured_;  // Replaced, but perhaps in a graph.
 };
 
 }  // namespace anyshard

@@ -10,10 +10,10 @@ namespace {
 
 // The rows of the adapted matrix that the rank holds, in its order.
 std::vector<int64_t> RowIndices(const LoadedBlock& block,
-                                const Segment& place) {
+                                const Segment& location) {
   std::vector<int64_t> rows;
-  for (const int64_t row : HeldIndices(block, place.rows))
-    rows.push_back(StoredRows(place, {row, row + 1}).front().begin);
+  for (const int64_t row : HeldIndices(block, location.rows))
+    rows.push_back(StoredRows(location, {row, row + 1}).front().begin);
   return rows;
 }
 
@@ -78,7 +78,7 @@ absl::Status FactorReader::ReadUpdate(const LoadedBlock& block,
                              .dtype = dtype}));
   }
 
-  const std::vector<int64_t> rows = RowIndices(block, update.place);
+  const std::vector<int64_t> rows = RowIndices(block, update.location);
   const int64_t parts = weight.form == Form::kMatrix ? 1 : block.owned.size();
   const int64_t height = std::ssize(rows) / parts;
   for (int64_t part = 0; part < parts; ++part) {

@@ -50,12 +50,12 @@ absl::Status AdapterProducts::Allocate(Workspace& memory) {
 
 absl::Status AdapterProducts::AllocateForExperts(int64_t experts,
                                                  Workspace& memory) {
-  const int64_t columns = bank_.places() + 1;
+  const int64_t columns = bank_.slots() + 1;
   std::vector<int32_t> entries(experts * columns, kNone);
   for (int64_t expert = 0; expert < experts; ++expert) {
-    for (int64_t place = 0; place < bank_.places(); ++place)
-      entries[expert * columns + place] =
-          static_cast<int32_t>(place * experts + expert);
+    for (int64_t slot = 0; slot < bank_.slots(); ++slot)
+      entries[expert * columns + slot] =
+          static_cast<int32_t>(slot * experts + expert);
   }
   ASSIGN_OR_RETURN(entries_of_experts_,
                    memory.Make(DType::kI32, experts, columns));
@@ -69,30 +69,30 @@ absl::Status AdapterProducts::AllocateForExperts(int64_t experts,
 }
 
 void AdapterProducts::Upload(const v1::Step& step) {
-  std::vector<int32_t> places;
+  std::vector<int32_t> slots;
   for (const v1::Chunk& chunk : step.chunks()) {
-    places.insert(places.end(), TokenCount(chunk),
+    slots.insert(slots.end(), TokenCount(chunk),
                   chunk.has_adapter() ? chunk.adapter() : kNone);
   }
-  tokens_ = std::ssize(places);
+  tokens_ = std::ssize(slots);
   std::vector<int32_t> words;
   for (const auto& [lanes, entries] : entries_) {
     words.clear();
-    for (const int32_t place : places) {
+    for (const int32_t slot : slots) {
       for (int64_t lane = 0; lane < lanes; ++lane)
-        words.push_back(place == kNone
+        words.push_back(slot == kNone
                             ? kNone
-                            : static_cast<int32_t>(place * lanes + lane));
+                            : static_cast<int32_t>(slot * lanes + lane));
     }
     backend_.Upload(words.data(), entries.Rows({0, tokens_}));
   }
   if (!picks_) return;
   words.clear();
-  for (const int32_t place : places) {
+  for (const int32_t slot : slots) {
     for (int64_t j = 0; j < sites_.chosen; ++j) {
       words.push_back(
           static_cast<int32_t>(std::ssize(words) * candidates_.columns +
-                               (place == kNone ? bank_.places() : place)));
+                               (slot == kNone ? bank_.slots() : slot)));
     }
   }
   UploadRecords(backend_, words, picks_);
@@ -119,8 +119,8 @@ void AdapterProducts::Begin(const LoadedBlock& block, View sums) {
 
 void AdapterProducts::Embed(const LoadedBlock& block,
                             const Batch& batch) const {
-  for (int place = 0; place < bank_.places(); ++place) {
-    const AdapterBank::Lookup& lookup = bank_.lookup(place);
+  for (int slot = 0; slot < bank_.slots(); ++slot) {
+    const AdapterBank::Lookup& lookup = bank_.lookup(slot);
     if (lookup.table == nullptr) continue;
     const Site& site = sites_.sites.at(SiteOf(block, Role::kEmbedding));
     const View values =

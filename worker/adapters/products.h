@@ -65,8 +65,8 @@ class AdapterProducts {
 
   std::map<int64_t, View> entries_;  // By the number of lanes.
   // A routed entry depends on an expert, known only to the device, and on a
-  // place. Two look-ups give it. The first picks the expert's row of entries,
-  // which has one for each place and a last for none. The second picks from it.
+  // slot. Two look-ups give it. The first picks the expert's row of entries,
+  // which has one for each slot and a last for none. The second picks from it.
   View entries_of_experts_;
   View candidates_;
   View picks_;

@@ -12,16 +12,16 @@ bool IsExpert(const LoadedBlock& block) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Trunk>> Trunk::Create(
+absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
     const RankContext& rank, std::span<const LoadedBlock> blocks,
     int64_t spare_words, Workspace& memory) {
-  std::unique_ptr<Trunk> trunk(new Trunk(rank));
-  trunk->AddBranches(blocks);
-  RETURN_IF_ERROR(trunk->Allocate(spare_words, memory));
-  return trunk;
+  std::unique_ptr<LayerStack> layers(new LayerStack(rank));
+  layers->AddBranches(blocks);
+  RETURN_IF_ERROR(layers->Allocate(spare_words, memory));
+  return layers;
 }
 
-void Trunk::AddBranches(std::span<const LoadedBlock> blocks) {
+void LayerStack::AddBranches(std::span<const LoadedBlock> blocks) {
   for (auto block = blocks.begin(); block != blocks.end(); ++block) {
     switch (block->spec->kind) {
       case BlockKind::kEmbedding:
@@ -52,7 +52,7 @@ void Trunk::AddBranches(std::span<const LoadedBlock> blocks) {
   }
 }
 
-absl::Status Trunk::Allocate(int64_t spare_words, Workspace& memory) {
+absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
   const int64_t tokens = rank_.plan.capacity().step_tokens();
   const int64_t hidden = rank_.model.hidden;
   int64_t scratch_columns = 0;
@@ -76,13 +76,13 @@ absl::Status Trunk::Allocate(int64_t spare_words, Workspace& memory) {
   return absl::OkStatus();
 }
 
-NextNorm Trunk::NormOf(size_t branch, View input) const {
+NextNorm LayerStack::NormOf(size_t branch, View input) const {
   if (branch == branches_.size()) return {};
   return {branches_[branch]->block().vector(Role::kInputNorm),
           rank_.model.norm_epsilon, input};
 }
 
-absl::Status Trunk::Run(const Batch& batch, const Observer& observer) const {
+absl::Status LayerStack::Run(const Batch& batch, const Observer& observer) const {
   Backend& backend = rank_.backend;
   const Range tokens = {0, batch.residual.rows};
   const Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
@@ -110,7 +110,7 @@ absl::Status Trunk::Run(const Batch& batch, const Observer& observer) const {
   return absl::OkStatus();
 }
 
-absl::Status Trunk::Join(const LoadedBlock& block, const Pass& pass,
+absl::Status LayerStack::Join(const LoadedBlock& block, const Pass& pass,
                          const NextNorm& next) const {
   Backend& backend = rank_.backend;
   const AdapterProducts* adapters = pass.batch.adapters;

@@ -13,7 +13,7 @@ namespace anyshard {
 
 // A stage's blocks but for the head: runs each branch, sums its results over
 // the ranks and adds them to the residual.
-class Trunk {
+class LayerStack {
  public:
   // Hears of each change to the residual, with the index of the block that made
   // it.
@@ -21,7 +21,7 @@ class Trunk {
 
   // Borrows all arguments. Leaves `spare_words` for each token behind the sums,
   // for adapters.
-  static absl::StatusOr<std::unique_ptr<Trunk>> Create(
+  static absl::StatusOr<std::unique_ptr<LayerStack>> Create(
       const RankContext& rank, std::span<const LoadedBlock> blocks,
       int64_t spare_words, Workspace& memory);
 
@@ -32,7 +32,7 @@ class Trunk {
   View overflows() const { return overflows_; }
 
  private:
-  explicit Trunk(const RankContext& rank) : rank_(rank) {}
+  explicit LayerStack(const RankContext& rank) : rank_(rank) {}
 
   void AddBranches(std::span<const LoadedBlock> blocks);
   absl::Status Allocate(int64_t spare_words, Workspace& memory);

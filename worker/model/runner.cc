@@ -14,7 +14,7 @@
 namespace anyshard {
 namespace {
 
-// Each batch size is a recording, which takes device memory. A larger step runs
+// Each batch size is a CUDA graph, which takes device memory. A larger step runs
 // for long enough to hide the time that it takes to queue.
 constexpr int64_t kMostRepeatedSequences = 64;
 
@@ -119,8 +119,8 @@ absl::Status Runner::Allocate() {
   ASSIGN_OR_RETURN(adapter_products_,
                    AdapterProducts::Create(*adapters_, memory_));
   ASSIGN_OR_RETURN(
-      trunk_,
-      Trunk::Create(rank_, blocks_, adapter_products_->spare_words(), memory_));
+      layers_,
+      LayerStack::Create(rank_, blocks_, adapter_products_->spare_words(), memory_));
   if (blocks_.back().spec->kind == BlockKind::kHead) {
     ASSIGN_OR_RETURN(const Head head,
                      Head::Create(rank_, blocks_.back(), memory_));
@@ -181,7 +181,7 @@ absl::StatusOr<Batch> Runner::Upload(const v1::Step& step) {
 }
 
 absl::Status Runner::Forward(const Batch& batch,
-                             const Trunk::Observer& observer) {
+                             const LayerStack::Observer& observer) {
   const v1::ShardPlan& plan = rank_.plan;
   const View residual = batch.residual;
   rank_.backend.RopeAngles(positions_.Rows({0, residual.rows}), frequencies_,
@@ -190,21 +190,21 @@ absl::Status Runner::Forward(const Batch& batch,
     RETURN_IF_ERROR(
         rank_.collective.Receive(SourceOf(plan, plan.stage(), plan.rank()),
                                  residual.address, residual.bytes()));
-  RETURN_IF_ERROR(RunTrunk(batch, observer));
+  RETURN_IF_ERROR(RunLayers(batch, observer));
   for (const int next : SinksOf(plan))
     RETURN_IF_ERROR(
         rank_.collective.Send(next, residual.address, residual.bytes()));
   return absl::OkStatus();
 }
 
-absl::Status Runner::RunTrunk(const Batch& batch,
-                              const Trunk::Observer& observer) {
-  if (timeline_ == nullptr) return trunk_->Run(batch, observer);
+absl::Status Runner::RunLayers(const Batch& batch,
+                              const LayerStack::Observer& observer) {
+  if (timeline_ == nullptr) return layers_->Run(batch, observer);
   TimePoint start = Clock::now();
-  return trunk_->Run(batch, [&](int block) {
+  return layers_->Run(batch, [&](int block) {
     absl::Status status = observer ? observer(block) : absl::OkStatus();
     const BlockSpec& spec = rank_.model.blocks[block];
-    start = timeline_->Record(Timeline::Kind::kBlock, SpanNameOf(spec.kind),
+    start = timeline_->Capture(Timeline::Kind::kBlock, SpanNameOf(spec.kind),
                               start, {{{"layer", spec.layer}}});
     return status;
   });
@@ -255,8 +255,8 @@ absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
   }
 
   int32_t overflows = 0;
-  rank_.backend.Download(trunk_->overflows(), &overflows);
-  rank_.backend.Zero(trunk_->overflows());
+  rank_.backend.Download(layers_->overflows(), &overflows);
+  rank_.backend.Zero(layers_->overflows());
   RETURN_IF_ERROR(rank_.backend.Synchronize());
   sum_overflows_ = overflows;
 

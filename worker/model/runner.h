@@ -49,8 +49,8 @@ class Runner {
   // Null if the step names no adapter.
   AdapterProducts* UploadAdapters(const v1::Step& step);
   absl::StatusOr<Batch> Upload(const v1::Step& step);
-  absl::Status Forward(const Batch& batch, const Trunk::Observer& observer);
-  absl::Status RunTrunk(const Batch& batch, const Trunk::Observer& observer);
+  absl::Status Forward(const Batch& batch, const LayerStack::Observer& observer);
+  absl::Status RunLayers(const Batch& batch, const LayerStack::Observer& observer);
   void CopyState(int64_t from, int64_t to);
   absl::Status Trace(const v1::Step& step, int block, View residual,
                      v1::StepResult& result);
@@ -61,7 +61,7 @@ class Runner {
   std::vector<LoadedBlock> blocks_;
   std::optional<AdapterBank> adapters_;
   std::unique_ptr<AdapterProducts> adapter_products_;
-  std::unique_ptr<Trunk> trunk_;
+  std::unique_ptr<LayerStack> layers_;
   std::optional<Head> head_;  // On the last stage.
   Batch room_;                // Each view at its largest.
   View positions_;

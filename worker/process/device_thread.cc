@@ -32,7 +32,7 @@ DeviceThread::DeviceThread(const WorkerOptions& options, Device& device,
     : options_(options),
       device_(device),
       timeline_(timeline),
-      headway_(LimitsFor(options)),
+      stall_detector_(LimitsFor(options)),
       weights_(std::make_unique<WeightStore>()),
       thread_(&DeviceThread::Main, this) {}
 
@@ -42,9 +42,9 @@ DeviceThread::~DeviceThread() {
 }
 
 void DeviceThread::Main() {
-  headway_.Attach();
+  stall_detector_.Attach();
   const auto next = [this] {
-    const Headway::Pause pause(headway_, Headway::Awaiting::kWork);
+    const StallDetector::Pause pause(stall_detector_, StallDetector::Awaiting::kWork);
     return jobs_.Pop();
   };
   while (const std::function<void()> job = next()) {
@@ -75,9 +75,9 @@ void DeviceThread::StartEpoch(uint64_t number, v1::ShardPlan plan,
   AbortEpoch();
   epoch_ = std::make_shared<Epoch>(
       number, std::move(plan),
-      EpochEnvironment{options_, device_, *weights_, counters_, headway_,
+      EpochEnvironment{options_, device_, *weights_, counters_, stall_detector_,
                        timeline_, std::move(interface), std::move(send)});
-  headway_.Offer();
+  stall_detector_.Offer();
   Post([this, epoch = epoch_] {
     epoch->Run();
     CheckDevice();
@@ -149,11 +149,11 @@ DeviceThread::State DeviceThread::state() const {
 void DeviceThread::Watch(Clock::duration elapsed) {
   if (const int64_t loaded = weights_->bytes_loaded();
       std::exchange(loaded_seen_, loaded) != loaded)
-    headway_.Advance();
+    stall_detector_.Advance();
   std::unique_lock lock(mutex_);
   const uint64_t job = finished_ + 1;
   lock.unlock();
-  const std::optional<Stall> stall = headway_.Sample(elapsed);
+  const std::optional<Stall> stall = stall_detector_.Sample(elapsed);
   lock.lock();
   if (job != finished_ + 1) return;
   // Until its turn has come, an epoch is busy and not to blame.

@@ -66,7 +66,7 @@ class DeviceThread {
   Device& device_;
   Timeline* const timeline_;
   WorkerCounters counters_;
-  Headway headway_;
+  StallDetector stall_detector_;
   const std::unique_ptr<WeightStore> weights_;
   Queue<std::function<void()>> jobs_;  // An empty one ends the thread.
   int64_t loaded_seen_ = 0;            // By Watch.

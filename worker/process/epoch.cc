@@ -62,12 +62,12 @@ Epoch::Epoch(uint64_t number, v1::ShardPlan plan, EpochEnvironment environment)
       environment_(std::move(environment)) {}
 
 void Epoch::Deliver(v1::CoordinatorMessage message) {
-  environment_.headway.Offer();
+  environment_.stall_detector.Offer();
   inbox_.Push(std::move(message));
 }
 
 void Epoch::Abort() {
-  environment_.headway.Offer();
+  environment_.stall_detector.Offer();
   {
     const std::lock_guard lock(mutex_);
     aborted_ = true;
@@ -78,8 +78,8 @@ void Epoch::Abort() {
 
 void Epoch::Send(v1::WorkerMessage message) const {
   message.set_epoch(number_);
-  const Headway::Pause pause(environment_.headway,
-                             Headway::Awaiting::kCoordinator);
+  const StallDetector::Pause pause(environment_.stall_detector,
+                             StallDetector::Awaiting::kCoordinator);
   const Timeline::Span span(environment_.timeline, Kind::kWait,
                             "send to the coordinator");
   // With the next step at hand, only a large result is worth waiting for.
@@ -89,7 +89,7 @@ void Epoch::Send(v1::WorkerMessage message) const {
 }
 
 v1::CoordinatorMessage Epoch::Receive() {
-  const Headway::Pause pause(environment_.headway, Headway::Awaiting::kWork);
+  const StallDetector::Pause pause(environment_.stall_detector, StallDetector::Awaiting::kWork);
   if (environment_.timeline != nullptr)
     return ReceiveTraced(*environment_.timeline);
   return inbox_.Pop();
@@ -148,7 +148,7 @@ absl::Status Epoch::Serve(DeviceSession& session) {
        .add_credentials = std::bind_front(AddCredentials, std::cref(options)),
        .aborted = aborted_,
        .bytes_streamed = environment_.counters.weight_bytes_streamed,
-       .on_progress = [this] { environment_.headway.Advance(); }},
+       .on_progress = [this] { environment_.stall_detector.Advance(); }},
       options.model_path);
   ASSIGN_OR_RETURN(const OpenedModel model, files.OpenModel(plan_.model()));
   ASSIGN_OR_RETURN(session,
@@ -156,7 +156,7 @@ absl::Status Epoch::Serve(DeviceSession& session) {
   opening.reset();
   Network& network = *session.network;
   SetNetwork(&network);
-  MeteredCollective collective(network, plan_.rank(), environment_.headway);
+  MeteredCollective collective(network, plan_.rank(), environment_.stall_detector);
   absl::Status status = Connect(network, collective);
   if (status.ok()) status = LoadAndRun(files, model, session, collective);
   network_failed_ = collective.failed();

@@ -41,7 +41,7 @@ struct EpochEnvironment {
   Device& device;
   WeightStore& weights;
   WorkerCounters& counters;
-  Headway& headway;
+  StallDetector& stall_detector;
   Timeline* timeline;     // Null unless profiling.
   std::string interface;  // For the data plane.
   Sender send;

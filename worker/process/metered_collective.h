@@ -12,11 +12,11 @@
 namespace anyshard {
 
 // Measures the time spent in another Collective, notes whether it failed, and
-// tells `headway` whom it waits for.
+// tells `stall_detector` whom it waits for.
 class MeteredCollective final : public Collective {
  public:
-  MeteredCollective(Collective& inner, int rank, Headway& headway)
-      : inner_(inner), rank_(rank), headway_(headway) {}
+  MeteredCollective(Collective& inner, int rank, StallDetector& stall_detector)
+      : inner_(inner), rank_(rank), stall_detector_(stall_detector) {}
 
   Clock::duration elapsed() const { return elapsed_; }
   bool failed() const { return failed_; }
@@ -44,7 +44,7 @@ class MeteredCollective final : public Collective {
   // For a call that moves up to `bytes` to or from each of `peers`.
   template <typename Call>
   absl::Status Meter(std::span<const int> peers, int64_t bytes, Call call) {
-    const Headway::Exchange exchange(headway_, peers, bytes);
+    const StallDetector::Exchange exchange(stall_detector_, peers, bytes);
     const TimePoint start = Clock::now();
     absl::Status status = call();
     elapsed_ += Clock::now() - start;
@@ -63,7 +63,7 @@ class MeteredCollective final : public Collective {
 
   Collective& inner_;
   const int rank_;
-  Headway& headway_;
+  StallDetector& stall_detector_;
   std::vector<int> others_;
   Clock::duration elapsed_{};
   bool failed_ = false;

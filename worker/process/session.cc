@@ -25,7 +25,7 @@ absl::StatusOr<std::string> DataInterface(const WorkerOptions& options,
 
 }  // namespace
 
-Tenure::Tenure(const WorkerOptions& options,
+Session::Session(const WorkerOptions& options,
                std::shared_ptr<Connection> connection, DeviceThread& device,
                LinkMonitor& links, Remembered& remembered)
     : options_(options),
@@ -39,7 +39,7 @@ Tenure::Tenure(const WorkerOptions& options,
       links_(links),
       remembered_(remembered) {}
 
-absl::Status Tenure::Run(v1::Registration registration) {
+absl::Status Session::Run(v1::Registration registration) {
   v1::WorkerMessage first;
   *first.mutable_registration() = std::move(registration);
   connection_->Start(std::move(first),
@@ -59,7 +59,7 @@ absl::Status Tenure::Run(v1::Registration registration) {
   return outcome ? *outcome : connection_->Explain();
 }
 
-std::optional<absl::Status> Tenure::Supervise() {
+std::optional<absl::Status> Session::Supervise() {
   AwakeClock clock;
   uint64_t heard = 0;
   Clock::duration silence{};
@@ -95,7 +95,7 @@ std::optional<absl::Status> Tenure::Supervise() {
   }
 }
 
-void Tenure::TendSpare(Clock::duration elapsed) {
+void Session::TendSpare(Clock::duration elapsed) {
   const bool spare =
       device_.AwaitIdle(Clock::now()) && device_.state().has_weights;
   spare_for_ = spare ? spare_for_ + elapsed : Clock::duration();
@@ -105,7 +105,7 @@ void Tenure::TendSpare(Clock::duration elapsed) {
   spare_for_ = {};
 }
 
-absl::Status Tenure::Settle() {
+absl::Status Session::Settle() {
   ASSIGN_OR_RETURN(interface_, DataInterface(options_, *connection_));
   const absl::StatusOr<v1::Contact> contact =
       links_.Open(interface_, [this](v1::LinkReport report) {
@@ -124,7 +124,7 @@ absl::Status Tenure::Settle() {
   return absl::OkStatus();
 }
 
-absl::Status Tenure::Receive(v1::CoordinatorMessage message) {
+absl::Status Session::Receive(v1::CoordinatorMessage message) {
   ++heard_;
   if (!deferred_stop_) {
     deferred_stop_.emplace();

@@ -44,10 +44,10 @@ struct Remembered {
 };
 
 // A worker's time with a coordinator, from registration until the call ends.
-class Tenure {
+class Session {
  public:
   // Borrows all that it is given by reference.
-  Tenure(const WorkerOptions& options, std::shared_ptr<Connection> connection,
+  Session(const WorkerOptions& options, std::shared_ptr<Connection> connection,
          DeviceThread& device, LinkMonitor& links, Remembered& remembered);
 
   // OK means that the worker is to exit; an error says why the call ended.

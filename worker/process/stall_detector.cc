@@ -42,28 +42,28 @@ Clock::duration Beyond(Clock::duration time, Clock::duration allowed) {
 
 }  // namespace
 
-void Headway::Attach() {
+void StallDetector::Attach() {
   pthread_setname_np(pthread_self(), kThreadName);
   const std::lock_guard lock(mutex_);
   if (clockid_t clock = 0; pthread_getcpuclockid(pthread_self(), &clock) == 0)
     cpu_clock_ = clock;
 }
 
-void Headway::Set(const Activity& activity) {
+void StallDetector::Set(const Activity& activity) {
   const std::lock_guard lock(mutex_);
   activity_ = activity;
   if (!activity.peers.empty()) last_exchange_bytes_ = activity.bytes;
   Advance();
 }
 
-void Headway::Offer() {
+void StallDetector::Offer() {
   const std::lock_guard lock(mutex_);
   if (activity_.awaiting != Awaiting::kWork) return;
   activity_ = {};
   Advance();
 }
 
-std::optional<Stall> Headway::Sample(Clock::duration elapsed) {
+std::optional<Stall> StallDetector::Sample(Clock::duration elapsed) {
   std::unique_lock lock(mutex_);
   const Awaiting awaiting = activity_.awaiting;
   Stall stall = {

@@ -38,41 +38,41 @@ struct StallLimits {
 // One thread says what it does, and another samples how that goes. The thread
 // gets somewhere if it finishes an operation or, outside an exchange, if it or
 // a thread that it has started uses a CPU or waits for one.
-class Headway {
+class StallDetector {
  public:
   enum class Awaiting { kNothing, kWork, kCoordinator };
 
   // While one exists the thread is rightly at rest.
   class Pause {
    public:
-    Pause(Headway& headway, Awaiting what) : headway_(headway) {
-      headway_.Set({.awaiting = what});
+    Pause(StallDetector& stall_detector, Awaiting what) : stall_detector_(stall_detector) {
+      stall_detector_.Set({.awaiting = what});
     }
     Pause(const Pause&) = delete;
     Pause& operator=(const Pause&) = delete;
-    ~Pause() { headway_.Set({}); }
+    ~Pause() { stall_detector_.Set({}); }
 
    private:
-    Headway& headway_;
+    StallDetector& stall_detector_;
   };
 
   // While one exists it moves up to `bytes` to or from each of `peers`, which
   // are borrowed.
   class Exchange {
    public:
-    Exchange(Headway& headway, std::span<const int> peers, int64_t bytes)
-        : headway_(headway) {
-      headway_.Set({.peers = peers, .bytes = bytes * std::ssize(peers)});
+    Exchange(StallDetector& stall_detector, std::span<const int> peers, int64_t bytes)
+        : stall_detector_(stall_detector) {
+      stall_detector_.Set({.peers = peers, .bytes = bytes * std::ssize(peers)});
     }
     Exchange(const Exchange&) = delete;
     Exchange& operator=(const Exchange&) = delete;
-    ~Exchange() { headway_.Set({}); }
+    ~Exchange() { stall_detector_.Set({}); }
 
    private:
-    Headway& headway_;
+    StallDetector& stall_detector_;
   };
 
-  explicit Headway(const StallLimits& limits) : limits_(limits) {}
+  explicit StallDetector(const StallLimits& limits) : limits_(limits) {}
 
   // Makes the calling thread the one that is watched. It must outlast all
   // sampling.

@@ -89,7 +89,7 @@ class Worker {
     if (state.holding) *registration.mutable_holding() = *state.holding;
     if (remembered_.catalog)
       *registration.mutable_catalog() = *remembered_.catalog;
-    return Tenure(options_, std::move(connection), thread_, links_, remembered_)
+    return Session(options_, std::move(connection), thread_, links_, remembered_)
         .Run(std::move(registration));
   }
 

@@ -29,7 +29,7 @@ struct WorkerOptions {
   Range data_ports;        // For all that it listens on, if not any.
   // For how long a worker that is told to stop waits to be dismissed.
   Clock::duration drain_timeout = std::chrono::seconds(25);
-  std::optional<GpuPlace> gpu;  // If it is not to use the CPU.
+  std::optional<GpuShare> gpu;  // If it is not to use the CPU.
   ProfileOptions profile;
 };
 

@@ -43,7 +43,7 @@ class OutputParser::Impl {
         markers_(MarkersOf(format.tool_calls).All()),
         think_(MarkersOf(format.reasoning)),
         calls_(format.tool_calls, std::move(tools)),
-        draft_(calls_),
+        reasoning_calls_(calls_),
         in_heading_(in_heading) {
     if (!think_.open.empty())
       markers_.insert(markers_.end(), {think_.open, think_.close});
@@ -74,12 +74,12 @@ class OutputParser::Impl {
     if (state_ == State::kStart) BeginAnswer();
     if (state_ == State::kReasoning && EndsInCalls(cut_off)) {
       OutputDelta delta = Take();
-      OutputDelta calls = Parse(calls_, drafted_, cut_off);
+      OutputDelta calls = Parse(calls_, reasoning_call_text_, cut_off);
       if (!calls.content.empty()) delta.reasoning += space_ + calls.content;
       delta.tool_calls = std::move(calls.tool_calls);
       return delta;
     }
-    DropDraft(/*may_close=*/true);
+    DropReasoningCalls(/*may_close=*/true);
     calls_.Finish(cut_off);
     return Take();
   }
@@ -87,7 +87,7 @@ class OutputParser::Impl {
   void SeedIds(uint64_t seed) { calls_.SeedIds(seed); }
   bool has_calls() const { return calls_.has_calls(); }
   bool in_argument() const {
-    return (state_ == State::kReasoning ? draft_ : calls_).may_be_in_value();
+    return (state_ == State::kReasoning ? reasoning_calls_ : calls_).may_be_in_value();
   }
   OutputFormat format() const { return format_; }
 
@@ -157,21 +157,21 @@ class OutputParser::Impl {
   }
 
   void OnReasoning(absl::string_view unit) {
-    if (unit == think_.close && !draft_.in_value()) {
-      DropDraft(/*may_close=*/false);
+    if (unit == think_.close && !reasoning_calls_.in_value()) {
+      DropReasoningCalls(/*may_close=*/false);
       state_ = State::kAnswerStart;
       return;
     }
-    absl::StrAppend(&drafted_, unit);
-    draft_.Push(unit);
-    if (draft_.is_idle()) DropDraft(/*may_close=*/true);
+    absl::StrAppend(&reasoning_call_text_, unit);
+    reasoning_calls_.Push(unit);
+    if (reasoning_calls_.is_idle()) DropReasoningCalls(/*may_close=*/true);
   }
 
   // What looked like a call is reasoning after all. If `may_close`, a closing
   // marker that seemed to be in one of its values ends the reasoning.
-  void DropDraft(bool may_close) {
-    draft_.Take();
-    Cut(std::exchange(drafted_, ""), /*last=*/true,
+  void DropReasoningCalls(bool may_close) {
+    reasoning_calls_.Take();
+    Cut(std::exchange(reasoning_call_text_, ""), /*last=*/true,
         [&](absl::string_view unit) {
           if (state_ != State::kReasoning) {
             Route(unit);
@@ -187,15 +187,15 @@ class OutputParser::Impl {
 
   // Whether the model went from reasoning to calls without the closing marker.
   bool EndsInCalls(bool cut_off) {
-    draft_.Finish(cut_off);
-    if (!draft_.has_complete_call()) return false;
-    const size_t close = absl::string_view(drafted_).find(think_.close);
-    if (!cut_off && close == drafted_.npos) return true;
-    if (!draft_.Take().content.empty()) return false;
-    if (close == drafted_.npos) return true;
+    reasoning_calls_.Finish(cut_off);
+    if (!reasoning_calls_.has_complete_call()) return false;
+    const size_t close = absl::string_view(reasoning_call_text_).find(think_.close);
+    if (!cut_off && close == reasoning_call_text_.npos) return true;
+    if (!reasoning_calls_.Take().content.empty()) return false;
+    if (close == reasoning_call_text_.npos) return true;
     // That marker was real if the answer after it has calls of its own.
     CallParser answer = calls_;
-    Parse(answer, absl::string_view(drafted_).substr(close), cut_off);
+    Parse(answer, absl::string_view(reasoning_call_text_).substr(close), cut_off);
     return !answer.has_calls();
   }
 
@@ -209,8 +209,8 @@ class OutputParser::Impl {
   std::vector<absl::string_view> markers_;
   const ReasoningMarkers think_;
   CallParser calls_;
-  CallParser draft_;     // Looks for calls within the reasoning.
-  std::string drafted_;  // The reasoning from where one may begin.
+  CallParser reasoning_calls_;     // Looks for calls within the reasoning.
+  std::string reasoning_call_text_;  // The reasoning from where one may begin.
   bool in_heading_;      // A newline would only end the heading of the message.
   State state_ = State::kStart;
   std::string pending_;  // The start of a marker or of a character.

@@ -172,18 +172,18 @@ void FakeCluster::Obey(WorkerId worker, const v1::CoordinatorMessage& order) {
   } else if (order.has_abort()) {
     ranks_.reset();
   } else if (order.has_load_adapter()) {
-    const int place = order.load_adapter().place();
+    const int slot = order.load_adapter().slot();
     const v1::AdapterSource& source = order.load_adapter().source();
-    EXPECT_TRUE(!first || ranks_->Adapter(place).empty())
-        << "the place is not free";
-    answer.mutable_adapter_loaded()->set_place(place);
+    EXPECT_TRUE(!first || ranks_->Adapter(slot).empty())
+        << "the slot is not free";
+    answer.mutable_adapter_loaded()->set_slot(slot);
     // The first rank has a copy of its own, so that some succeed and some fail.
-    if (first) ranks_->SetAdapter(place, source.config_json());
+    if (first) ranks_->SetAdapter(slot, source.config_json());
     if (worker == ranks.back() && disk[source.folder()] != source.config_json())
       answer.mutable_adapter_loaded()->set_error(source.folder() + " differs");
     mail_.at(worker).loads.push_back(answer);
   } else if (order.has_unload_adapter() && first) {
-    ranks_->SetAdapter(order.unload_adapter().place(), "");
+    ranks_->SetAdapter(order.unload_adapter().slot(), "");
   }
 }
 
@@ -223,7 +223,7 @@ bool FakeCluster::Step() {
           [&](const v1::WorkerMessage& load) {
             return chunk.has_adapter() &&
                    load.epoch() == controller_.membership().epoch() &&
-                   load.adapter_loaded().place() == chunk.adapter();
+                   load.adapter_loaded().slot() == chunk.adapter();
           }))
           << "the adapter is still loading";
     }
@@ -258,8 +258,8 @@ void FakeCluster::Finish() {
 
 std::vector<std::string> FakeCluster::HeldAdapters() const {
   std::vector<std::string> held;
-  for (int place = 0; ranks_ && place < options_.capacity.adapters(); ++place) {
-    if (!ranks_->Adapter(place).empty()) held.push_back(ranks_->Adapter(place));
+  for (int slot = 0; ranks_ && slot < options_.capacity.adapters(); ++slot) {
+    if (!ranks_->Adapter(slot).empty()) held.push_back(ranks_->Adapter(slot));
   }
   std::sort(held.begin(), held.end());
   return held;

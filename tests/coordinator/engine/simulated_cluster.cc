@@ -86,7 +86,7 @@ bool SimulatedCluster::ServesWhatIsOnDisk() const {
   return disk_.at(model->folder) == model->version;
 }
 
-void SimulatedCluster::Recall(const v1::Catalog& catalog) {
+void SimulatedCluster::Restore(const v1::Catalog& catalog) {
   const v1::Catalog::Entry& entry = catalog.model();
   Inventory inventory{ModelIn(entry.folder(), entry.version())};
   for (const auto& [name, adapter] : *controller_->adapters())
@@ -295,9 +295,9 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
     worker.loaded = worker.failed = worker.jammed = false;
     if (order.has_abort()) return;
     worker.ranked_at = now_;
-    worker.place.set_plan_id(order.plan().id());
-    worker.place.set_rank(order.plan().rank());
-    *worker.place.mutable_stages() = order.plan().stages();
+    worker.assigned.set_plan_id(order.plan().id());
+    worker.assigned.set_rank(order.plan().rank());
+    *worker.assigned.mutable_stages() = order.plan().stages();
     if (const v1::ModelSource& model = order.plan().model();
         disk_.at(model.location()) == model.config_json()) {
       Say(worker).mutable_prepared();
@@ -307,8 +307,8 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
   } else if (order.has_peers()) {
     worker.connecting_since = now_;
   } else if (order.has_load_adapter()) {
-    Say(worker).mutable_adapter_loaded()->set_place(
-        order.load_adapter().place());
+    Say(worker).mutable_adapter_loaded()->set_slot(
+        order.load_adapter().slot());
   }
 }
 
@@ -360,7 +360,7 @@ void SimulatedCluster::Load(int index) {
   } else {
     Say(worker).mutable_loaded();
     worker.loaded = true;
-    worker.holding = worker.place;
+    worker.holding = worker.assigned;
   }
   worker.connecting_since.reset();
 }
@@ -375,7 +375,7 @@ void SimulatedCluster::Heartbeat(int index) {
   if (worker.jammed) return;
   // A collective cannot tell which of its members is holding it up.
   const int ranks = static_cast<int>(data_->workers.size());
-  stats.mutable_stall()->add_waiting_for((worker.place.rank() + 1) % ranks);
+  stats.mutable_stall()->add_waiting_for((worker.assigned.rank() + 1) % ranks);
 }
 
 void SimulatedCluster::Run(int index) {
@@ -413,8 +413,8 @@ void SimulatedCluster::Run(int index) {
   if ((ticks_ + index) % 4 == 0) Probe(index);
   if (!in_touch || !owners_.contains(*worker.id)) return;
   for (v1::WorkerMessage& message : std::exchange(worker.outbox, {})) {
-    if (controller_->ShouldRecall(message.registration().catalog()))
-      Recall(message.registration().catalog());
+    if (controller_->ShouldRestore(message.registration().catalog()))
+      Restore(message.registration().catalog());
     controller_->OnMessage(*worker.id, std::move(message), now_);
     Settle();
   }
@@ -451,12 +451,12 @@ void SimulatedCluster::Compute() {
     data_->last_progress = now_;
     const v1::CoordinatorMessage& work = data_->work.front();
     if (work.has_load_adapter()) {
-      data_->model.SetAdapter(work.load_adapter().place(),
+      data_->model.SetAdapter(work.load_adapter().slot(),
                               work.load_adapter().source().folder());
       continue;
     }
     if (work.has_unload_adapter()) {
-      data_->model.SetAdapter(work.unload_adapter().place(), "");
+      data_->model.SetAdapter(work.unload_adapter().slot(), "");
       continue;
     }
     for (const v1::Chunk& chunk : work.step().chunks()) {

@@ -120,7 +120,7 @@ class SimulatedCluster {
     // Of its epoch.
     uint64_t epoch = 0;
     TimePoint ranked_at;
-    v1::Holding place;
+    v1::Holding assigned;
     std::optional<TimePoint> connecting_since;
     bool loaded = false;
     bool failed = false;
@@ -143,7 +143,7 @@ class SimulatedCluster {
   absl::StatusOr<Deployment> Plan(const ModelWeights& model,
                                   const WorkerPool& pool) const;
   ModelRef ModelIn(const std::string& folder, const std::string& content) const;
-  void Recall(const v1::Catalog& catalog);
+  void Restore(const v1::Catalog& catalog);
 
   void StartCoordinator();
   void Settle();

@@ -144,8 +144,8 @@ class Simulation {
         .logits = Chance(8),
         .trace = Chance(8)};
     if (Chance(20)) {
-      const int place = Between(0, 1);
-      request.adapter = {place, workers_.Adapter(place)};
+      const int slot = Between(0, 1);
+      request.adapter = {slot, workers_.Adapter(slot)};
     }
     if (!clients_.empty() && Chance(30)) FollowUp(request);
     request.sampler.set_seed(Between(0, 2));

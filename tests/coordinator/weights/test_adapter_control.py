@@ -19,7 +19,7 @@ def modules(root, names):
 
 @pytest.fixture(scope="module")
 def alone(originals):
-    """What each adapter answers when all have a place, as peft confirms."""
+    """What each adapter answers when all have a slot, as peft confirms."""
     with Running(originals / "v0", *modules(originals, "abcd")) as running:
         answers = {name: running.answer(name)[1] for name in ["", *"abcd"]}
     for name in "abcd":
@@ -79,17 +79,17 @@ def test_a_bad_adapter_stops_the_start(root):
         assert cause in run("serve", root / "v0", "--lora-modules", *flags, status=status).stderr
 
 
-@pytest.mark.parametrize("places", [1, 2])
-def test_more_adapters_than_places(root, alone, places):
-    with Running(root / "v0", *modules(root, "abcd"), "--max-loras", places, "--tp", 2) as running:
+@pytest.mark.parametrize("slots", [1, 2])
+def test_more_adapters_than_slots(root, alone, slots):
+    with Running(root / "v0", *modules(root, "abcd"), "--max-loras", slots, "--tp", 2) as running:
         names = ["", *"abcd"] * 4
         assert complete_together(running.rpc, names) == [alone[name] for name in names]
         assert running.metric("lora_adapters") == 4
-        assert running.metric("lora_adapters_loaded") == places
+        assert running.metric("lora_adapters_loaded") == slots
         assert running.metric("lora_loads_total", outcome="success") >= 4
 
 
-def test_a_request_that_waits_for_a_place_holds_up_no_other(root, alone):
+def test_a_request_that_waits_for_a_slot_holds_up_no_other(root, alone):
     flags = [*modules(root, "ab"), "--max-loras", 1]
     with Running(root / "v0", *flags) as running, ThreadPoolExecutor() as pool:
         stream = running.endless("a")

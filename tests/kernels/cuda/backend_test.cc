@@ -1,4 +1,4 @@
-// Memory, transfers and recordings. Only the emulator counts the calls behind
+// Memory, transfers and graphs. Only the emulator counts the calls behind
 // them.
 
 #include <numeric>
@@ -192,7 +192,7 @@ TEST(RepeatTest, ForgetsTheKeyUnusedForLongest) {
   EXPECT_TRUE(queues(1));
 }
 
-TEST(RepeatTest, KeepsNoRecordingThatFailed) {
+TEST(RepeatTest, KeepsNoGraphThatFailed) {
   Device gpu = Gpu();
   Step step(gpu);
   step.Change();

@@ -163,7 +163,7 @@ TEST(LongContextTest, Float32KeepsAttentionOffTensorCores) {
   EXPECT_FALSE(SameBits(Attend(Gpu({}), test), exact));
 }
 
-TEST(LongContextTest, ARecordedDecodeStepFollowsNewLengths) {
+TEST(LongContextTest, ACapturedDecodeStepFollowsNewLengths) {
   const Case test = {{64, {0, 2}, 2}, 0, {{700, 701}}};
   for (const bool exact : {false, true}) {
     Device gpu = Gpu({.exact = exact}), twin = Device::Reference();

@@ -81,7 +81,7 @@ class NcclNetworkTest : public testing::Test {
   absl::Duration timeout = absl::Minutes(2);
 };
 
-TEST_F(NcclNetworkTest, ReducesAndSendsInRecordingsAndCountsTheirReplays) {
+TEST_F(NcclNetworkTest, ReducesAndSendsInGraphsAndCountsTheirReplays) {
   OnRanks([](Rank& rank) {
     ASSERT_OK(rank.network->Connect(rank.addresses));
     for (int step = 0; step < 4; ++step) ASSERT_OK(rank.Step());
@@ -108,12 +108,12 @@ TEST_F(NcclNetworkTest, GathersInRankOrderAlsoAlone) {
 TEST_F(NcclNetworkTest,
        AbortEndsAGraphThatWaitsOnTwoCommunicatorsAndAnotherEpochWorks) {
   for (int epoch = 0; epoch < 2; ++epoch) {
-    std::latch recorded(3);
+    std::latch captured(3);
     OnRanks([&](Rank& rank) {
       EXPECT_OK(rank.network->Connect(rank.addresses));
       for (int step = 0; step < 2; ++step) EXPECT_OK(rank.Step());
       EXPECT_OK(rank.Read());
-      recorded.arrive_and_wait();
+      captured.arrive_and_wait();
       if (rank.topology.rank != 0) return;
       ASSERT_OK(rank.Step());
       const std::jthread aborter([&] {

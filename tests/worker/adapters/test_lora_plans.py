@@ -13,19 +13,19 @@ def plan(folder, flags):
     return json.loads(run("plan", folder, "--json", *flags.split()).stdout)
 
 
-def test_a_place_has_the_size_of_an_adapter_on_every_linear(base, tmp_path):
+def test_a_slot_has_the_size_of_an_adapter_on_every_linear(base, tmp_path):
     write_adapter(base("llama"), tmp_path, r=7, target_modules=ATTENTION + MLP + ENDS)
     tensors = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
     factors = sum(tensor.nbytes for name, tensor in tensors.items() if ".lora_" in name)
 
-    def left(places):
-        flags = f"--dtype float32 --memory 1GiB --max-loras {places} --max-lora-rank 7"
+    def left(slots):
+        flags = f"--dtype float32 --memory 1GiB --max-loras {slots} --max-lora-rank 7"
         return plan(base("llama"), flags)["ranks"][0]["memory_bytes"]
 
     assert left(2) - left(5) == 3 * factors
 
 
-def test_places_come_out_of_the_context(tmp_path):
+def test_slots_come_out_of_the_context(tmp_path):
     """The sizes of R5."""
     write_published("deepseek-v3.2", tmp_path, quantization_config=BLOCK_FP8)
     flags = "--tp 32 --gpu-memory 80GiB --max-lora-rank 32"
@@ -39,8 +39,8 @@ def test_places_come_out_of_the_context(tmp_path):
     assert "for --max-loras 5 and --max-lora-rank 32" in report
 
 
-def test_a_server_refuses_more_places_than_fit(tmp_path):
-    # The weights take under 1 GiB and fit any machine, and the places take terabytes and fit none.
+def test_a_server_refuses_more_slots_than_fit(tmp_path):
+    # The weights take under 1 GiB and fit any machine, and the slots take terabytes and fit none.
     sizes = {"num_hidden_layers": 8, "moe_intermediate_size": 32, "vocab_size": 1024}
     write_published("qwen3-30b-a3b", tmp_path, **sizes)
     flags = ["--load-format", "dummy", "--lora-root", tmp_path, "--port", 0, "--grpc-port", 0]

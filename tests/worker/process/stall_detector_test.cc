@@ -15,15 +15,15 @@ using std::chrono::seconds;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
-constexpr Headway::Awaiting kWork = Headway::Awaiting::kWork;
+constexpr StallDetector::Awaiting kWork = StallDetector::Awaiting::kWork;
 
 // Runs `work` on a watched thread, and tells it when the test is over.
 class Watched {
  public:
-  Watched(Headway& headway, const std::function<void(Watched&)>& work)
-      : thread_([this, &headway, work] {
-          headway.Attach();
-          { const Headway::Pause pause(headway, kWork); }
+  Watched(StallDetector& stall_detector, const std::function<void(Watched&)>& work)
+      : thread_([this, &stall_detector, work] {
+          stall_detector.Attach();
+          { const StallDetector::Pause pause(stall_detector, kWork); }
           work(*this);
         }) {
     begun_.wait(false);
@@ -55,90 +55,90 @@ class Watched {
   std::thread thread_;
 };
 
-Stall AwaitStall(Headway& headway, Clock::duration least) {
+Stall AwaitStall(StallDetector& stall_detector, Clock::duration least) {
   while (true) {
-    const Stall stall = headway.Sample(seconds(1)).value();
+    const Stall stall = stall_detector.Sample(seconds(1)).value();
     if (stall.duration >= least) return stall;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
-void ExpectNoStall(Headway& headway) {
+void ExpectNoStall(StallDetector& stall_detector) {
   for (int sample = 0; sample < 50; ++sample)
-    EXPECT_EQ(headway.Sample(seconds(1)).value().duration, seconds(0));
+    EXPECT_EQ(stall_detector.Sample(seconds(1)).value().duration, seconds(0));
 }
 
-TEST(HeadwayTest, SleepingThreadStallsOnlyOnceItIsOfferedWork) {
-  Headway headway({});
-  const Watched thread(headway, [&](Watched& self) {
-    const Headway::Pause pause(headway, kWork);
+TEST(StallDetectorTest, SleepingThreadStallsOnlyOnceItIsOfferedWork) {
+  StallDetector stall_detector({});
+  const Watched thread(stall_detector, [&](Watched& self) {
+    const StallDetector::Pause pause(stall_detector, kWork);
     self.Block();
   });
-  EXPECT_FALSE(headway.Sample(seconds(9)).has_value());
-  headway.Offer();
-  EXPECT_THAT(AwaitStall(headway, seconds(5)).waiting_for, IsEmpty());
+  EXPECT_FALSE(stall_detector.Sample(seconds(9)).has_value());
+  stall_detector.Offer();
+  EXPECT_THAT(AwaitStall(stall_detector, seconds(5)).waiting_for, IsEmpty());
 }
 
-TEST(HeadwayTest, BlockedThreadStallsUntilSomethingIsFinished) {
-  Headway headway({});
-  const Watched thread(headway, &Watched::Block);
-  EXPECT_THAT(AwaitStall(headway, seconds(5)).waiting_for, IsEmpty());
-  headway.Advance();
-  EXPECT_EQ(headway.Sample(seconds(1)).value().duration, seconds(0));
+TEST(StallDetectorTest, BlockedThreadStallsUntilSomethingIsFinished) {
+  StallDetector stall_detector({});
+  const Watched thread(stall_detector, &Watched::Block);
+  EXPECT_THAT(AwaitStall(stall_detector, seconds(5)).waiting_for, IsEmpty());
+  stall_detector.Advance();
+  EXPECT_EQ(stall_detector.Sample(seconds(1)).value().duration, seconds(0));
 }
 
-TEST(HeadwayTest, ComputingIsProgress) {
-  Headway headway({});
-  const Watched thread(headway, &Watched::Spin);
-  ExpectNoStall(headway);
+TEST(StallDetectorTest, ComputingIsProgress) {
+  StallDetector stall_detector({});
+  const Watched thread(stall_detector, &Watched::Spin);
+  ExpectNoStall(stall_detector);
 }
 
-TEST(HeadwayTest, WaitingForAHelperThatComputesIsProgress) {
-  Headway headway({});
-  const Watched thread(headway, [](Watched& self) {
+TEST(StallDetectorTest, WaitingForAHelperThatComputesIsProgress) {
+  StallDetector stall_detector({});
+  const Watched thread(stall_detector, [](Watched& self) {
     std::thread(&Watched::Spin, &self).join();
   });
-  ExpectNoStall(headway);
+  ExpectNoStall(stall_detector);
 }
 
-TEST(HeadwayTest, EndlessLoopStalls) {
-  Headway headway({.busy = std::chrono::milliseconds(5)});
-  const Watched thread(headway, &Watched::Spin);
-  EXPECT_THAT(AwaitStall(headway, seconds(5)).waiting_for, IsEmpty());
+TEST(StallDetectorTest, EndlessLoopStalls) {
+  StallDetector stall_detector({.busy = std::chrono::milliseconds(5)});
+  const Watched thread(stall_detector, &Watched::Spin);
+  EXPECT_THAT(AwaitStall(stall_detector, seconds(5)).waiting_for, IsEmpty());
 }
 
-TEST(HeadwayTest, ExchangeStallsOnceItsBytesHaveHadTheirTime) {
-  Headway headway({.least_bytes_per_second = 100});
-  const Watched thread(headway, [&](Watched& self) {
+TEST(StallDetectorTest, ExchangeStallsOnceItsBytesHaveHadTheirTime) {
+  StallDetector stall_detector({.least_bytes_per_second = 100});
+  const Watched thread(stall_detector, [&](Watched& self) {
     const int peers[] = {2, 5};
-    const Headway::Exchange exchange(headway, peers, /*bytes=*/400);
+    const StallDetector::Exchange exchange(stall_detector, peers, /*bytes=*/400);
     self.Spin();  // Polling is no progress.
   });
-  headway.Sample(seconds(1));
-  EXPECT_EQ(headway.Sample(seconds(8)).value().duration, seconds(0));
-  const Stall stall = headway.Sample(seconds(3)).value();
+  stall_detector.Sample(seconds(1));
+  EXPECT_EQ(stall_detector.Sample(seconds(8)).value().duration, seconds(0));
+  const Stall stall = stall_detector.Sample(seconds(3)).value();
   EXPECT_EQ(stall.duration, seconds(3));
   EXPECT_THAT(stall.waiting_for, ElementsAre(2, 5));
 }
 
-TEST(HeadwayTest, ThreadIsBusyUntilItsLastBytesMustHaveArrived) {
-  Headway headway({.least_bytes_per_second = 100, .echo = seconds(2)});
-  const Watched thread(headway, [&](Watched& self) {
+TEST(StallDetectorTest, ThreadIsBusyUntilItsLastBytesMustHaveArrived) {
+  StallDetector stall_detector({.least_bytes_per_second = 100, .echo = seconds(2)});
+  const Watched thread(stall_detector, [&](Watched& self) {
     const int peers[] = {1};
-    { const Headway::Exchange exchange(headway, peers, /*bytes=*/400); }
-    const Headway::Pause pause(headway, kWork);
+    { const StallDetector::Exchange exchange(stall_detector, peers, /*bytes=*/400); }
+    const StallDetector::Pause pause(stall_detector, kWork);
     self.Block();
   });
-  headway.Sample(seconds(1));
-  EXPECT_EQ(headway.Sample(seconds(5)).value().duration, seconds(0));
-  EXPECT_FALSE(headway.Sample(seconds(1)).has_value());
+  stall_detector.Sample(seconds(1));
+  EXPECT_EQ(stall_detector.Sample(seconds(5)).value().duration, seconds(0));
+  EXPECT_FALSE(stall_detector.Sample(seconds(1)).has_value());
 }
 
-TEST(HeadwayTest, WaitingForADeviceIsProgressUpToALimit) {
-  Headway headway({.unseen = seconds(60)});
-  const Watched thread(headway, &Watched::Block);
-  ExpectNoStall(headway);
-  EXPECT_EQ(headway.Sample(seconds(20)).value().duration, seconds(9));
+TEST(StallDetectorTest, WaitingForADeviceIsProgressUpToALimit) {
+  StallDetector stall_detector({.unseen = seconds(60)});
+  const Watched thread(stall_detector, &Watched::Block);
+  ExpectNoStall(stall_detector);
+  EXPECT_EQ(stall_detector.Sample(seconds(20)).value().duration, seconds(9));
 }
 
 }  // namespace
