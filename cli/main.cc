@@ -4,14 +4,14 @@
 #include <iostream>
 #include <variant>
 
-#include "cli/options.h"
 #include "cli/local/profile.h"
+#include "cli/options.h"
 #include "coordinator/api/grpc/grpc_server.h"
-#include "worker/process/restart.h"
 #include "worker/net/ucx/ucx_collective.h"
+#include "worker/process/restart.h"
 
 int main(int argc, char** argv) {
-  anyshard::ReclaimSignalsFromUcx();
+  anyshard::ucx::ReclaimSignalsFromUcx();
   std::signal(SIGPIPE, SIG_IGN);
   // A container's first process gets no signal that it has no handler for.
   if (getpid() == 1) {
@@ -19,17 +19,17 @@ int main(int argc, char** argv) {
       std::signal(signal, [](int number) { _exit(128 + number); });
   }
 
-  auto parsed = anyshard::ParseCommandLine({argv + 1, argv + argc});
+  auto parsed = anyshard::cli::ParseCommandLine({argv + 1, argv + argc});
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
-  auto& options = std::get<anyshard::Options>(parsed);
+  auto& options = std::get<anyshard::cli::Options>(parsed);
   anyshard::ConfigureLogging(options.log);
-  anyshard::RouteGrpcLogs();
+  anyshard::api::RouteGrpcLogs();
 
   absl::Status status;
   // A worker that another process has started adds to the profile of that one.
   if (!options.worker.profile.path.empty() && options.parent_pid == 0 &&
-      !anyshard::HasRestarted())
-    status = anyshard::BeginProfile(options.worker.profile.path);
+      !anyshard::worker::HasRestarted())
+    status = anyshard::cli::BeginProfile(options.worker.profile.path);
   if (status.ok() && options.choose_device != nullptr)
     status = options.choose_device(options);
   if (status.ok()) status = options.command(options);

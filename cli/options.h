@@ -14,11 +14,11 @@
 #include "anyshard/client.h"
 #include "cli/flags/layout_flags.h"
 #include "common/base/log.h"
-#include "coordinator/coordinator.h"
 #include "coordinator/api/http/http_options.h"
+#include "coordinator/coordinator.h"
 #include "worker/process/worker.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // How long a client command waits for a reply that takes no computing.
 inline constexpr absl::Duration kQueryTimeout = absl::Seconds(10);
@@ -30,10 +30,10 @@ struct Options {
   // If set, it runs before the command.
   absl::Status (*choose_device)(Options&) = nullptr;
   LogOptions log;
-  ModelOptions model;
+  weights::ModelOptions model;
   CoordinatorOptions coordinator;
-  HttpOptions http;
-  WorkerOptions worker;
+  api::HttpOptions http;
+  worker::WorkerOptions worker;
   ClientOptions client;
   int parent_pid = 0;  // A local worker dies with this process.
   bool json = false;
@@ -95,6 +95,6 @@ absl::Status ChatCommand(const Options& options);
 absl::Status StatusCommand(const Options& options);
 absl::Status DrainCommand(const Options& options);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_OPTIONS_H_

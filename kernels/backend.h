@@ -112,7 +112,7 @@ class Backend {
   // Fills each token's row of `experts` (I32) and of `weights`, best expert
   // first. The bias is optional. Ties go to the lower index, and NaN is below
   // every number.
-  virtual void Route(const RouterSpec& router, View logits, View bias,
+  virtual void Route(const model::RouterSpec& router, View logits, View bias,
                      View experts, View weights) = 0;
 
   // Each row of `out` becomes magnitude * [cos | sin] of position *

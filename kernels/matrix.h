@@ -60,12 +60,12 @@ struct MatrixSource {
   int64_t columns = 0;
   DType stored = DType::kF32;
   // That of `stored`, a quantized one or a coded one.
-  WeightFormat format = WeightFormat::kF32;
+  quant::WeightFormat format = quant::WeightFormat::kF32;
   // Copies `rows`, as `stored`, to host memory. Called from several threads.
   std::function<absl::Status(Range rows, void* out)> read;
 
   // For coded formats, in place of `stored` and `read`.
-  Scaling scaling;
+  quant::Scaling scaling;
   std::function<absl::Status(Range rows, CodedRows out)> read_coded;
   std::shared_ptr<const InputTransform>
       transform;  // Optional. The matrix keeps it.

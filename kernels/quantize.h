@@ -21,10 +21,10 @@ namespace anyshard {
 // values count for more: clipping them lowers the plain error, but harms
 // models.
 template <int kRows>
-constexpr void QuantizeBlock(WeightFormat format,
-                             float (&values)[kQuantBlock][kRows],
+constexpr void QuantizeBlock(quant::WeightFormat format,
+                             float (&values)[quant::kQuantBlock][kRows],
                              float (&scales)[kRows]) {
-  const bool wide = format == WeightFormat::kInt8;
+  const bool wide = format == quant::WeightFormat::kInt8;
   const float lowest = wide ? -127 : -8;
   const float highest = wide ? 127 : 7;
   const float places[] = {lowest, wide ? -126 : -7.0F, wide ? -125 : -7.5F,
@@ -48,7 +48,7 @@ constexpr void QuantizeBlock(WeightFormat format,
   for (auto& line : values) {
     for (int r = 0; r < kRows; ++r) {
       line[r] *= inverse[r];
-      typical[r] += std::fabs(line[r]) * (1.25F / kQuantBlock);
+      typical[r] += std::fabs(line[r]) * (1.25F / quant::kQuantBlock);
     }
   }
 

@@ -14,16 +14,16 @@
 #include "common/net/conversions.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr int kWarmUpTokens = 16;
 
 // Each `round` has prompts of its own, so that the prefix cache cannot help.
-std::vector<SequenceRequest> MakeBatch(const ModelSpec& model,
-                                       const Options& options, int round,
-                                       int max_tokens) {
-  std::vector<SequenceRequest> batch(options.batch);
+std::vector<scheduler::SequenceRequest> MakeBatch(const model::ModelSpec& model,
+                                                  const Options& options,
+                                                  int round, int max_tokens) {
+  std::vector<scheduler::SequenceRequest> batch(options.batch);
   for (int i = 0; i < options.batch; ++i) {
     batch[i].prompt = RandomTokens(model, std::max(1, options.prefill),
                                    round * options.batch + i);
@@ -39,38 +39,39 @@ struct Rates {
 };
 
 absl::StatusOr<Rates> Measure(LocalCluster& cluster,
-                              std::vector<SequenceRequest> batch) {
+                              std::vector<scheduler::SequenceRequest> batch) {
   const auto prompt_tokens =
       static_cast<double>(batch.size() * batch.front().prompt.size());
-  std::set<SequenceId> begun;
+  std::set<scheduler::SequenceId> begun;
   const TimePoint start = Clock::now();
   TimePoint prefilled = start;
   double decoded = 0;
-  RETURN_IF_ERROR(
-      cluster.Run(std::move(batch), [&](const SequenceUpdate& update) {
-        ++decoded;
-        if (begun.insert(update.id).second) {
-          prefilled = Clock::now();
-          decoded = 0;
-        }
-        return absl::OkStatus();
-      }));
+  RETURN_IF_ERROR(cluster.Run(std::move(batch),
+                              [&](const scheduler::SequenceUpdate& update) {
+                                ++decoded;
+                                if (begun.insert(update.id).second) {
+                                  prefilled = Clock::now();
+                                  decoded = 0;
+                                }
+                                return absl::OkStatus();
+                              }));
   return Rates{.prefill = prompt_tokens / Seconds(prefilled - start),
                .decode = decoded / Seconds(Clock::now() - prefilled)};
 }
 
 // A few tokens touch the weights and start the threads of a CPU. A GPU gets the
 // whole prompts, since its libraries load kernels for each new shape.
-absl::Status WarmUp(LocalCluster& cluster, const ModelSpec& model,
+absl::Status WarmUp(LocalCluster& cluster, const model::ModelSpec& model,
                     Options options) {
   if (options.gpus.empty())
     options.prefill = std::min(options.prefill, kWarmUpTokens / options.batch);
   return Measure(cluster, MakeBatch(model, options, 0, 1)).status();
 }
 
-absl::StatusOr<Rates> MeasureBoth(LocalCluster& cluster, const ModelSpec& model,
+absl::StatusOr<Rates> MeasureBoth(LocalCluster& cluster,
+                                  const model::ModelSpec& model,
                                   const Options& options) {
-  std::vector<SequenceRequest> whole =
+  std::vector<scheduler::SequenceRequest> whole =
       MakeBatch(model, options, 1, options.decode + 1);
   if (options.batch == 1 || options.prefill == 0 || options.decode == 0)
     return Measure(cluster, std::move(whole));
@@ -82,9 +83,9 @@ absl::StatusOr<Rates> MeasureBoth(LocalCluster& cluster, const ModelSpec& model,
   return Rates{.prefill = first.prefill, .decode = second.decode};
 }
 
-Json DescribeRanks(Engine& engine) {
+Json DescribeRanks(engine::Engine& engine) {
   std::this_thread::sleep_for(
-      2 * kHeartbeatInterval);  // For figures from after the run.
+      2 * net::kHeartbeatInterval);  // For figures from after the run.
   const v1::ClusterStatus status = engine.Report().status;
   Json ranks = Json::array();
   for (const v1::WorkerStatus& worker : status.workers()) {
@@ -116,8 +117,8 @@ absl::Status BenchCommand(const Options& options) {
   Options roomy = options;
   int& slots = roomy.coordinator.engine.deployment.max_num_seqs;
   slots = std::max(slots, options.batch);
-  ASSIGN_OR_RETURN(const ServedModel model,
-                   OpenForLocalUse(roomy, Needs::kWeights));
+  ASSIGN_OR_RETURN(const weights::ServedModel model,
+                   OpenForLocalUse(roomy, weights::Needs::kWeights));
   const TimePoint start = Clock::now();
   ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
                    LocalCluster::Private(model, roomy));
@@ -145,4 +146,4 @@ absl::Status BenchCommand(const Options& options) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -17,7 +17,7 @@
 #include "common/base/status.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptPoll{20};
@@ -123,7 +123,7 @@ class Conversation {
   // Prints the answer. The history gets as much of it as was shown, and loses a
   // question that got none.
   absl::Status Ask(const std::string& question) {
-    if (FindInvalidUtf8(question))
+    if (text::FindInvalidUtf8(question))
       return absl::InvalidArgumentError(
           "the input is not UTF-8: convert it, or set the terminal to UTF-8");
     Add("user", question);
@@ -194,7 +194,7 @@ std::optional<std::string> ReadMessage(bool at_terminal) {
 }  // namespace
 
 absl::Status ChatCommand(const Options& options) {
-  if (options.system && FindInvalidUtf8(*options.system))
+  if (options.system && text::FindInvalidUtf8(*options.system))
     return absl::InvalidArgumentError("--system is not UTF-8");
   ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
   ASSIGN_OR_RETURN(const v1::ModelInfo model,
@@ -226,4 +226,4 @@ absl::Status ChatCommand(const Options& options) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -3,7 +3,7 @@
 #include "cli/options.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 absl::Status DrainCommand(const Options& options) {
   ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
@@ -16,4 +16,4 @@ absl::Status DrainCommand(const Options& options) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

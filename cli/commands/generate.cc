@@ -7,13 +7,13 @@
 #include "cli/options.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr int kDefaultMaxTokens = 64;
 
 // Hands the output to the main thread, which may block on a slow pipe.
-struct QueueSink final : ResponseSink {
+struct QueueSink final : frontend::ResponseSink {
   void Write(v1::GenerateResponse response) override {
     events.Push(std::move(*response.mutable_text()));
   }
@@ -25,8 +25,8 @@ struct QueueSink final : ResponseSink {
 }  // namespace
 
 absl::Status GenerateCommand(const Options& options) {
-  ASSIGN_OR_RETURN(const ServedModel model,
-                   OpenForLocalUse(options, Needs::kText));
+  ASSIGN_OR_RETURN(const weights::ServedModel model,
+                   OpenForLocalUse(options, weights::Needs::kText));
   RETURN_IF_ERROR(model.tokenizer.status());
   v1::GenerateRequest request = options.request;
   ASSIGN_OR_RETURN(const std::vector<int32_t> prompt,
@@ -52,4 +52,4 @@ absl::Status GenerateCommand(const Options& options) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

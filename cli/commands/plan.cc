@@ -17,15 +17,15 @@
 #include "coordinator/planner/plan_report.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 // A plan's room is that of one sequence. Further ones need states of their own.
-absl::Status PrintShareOfStates(const ModelSpec& model,
-                                const DeploymentOptions& options,
-                                const Plan& plan) {
+absl::Status PrintShareOfStates(const model::ModelSpec& model,
+                                const planner::DeploymentOptions& options,
+                                const planner::Plan& plan) {
   ASSIGN_OR_RETURN(const v1::Capacity capacity,
-                   SizeCapacity(model, options, plan));
+                   planner::SizeCapacity(model, options, plan));
   std::cout << "Recurrent state takes some of that room. With these flags, "
             << capacity.slots() << " of --max-num-seqs " << options.max_num_seqs
             << " run at once, with " << capacity.snapshots()
@@ -41,14 +41,13 @@ bool DescribesWorkers(const Options& options) {
          !options.hosts.empty() || options.link;
 }
 
-WorkerPool DescribedPool(const Options& options) {
+planner::WorkerPool DescribedPool(const Options& options) {
   constexpr int kCores = 8;
   v1::Link link;
-  link.set_latency_seconds(kSharedMemoryLink.latency);
-  link.set_bytes_per_second(kSharedMemoryLink.bytes_per_second);
-  WorkerPool pool = {.link = [between = options.link.value_or(link)](int, int) {
-    return between;
-  }};
+  link.set_latency_seconds(planner::kSharedMemoryLink.latency);
+  link.set_bytes_per_second(planner::kSharedMemoryLink.bytes_per_second);
+  planner::WorkerPool pool = {.link = [between = options.link.value_or(link)](
+                                          int, int) { return between; }};
   const std::vector<GpuSlot> slots = GpuSlots(options);
   for (int i = 0; i < options.workers(); ++i) {
     v1::Registration& worker = pool.workers.emplace_back();
@@ -61,7 +60,7 @@ WorkerPool DescribedPool(const Options& options) {
     worker.set_machine_id(absl::StrCat(i));
     worker.set_cpus(kCores);
     worker.set_cores(kCores);
-    if (!slots.empty()) *worker.mutable_gpu() = ToWire(slots[i].gpu);
+    if (!slots.empty()) *worker.mutable_gpu() = worker::ToWire(slots[i].gpu);
     if (options.speeds.empty()) continue;
     if (worker.has_gpu()) {
       worker.mutable_gpu()->set_bytes_per_second(options.speeds[i]);
@@ -74,11 +73,11 @@ WorkerPool DescribedPool(const Options& options) {
   return pool;
 }
 
-Assumptions AssumptionsOf(const Options& options) {
+planner::Assumptions AssumptionsOf(const Options& options) {
   // Memory alone is no reason to leave a described worker out.
   const bool gpus_are_here =
       !options.gpus.empty() && options.layout.memory.empty();
-  Assumptions assumptions = {
+  planner::Assumptions assumptions = {
       .use_all = !gpus_are_here && options.speeds.empty() && !options.link,
       .as_asked = true};
   if (options.gpus.empty()) {
@@ -88,9 +87,10 @@ Assumptions AssumptionsOf(const Options& options) {
   return assumptions;
 }
 
-void PrintJson(const ModelSpec& model, const LayoutChooser& chooser,
-               const LayoutChoice& choice, bool explain) {
-  Json json = PlanJson(model, choice.attempt.plan);
+void PrintJson(const model::ModelSpec& model,
+               const planner::LayoutChooser& chooser,
+               const planner::LayoutChoice& choice, bool explain) {
+  Json json = planner::PlanJson(model, choice.attempt.plan);
   for (size_t rank = 0; rank < choice.candidate.workers.size(); ++rank) {
     const int worker = choice.candidate.workers[rank];
     json["ranks"][rank]["worker"] = worker;
@@ -98,52 +98,57 @@ void PrintJson(const ModelSpec& model, const LayoutChooser& chooser,
         explain ? Json(chooser.workers()[worker].host()) : Json();
   }
   json["layout"] =
-      explain ? LayoutJson(ExplainLayout(chooser, choice)) : Json();
+      explain ? net::LayoutJson(planner::ExplainLayout(chooser, choice))
+              : Json();
   json["spares"] = Json::array();
-  for (const auto& [worker, why] : ExplainSpares(chooser, choice))
+  for (const auto& [worker, why] : planner::ExplainSpares(chooser, choice))
     json["spares"].push_back({{"worker", worker}, {"why_spare", why}});
   std::cout << DumpJson(json) << '\n';
 }
 
-void PrintExplanation(const LayoutChooser& chooser,
-                      const LayoutChoice& choice) {
+void PrintExplanation(const planner::LayoutChooser& chooser,
+                      const planner::LayoutChoice& choice) {
   std::cout << '\n';
   const std::vector<int>& workers = choice.candidate.workers;
-  const std::map<int, std::string> spares = ExplainSpares(chooser, choice);
+  const std::map<int, std::string> spares =
+      planner::ExplainSpares(chooser, choice);
   if (!spares.empty() || !std::is_sorted(workers.begin(), workers.end())) {
     std::cout << "Counting from 0 in the order given, the ranks are on workers "
               << absl::StrJoin(workers, ", ") << ".\n";
   }
   for (const auto& [worker, why] : spares)
     std::cout << "Worker " << worker << " is a spare. " << why << '\n';
-  std::cout << Printable(LayoutText(ExplainLayout(chooser, choice)));
+  std::cout << Printable(
+      planner::LayoutText(planner::ExplainLayout(chooser, choice)));
 }
 
-absl::Status PrintPlan(const ModelSpec& model, const Options& options,
-                       const WorkerPool& pool, const LayoutChoice& choice) {
-  const Attempt& attempt = choice.attempt;
-  const DeploymentOptions& deployment = attempt.options;
-  const Plan& plan = attempt.plan;
+absl::Status PrintPlan(const model::ModelSpec& model, const Options& options,
+                       const planner::WorkerPool& pool,
+                       const planner::LayoutChoice& choice) {
+  const planner::Attempt& attempt = choice.attempt;
+  const planner::DeploymentOptions& deployment = attempt.options;
+  const planner::Plan& plan = attempt.plan;
   std::vector<std::string> hosts;
   if (DescribesWorkers(options)) {
     for (const int worker : choice.candidate.workers)
       hosts.push_back(Printable(pool.workers[worker].host()));
   }
-  std::cout << PlanTable(model, plan, hosts);
+  std::cout << planner::PlanTable(model, plan, hosts);
   const int context = deployment.max_model_len;
   const bool too_short =
       plan.fits() && plan.context_tokens.value_or(context) < context;
   if (too_short)
     std::cout << "That is less than --max-model-len " << context << ". ";
   if (too_short || !plan.fits()) {
-    std::cout << HowToFit(model, attempt) << '\n';
-  } else if (plan.context_tokens && HasState(plan)) {
+    std::cout << planner::HowToFit(model, attempt) << '\n';
+  } else if (plan.context_tokens && planner::HasState(plan)) {
     RETURN_IF_ERROR(PrintShareOfStates(model, deployment, plan));
   }
   if (deployment.max_loras > 0)
-    std::cout << DescribeAdapterRoom(model, deployment, plan) << '\n';
+    std::cout << planner::DescribeAdapterRoom(model, deployment, plan) << '\n';
   if (!options.memory.empty()) {
-    const std::vector<int64_t> reserves = ReservedBytes(model, deployment);
+    const std::vector<int64_t> reserves =
+        planner::ReservedBytes(model, deployment);
     std::cout << "Besides that memory, a running rank sets aside up to "
               << FormatBytes(
                      *std::max_element(reserves.begin(), reserves.end()))
@@ -160,12 +165,14 @@ absl::Status PrintPlan(const ModelSpec& model, const Options& options,
 }  // namespace
 
 absl::Status PlanCommand(const Options& options) {
-  ASSIGN_OR_RETURN(const ServedModel model,
-                   OpenServedModel(options.model, Needs::kShape));
-  const WorkerPool pool = DescribedPool(options);
-  const LayoutChooser chooser(model.spec, options.coordinator.engine.deployment,
-                              pool, AssumptionsOf(options));
-  ASSIGN_OR_RETURN(const LayoutChoice choice, chooser.Choose());
+  ASSIGN_OR_RETURN(
+      const weights::ServedModel model,
+      weights::OpenServedModel(options.model, weights::Needs::kShape));
+  const planner::WorkerPool pool = DescribedPool(options);
+  const planner::LayoutChooser chooser(model.spec,
+                                       options.coordinator.engine.deployment,
+                                       pool, AssumptionsOf(options));
+  ASSIGN_OR_RETURN(const planner::LayoutChoice choice, chooser.Choose());
   if (options.json) {
     PrintJson(model.spec, chooser, choice, DescribesWorkers(options));
     return absl::OkStatus();
@@ -176,4 +183,4 @@ absl::Status PlanCommand(const Options& options) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -12,7 +12,7 @@
 #include "common/base/status.h"
 #include "coordinator/api/openai/routes.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kIdleInterval{100};
@@ -31,13 +31,15 @@ struct Duties {
   std::function<void()> stop;  // Fails the requests that are left.
 };
 
-void ApplyGenerationConfig(const Options& options, ServedModel& model) {
+void ApplyGenerationConfig(const Options& options,
+                           weights::ServedModel& model) {
   if (!options.model_sampling_defaults)
     model.generation = {.stop_ids = std::move(model.generation.stop_ids)};
 }
 
 // Lets requests finish, until a second signal comes.
-void Drain(Engine& engine, Clock::duration timeout, const Duties& duties) {
+void Drain(engine::Engine& engine, Clock::duration timeout,
+           const Duties& duties) {
   engine.Drain();
   if (engine.IsIdle()) return;
   LogInfo(
@@ -55,15 +57,15 @@ void Drain(Engine& engine, Clock::duration timeout, const Duties& duties) {
 absl::Status Serve(const Options& options, Coordinator& coordinator,
                    const Duties& duties) {
   ASSIGN_OR_RETURN(
-      const std::unique_ptr<HttpServer> http,
-      HttpServer::Start(options.http, coordinator.MakeHttpHandler()));
+      const std::unique_ptr<api::HttpServer> http,
+      api::HttpServer::Start(options.http, coordinator.MakeHttpHandler()));
   // While the HTTP server can still tell its clients why.
   const absl::Cleanup stopper = duties.stop;
-  LogInfo("gRPC on %s",
-          JoinHostPort(options.coordinator.grpc.host, coordinator.grpc_port()));
+  LogInfo("gRPC on %s", api::JoinHostPort(options.coordinator.grpc.host,
+                                          coordinator.grpc_port()));
   const std::string scheme = options.http.tls != nullptr ? "https" : "http";
   LogInfo("HTTP on %s://%s", scheme,
-          JoinHostPort(options.http.host, http->port()));
+          api::JoinHostPort(options.http.host, http->port()));
   for (bool ready = false; !ready;) {
     if (stop_requests > 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(ready, duties.poll_ready());
@@ -81,7 +83,7 @@ absl::Status Serve(const Options& options, Coordinator& coordinator,
         "in the line below, write a name that the certificate has, and add "
         "--cacert FILE if need be");
   LogInfo("try: %s",
-          ExampleCurlCommand(
+          api::ExampleCurlCommand(
               coordinator.frontend(),
               scheme + "://" + OwnAddress(options.http.host, http->port())));
   while (stop_requests == 0) {
@@ -95,7 +97,8 @@ absl::Status Serve(const Options& options, Coordinator& coordinator,
 }  // namespace
 
 absl::Status ServeCommand(const Options& options) {
-  ASSIGN_OR_RETURN(ServedModel model, OpenForLocalUse(options, Needs::kText));
+  ASSIGN_OR_RETURN(weights::ServedModel model,
+                   OpenForLocalUse(options, weights::Needs::kText));
   ApplyGenerationConfig(options, model);
   CatchStopSignals();
   ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
@@ -109,15 +112,16 @@ absl::Status CoordinatorCommand(const Options& options) {
   if (options.device != DeviceChoice::kAuto)
     LogWarning("--device has no effect here: each worker chooses its own");
   // What no amount of memory would cure is refused before anyone waits.
-  const auto can_be_planned = [&](const ServedModel& model) -> absl::Status {
-    ASSIGN_OR_RETURN(
-        const PlanRequest request,
-        BasePlanRequest(model.spec, options.coordinator.engine.deployment));
-    return MakePlan(model.spec, request).status();
+  const auto can_be_planned =
+      [&](const weights::ServedModel& model) -> absl::Status {
+    ASSIGN_OR_RETURN(const planner::PlanRequest request,
+                     planner::BasePlanRequest(
+                         model.spec, options.coordinator.engine.deployment));
+    return planner::MakePlan(model.spec, request).status();
   };
-  ASSIGN_OR_RETURN(
-      ServedModel model,
-      OpenServedModel(options.model, Needs::kText, can_be_planned));
+  ASSIGN_OR_RETURN(weights::ServedModel model,
+                   weights::OpenServedModel(
+                       options.model, weights::Needs::kText, can_be_planned));
   ApplyGenerationConfig(options, model);
   CatchStopSignals();
   ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
@@ -131,4 +135,4 @@ absl::Status CoordinatorCommand(const Options& options) {
                {poll_ready, [] {}, [&] { coordinator->engine().Stop(); }});
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -12,17 +12,17 @@
 #include "common/net/cluster_json.h"
 #include "coordinator/planner/layout_reasons.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 std::string State(const v1::ClusterStatus& status) {
-  return absl::StrCat(StateName(status.state()),
+  return absl::StrCat(net::StateName(status.state()),
                       status.reason().empty() ? "" : ": ", status.reason());
 }
 
 std::string Numerics(const v1::ClusterStatus& status) {
   return absl::StrCat(
-      status.numerics().exact() ? "exact: " : "fast: ", Guarantee(status),
+      status.numerics().exact() ? "exact: " : "fast: ", net::Guarantee(status),
       status.numerics().float32() ? " (float32)" : "");
 }
 
@@ -131,7 +131,7 @@ std::string Report(const v1::ClusterStatus& status) {
            worker.registration().host(), ". ", worker.why_spare());
   }
   if (status.has_layout())
-    absl::StrAppend(&text, "\n", LayoutText(status.layout()));
+    absl::StrAppend(&text, "\n", planner::LayoutText(status.layout()));
   return absl::StrCat(
       text, "\n",
       status.workers().empty() ? "No workers.\n" : WorkerTable(status));
@@ -143,9 +143,9 @@ absl::Status StatusCommand(const Options& options) {
   ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
   ASSIGN_OR_RETURN(const v1::ClusterStatus status,
                    client.GetStatus({.timeout = kQueryTimeout}));
-  std::cout << (options.json ? ClusterJson(status) + "\n"
+  std::cout << (options.json ? net::ClusterJson(status) + "\n"
                              : Printable(Report(status)));
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -10,7 +10,7 @@
 #include "cli/options.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 // For each block, a hash of what each token has become after it.
@@ -24,14 +24,15 @@ struct Results {
   std::vector<std::string> draws;  // Each token with its logprobs.
 };
 
-absl::StatusOr<Trace> TraceOf(const ServedModel& model, LocalCluster& cluster,
+absl::StatusOr<Trace> TraceOf(const weights::ServedModel& model,
+                              LocalCluster& cluster,
                               const std::vector<int32_t>& tokens) {
   const int head = static_cast<int>(model.spec.blocks.size()) - 1;
   const size_t vocabulary = model.spec.vocabulary;
   Trace trace;
   RETURN_IF_ERROR(cluster.Run(
       {{.prompt = tokens, .logits = true, .trace = true}},
-      [&](const SequenceUpdate& update) {
+      [&](const scheduler::SequenceUpdate& update) {
         for (const auto& [block, hashes] : update.traces)
           trace[block].insert(trace[block].end(), hashes.begin(), hashes.end());
         for (size_t first = 0; first < update.logits.size();
@@ -44,18 +45,19 @@ absl::StatusOr<Trace> TraceOf(const ServedModel& model, LocalCluster& cluster,
       }));
   for (int block = 0; block <= head; ++block) {
     // Experts are traced together, under their router.
-    const BlockKind kind = model.spec.blocks[block].kind;
-    if (kind == BlockKind::kExpert || kind == BlockKind::kSharedExpert)
+    const model::BlockKind kind = model.spec.blocks[block].kind;
+    if (kind == model::BlockKind::kExpert ||
+        kind == model::BlockKind::kSharedExpert)
       continue;
     if (trace[block].size() != tokens.size())
       return absl::InternalError(
           absl::StrFormat("the workers did not trace the %s",
-                          Describe(model.spec.blocks[block])));
+                          model::Describe(model.spec.blocks[block])));
   }
   return trace;
 }
 
-absl::StatusOr<Results> ResultsOf(const ServedModel& model,
+absl::StatusOr<Results> ResultsOf(const weights::ServedModel& model,
                                   const Options& options,
                                   const std::vector<int32_t>& tokens) {
   ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
@@ -63,30 +65,31 @@ absl::StatusOr<Results> ResultsOf(const ServedModel& model,
   Results results;
   ASSIGN_OR_RETURN(results.trace, TraceOf(model, *cluster, tokens));
   // No longer than the traced sequence, which is known to fit.
-  SequenceRequest request = {
+  scheduler::SequenceRequest request = {
       .prompt = {tokens.front()},
       .max_tokens =
           std::min(kDrawnTokens, static_cast<int>(tokens.size()) - 1)};
   request.sampler.set_temperature(1);
   request.sampler.set_top_p(1);
   request.sampler.set_logprobs(1);
-  RETURN_IF_ERROR(cluster->Run({request}, [&](const SequenceUpdate& update) {
-    if (update.token_score)
-      results.draws.push_back(update.token_score->SerializeAsString());
-    return absl::OkStatus();
-  }));
+  RETURN_IF_ERROR(
+      cluster->Run({request}, [&](const scheduler::SequenceUpdate& update) {
+        if (update.token_score)
+          results.draws.push_back(update.token_score->SerializeAsString());
+        return absl::OkStatus();
+      }));
   return results;
 }
 
 // Where they first differ, or nothing.
-std::string FirstDifference(const ModelSpec& model, const Results& actual,
-                            const Results& expected) {
+std::string FirstDifference(const model::ModelSpec& model,
+                            const Results& actual, const Results& expected) {
   for (const auto& [block, hashes] : actual.trace) {
     const auto differing =
         std::ranges::mismatch(hashes, expected.trace.at(block)).in1;
     if (differing != hashes.end())
       return absl::StrFormat("in the %s, at token %d",
-                             Describe(model.blocks[block]),
+                             model::Describe(model.blocks[block]),
                              differing - hashes.begin());
   }
   if (actual.draws == expected.draws) return "";
@@ -104,8 +107,8 @@ std::string NameOf(const Options& options) {
 }  // namespace
 
 absl::Status VerifyCommand(const Options& options) {
-  ASSIGN_OR_RETURN(const ServedModel model,
-                   OpenForLocalUse(options, Needs::kWeights));
+  ASSIGN_OR_RETURN(const weights::ServedModel model,
+                   OpenForLocalUse(options, weights::Needs::kWeights));
   const int limit = options.coordinator.engine.deployment.max_model_len;
   const int count = static_cast<int>(std::min<int64_t>(
       options.tokens, limit > 0 ? limit : model.spec.max_positions));
@@ -114,7 +117,7 @@ absl::Status VerifyCommand(const Options& options) {
                                           : options.token_ids;
 
   Options other = options;
-  DeploymentOptions& plain = other.coordinator.engine.deployment;
+  planner::DeploymentOptions& plain = other.coordinator.engine.deployment;
   // One rank is no test of one rank.
   plain.stage_widths = !options.against.empty()
                            ? options.against
@@ -122,7 +125,8 @@ absl::Status VerifyCommand(const Options& options) {
   if (other.gpus.size() == 1) other.ranks_per_gpu = plain.ranks();
   plain.threads = 0;
   plain.expert_parallel = false;
-  plain.max_num_batched_tokens = DeploymentOptions().max_num_batched_tokens;
+  plain.max_num_batched_tokens =
+      planner::DeploymentOptions().max_num_batched_tokens;
   other.worker.kernels.clear();
   other.worker.profile = {};
 
@@ -132,7 +136,7 @@ absl::Status VerifyCommand(const Options& options) {
       !where.empty()) {
     return absl::InternalError(absl::StrFormat(
         "%s first differs from %s %s%s", NameOf(options), NameOf(other), where,
-        plain.numerics != NumericsMode::kFast
+        plain.numerics != planner::NumericsMode::kFast
             ? "; please report this"
             : "; --numerics fast does not promise equal bits"));
   }
@@ -144,4 +148,4 @@ absl::Status VerifyCommand(const Options& options) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -6,14 +6,14 @@
 #include <thread>
 
 #include "cli/local/devices.h"
-#include "cli/options.h"
 #include "cli/local/worker_processes.h"
+#include "cli/options.h"
 #include "common/base/status.h"
 #include "common/host/numa.h"
 #include "worker/process/restart.h"
 #include "worker/process/stop_signals.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kReapInterval{100};
@@ -22,12 +22,12 @@ constexpr std::chrono::milliseconds kReapInterval{100};
 // cannot help, and ends them all.
 absl::Status RunOnEachGpu(const Options& options) {
   using Cause = WorkerProcesses::Cause;
-  const DeferredStop deferred;
+  const worker::DeferredStop deferred;
   WorkerProcesses ranks(options, options.log.level);
   const int local_ranks = static_cast<int>(GpuSlots(options).size());
   for (int local_rank = 0; local_rank < local_ranks; ++local_rank)
     RETURN_IF_ERROR(ranks.Start(local_rank));
-  while (!ranks.empty() && !StopRequested()) {
+  while (!ranks.empty() && !worker::StopRequested()) {
     for (const WorkerProcesses::Ended& ended : ranks.Reap()) {
       if (ended.cause == Cause::kGaveUp) return ended.how;
       if (ended.cause == Cause::kLeft) continue;
@@ -52,22 +52,22 @@ absl::Status RunOnEachGpu(const Options& options) {
 }  // namespace
 
 absl::Status WorkerCommand(const Options& options) {
-  ExitOnStopSignals(/*relay=*/options.parent_pid);
-  if (options.gpus.empty() && !options.worker.gpu) InterleaveMemory();
+  worker::ExitOnStopSignals(/*relay=*/options.parent_pid);
+  if (options.gpus.empty() && !options.worker.gpu) host::InterleaveMemory();
   if (options.parent_pid == 0) {
     if (!options.gpus.empty()) return RunOnEachGpu(options);
-    RestartInPlace();
-    return RunWorker(options.worker);
+    worker::RestartInPlace();
+    return worker::RunWorker(options.worker);
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != options.parent_pid)
     return absl::CancelledError(
         "the process that started this worker has ended");
-  const absl::Status status = RunWorker(options.worker);
+  const absl::Status status = worker::RunWorker(options.worker);
   // These are the errors of a GPU, which may pass.
   if (absl::IsInternal(status) || absl::IsResourceExhausted(status))
-    StartAfresh(status.message());
+    worker::StartAfresh(status.message());
   return status;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

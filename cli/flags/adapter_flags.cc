@@ -6,10 +6,11 @@
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::cli {
 
-absl::StatusOr<NamedAdapter> ParseNamedAdapter(const std::string& text) {
-  NamedAdapter adapter;
+absl::StatusOr<weights::NamedAdapter> ParseNamedAdapter(
+    const std::string& text) {
+  weights::NamedAdapter adapter;
   if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{")) {
     ASSIGN_OR_RETURN(const Json json, ParseJson(text, text));
     const auto either = [&](const std::string& key) {
@@ -28,4 +29,4 @@ absl::StatusOr<NamedAdapter> ParseNamedAdapter(const std::string& text) {
       text + R"( is neither NAME=PATH nor {"name": NAME, "path": PATH})");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

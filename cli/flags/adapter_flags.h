@@ -6,12 +6,13 @@
 #include "absl/status/statusor.h"
 #include "coordinator/weights/admin_options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // One value of --lora-modules or --lora-paths: NAME=PATH, a JSON object as vLLM
 // or SGLang takes it, or a path, which is then the name too.
-absl::StatusOr<NamedAdapter> ParseNamedAdapter(const std::string& text);
+absl::StatusOr<weights::NamedAdapter> ParseNamedAdapter(
+    const std::string& text);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_ADAPTER_FLAGS_H_

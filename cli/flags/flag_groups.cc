@@ -7,11 +7,11 @@
 #include "common/adapter/adapter.h"
 #include "common/quant/scheme.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 std::vector<std::string> QuantizationNames() {
-  std::vector<std::string> names = Scheme::AllNames();
+  std::vector<std::string> names = quant::Scheme::AllNames();
   names.insert(names.begin(), {"int8", "int4"});
   return names;
 }
@@ -30,7 +30,8 @@ void AddLogging(CLI::App& app, Options& options) {
 }
 
 void AddModelAndLayout(CLI::App& app, Options& options) {
-  DeploymentOptions& deployment = options.coordinator.engine.deployment;
+  planner::DeploymentOptions& deployment =
+      options.coordinator.engine.deployment;
   app.add_option("MODEL,--model,--model-path", options.model.model,
                  "A folder or a Hugging Face id")
       ->required();
@@ -76,7 +77,7 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
             "dummy makes up weights from config.json");
   app.add_option("--max-model-len,--context-length", deployment.max_model_len,
                  "Longest sequence. Default: the longest that fits")
-      ->check(Within(1, kMaxPositions));
+      ->check(Within(1, model::kMaxPositions));
   app.add_option("--max-num-seqs,--max-running-requests",
                  deployment.max_num_seqs, "Sequences that run at once")
       ->check(Within(1, 65536))
@@ -100,20 +101,21 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
 }
 
 void AddEngine(CLI::App& app, Options& options) {
-  EngineOptions& engine = options.coordinator.engine;
-  DeploymentOptions& deployment = engine.deployment;
+  engine::EngineOptions& engine = options.coordinator.engine;
+  planner::DeploymentOptions& deployment = engine.deployment;
   AddCpuKernels(app, options);
   app.add_option(
          "--threads", deployment.threads,
          "Threads of each rank. Default: ranks share their machine's cores")
       ->check(Within(1, 1024));
   AddChoice(app, "--numerics", deployment.numerics,
-            {{"exact", NumericsMode::kExact}, {"fast", NumericsMode::kFast}},
+            {{"exact", planner::NumericsMode::kExact},
+             {"fast", planner::NumericsMode::kFast}},
             "exact gives the same bits on every layout. Default: exact on "
             "CPUs, fast on GPUs");
   app.add_flag_callback(
       "--enable-deterministic-inference",
-      [&deployment] { deployment.numerics = NumericsMode::kExact; },
+      [&deployment] { deployment.numerics = planner::NumericsMode::kExact; },
       "The same as --numerics exact");
   app.add_option_function<std::string>(
       "--kv-cache-memory-bytes",
@@ -161,7 +163,7 @@ void AddDataPlane(CLI::App& app, Options& options) {
 }
 
 void AddProfile(CLI::App& app, Options& options) {
-  ProfileOptions& profile = options.worker.profile;
+  profile::ProfileOptions& profile = options.worker.profile;
   CLI::Option* const file =
       app.add_option("--profile", profile.path,
                      "Write a timeline of each rank's kernels, collectives "
@@ -186,14 +188,14 @@ void AddProfile(CLI::App& app, Options& options) {
 void AddAdapterRoom(CLI::App& app, int& slots, int& rank) {
   app.add_option("--max-loras,--max-loras-per-batch", slots,
                  "Adapters that workers hold at once")
-      ->check(Within(1, kMaxAdapters));
+      ->check(Within(1, adapter::kMaxAdapters));
   app.add_option("--max-lora-rank", rank, "The largest r of any adapter")
-      ->check(Within(1, kMaxAdapterRank));
+      ->check(Within(1, adapter::kMaxAdapterRank));
 }
 
 void AddAdapters(CLI::App& app, Options& options,
                  std::vector<std::string>& adapters) {
-  AdminOptions& admin = options.coordinator.admin;
+  weights::AdminOptions& admin = options.coordinator.admin;
   AddRepeated(app, "--lora-modules,--lora-paths", adapters,
               "Adapters that requests can name as their model")
       ->type_name("NAME=DIR ...");
@@ -210,7 +212,7 @@ void AddAdapters(CLI::App& app, Options& options,
 }
 
 void AddListening(CLI::App& app, Options& options) {
-  GrpcOptions& grpc = options.coordinator.grpc;
+  api::GrpcOptions& grpc = options.coordinator.grpc;
   app.add_option("--host", grpc.host, "Address to listen on")
       ->envname("ANYSHARD_HOST")
       ->capture_default_str();
@@ -236,7 +238,7 @@ void AddListening(CLI::App& app, Options& options) {
           "Web pages that may call the API (CORS), or *");
   AddList(app, "--allowed-hosts", options.http.allowed_hosts,
           "Further names by which a server without a key may be called, or *");
-  FrontendOptions& frontend = options.coordinator.frontend;
+  frontend::FrontendOptions& frontend = options.coordinator.frontend;
   AddRepeated(app, "--served-model-name", frontend.model_names,
               "What clients call the model; may be repeated. Default: MODEL")
       ->delimiter(',');
@@ -266,7 +268,7 @@ void AddSampling(CLI::App& app, Options& options,
   Params& params = *options.request.mutable_sampling();
   AddField(app, "--max-tokens", options.request,
            &v1::GenerateRequest::set_max_tokens, max_tokens_help)
-      ->check(Within(1, kMaxPositions));
+      ->check(Within(1, model::kMaxPositions));
   AddField(app, "--temperature", params, &Params::set_temperature,
            temperature_help)
       ->check(Between(0, 100));
@@ -284,4 +286,4 @@ void AddSampling(CLI::App& app, Options& options,
            "Makes sampling repeatable");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -12,7 +12,7 @@
 #include "cli/options.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // The ranks that a stage may have.
 inline constexpr Range kWidths = {1, kMaxRanks + 1};
@@ -35,6 +35,6 @@ void AddSampling(CLI::App& app, Options& options,
                  const std::string& max_tokens_help,
                  const std::string& temperature_help);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_FLAG_GROUPS_H_

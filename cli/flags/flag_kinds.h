@@ -17,7 +17,7 @@
 #include "common/base/range.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 inline CLI::Validator Within(int min, int max) {
   return CLI::Range(min, max).description("");
@@ -129,6 +129,6 @@ inline Range PortRange(const std::string& flag, const std::string& text) {
   return {first, last + 1};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_FLAG_KINDS_H_

@@ -12,12 +12,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "cli/flags/adapter_flags.h"
-#include "cli/local/devices.h"
 #include "cli/flags/layout_flags.h"
+#include "cli/local/devices.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 absl::Status BadFlag(absl::string_view flag, absl::string_view problem) {
@@ -32,7 +32,7 @@ bool IsSwitchedOn(const char* variable) {
 
 absl::Status ResolveLayout(Options& options) {
   const LayoutFlags& layout = options.layout;
-  EngineOptions& engine = options.coordinator.engine;
+  engine::EngineOptions& engine = options.coordinator.engine;
   engine.deployment.automatic = layout.tp.empty() && layout.pp == 0;
   if (options.command == CoordinatorCommand && engine.deployment.automatic &&
       layout.workers == 0)
@@ -108,12 +108,13 @@ absl::Status ResolveDevice(const LooseFlags& loose, Options& options) {
 }
 
 void ResolveNumerics(Options& options) {
-  NumericsMode& numerics = options.coordinator.engine.deployment.numerics;
-  if (numerics == NumericsMode::kByDevice &&
+  planner::NumericsMode& numerics =
+      options.coordinator.engine.deployment.numerics;
+  if (numerics == planner::NumericsMode::kByDevice &&
       (options.command == VerifyCommand ||
        IsSwitchedOn("VLLM_BATCH_INVARIANT") ||
        IsSwitchedOn("SGLANG_ENABLE_DETERMINISTIC_INFERENCE")))
-    numerics = NumericsMode::kExact;
+    numerics = planner::NumericsMode::kExact;
 }
 
 absl::Status ResolveServing(const LooseFlags& loose, Options& options) {
@@ -134,13 +135,14 @@ absl::Status ResolveServing(const LooseFlags& loose, Options& options) {
     }
   }
   for (const std::string& text : loose.adapters) {
-    const absl::StatusOr<NamedAdapter> adapter = ParseNamedAdapter(text);
+    const absl::StatusOr<weights::NamedAdapter> adapter =
+        ParseNamedAdapter(text);
     if (!adapter.ok())
       return BadFlag("--lora-modules", adapter.status().message());
     options.coordinator.admin.adapters.push_back(*adapter);
   }
   options.http.host = options.coordinator.grpc.host;
-  FrontendOptions& frontend = options.coordinator.frontend;
+  frontend::FrontendOptions& frontend = options.coordinator.frontend;
   if (frontend.model_names.empty())
     frontend.model_names = {options.model.model};
   return absl::OkStatus();
@@ -177,4 +179,4 @@ absl::StatusOr<int64_t> ParseSize(const std::string& flag,
   return *bytes;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "cli/options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // What the parser has found that has no place of its own in Options.
 struct LooseFlags {
@@ -28,6 +28,6 @@ absl::Status ResolveFlags(const LooseFlags& loose, Options& options);
 absl::StatusOr<int64_t> ParseSize(const std::string& flag,
                                   const std::string& text);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_FLAG_RULES_H_

@@ -11,14 +11,14 @@
 #include "cli/flags/flag_rules.h"
 #include "cli/flags/foreign_flags.h"
 #include "cli/flags/layout_flags.h"
-#include "cli/options.h"
 #include "cli/flags/security_flags.h"
+#include "cli/options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr int kBadUsage = 2;
-constexpr Range kTokenIds = {0, kMaxAxisUnits};
+constexpr Range kTokenIds = {0, model::kMaxAxisUnits};
 
 std::string AddressProblem(const std::string& address) {
   return std::string(CheckAddress(address).message());
@@ -125,7 +125,7 @@ class Parser {
     CLI::App& app =
         AddCommand("worker", WorkerCommand,
                    "Run a rank for a coordinator, or one on each GPU");
-    WorkerOptions& worker = options_.worker;
+    worker::WorkerOptions& worker = options_.worker;
     app.add_option("--coordinator", worker.coordinator, "HOST:PORT")
         ->check(AddressProblem)
         ->required();
@@ -158,7 +158,8 @@ class Parser {
   void AddPlan() {
     CLI::App& app = AddWithModel(
         "plan", PlanCommand, "Show who would hold what, and whether it fits");
-    DeploymentOptions& deployment = options_.coordinator.engine.deployment;
+    planner::DeploymentOptions& deployment =
+        options_.coordinator.engine.deployment;
     AddAdapterRoom(app, deployment.max_loras, deployment.max_lora_rank);
     AddList(
         app, "--memory", layout_.memory,
@@ -228,7 +229,7 @@ class Parser {
     AddList(verify, "--token-ids", options_.token_ids, kTokenIds,
             "Default: random ones");
     verify.add_option("--tokens", options_.tokens, "How many random ones")
-        ->check(Within(1, kMaxPositions))
+        ->check(Within(1, model::kMaxPositions))
         ->capture_default_str();
   }
 
@@ -237,11 +238,11 @@ class Parser {
         AddLocal("bench", BenchCommand, "Measure prefill and decode speed");
     app.add_option("--prefill", options_.prefill,
                    "Prompt tokens of each sequence")
-        ->check(Within(0, kMaxPositions / 2))
+        ->check(Within(0, model::kMaxPositions / 2))
         ->capture_default_str();
     app.add_option("--decode", options_.decode,
                    "Tokens that each then generates")
-        ->check(Within(0, kMaxPositions / 2))
+        ->check(Within(0, model::kMaxPositions / 2))
         ->capture_default_str();
     app.add_option("--batch", options_.batch, "Sequences")
         ->check(Within(1, 4096))
@@ -319,4 +320,4 @@ std::variant<Options, int> ParseCommandLine(
   return kBadUsage;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

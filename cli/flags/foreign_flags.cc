@@ -15,7 +15,7 @@
 #include "common/base/status.h"
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 using Names = std::initializer_list<absl::string_view>;
@@ -98,7 +98,7 @@ constexpr absl::string_view kOrder =
     "arrival; leave the flag out";
 constexpr absl::string_view kOwnGrpc =
     "the gRPC API is Anyshard's own, and is always on at --grpc-port";
-static_assert(kMaxAlternatives == 20, "--max-logprobs quotes it");
+static_assert(net::kMaxAlternatives == 20, "--max-logprobs quotes it");
 constexpr Unsupported kUnsupported[] = {
     {"--admin-api-key", "use --admin-key"},
     {"--config", "pass the flags on the command line"},
@@ -276,4 +276,4 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
   return native;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

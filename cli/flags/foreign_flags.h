@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // Makes a command line written for vLLM or SGLang one of ours, as far as plain
 // aliases do not: one that starts with a flag means `serve`, underscores become
@@ -15,6 +15,6 @@ namespace anyshard {
 absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
     std::vector<std::string> arguments);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_FOREIGN_FLAGS_H_

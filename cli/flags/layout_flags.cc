@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 // The flags that give a number of workers, with that number. A list of one
@@ -123,4 +123,4 @@ absl::StatusOr<v1::Link> ParseLink(absl::string_view text) {
   return link;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

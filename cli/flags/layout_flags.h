@@ -8,7 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "anyshard/v1/cluster.pb.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 inline constexpr int kMaxRanks = 1024;
 
@@ -37,6 +37,6 @@ absl::StatusOr<std::vector<int>> StageWidths(const LayoutFlags& flags);
 // them may be left out.
 absl::StatusOr<v1::Link> ParseLink(absl::string_view text);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_LAYOUT_FLAGS_H_

@@ -17,7 +17,7 @@
 #include "common/base/file.h"
 #include "common/net/tls.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 // gRPC limits a call's headers to 8 KiB.
@@ -141,7 +141,7 @@ void BeforeFlags(CLI::App& app, std::function<void()> fill) {
 }
 
 void AddServerTls(CLI::App& app, Options& options) {
-  const auto files = std::make_shared<TlsFiles>();
+  const auto files = std::make_shared<net::TlsFiles>();
   CLI::Option* const key = AddPath(app, "--tls-key,--ssl-keyfile", files->key,
                                    "The private key of --tls-cert, in PEM");
   CLI::Option* const authority =
@@ -151,7 +151,7 @@ void AddServerTls(CLI::App& app, Options& options) {
   const auto open = [files, &options](const std::string& path) {
     if (files->key.empty()) return;  // The parser reports that.
     files->certificate = path;
-    const auto tls = ServerTls::Open(*files);
+    const auto tls = net::ServerTls::Open(*files);
     if (!tls.ok())
       throw CLI::ValidationError(std::string(tls.status().message()));
     options.http.tls = options.coordinator.grpc.tls = *tls;
@@ -186,10 +186,10 @@ void ResolveClientTls(Tls& tls) {
   tls.enabled |= !tls.authority.empty() || !tls.certificate.empty() ||
                  !tls.server_name.empty();
   if (!tls.enabled) return;
-  const absl::StatusOr<TlsPem> pem =
-      ReadClientTls({.certificate = tls.certificate,
-                     .key = tls.key,
-                     .authority = tls.authority});
+  const absl::StatusOr<net::TlsPem> pem =
+      net::ReadClientTls({.certificate = tls.certificate,
+                          .key = tls.key,
+                          .authority = tls.authority});
   if (!pem.ok())
     throw CLI::ValidationError(std::string(pem.status().message()));
 }
@@ -197,7 +197,7 @@ void ResolveClientTls(Tls& tls) {
 }  // namespace
 
 void AddServerSecurity(CLI::App& app, Options& options) {
-  GrpcOptions& grpc = options.coordinator.grpc;
+  api::GrpcOptions& grpc = options.coordinator.grpc;
   std::vector<std::string>& keys = options.coordinator.frontend.api_keys;
   BeforeFlags(app, [&grpc, &keys] {
     grpc.cluster_token = TakeVariable(kClusterToken.variable);
@@ -235,7 +235,7 @@ void AddServerSecurity(CLI::App& app, Options& options) {
 }
 
 void AddWorkerSecurity(CLI::App& app, Options& options) {
-  WorkerOptions& worker = options.worker;
+  worker::WorkerOptions& worker = options.worker;
   BeforeFlags(app, [&worker] {
     worker.cluster_token = TakeVariable(kClusterToken.variable);
   });
@@ -275,7 +275,7 @@ void AddOperatorSecurity(CLI::App& app, Options& options) {
 void ResolveSecurity(Options& options) {
   for (std::string& key : options.coordinator.frontend.api_keys)
     key = Cleaned(kApiKey.flag, key);
-  const GrpcOptions& grpc = options.coordinator.grpc;
+  const api::GrpcOptions& grpc = options.coordinator.grpc;
   if (grpc.allow_unauthenticated_workers &&
       (!grpc.cluster_token.empty() || grpc.AdmitsByCertificate())) {
     throw CLI::ValidationError(
@@ -283,7 +283,7 @@ void ResolveSecurity(Options& options) {
         "does not go with a cluster token or --tls-client-ca: leave out one or "
         "the other");
   }
-  const FrontendOptions& frontend = options.coordinator.frontend;
+  const frontend::FrontendOptions& frontend = options.coordinator.frontend;
   if (frontend.allow_unauthenticated_clients && !frontend.api_keys.empty()) {
     throw CLI::ValidationError(
         "--allow-unauthenticated-clients",
@@ -299,4 +299,4 @@ void ResolveSecurity(Options& options) {
   ResolveClientTls(options.client.tls);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -6,7 +6,7 @@
 #include "CLI/App.hpp"
 #include "cli/options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 void AddServerSecurity(CLI::App& app, Options& options);
 void AddWorkerSecurity(CLI::App& app, Options& options);
@@ -16,6 +16,6 @@ void AddOperatorSecurity(CLI::App& app, Options& options);
 // Call after parsing. Throws CLI::ValidationError, as the parser does.
 void ResolveSecurity(Options& options);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_FLAGS_SECURITY_FLAGS_H_

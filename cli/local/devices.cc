@@ -11,13 +11,13 @@
 #include "common/host/limits.h"
 #include "worker/device/devices.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 // One that is too old, such as a display card beside the others, is passed
 // over.
 absl::StatusOr<std::vector<Gpu>> UsableGpus() {
-  ASSIGN_OR_RETURN(const CudaModule* cuda, LoadCudaModule());
+  ASSIGN_OR_RETURN(const CudaModule* cuda, device::LoadCudaModule());
   ASSIGN_OR_RETURN(const std::vector<Gpu> visible, cuda->ListGpus());
   std::vector<Gpu> usable;
   for (const Gpu& gpu : visible) {
@@ -34,7 +34,7 @@ absl::StatusOr<std::vector<Gpu>> UsableGpus() {
 absl::Status UseGpus(Options& options) {
   ASSIGN_OR_RETURN(std::vector<Gpu> gpus, UsableGpus());
   const int room = static_cast<int>(gpus.size()) * options.ranks_per_gpu;
-  DeploymentOptions deployment = options.coordinator.engine.deployment;
+  planner::DeploymentOptions deployment = options.coordinator.engine.deployment;
   if (LayoutFlags layout = options.layout;
       layout.tp.empty() && layout.pp <= room) {
     layout.workers = room;
@@ -54,8 +54,10 @@ absl::Status UseGpus(Options& options) {
 
 // The coordinator would refuse one of the workers, but which one is a race.
 absl::Status CheckSameBits(const Options& options) {
-  const DeploymentOptions& deployment = options.coordinator.engine.deployment;
-  if (deployment.numerics != NumericsMode::kExact) return absl::OkStatus();
+  const planner::DeploymentOptions& deployment =
+      options.coordinator.engine.deployment;
+  if (deployment.numerics != planner::NumericsMode::kExact)
+    return absl::OkStatus();
   const size_t ranks = std::max(deployment.ranks(), RanksIn(options.against));
   const Gpu& first = options.gpus.front();
   for (const Gpu& gpu :
@@ -122,13 +124,13 @@ std::vector<GpuSlot> GpuSlots(const Options& options) {
 
 std::vector<v1::Registration> ExpectedWorkers(const Options& options) {
   v1::Registration host;
-  host.set_memory_bytes(ReadHostLimits().available_memory);
+  host.set_memory_bytes(host::ReadHostLimits().available_memory);
   std::vector workers(options.coordinator.engine.deployment.ranks(), host);
   if (options.gpus.empty()) return workers;
   const std::vector<GpuSlot> slots = GpuSlots(options);
   for (size_t rank = 0; rank < workers.size(); ++rank)
-    *workers[rank].mutable_gpu() = ToWire(slots[rank].gpu);
+    *workers[rank].mutable_gpu() = worker::ToWire(slots[rank].gpu);
   return workers;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "cli/options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // A slot for each rank that this machine's GPUs can hold.
 struct GpuSlot {
@@ -29,6 +29,6 @@ absl::Status ChooseDeviceToPlanFor(Options& options);
 // What the local workers would register with, as far as planning goes.
 std::vector<v1::Registration> ExpectedWorkers(const Options& options);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_LOCAL_DEVICES_H_

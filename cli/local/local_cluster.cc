@@ -14,7 +14,7 @@
 #include "common/base/status.h"
 #include "kernels/cpu/self_check.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{100};
@@ -30,33 +30,34 @@ absl::StatusOr<std::string> RandomSecret() {
 
 }  // namespace
 
-absl::StatusOr<ServedModel> OpenForLocalUse(const Options& options,
-                                            Needs needs) {
+absl::StatusOr<weights::ServedModel> OpenForLocalUse(const Options& options,
+                                                     weights::Needs needs) {
   if (!options.worker.kernels.empty())
     RETURN_IF_ERROR(
         cpu::ChooseKernelSet(cpu::SupportedKernelSets(), options.worker.kernels)
             .status());
-  return OpenServedModel(options.model, needs, [&](const ServedModel& model) {
-    return PlanDeployment(model.spec, model.source,
-                          options.coordinator.engine.deployment,
-                          ExpectedWorkers(options))
-        .status();
-  });
+  return weights::OpenServedModel(
+      options.model, needs, [&](const weights::ServedModel& model) {
+        return planner::PlanDeployment(model.spec, model.source,
+                                       options.coordinator.engine.deployment,
+                                       ExpectedWorkers(options))
+            .status();
+      });
 }
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
-    const ServedModel& model, const Options& options) {
+    const weights::ServedModel& model, const Options& options) {
   Options secured = options;
   ASSIGN_OR_RETURN(secured.coordinator.grpc.own_token, RandomSecret());
   secured.coordinator.grpc.loopback = LoopbackAddress();
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
   ASSIGN_OR_RETURN(cluster->coordinator_,
                    Coordinator::Start(model, secured.coordinator));
-  const GrpcOptions& grpc = secured.coordinator.grpc;
+  const api::GrpcOptions& grpc = secured.coordinator.grpc;
   secured.worker.coordinator =
       grpc.tls != nullptr
-          ? JoinHostPort(grpc.loopback,
-                         cluster->coordinator_->local_grpc_port())
+          ? api::JoinHostPort(grpc.loopback,
+                              cluster->coordinator_->local_grpc_port())
           : OwnAddress(grpc.host, cluster->coordinator_->grpc_port());
   secured.worker.cluster_token = grpc.own_token;
   if (secured.worker.interface.empty())
@@ -65,15 +66,15 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Launch(
   cluster->workers_ = std::make_unique<WorkerProcesses>(
       secured, options.log.level == LogLevel::kDebug ? LogLevel::kDebug
                                                      : LogLevel::kWarning);
-  for (int local_rank = 0; local_rank < options.coordinator.engine.deployment.ranks();
-       ++local_rank)
+  for (int local_rank = 0;
+       local_rank < options.coordinator.engine.deployment.ranks(); ++local_rank)
     RETURN_IF_ERROR(cluster->workers_->Start(local_rank));
   cluster->kills_to_tolerate_ = kKillsWhileLoading;
   return cluster;
 }
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Private(
-    const ServedModel& model, Options options) {
+    const weights::ServedModel& model, Options options) {
   options.coordinator.grpc = {.host = LoopbackAddress(), .port = 0};
   // A secret that nobody knows closes the port to this machine's other users.
   ASSIGN_OR_RETURN(options.coordinator.grpc.cluster_token, RandomSecret());
@@ -133,25 +134,27 @@ void LocalCluster::Tend() {
 }
 
 absl::Status LocalCluster::Run(
-    std::vector<SequenceRequest> requests,
-    const std::function<absl::Status(const SequenceUpdate&)>& consume) {
-  Engine& engine = coordinator_->engine();
+    std::vector<scheduler::SequenceRequest> requests,
+    const std::function<absl::Status(const scheduler::SequenceUpdate&)>&
+        consume) {
+  engine::Engine& engine = coordinator_->engine();
   const auto updates =
-      std::make_shared<Queue<absl::StatusOr<SequenceUpdate>>>();
-  for (SequenceRequest& request : requests) {
+      std::make_shared<Queue<absl::StatusOr<scheduler::SequenceUpdate>>>();
+  for (scheduler::SequenceRequest& request : requests) {
     RETURN_IF_ERROR(
         engine
-            .Submit(std::move(request),
-                    [updates](absl::StatusOr<SequenceUpdate> update) {
-                      updates->Push(std::move(update));
-                    })
+            .Submit(
+                std::move(request),
+                [updates](absl::StatusOr<scheduler::SequenceUpdate> update) {
+                  updates->Push(std::move(update));
+                })
             .status());
   }
   for (size_t unfinished = requests.size(); unfinished > 0;) {
     auto next = updates->PopUntil(Clock::now() + kPollInterval / 2);
     RETURN_IF_ERROR(engine.Health());
     if (!next) continue;
-    ASSIGN_OR_RETURN(const SequenceUpdate update, *std::move(next));
+    ASSIGN_OR_RETURN(const scheduler::SequenceUpdate update, *std::move(next));
     RETURN_IF_ERROR(consume(update));
     if (update.finish != v1::FINISH_REASON_UNSPECIFIED) --unfinished;
   }
@@ -160,7 +163,7 @@ absl::Status LocalCluster::Run(
              : absl::UnavailableError("a worker was lost during the run");
 }
 
-std::vector<int32_t> RandomTokens(const ModelSpec& model, int count,
+std::vector<int32_t> RandomTokens(const model::ModelSpec& model, int count,
                                   uint64_t seed) {
   std::vector<int32_t> tokens(count);
   for (int i = 0; i < count; ++i)
@@ -169,4 +172,4 @@ std::vector<int32_t> RandomTokens(const ModelSpec& model, int count,
   return tokens;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

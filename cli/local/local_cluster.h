@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "cli/options.h"
 #include "cli/local/worker_processes.h"
+#include "cli/options.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // Opens the model, first making sure that it fits this machine.
-absl::StatusOr<ServedModel> OpenForLocalUse(const Options& options,
-                                            Needs needs);
+absl::StatusOr<weights::ServedModel> OpenForLocalUse(const Options& options,
+                                                     weights::Needs needs);
 
 // A coordinator with a worker process for each rank. The workers register over
 // gRPC like any others, and end with this object or this process, even if that
@@ -23,11 +23,11 @@ class LocalCluster {
  public:
   // Returns once the workers are started. `model` must outlive the cluster.
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Launch(
-      const ServedModel& model, const Options& options);
+      const weights::ServedModel& model, const Options& options);
   // For a single command: listens on a free loopback port, and returns when the
   // workers have loaded. No worker is started again, or waited for.
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Private(
-      const ServedModel& model, Options options);
+      const weights::ServedModel& model, Options options);
   ~LocalCluster();
 
   Coordinator& coordinator() { return *coordinator_; }
@@ -45,8 +45,9 @@ class LocalCluster {
   // thread, until all have ended or something fails. The loss of a worker is a
   // failure, since the caller is after the results of one layout.
   absl::Status Run(
-      std::vector<SequenceRequest> requests,
-      const std::function<absl::Status(const SequenceUpdate&)>& consume);
+      std::vector<scheduler::SequenceRequest> requests,
+      const std::function<absl::Status(const scheduler::SequenceUpdate&)>&
+          consume);
 
  private:
   LocalCluster() = default;
@@ -60,9 +61,9 @@ class LocalCluster {
 };
 
 // The same ids on every run.
-std::vector<int32_t> RandomTokens(const ModelSpec& model, int count,
+std::vector<int32_t> RandomTokens(const model::ModelSpec& model, int count,
                                   uint64_t seed);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_LOCAL_LOCAL_CLUSTER_H_

@@ -16,7 +16,7 @@
 #include "common/net/peer.h"
 #include "worker/net/ucx/interface.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr const char* kLoopback = "lo";
@@ -71,29 +71,30 @@ std::string OutwardInterface() {
 
 }  // namespace
 
-std::string InterfaceForOwnWorkers(const GrpcOptions& grpc) {
+std::string InterfaceForOwnWorkers(const api::GrpcOptions& grpc) {
   if (!grpc.AdmitsRemoteWorkers()) return kLoopback;
   const std::string address = NumericAddress(grpc.host);
-  if (IsLoopback(address)) return kLoopback;
+  if (net::IsLoopback(address)) return kLoopback;
   if (address != "0.0.0.0" && address != "::") {
-    if (const auto name = InterfaceTowards(address); name.ok()) return *name;
+    if (const auto name = ucx::InterfaceTowards(address); name.ok())
+      return *name;
   }
   return OutwardInterface();
 }
 
 std::string LoopbackAddress() {
   const auto is_there = [](const std::string& address) {
-    return InterfaceTowards(address).value_or("") == kLoopback;
+    return ucx::InterfaceTowards(address).value_or("") == kLoopback;
   };
   return !is_there("127.0.0.1") && is_there("::1") ? "::1" : "127.0.0.1";
 }
 
 std::string OwnAddress(const std::string& host, int port) {
   const std::string address = NumericAddress(host);
-  return JoinHostPort(address == "::"        ? LoopbackAddress()
-                      : address == "0.0.0.0" ? "127.0.0.1"
-                                             : host,
-                      port);
+  return api::JoinHostPort(address == "::"        ? LoopbackAddress()
+                           : address == "0.0.0.0" ? "127.0.0.1"
+                                                  : host,
+                           port);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

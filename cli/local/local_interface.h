@@ -5,13 +5,13 @@
 
 #include "coordinator/api/grpc/grpc_server.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // The interface on which a coordinator's own workers are to listen for their
 // peers, however they reach the coordinator. It is loopback unless workers can
 // come from other machines. Then it is the one that has --host; or, if that is
 // every address, the one with the default route, or else the first with a link.
-std::string InterfaceForOwnWorkers(const GrpcOptions& grpc);
+std::string InterfaceForOwnWorkers(const api::GrpcOptions& grpc);
 
 // 127.0.0.1, or ::1 on a machine that has only that.
 std::string LoopbackAddress();
@@ -19,6 +19,6 @@ std::string LoopbackAddress();
 // Where a process on this machine reaches a server that listens on `host`.
 std::string OwnAddress(const std::string& host, int port);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_LOCAL_LOCAL_INTERFACE_H_

@@ -12,12 +12,12 @@
 #include "common/base/status.h"
 #include "worker/profile/trace_file.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::seconds kPatience{5};
 
-std::atomic<TraceFile*> file_to_seal = nullptr;
+std::atomic<profile::TraceFile*> file_to_seal = nullptr;
 
 void SealAndDie(int signal) {
   file_to_seal.load()->Seal();
@@ -29,8 +29,8 @@ void SealAndDie(int signal) {
 }  // namespace
 
 absl::Status BeginProfile(const std::string& path) {
-  ASSIGN_OR_RETURN(std::unique_ptr<TraceFile> file,
-                   TraceFile::Open(path, /*fresh=*/true));
+  ASSIGN_OR_RETURN(std::unique_ptr<profile::TraceFile> file,
+                   profile::TraceFile::Open(path, /*fresh=*/true));
   // Workers die only after this process, and the seal has to hold until then.
   file->Bequeath();
   file_to_seal = file.release();
@@ -44,16 +44,16 @@ absl::Status BeginProfile(const std::string& path) {
 
 void AwaitProfile(const std::string& path) {
   // If it cannot be opened, MendProfile says so.
-  const auto file = TraceFile::Open(path, /*fresh=*/false);
+  const auto file = profile::TraceFile::Open(path, /*fresh=*/false);
   if (file.ok()) (*file)->AwaitOthers(kPatience);
 }
 
 void MendProfile(const std::string& path) {
-  const auto file = TraceFile::Open(path, /*fresh=*/false);
+  const auto file = profile::TraceFile::Open(path, /*fresh=*/false);
   const auto nothing = [](int64_t /*size*/) { return absl::string_view(); };
   const absl::Status status =
       file.ok() ? (*file)->Append(kPatience, nothing) : file.status();
   if (!status.ok()) LogWarning("%s", status.message());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // Makes an empty timeline, and sees to it that a signal which ends this process
 // kills no worker in the middle of writing. Call it once, before there are any.
@@ -20,6 +20,6 @@ void AwaitProfile(const std::string& path);
 // Call it when they are dead, in case one was writing.
 void MendProfile(const std::string& path);
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_LOCAL_PROFILE_H_

@@ -20,7 +20,7 @@
 #include "common/host/numa.h"
 #include "worker/process/restart.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kFirstPause{100};
@@ -29,7 +29,7 @@ constexpr std::chrono::minutes kSettled{1};
 
 WorkerProcesses::Cause CauseOf(int how) {
   using Cause = WorkerProcesses::Cause;
-  if (WIFSIGNALED(how) || WEXITSTATUS(how) == kRestartExitStatus)
+  if (WIFSIGNALED(how) || WEXITSTATUS(how) == worker::kRestartExitStatus)
     return Cause::kDied;
   return WEXITSTATUS(how) == 0 ? Cause::kLeft : Cause::kGaveUp;
 }
@@ -46,11 +46,12 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 }  // namespace
 
 WorkerProcesses::WorkerProcesses(const Options& options, LogLevel log_level)
-    : name_(options.worker.name.empty() ? HostName() : options.worker.name),
+    : name_(options.worker.name.empty() ? host::HostName()
+                                        : options.worker.name),
       slots_(GpuSlots(options)),
       ranks_{.count = options.coordinator.engine.deployment.ranks(),
              .threads = options.coordinator.engine.deployment.threads} {
-  const WorkerOptions& worker = options.worker;
+  const worker::WorkerOptions& worker = options.worker;
   constexpr const char* kLevels[] = {"debug", "info", "warning", "error"};
   std::error_code error;
   arguments_ = {std::filesystem::read_symlink("/proc/self/exe", error),
@@ -118,7 +119,7 @@ absl::Status WorkerProcesses::Start(int local_rank) {
   posix_spawnattr_init(&attributes);
   const absl::Cleanup cleanup = [&] { posix_spawnattr_destroy(&attributes); };
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  std::optional<ScopedRankAffinity> affinity;
+  std::optional<host::ScopedRankAffinity> affinity;
   if (slots_.empty()) affinity.emplace(ranks_, local_rank);
   pid_t pid = 0;
   const int failure =
@@ -190,4 +191,4 @@ void WorkerProcesses::Kill() {
     waitpid(pid, nullptr, 0);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::cli

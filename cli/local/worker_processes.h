@@ -13,7 +13,7 @@
 #include "common/base/clock.h"
 #include "common/host/numa_placement.h"
 
-namespace anyshard {
+namespace anyshard::cli {
 
 // Child processes that each run one rank. They end with this object or this
 // process, even if that is killed. For the main thread, with whose life theirs
@@ -65,12 +65,12 @@ class WorkerProcesses {
   std::vector<std::string> arguments_;
   std::vector<std::string> environment_;
   std::vector<GpuSlot> slots_;
-  LocalRanks ranks_;  // If there are no slots.
+  host::LocalRanks ranks_;  // If there are no slots.
   std::map<pid_t, int> local_ranks_;
   std::map<int, History> history_;  // By local rank.
   std::map<int, TimePoint> due_;    // Likewise.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::cli
 
 #endif  // ANYSHARD_CLI_LOCAL_WORKER_PROCESSES_H_

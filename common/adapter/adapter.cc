@@ -14,7 +14,7 @@
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 namespace {
 
 // Training may have held the weights in 16 bits.
@@ -24,7 +24,7 @@ bool IsRoundingOf(float copy, float original) {
 
 absl::StatusOr<bool> IsCopy(const OpenedAdapter& adapter,
                             const std::string& tensor,
-                            const TensorSource& weights,
+                            const checkpoint::TensorSource& weights,
                             const std::string& original) {
   constexpr int64_t kStripRows = 256;
   const std::vector<int64_t>& shape =
@@ -45,16 +45,17 @@ absl::StatusOr<bool> IsCopy(const OpenedAdapter& adapter,
 }
 
 // The products that a token needs of `weight`, each with r results.
-int64_t ProductsOf(const BlockSpec& block, const WeightSpec& weight) {
+int64_t ProductsOf(const model::BlockSpec& block,
+                   const model::WeightSpec& weight) {
   if (!weight.is_matrix()) return 0;
-  return weight.form == Form::kMatrix ? std::ssize(weight.segments)
-                                      : block.owned.units;
+  return weight.form == model::Form::kMatrix ? std::ssize(weight.segments)
+                                             : block.owned.units;
 }
 
 }  // namespace
 
 absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
-                                              const ModelSpec& model,
+                                              const model::ModelSpec& model,
                                               WeightsOpener open_weights) {
   AdapterSummary summary;
   std::error_code error;
@@ -76,7 +77,7 @@ absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
   if (!content.not_finite.empty())
     problems.push_back(
         absl::StrCat(content.not_finite, " holds NaN or infinity"));
-  std::unique_ptr<TensorSource> weights;
+  std::unique_ptr<checkpoint::TensorSource> weights;
   if (!adapter.binding.copies.empty()) {
     ASSIGN_OR_RETURN(weights, open_weights());
   }
@@ -95,26 +96,28 @@ absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
   return summary;
 }
 
-int64_t AdapterBytes(const BlockSpec& block, Range owned, int64_t rank,
+int64_t AdapterBytes(const model::BlockSpec& block, Range owned, int64_t rank,
                      bool float32) {
   const bool idle = owned.empty() && block.owned.units > 0;
   int64_t indices = 0;
-  for (const WeightSpec& weight : block.weights) {
+  for (const model::WeightSpec& weight : block.weights) {
     // After the reduction, every rank applies the whole B of an output.
-    if (!weight.is_matrix() || (idle && weight.role != Role::kOutput)) continue;
-    indices +=
-        RowsHeld(block, weight, owned) +
-        std::ssize(weight.segments) * ColumnsHeld(block, weight, owned).size();
+    if (!weight.is_matrix() || (idle && weight.role != model::Role::kOutput))
+      continue;
+    indices += model::RowsHeld(block, weight, owned) +
+               std::ssize(weight.segments) *
+                   model::ColumnsHeld(block, weight, owned).size();
   }
   return indices * rank * SizeOf(float32 ? DType::kF32 : DType::kBF16);
 }
 
-int64_t AdapterStepBytes(const ModelSpec& model, const v1::Capacity& capacity) {
+int64_t AdapterStepBytes(const model::ModelSpec& model,
+                         const v1::Capacity& capacity) {
   if (capacity.adapters() == 0) return 0;
   int64_t products = 0;
-  for (const BlockSpec& block : model.blocks) {
+  for (const model::BlockSpec& block : model.blocks) {
     int64_t own = 0;
-    for (const WeightSpec& weight : block.weights)
+    for (const model::WeightSpec& weight : block.weights)
       own += ProductsOf(block, weight);
     products = std::max(products, own);
   }
@@ -126,8 +129,8 @@ int64_t AdapterStepBytes(const ModelSpec& model, const v1::Capacity& capacity) {
   const int64_t words =
       products * (RoundUp(capacity.adapter_rank(), kAdapterRankAlignment) + 1) +
       chosen * (capacity.adapters() + 3);
-  return std::max<int64_t>(capacity.step_tokens(), kLogitRows) * words *
+  return std::max<int64_t>(capacity.step_tokens(), net::kLogitRows) * words *
          SizeOf(DType::kF32);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter

@@ -13,7 +13,7 @@
 #include "common/checkpoint/tensor_source.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 
 // Limits on Capacity.adapters and Capacity.adapter_rank.
 inline constexpr int kMaxAdapters = 256;
@@ -30,8 +30,8 @@ struct AdapterSummary {
   std::string digest;
 };
 
-using WeightsOpener =
-    absl::FunctionRef<absl::StatusOr<std::unique_ptr<TensorSource>>()>;
+using WeightsOpener = absl::FunctionRef<
+    absl::StatusOr<std::unique_ptr<checkpoint::TensorSource>>()>;
 
 // Checks that the adapter in `folder` can be applied to `model`. Otherwise the
 // error names every obstacle; it is NotFound if there is no adapter at all.
@@ -41,18 +41,19 @@ using WeightsOpener =
 // agree with the model's weights, which are opened only then. Null weights
 // agree with anything.
 absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
-                                              const ModelSpec& model,
+                                              const model::ModelSpec& model,
                                               WeightsOpener open_weights);
 
 // Memory for one adapter with this r on every linear of `block`, at the owner
 // of `owned`, which may be empty. `float32` is that of v1::Numerics.
-int64_t AdapterBytes(const BlockSpec& block, Range owned, int64_t rank,
+int64_t AdapterBytes(const model::BlockSpec& block, Range owned, int64_t rank,
                      bool float32);
 
 // What any rank needs besides, to run steps with adapters. Zero if `capacity`
 // has no room for any.
-int64_t AdapterStepBytes(const ModelSpec& model, const v1::Capacity& capacity);
+int64_t AdapterStepBytes(const model::ModelSpec& model,
+                         const v1::Capacity& capacity);
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter
 
 #endif  // ANYSHARD_COMMON_ADAPTER_ADAPTER_H_

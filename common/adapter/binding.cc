@@ -15,7 +15,7 @@
 #include "absl/strings/strip.h"
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 namespace {
 
 constexpr char kPeftPrefix[] = "base_model.model.";
@@ -41,24 +41,24 @@ bool IsListed(const std::vector<std::string>& ends, absl::string_view path) {
   });
 }
 
-std::string ExpertsOf(const BlockSpec& block) {
+std::string ExpertsOf(const model::BlockSpec& block) {
   return absl::StrCat("layers.", block.layer, ".mlp.experts");
 }
 
 // A tie or stacked experts hide some modules' names from their segments.
-std::string ModuleOf(const BlockSpec& block, Role role,
-                     const Segment& segment) {
-  if (block.kind == BlockKind::kEmbedding) return "embed_tokens";
-  if (block.kind == BlockKind::kHead) return "lm_head";
-  if (block.kind != BlockKind::kExpert)
+std::string ModuleOf(const model::BlockSpec& block, model::Role role,
+                     const model::Segment& segment) {
+  if (block.kind == model::BlockKind::kEmbedding) return "embed_tokens";
+  if (block.kind == model::BlockKind::kHead) return "lm_head";
+  if (block.kind != model::BlockKind::kExpert)
     return std::string(absl::StripSuffix(Canonical(segment.tensor), ".weight"));
-  const char* gate_or_up = role == Role::kUp ? ".up_proj" : ".gate_proj";
+  const char* gate_or_up = role == model::Role::kUp ? ".up_proj" : ".gate_proj";
   return absl::StrCat(ExpertsOf(block), ".", block.expert,
-                      role == Role::kOutput ? ".down_proj" : gate_or_up);
+                      role == model::Role::kOutput ? ".down_proj" : gate_or_up);
 }
 
 using Shape = std::vector<int64_t>;
-using Tensor = std::map<std::string, StoredTensor>::value_type;
+using Tensor = std::map<std::string, checkpoint::StoredTensor>::value_type;
 
 // PEFT's two tensors for one module: A is [stack * r, in] and B is
 // [out, stack * r].
@@ -87,8 +87,8 @@ struct Target {
 
 class Binder {
  public:
-  Binder(const ModelSpec& model, const AdapterConfig& config,
-         const std::map<std::string, StoredTensor>& tensors)
+  Binder(const model::ModelSpec& model, const AdapterConfig& config,
+         const std::map<std::string, checkpoint::StoredTensor>& tensors)
       : model_(model), config_(config) {
     for (const Tensor& tensor : tensors) {
       by_name_.emplace(Canonical(tensor.first), &tensor);
@@ -99,7 +99,7 @@ class Binder {
 
   AdapterBinding Run(std::vector<std::string>& problems) && {
     for (size_t index = 0; index < model_.blocks.size(); ++index) {
-      for (const WeightSpec& weight : model_.blocks[index].weights) {
+      for (const model::WeightSpec& weight : model_.blocks[index].weights) {
         if (weight.is_matrix()) BindWeight(index, weight);
       }
     }
@@ -162,7 +162,7 @@ class Binder {
     return pair;
   }
 
-  void TakeCopies(const std::string& module, const Segment& segment,
+  void TakeCopies(const std::string& module, const model::Segment& segment,
                   const Shape& shape) {
     for (const char* suffix : {".weight", ".base_layer.weight"}) {
       const Tensor* copy = Take(module + suffix);
@@ -181,7 +181,7 @@ class Binder {
   }
 
   std::optional<LowRankUpdate> Bind(const Pair& pair, const Target& target,
-                                    const Segment& location) {
+                                    const model::Segment& location) {
     const double r = config_.rank.At(target.path);
     const auto rank = static_cast<int>(r);
     const int64_t width = target.stack * rank;
@@ -202,16 +202,17 @@ class Binder {
                              (config_.rank_stabilized ? std::sqrt(r) : r))};
   }
 
-  std::optional<LowRankUpdate> BindModule(const BlockSpec& block,
-                                          const WeightSpec& weight,
-                                          const Segment& segment) {
-    const bool embedding = block.kind == BlockKind::kEmbedding;
-    const bool expert = block.kind == BlockKind::kExpert;
+  std::optional<LowRankUpdate> BindModule(const model::BlockSpec& block,
+                                          const model::WeightSpec& weight,
+                                          const model::Segment& segment) {
+    const bool embedding = block.kind == model::BlockKind::kEmbedding;
+    const bool expert = block.kind == model::BlockKind::kExpert;
     const std::string module = ModuleOf(block, weight.role, segment);
     // The checkpoint may stack what the adapter keeps apart.
-    const Segment location = expert ? Segment{.rows = segment.rows} : segment;
-    const Shape shape = StoredShape(weight, location);
-    if (embedding || block.kind == BlockKind::kHead)
+    const model::Segment location =
+        expert ? model::Segment{.rows = segment.rows} : segment;
+    const Shape shape = model::StoredShape(weight, location);
+    if (embedding || block.kind == model::BlockKind::kHead)
       TakeCopies(module, segment, shape);
     const std::optional<Pair> pair = TakePair(module, embedding);
     if (!pair) {
@@ -231,9 +232,9 @@ class Binder {
 
   // The keys of stacked experts do not say which parameter they are for. If
   // both are adapted, gate_up_proj is the inner one.
-  std::optional<LowRankUpdate> BindStacked(const BlockSpec& block,
-                                           const WeightSpec& weight,
-                                           const Segment& segment) {
+  std::optional<LowRankUpdate> BindStacked(const model::BlockSpec& block,
+                                           const model::WeightSpec& weight,
+                                           const model::Segment& segment) {
     const std::optional<Pair> outer = TakePair(ExpertsOf(block));
     const std::optional<Pair> inner =
         TakePair(ExpertsOf(block) + ".base_layer");
@@ -245,7 +246,7 @@ class Binder {
     const int64_t hidden = model_.hidden;
     const bool outer_is_down =
         inner || outer->Fits(hidden, width) || outer->Fits(width, hidden);
-    const bool down = weight.role == Role::kOutput;
+    const bool down = weight.role == model::Role::kOutput;
     if (!inner && down != outer_is_down) return std::nullopt;
 
     const Pair& pair = inner && !down ? *inner : *outer;
@@ -259,29 +260,30 @@ class Binder {
                             : pair.Fits(target.columns, target.rows);
     return Bind(pair, target,
                 {.rows = segment.rows,
-                 .first_row = weight.role == Role::kUp ? width : 0});
+                 .first_row = weight.role == model::Role::kUp ? width : 0});
   }
 
-  void BindWeight(size_t index, const WeightSpec& weight) {
-    const BlockSpec& block = model_.blocks[index];
-    if (block.kind == BlockKind::kRouter)
-      experts_ = RowsHeld(block, weight, {});
+  void BindWeight(size_t index, const model::WeightSpec& weight) {
+    const model::BlockSpec& block = model_.blocks[index];
+    if (block.kind == model::BlockKind::kRouter)
+      experts_ = model::RowsHeld(block, weight, {});
     for (int i = 0; i < std::ssize(weight.segments); ++i) {
-      const Segment& segment = weight.segments[i];
+      const model::Segment& segment = weight.segments[i];
       std::optional<LowRankUpdate> update;
-      if (block.kind == BlockKind::kExpert)
+      if (block.kind == model::BlockKind::kExpert)
         update = BindStacked(block, weight, segment);
       if (!update) update = BindModule(block, weight, segment);
       if (!update) continue;
       update->role = weight.role;
       update->segment = i;
       binding_.rank = std::max(binding_.rank, update->rank);
-      if (block.kind != BlockKind::kHead) last_adapted_layer_ = block.layer;
+      if (block.kind != model::BlockKind::kHead)
+        last_adapted_layer_ = block.layer;
       binding_.updates[index].push_back(*std::move(update));
     }
   }
 
-  const ModelSpec& model_;
+  const model::ModelSpec& model_;
   const AdapterConfig& config_;
   std::map<std::string, const Tensor*> by_name_;  // Canonical.
   std::set<std::string> unbound_;
@@ -294,10 +296,11 @@ class Binder {
 
 }  // namespace
 
-AdapterBinding BindAdapter(const ModelSpec& model, const AdapterConfig& config,
-                           const std::map<std::string, StoredTensor>& tensors,
-                           std::vector<std::string>& problems) {
+AdapterBinding BindAdapter(
+    const model::ModelSpec& model, const AdapterConfig& config,
+    const std::map<std::string, checkpoint::StoredTensor>& tensors,
+    std::vector<std::string>& problems) {
   return Binder(model, config, tensors).Run(problems);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter

@@ -12,7 +12,7 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 
 // A factor has r values for each row, or else for each column, of the matrix
 // that it adapts. Value k for index i is this element of its tensor:
@@ -28,9 +28,9 @@ struct Factor {
 // columns(j, k). The matrix is the one that PEFT saw, so it may hold other
 // segments too.
 struct LowRankUpdate {
-  Role role;
-  int segment = 0;  // Its index in the weight.
-  Segment location;    // Where the segment lies in the matrix.
+  model::Role role;
+  int segment = 0;          // Its index in the weight.
+  model::Segment location;  // Where the segment lies in the matrix.
   Factor rows;
   Factor columns;
   int rank = 0;
@@ -40,16 +40,17 @@ struct LowRankUpdate {
 struct AdapterBinding {
   std::vector<std::vector<LowRankUpdate>> updates;  // For each block.
   // Tensors that repeat the embedding or the head, and that segment.
-  std::map<std::string, const Segment*> copies;
+  std::map<std::string, const model::Segment*> copies;
   int rank = 0;  // The largest.
 };
 
 // Adds a line to `problems` for each kind of obstacle. If it adds none, every
 // tensor is part of the result. That borrows `model`.
-AdapterBinding BindAdapter(const ModelSpec& model, const AdapterConfig& config,
-                           const std::map<std::string, StoredTensor>& tensors,
-                           std::vector<std::string>& problems);
+AdapterBinding BindAdapter(
+    const model::ModelSpec& model, const AdapterConfig& config,
+    const std::map<std::string, checkpoint::StoredTensor>& tensors,
+    std::vector<std::string>& problems);
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter
 
 #endif  // ANYSHARD_COMMON_ADAPTER_BINDING_H_

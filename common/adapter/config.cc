@@ -10,11 +10,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/adapter/adapter.h"
-#include "common/base/status.h"
 #include "common/base/config_reader.h"
+#include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::adapter {
 namespace {
 
 constexpr size_t kMaxPatterns = 16384;
@@ -108,8 +108,9 @@ bool IsBefore(absl::string_view version, std::pair<int, int> other) {
 }  // namespace
 
 absl::Status PatternedValue::Except(absl::string_view pattern, double value) {
-  ASSIGN_OR_RETURN(NamePattern compiled, NamePattern::Compile(absl::StrCat(
-                                             R"((.*\.)?()", pattern, ")$")));
+  ASSIGN_OR_RETURN(
+      quant::NamePattern compiled,
+      quant::NamePattern::Compile(absl::StrCat(R"((.*\.)?()", pattern, ")$")));
   exceptions_.push_back({std::move(compiled), value});
   return absl::OkStatus();
 }
@@ -152,4 +153,4 @@ absl::StatusOr<AdapterConfig> ParseAdapterConfig(
       .parameters = config.TextList("target_parameters")};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter

@@ -10,7 +10,7 @@
 #include "absl/strings/string_view.h"
 #include "common/quant/name_pattern.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 
 inline constexpr char kAdapterConfigFile[] = "adapter_config.json";
 
@@ -27,7 +27,7 @@ class PatternedValue {
 
  private:
   struct Exception {
-    NamePattern pattern;
+    quant::NamePattern pattern;
     double value;
   };
 
@@ -52,6 +52,6 @@ struct AdapterConfig {
 absl::StatusOr<AdapterConfig> ParseAdapterConfig(
     absl::string_view text, std::vector<std::string>& problems);
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter
 
 #endif  // ANYSHARD_COMMON_ADAPTER_CONFIG_H_

@@ -13,9 +13,9 @@
 #include "common/base/status.h"
 #include "common/net/manifest.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAndListWeights(
+absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAndListWeights(
     v1::AdapterSource& source) {
   const std::string& folder = source.folder();
   const std::string path = absl::StrCat(folder, "/", kAdapterWeightsFile);
@@ -26,9 +26,11 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAndListWeights(
             ? ", only adapter_model.bin: load it in PEFT and save it again"
             : ""));
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file, HashedFile::Open(path));
-  *source.add_files() = ManifestEntry(kAdapterWeightsFile, file->identity());
-  return Checkpoint::OpenOne(std::move(file));
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::HashedFile> file,
+                   checkpoint::HashedFile::Open(path));
+  *source.add_files() =
+      net::ManifestEntry(kAdapterWeightsFile, file->identity());
+  return checkpoint::Checkpoint::OpenOne(std::move(file));
 }
 
 absl::StatusOr<std::vector<float>> OpenedAdapter::Read(
@@ -41,8 +43,8 @@ absl::StatusOr<std::vector<float>> OpenedAdapter::Read(
 }
 
 absl::StatusOr<OpenedAdapter> OpenAdapter(
-    const v1::AdapterSource& source, const ModelSpec& model,
-    absl::StatusOr<std::unique_ptr<Checkpoint>> weights) {
+    const v1::AdapterSource& source, const model::ModelSpec& model,
+    absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> weights) {
   std::vector<std::string> problems;
   const absl::StatusOr<AdapterConfig> config =
       ParseAdapterConfig(source.config_json(), problems);
@@ -94,4 +96,4 @@ absl::Status RefuseAdapter(const std::string& folder,
       problems.size() == 1 ? " " : "\n  ", absl::StrJoin(problems, "\n  ")));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter

@@ -12,12 +12,12 @@
 #include "common/adapter/binding.h"
 #include "common/checkpoint/checkpoint.h"
 
-namespace anyshard {
+namespace anyshard::adapter {
 
 inline constexpr char kAdapterWeightsFile[] = "adapter_model.safetensors";
 
 struct OpenedAdapter {
-  std::unique_ptr<Checkpoint> weights;
+  std::unique_ptr<checkpoint::Checkpoint> weights;
   AdapterBinding binding;
 
   // All of one of its matrices.
@@ -33,15 +33,15 @@ struct AdapterContent {
 };
 
 // Opens the weights in source.folder(), and lists their file in `source`.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAndListWeights(
+absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAndListWeights(
     v1::AdapterSource& source);
 
 // Takes weights that the caller has tried to open, and reads none. Fails,
 // naming every obstacle, if the adapter does not suit `model`, which the result
 // borrows.
 absl::StatusOr<OpenedAdapter> OpenAdapter(
-    const v1::AdapterSource& source, const ModelSpec& model,
-    absl::StatusOr<std::unique_ptr<Checkpoint>> weights);
+    const v1::AdapterSource& source, const model::ModelSpec& model,
+    absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> weights);
 
 // Reads all factors.
 absl::StatusOr<AdapterContent> ReadContent(const OpenedAdapter& adapter);
@@ -50,6 +50,6 @@ absl::StatusOr<AdapterContent> ReadContent(const OpenedAdapter& adapter);
 absl::Status RefuseAdapter(const std::string& folder,
                            const std::vector<std::string>& problems);
 
-}  // namespace anyshard
+}  // namespace anyshard::adapter
 
 #endif  // ANYSHARD_COMMON_ADAPTER_OPENED_ADAPTER_H_

@@ -15,7 +15,7 @@
 #include "common/checkpoint/safetensors_header.h"
 #include "common/checkpoint/weight_files.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 static_assert(std::endian::native == std::endian::little,
@@ -302,4 +302,4 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(
                    absl::StrJoin(faults, "\n  ")));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -13,7 +13,7 @@
 #include "common/checkpoint/readable_file.h"
 #include "common/checkpoint/tensor_source.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 struct WeightFiles;
 
@@ -55,6 +55,6 @@ class Checkpoint : public TensorSource {
   virtual absl::StatusOr<uint64_t> SampleHash(absl::string_view name) const = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_CHECKPOINT_H_

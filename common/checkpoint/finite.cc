@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 #include "common/checkpoint/in_parallel.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 constexpr int64_t kStripBytes = 120 * kKiB;
@@ -68,4 +68,4 @@ absl::Status CheckFinite(const Checkpoint& checkpoint,
   });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "common/checkpoint/checkpoint.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 // Reads those of `tensors` that the checkpoint has and that are floating-point.
 // InvalidArgument, naming the tensor and its file, if one holds NaN or
@@ -15,6 +15,6 @@ namespace anyshard {
 absl::Status CheckFinite(const Checkpoint& checkpoint,
                          const std::set<std::string>& tensors);
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_FINITE_H_

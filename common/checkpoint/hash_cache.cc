@@ -10,7 +10,7 @@
 
 #include "common/base/random.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -73,4 +73,4 @@ void CacheHash(uint64_t stamp, uint64_t hash) {
   std::ignore = pwrite(Table(), &entry, sizeof(entry), OffsetOf(stamp));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

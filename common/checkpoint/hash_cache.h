@@ -10,11 +10,11 @@
 #include <cstdint>
 #include <optional>
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 std::optional<uint64_t> FindCachedHash(uint64_t stamp);
 void CacheHash(uint64_t stamp, uint64_t hash);
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_HASH_CACHE_H_

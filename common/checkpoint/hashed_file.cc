@@ -23,7 +23,7 @@
 #include "common/checkpoint/hash_cache.h"
 #include "common/checkpoint/in_parallel.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 // A piece is hashed while it is in the CPU's cache. A thread takes a run of
@@ -174,4 +174,4 @@ absl::Status HashedFile::CheckUnchanged() const {
       absl::StrCat(path(), " changed while it was read"));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "common/checkpoint/readable_file.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 struct FileIdentity {
   int64_t size = 0;
@@ -71,6 +71,6 @@ class HashedFile final : public ReadableFile {
   FileIdentity identity_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_HASHED_FILE_H_

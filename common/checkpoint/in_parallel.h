@@ -11,7 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 // Calls `read` for 0 to count - 1, on enough threads to keep a disk busy. Stops
 // at an error, and returns it.
@@ -37,6 +37,6 @@ inline absl::Status ReadInParallel(
   return status;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_IN_PARALLEL_H_

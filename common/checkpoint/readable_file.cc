@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 // Runs of fewer bytes cost less to copy out of one large read than to read
@@ -100,4 +100,4 @@ absl::Status LocalFile::ReadRuns(const Runs& runs, char* out) const {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 // What one request for another host's file may ask for.
 inline constexpr int64_t kMaxFileRequestBytes = kMiB;
@@ -81,6 +81,6 @@ class LocalFile final : public ReadableFile {
   int64_t size_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_READABLE_FILE_H_

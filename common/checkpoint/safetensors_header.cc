@@ -13,7 +13,7 @@
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 // Bounds every size and element count, so that sums of two, and counts of
@@ -193,4 +193,4 @@ absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensorsHeader(
   return tensors;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -13,7 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "common/checkpoint/checkpoint.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 inline constexpr int64_t kHeaderLengthBytes = 8;
 inline constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own.
@@ -31,6 +31,6 @@ absl::StatusOr<int64_t> SafetensorsHeaderEnd(absl::string_view head,
 absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensorsHeader(
     absl::string_view head, int64_t file_size);
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_SAFETENSORS_HEADER_H_

@@ -15,7 +15,7 @@
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 namespace fs = std::filesystem;
 
@@ -102,4 +102,4 @@ absl::Status SafetensorsWriter::WriteError() const {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path_));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

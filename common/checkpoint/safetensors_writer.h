@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 // Writes a safetensors file that holds one F32 matrix, without keeping the
 // matrix in memory. Until Finish succeeds, `path` is untouched; a writer that
@@ -47,6 +47,6 @@ class SafetensorsWriter {
   int64_t rows_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_SAFETENSORS_WRITER_H_

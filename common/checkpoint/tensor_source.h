@@ -10,7 +10,7 @@
 #include "common/base/dtype.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 // Where a rank's weights come from. Thread-safe.
 class TensorSource {
@@ -38,6 +38,6 @@ class TensorSource {
                              Range /*rows*/, Range /*bytes*/) const {}
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_TENSOR_SOURCE_H_

@@ -15,7 +15,7 @@
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -156,4 +156,4 @@ bool IsContainedPath(absl::string_view path) {
   return true;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -12,7 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 
 inline constexpr char kSingleWeightsFile[] = "model.safetensors";
 inline constexpr char kWeightsIndexFile[] = "model.safetensors.index.json";
@@ -39,6 +39,6 @@ absl::Status CheckOneCheckpoint(const std::string& folder);
 // Whether `path`, appended to a folder, names something inside that folder.
 bool IsContainedPath(absl::string_view path);
 
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 #endif  // ANYSHARD_COMMON_CHECKPOINT_WEIGHT_FILES_H_

@@ -22,7 +22,7 @@
 #include "common/base/file.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::host {
 namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
@@ -262,4 +262,4 @@ std::string MachineId(const std::string& root) {
   return absl::StrCat(boot, "/", pool);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::host

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::host {
 
 struct HostLimits {
   // Threads that can run at once: the affinity mask, capped by the tightest CPU
@@ -49,6 +49,6 @@ std::string HostName();
 // the same boot of a kernel, and the same cgroup (or none) setting the limit.
 std::string MachineId(const std::string& root = "");
 
-}  // namespace anyshard
+}  // namespace anyshard::host
 
 #endif  // ANYSHARD_COMMON_HOST_LIMITS_H_

@@ -18,7 +18,7 @@
 #include "common/base/units.h"
 #include "common/host/limits.h"
 
-namespace anyshard {
+namespace anyshard::host {
 namespace {
 
 struct HwlocDeleter {
@@ -169,4 +169,4 @@ void InterleaveMemory() {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::host

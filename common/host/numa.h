@@ -14,7 +14,7 @@
 
 #include "common/host/numa_placement.h"
 
-namespace anyshard {
+namespace anyshard::host {
 
 // The nodes that have any of the CPUs numbered `affinity`, by ascending id, as
 // hwloc sees them. Empty where the kernel has a single node.
@@ -41,6 +41,6 @@ class ScopedRankAffinity {
 // read any weight, so no page has a home.
 void InterleaveMemory();
 
-}  // namespace anyshard
+}  // namespace anyshard::host
 
 #endif  // ANYSHARD_COMMON_HOST_NUMA_H_

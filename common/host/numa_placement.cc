@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <iterator>
 
-namespace anyshard {
+namespace anyshard::host {
 namespace {
 
 // A run of nodes, and the number of ranks on it.
@@ -81,4 +81,4 @@ std::vector<int> NodesToInterleave(std::span<const NumaNode> nodes) {
   return ids;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::host

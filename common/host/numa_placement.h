@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::host {
 
 // What a process may use of a node that has CPUs.
 struct NumaNode {
@@ -34,6 +34,6 @@ std::vector<std::vector<int>> CpusOfRanks(std::span<const NumaNode> nodes,
 // the kernel's default is right, which prefers the node of the CPU that asks.
 std::vector<int> NodesToInterleave(std::span<const NumaNode> nodes);
 
-}  // namespace anyshard
+}  // namespace anyshard::host
 
 #endif  // ANYSHARD_COMMON_HOST_NUMA_PLACEMENT_H_

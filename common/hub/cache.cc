@@ -17,7 +17,7 @@
 #include "common/base/units.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -196,4 +196,4 @@ absl::Status RepositoryCache::WriteError(int error_number,
       path, std::generic_category().message(error_number), variable_));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

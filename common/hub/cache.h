@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "common/hub/client.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 // One repository's part of the Hugging Face cache, laid out as huggingface_hub
 // lays it out. Revisions and file names must pass IsContainedPath.
@@ -72,6 +72,6 @@ class RepositoryCache {
   std::string locks_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_CACHE_H_

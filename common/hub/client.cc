@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 // Bounds on what is asked for at once of a server that refuses a whole file, as
@@ -74,4 +74,4 @@ std::string HubClient::TokenAdvice() const {
       environment.hub == Hub::kHuggingFace ? ", or the saved one" : "");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

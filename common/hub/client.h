@@ -12,7 +12,7 @@
 #include "common/hub/connection.h"
 #include "common/hub/environment.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 struct RemoteFile {
   static constexpr int64_t kMaxBytes = int64_t{1} << 50;
@@ -71,6 +71,6 @@ std::unique_ptr<HubClient> MakeModelScopeClient(HubEnvironment environment,
                                                 std::string repository,
                                                 std::string revision);
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_CLIENT_H_

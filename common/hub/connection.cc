@@ -21,7 +21,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 using CurlLong = long;  // NOLINT(google-runtime-int): the type libcurl takes.
@@ -357,4 +357,4 @@ std::string OriginOf(const std::string& url) {
                       part(CURLUPART_PORT));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

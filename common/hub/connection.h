@@ -12,7 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "common/hub/environment.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 // Receives the bytes at `offset` in a file. An error ends the download.
 using DownloadSink =
@@ -79,6 +79,6 @@ std::string UrlEscape(absl::string_view text, bool keep_slashes = false);
 // Such as "https://example.org:443". Empty unless `url` is absolute.
 std::string OriginOf(const std::string& url);
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_CONNECTION_H_

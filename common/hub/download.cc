@@ -22,7 +22,7 @@
 #include "common/base/units.h"
 #include "common/hub/progress.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -231,4 +231,4 @@ absl::Status DownloadFiles(std::span<const RemoteFile> files, HubClient& client,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

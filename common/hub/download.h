@@ -8,7 +8,7 @@
 #include "common/hub/client.h"
 #include "common/hub/environment.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 // Puts `files` into their snapshot, each whole and matching its checksum or not
 // at all. Checks the disk first, continues unfinished downloads, and waits for
@@ -17,6 +17,6 @@ absl::Status DownloadFiles(std::span<const RemoteFile> files, HubClient& client,
                            const RepositoryCache& cache,
                            const HubEnvironment& environment);
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_DOWNLOAD_H_

@@ -20,7 +20,7 @@
 #include "common/base/units.h"
 #include "common/hub/connection.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 // The first of the variables `names` that is not empty.
@@ -184,4 +184,4 @@ absl::StatusOr<HubEnvironment> HubEnvironment::Read() {
   return result;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

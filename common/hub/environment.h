@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 enum class Hub { kHuggingFace, kModelScope };
 
@@ -37,6 +37,6 @@ struct HubEnvironment {
   std::string ca_folder;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_ENVIRONMENT_H_

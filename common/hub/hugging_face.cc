@@ -12,7 +12,7 @@
 #include "common/base/status.h"
 #include "common/hub/client.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 bool IsBlobName(absl::string_view etag) {
@@ -113,4 +113,4 @@ std::unique_ptr<HubClient> MakeHuggingFaceClient(HubEnvironment environment,
                                              std::move(repository));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

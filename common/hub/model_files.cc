@@ -17,13 +17,13 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/checkpoint/weight_files.h"
-#include "common/quant/scheme_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/client.h"
 #include "common/hub/download.h"
 #include "common/hub/environment.h"
+#include "common/quant/scheme_files.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -114,14 +114,17 @@ class ModelFiles::Snapshot {
   absl::Status FetchSmallFiles(bool config_only) {
     RETURN_IF_ERROR(Pin());
     listing_ = cache_.ReadListing(commit_);
-    for (const char* name : kSchemeFiles)
+    for (const char* name : quant::kSchemeFiles)
       RETURN_IF_ERROR(FetchIfItExists(name));
     if (!config_only) {
       for (const char* name : kTextFiles)
         RETURN_IF_ERROR(FetchIfItExists(name));
-      if (!Has(kSingleWeightsFile) && !Has(kWeightsIndexFile)) {
-        ASSIGN_OR_RETURN(const auto single, FindIfItExists(kSingleWeightsFile));
-        if (!single) RETURN_IF_ERROR(FetchIfItExists(kWeightsIndexFile));
+      if (!Has(checkpoint::kSingleWeightsFile) &&
+          !Has(checkpoint::kWeightsIndexFile)) {
+        ASSIGN_OR_RETURN(const auto single,
+                         FindIfItExists(checkpoint::kSingleWeightsFile));
+        if (!single)
+          RETURN_IF_ERROR(FetchIfItExists(checkpoint::kWeightsIndexFile));
       }
     }
     // A branch that has moved goes on naming its old copy, for use without a
@@ -132,8 +135,11 @@ class ModelFiles::Snapshot {
   }
 
   bool HasWeights() const {
-    if (!Has(kSingleWeightsFile) && !Has(kWeightsIndexFile)) return false;
-    const absl::StatusOr<WeightFiles> files = FindWeightFiles(folder());
+    if (!Has(checkpoint::kSingleWeightsFile) &&
+        !Has(checkpoint::kWeightsIndexFile))
+      return false;
+    const absl::StatusOr<checkpoint::WeightFiles> files =
+        checkpoint::FindWeightFiles(folder());
     return files.ok() &&
            std::all_of(files->names.begin(), files->names.end(),
                        [&](const std::string& name) { return Has(name); });
@@ -255,20 +261,21 @@ class ModelFiles::Snapshot {
         return Annotate(found.status(), "the weights are not all in the cache");
       return found->file;
     };
-    if (!Has(kWeightsIndexFile)) {
-      ASSIGN_OR_RETURN(const auto single, find(kSingleWeightsFile));
+    if (!Has(checkpoint::kWeightsIndexFile)) {
+      ASSIGN_OR_RETURN(const auto single, find(checkpoint::kSingleWeightsFile));
       if (single) return std::vector{*single};
-      ASSIGN_OR_RETURN(const auto index, find(kWeightsIndexFile));
+      ASSIGN_OR_RETURN(const auto index, find(checkpoint::kWeightsIndexFile));
       if (!index) {
         return absl::NotFoundError(absl::StrFormat(
             "the model has neither %s nor %s, and .bin and GGUF weights are "
             "not supported: use a safetensors release, or convert it with "
             "save_pretrained in transformers",
-            kSingleWeightsFile, kWeightsIndexFile));
+            checkpoint::kSingleWeightsFile, checkpoint::kWeightsIndexFile));
       }
       RETURN_IF_ERROR(FetchSmall(*index));
     }
-    ASSIGN_OR_RETURN(const WeightFiles shards, FindWeightFiles(folder()));
+    ASSIGN_OR_RETURN(const checkpoint::WeightFiles shards,
+                     checkpoint::FindWeightFiles(folder()));
     std::vector<RemoteFile> files;
     for (const std::string& name : shards.names) {
       if (Has(name)) continue;
@@ -306,7 +313,7 @@ absl::StatusOr<ModelFiles> ModelFiles::Resolve(
   std::string revision = options.revision;
   if (revision.empty())
     revision = environment.hub == Hub::kModelScope ? "master" : "main";
-  if (!IsContainedPath(revision)) {
+  if (!checkpoint::IsContainedPath(revision)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the revision \"%s\" is not a branch, a tag or a commit hash",
         revision));
@@ -323,7 +330,8 @@ absl::StatusOr<ModelFiles> ModelFiles::Resolve(
 
 bool ModelFiles::has_weights() const {
   if (snapshot_ != nullptr) return snapshot_->HasWeights();
-  const absl::StatusOr<WeightFiles> files = FindWeightFiles(folder_);
+  const absl::StatusOr<checkpoint::WeightFiles> files =
+      checkpoint::FindWeightFiles(folder_);
   return files.ok() &&
          std::all_of(files->names.begin(), files->names.end(),
                      [&](const std::string& name) {
@@ -336,4 +344,4 @@ absl::Status ModelFiles::FetchWeights() {
   return Annotate(snapshot_->FetchWeights(), snapshot_->repository());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

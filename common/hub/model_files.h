@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 
 struct ModelFilesOptions {
   // A branch, tag or commit hash; empty means the hub's usual branch. Ignored
@@ -56,6 +56,6 @@ class ModelFiles {
   std::shared_ptr<Snapshot> snapshot_;  // Null for a local folder.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_MODEL_FILES_H_

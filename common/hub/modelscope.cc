@@ -17,7 +17,7 @@
 #include "common/hub/client.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 // The server cuts a listing off here, and does not say so.
@@ -150,4 +150,4 @@ std::unique_ptr<HubClient> MakeModelScopeClient(HubEnvironment environment,
       std::move(environment), std::move(repository), std::move(revision));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

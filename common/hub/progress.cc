@@ -12,7 +12,7 @@
 #include "common/base/log.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 constexpr std::chrono::milliseconds kBarInterval(100);
@@ -67,4 +67,4 @@ void Progress::Clear() {
   on_screen_ = false;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::hub

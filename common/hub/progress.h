@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-namespace anyshard {
+namespace anyshard::hub {
 
 // Shows how far a download is, on standard error: as a bar on a terminal, and
 // otherwise as a log line now and then. A quick download shows nothing.
@@ -36,6 +36,6 @@ class Progress {
   bool on_screen_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 #endif  // ANYSHARD_COMMON_HUB_PROGRESS_H_

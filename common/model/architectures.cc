@@ -12,7 +12,7 @@
 #include "absl/strings/strip.h"
 #include "common/model/builder.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 // cuBLAS's fastest kernels take only multiples of 8 rows, and the CPU's work on
@@ -103,7 +103,8 @@ void ListSkippedTensors(ModelBuilder& builder) {
     counted = std::max(counted, builder.config.Integer(key, 0, kMaxLayers, 0));
   for (int layer = model.layers;
        layer < model.layers + counted ||
-       (builder.is_stored && builder.is_stored(builder.At(layer) + "eh_proj.weight"));
+       (builder.is_stored &&
+        builder.is_stored(builder.At(layer) + "eh_proj.weight"));
        ++layer) {
     model.skipped_prefixes.push_back(builder.At(layer));
   }
@@ -144,8 +145,9 @@ void ReadSizes(ModelBuilder& builder) {
       static_cast<int>(config.Integer("num_hidden_layers", 1, kMaxLayers));
   model.hidden = config.Integer("hidden_size", 1, kMaxHidden);
   model.vocabulary = config.Integer("vocab_size", 1, kMaxAxisUnits);
-  model.max_positions = config.Integer(
-      "max_position_embeddings", 1, kMaxPositions, builder.family.max_positions);
+  model.max_positions =
+      config.Integer("max_position_embeddings", 1, kMaxPositions,
+                     builder.family.max_positions);
   model.norm_epsilon = static_cast<float>(
       config.Number("rms_norm_eps", builder.family.norm_epsilon));
 }
@@ -158,9 +160,10 @@ void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
   BlockSpec embedding{
       .kind = BlockKind::kEmbedding, .owned = vocabulary, .use = 0};
   embedding.min_atom = kVocabularyAtom;
-  AddMatrix(embedding, Role::kEmbedding,
-            {{builder.prefix + builder.family.names.embedding, Owned(embedding)}},
-            builder.hidden());
+  AddMatrix(
+      embedding, Role::kEmbedding,
+      {{builder.prefix + builder.family.names.embedding, Owned(embedding)}},
+      builder.hidden());
   model.blocks.push_back(std::move(embedding));
 
   for (int layer = 0; layer < model.layers; ++layer) {
@@ -171,7 +174,8 @@ void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
   BlockSpec head{
       .kind = BlockKind::kHead, .layer = model.layers - 1, .owned = vocabulary};
   head.min_atom = kVocabularyAtom;
-  builder.AddNorm(head, Role::kInputNorm, builder.prefix + "norm", model.hidden);
+  builder.AddNorm(head, Role::kInputNorm, builder.prefix + "norm",
+                  model.hidden);
   AddMatrix(head, Role::kInput, {{"lm_head", Owned(head)}}, builder.hidden());
   if (tied) head.tied_to = 0;
   model.blocks.push_back(std::move(head));
@@ -231,11 +235,11 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   return std::move(builder.model);
 }
 
-void Quantize(ModelSpec& model, WeightFormat format) {
+void Quantize(ModelSpec& model, quant::WeightFormat format) {
   ForEachEncoding(model, [&](const WeightSpec& weight, Encoding& encoding) {
-    if (!weight.stays_float && !IsCoded(encoding.format))
+    if (!weight.stays_float && !quant::IsCoded(encoding.format))
       encoding.format = format;
   });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

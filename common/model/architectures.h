@@ -8,7 +8,7 @@
 #include "common/base/json.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 // Whether the checkpoint has this tensor.
 using IsStored = std::function<bool(const std::string& tensor)>;
@@ -22,8 +22,8 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                                         const IsStored& is_stored = {});
 
 // Makes the float matrices of `model` take `format` while it loads.
-void Quantize(ModelSpec& model, WeightFormat format);
+void Quantize(ModelSpec& model, quant::WeightFormat format);
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_ARCHITECTURES_H_

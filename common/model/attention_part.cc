@@ -6,7 +6,7 @@
 #include "common/model/builder.h"
 #include "common/model/rope.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 struct Attention {
@@ -42,10 +42,10 @@ std::vector<int64_t> ReadWindows(const ModelBuilder& builder) {
 
 int64_t ReadHeadDim(const ModelBuilder& builder, int64_t heads) {
   const ConfigReader& config = builder.config;
-  const int64_t dim =
-      config.Integer("head_dim", 2, kMaxHeadDim,
-                     builder.family.head_dim != 0 ? builder.family.head_dim
-                                                : builder.model.hidden / heads);
+  const int64_t dim = config.Integer("head_dim", 2, kMaxHeadDim,
+                                     builder.family.head_dim != 0
+                                         ? builder.family.head_dim
+                                         : builder.model.hidden / heads);
   if (dim >= 2 && dim <= kMaxHeadDim && dim % 2 == 0) return dim;
   if (config.Has("head_dim") || (!config.WasRefused("num_attention_heads") &&
                                  !config.WasRefused("hidden_size"))) {
@@ -57,7 +57,8 @@ int64_t ReadHeadDim(const ModelBuilder& builder, int64_t heads) {
 }
 
 // Queries, keys, values and, if there are any, gates.
-std::vector<Segment> Inputs(const ModelBuilder& builder, const BlockSpec& block) {
+std::vector<Segment> Inputs(const ModelBuilder& builder,
+                            const BlockSpec& block) {
   const std::string at = builder.At(block.layer);
   const Dim query = Owned(block, builder.model.head_dim);
   const Dim kv = Shared(block, builder.model.head_dim);
@@ -71,7 +72,8 @@ std::vector<Segment> Inputs(const ModelBuilder& builder, const BlockSpec& block)
   return inputs;
 }
 
-BlockSpec Block(const ModelBuilder& builder, const Attention& attention, int layer) {
+BlockSpec Block(const ModelBuilder& builder, const Attention& attention,
+                int layer) {
   const ModelSpec& model = builder.model;
   const Names& names = builder.family.names;
   const std::string at = builder.At(layer);
@@ -84,19 +86,20 @@ BlockSpec Block(const ModelBuilder& builder, const Attention& attention, int lay
   const std::vector<Segment> inputs = Inputs(builder, block);
   const std::vector<Segment> output = {
       {at + names.attention_output, builder.hidden()}};
-  builder.AddNorm(block, Role::kInputNorm, at + "input_layernorm", model.hidden);
+  builder.AddNorm(block, Role::kInputNorm, at + "input_layernorm",
+                  model.hidden);
   AddMatrix(block, Role::kInput, inputs, builder.hidden());
   if (attention.qkv_bias) AddBias(block, Role::kInputBias, inputs);
   if (attention.qk_norm) {
     builder.AddNorm(block, Role::kQueryNorm, at + names.query_norm,
-                  model.head_dim);
+                    model.head_dim);
     builder.AddNorm(block, Role::kKeyNorm, at + names.key_norm, model.head_dim);
   }
   AddMatrix(block, Role::kOutput, output, Owned(block, model.head_dim));
   if (attention.output_bias) AddBias(block, Role::kOutputBias, output);
   if (names.attention_output_norm != nullptr)
     builder.AddNorm(block, Role::kOutputNorm, at + names.attention_output_norm,
-                  model.hidden);
+                    model.hidden);
   return block;
 }
 
@@ -132,4 +135,4 @@ Part ReadAttention(ModelBuilder& builder) {
   };
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

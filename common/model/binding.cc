@@ -15,10 +15,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
-#include "common/quant/layout_finder.h"
 #include "common/model/slicing.h"
+#include "common/quant/layout_finder.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 // The name of the one matrix of an embedding or a head.
@@ -35,26 +35,27 @@ std::string ModuleName(absl::string_view tensor) {
 }
 
 // What `segment` is part of, if that is something that can be quantized.
-std::optional<Module> ModuleOf(const BlockSpec& block, const WeightSpec& weight,
-                               const Segment& segment) {
+std::optional<quant::Module> ModuleOf(const BlockSpec& block,
+                                      const WeightSpec& weight,
+                                      const Segment& segment) {
   const std::vector<int64_t> shape = StoredShape(weight, segment);
-  Module module = {.name = ModuleName(segment.tensor),
-                   .rows = shape.front(),
-                   .columns = shape.back()};
+  quant::Module module = {.name = ModuleName(segment.tensor),
+                          .rows = shape.front(),
+                          .columns = shape.back()};
   if (!weight.is_matrix() || shape.size() != 2 || module.name.empty())
     return std::nullopt;
-  if (block.kind == BlockKind::kHead) module.kind = Module::Kind::kHead;
+  if (block.kind == BlockKind::kHead) module.kind = quant::Module::Kind::kHead;
   if (block.kind == BlockKind::kEmbedding || block.tied_to)
-    module.kind = Module::Kind::kEmbedding;
+    module.kind = quant::Module::Kind::kEmbedding;
   return module;
 }
 
 // The groups along the rows of each unit of `segment`, if transposing it leaves
 // a scale for each row and group.
 std::optional<int64_t> TransposedGroup(const Segment& segment,
-                                       const StoredLayout& layout) {
+                                       const quant::StoredLayout& layout) {
   const int64_t group = layout.coding.group_rows;
-  if (!layout.transform.empty() || group % kQuantBlock != 0)
+  if (!layout.transform.empty() || group % quant::kQuantBlock != 0)
     return std::nullopt;
   const int64_t pitch = segment.pitch > 0 ? segment.pitch : segment.rows.width;
   if (group > 0 && (segment.first_row % group != 0 || pitch % group != 0))
@@ -63,7 +64,8 @@ std::optional<int64_t> TransposedGroup(const Segment& segment,
 }
 
 void Encode(const WeightSpec& weight,
-            std::shared_ptr<const StoredLayout> layout, Segment& segment) {
+            std::shared_ptr<const quant::StoredLayout> layout,
+            Segment& segment) {
   Encoding encoding = {.format = layout->coding.format,
                        .scaling = layout->scaling()};
   if (weight.form == Form::kTransposedPerUnit) {
@@ -92,24 +94,26 @@ void ShareAtomsAmongExperts(ModelSpec& model) {
 
 // Recipes pass over routers and the few rows that make gates, though their
 // configs often do not say so.
-bool IsUsuallyFloat(const WeightSpec& weight, const Module& module) {
+bool IsUsuallyFloat(const WeightSpec& weight, const quant::Module& module) {
   constexpr int64_t kNarrow = 64;
   return weight.stays_float || (weight.segments.size() > 1 &&
                                 module.rows * kNarrow <= module.columns);
 }
 
-void AssumeLayouts(const Scheme& scheme, const BlockSpec& block,
+void AssumeLayouts(const quant::Scheme& scheme, const BlockSpec& block,
                    WeightSpec& weight) {
   for (Segment& segment : weight.segments) {
-    const std::optional<Module> module = ModuleOf(block, weight, segment);
+    const std::optional<quant::Module> module =
+        ModuleOf(block, weight, segment);
     if (!module || IsUsuallyFloat(weight, *module)) continue;
-    const Coding* coding = scheme.Expected(*module);
-    if (coding == nullptr || !StoredLayout::Suits(*coding, module->columns))
+    const quant::Coding* coding = scheme.Expected(*module);
+    if (coding == nullptr ||
+        !quant::StoredLayout::Suits(*coding, module->columns))
       continue;
-    if (module->kind == Module::Kind::kEmbedding &&
+    if (module->kind == quant::Module::Kind::kEmbedding &&
         (coding->shuffled || coding->rounds > 0))
       continue;
-    auto layout = std::make_shared<StoredLayout>(
+    auto layout = std::make_shared<quant::StoredLayout>(
         *coding, module->name, module->rows, module->columns,
         scheme.UsualScales(segment.encoding.stored));
     // Linears with one input get one order.
@@ -120,7 +124,7 @@ void AssumeLayouts(const Scheme& scheme, const BlockSpec& block,
 
 // Samples tell most tensors apart quickly, but not a head in which only the
 // rows of a few added tokens were trained.
-absl::StatusOr<bool> AreEqual(const Checkpoint& checkpoint,
+absl::StatusOr<bool> AreEqual(const checkpoint::Checkpoint& checkpoint,
                               const std::string& a, const std::string& b) {
   if (a == b) return true;
   ASSIGN_OR_RETURN(const uint64_t hash_of_a, checkpoint.SampleHash(a));
@@ -144,7 +148,8 @@ absl::StatusOr<bool> AreEqual(const Checkpoint& checkpoint,
 
 class Binder {
  public:
-  Binder(const Checkpoint& checkpoint, const Scheme& scheme, Findings& found)
+  Binder(const checkpoint::Checkpoint& checkpoint, const quant::Scheme& scheme,
+         quant::Findings& found)
       : checkpoint_(checkpoint),
         found_(found),
         layouts_(checkpoint, scheme, found) {}
@@ -168,12 +173,13 @@ class Binder {
 
   void Bind(const BlockSpec& block, WeightSpec& weight) {
     for (Segment& segment : weight.segments) {
-      const std::optional<Module> module = ModuleOf(block, weight, segment);
+      const std::optional<quant::Module> module =
+          ModuleOf(block, weight, segment);
       if (!module || layouts_.CodesOf(module->name).empty()) {
         BindFloats(weight, segment);
-      } else if (std::shared_ptr<const StoredLayout> layout =
+      } else if (std::shared_ptr<const quant::StoredLayout> layout =
                      layouts_.Find(*module)) {
-        if (module->kind == Module::Kind::kEmbedding &&
+        if (module->kind == quant::Module::Kind::kEmbedding &&
             !layout->transform.empty())
           found_.wrong.insert(
               layout->codes.tensor +
@@ -198,7 +204,7 @@ class Binder {
       return;
     }
     found_.used.insert(segment.tensor);
-    const StoredTensor& stored = entry->second;
+    const checkpoint::StoredTensor& stored = entry->second;
     if (const std::vector<int64_t> shape = StoredShape(weight, segment);
         stored.shape != shape) {
       found_.WrongShape(segment.tensor, stored, shape);
@@ -210,9 +216,9 @@ class Binder {
     }
   }
 
-  const Checkpoint& checkpoint_;
-  Findings& found_;
-  LayoutFinder layouts_;
+  const checkpoint::Checkpoint& checkpoint_;
+  quant::Findings& found_;
+  quant::LayoutFinder layouts_;
 };
 
 bool IsSkipped(const ModelSpec& model, absl::string_view name) {
@@ -246,7 +252,7 @@ void BindTies(ModelSpec& model) {
   }
 }
 
-void AssumeScheme(const Scheme& scheme, ModelSpec& model) {
+void AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
   if (scheme.rules.empty()) return;
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights)
@@ -255,9 +261,9 @@ void AssumeScheme(const Scheme& scheme, ModelSpec& model) {
   ShareAtomsAmongExperts(model);
 }
 
-absl::Status BindCheckpoint(const Checkpoint& checkpoint, ModelSpec& model,
-                            const Scheme& scheme) {
-  Findings found;
+absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,
+                            ModelSpec& model, const quant::Scheme& scheme) {
+  quant::Findings found;
   Binder binder(checkpoint, scheme, found);
   RETURN_IF_ERROR(binder.SettleTies(model));
   for (BlockSpec& block : model.blocks) {
@@ -282,4 +288,4 @@ absl::Status BindCheckpoint(const Checkpoint& checkpoint, ModelSpec& model,
                    report));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -3,10 +3,10 @@
 
 #include "absl/status/status.h"
 #include "common/checkpoint/checkpoint.h"
-#include "common/quant/scheme.h"
 #include "common/model/model_spec.h"
+#include "common/quant/scheme.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 // Holds `model` against the headers of `checkpoint`: every tensor needed must
 // be there with the right shape, as floats or as `scheme` stores it, and every
@@ -16,16 +16,16 @@ namespace anyshard {
 // On success the weights have their stored encodings. A tied matrix names its
 // source, and a tie that the checkpoint contradicts with other values is
 // undone, as transformers does.
-absl::Status BindCheckpoint(const Checkpoint& checkpoint, ModelSpec& model,
-                            const Scheme& scheme = {});
+absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,
+                            ModelSpec& model, const quant::Scheme& scheme = {});
 
 // Without a checkpoint: points each tied matrix at its source's tensor.
 void BindTies(ModelSpec& model);
 
 // Without a checkpoint, and after BindTies: gives each matrix the encoding that
 // it would likely have in one of `scheme`.
-void AssumeScheme(const Scheme& scheme, ModelSpec& model);
+void AssumeScheme(const quant::Scheme& scheme, ModelSpec& model);
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_BINDING_H_

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 int64_t TotalSize(const std::vector<Dim>& parts) {
@@ -21,8 +21,8 @@ std::string ModelBuilder::At(int layer) const {
   return absl::StrCat(prefix, "layers.", layer, ".");
 }
 
-void ModelBuilder::AddNorm(BlockSpec& block, Role role, const std::string& module,
-                    int64_t size) const {
+void ModelBuilder::AddNorm(BlockSpec& block, Role role,
+                           const std::string& module, int64_t size) const {
   AddVector(block, role, {{module, Whole(size)}}).offset = family.norm_offset;
 }
 
@@ -30,7 +30,8 @@ std::vector<std::string> ReadLayerTypes(const ModelBuilder& builder,
                                         const std::string& key,
                                         const std::vector<std::string>& names) {
   std::vector<std::string> types = builder.config.TextList(key);
-  if (types.empty() || builder.config.WasRefused("num_hidden_layers")) return {};
+  if (types.empty() || builder.config.WasRefused("num_hidden_layers"))
+    return {};
   const auto known = [&](const std::string& type) {
     return absl::c_linear_search(names, type);
   };
@@ -38,8 +39,9 @@ std::vector<std::string> ReadLayerTypes(const ModelBuilder& builder,
     return types;
   if (!builder.config.WasRefused(key)) {
     builder.config.Refuse(
-        key, absl::StrCat("must name ", absl::StrJoin(names, " or "),
-                          " for each of the ", builder.model.layers, " layers"));
+        key,
+        absl::StrCat("must name ", absl::StrJoin(names, " or "),
+                     " for each of the ", builder.model.layers, " layers"));
   }
   return {};
 }
@@ -90,4 +92,4 @@ void AddBias(BlockSpec& block, Role role, std::vector<Segment> modules) {
   block.weights.push_back({.role = role, .segments = std::move(modules)});
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

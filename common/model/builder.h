@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "common/model/architectures.h"
 #include "common/base/config_reader.h"
+#include "common/model/architectures.h"
 #include "common/model/family.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 struct ModelBuilder {
   const ConfigReader& config;  // Of the text model.
@@ -71,6 +71,6 @@ WeightSpec& AddVector(BlockSpec& block, Role role,
                       std::vector<Segment> modules);
 void AddBias(BlockSpec& block, Role role, std::vector<Segment> modules);
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_BUILDER_H_

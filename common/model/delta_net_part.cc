@@ -3,14 +3,14 @@
 #include "absl/strings/str_cat.h"
 #include "common/model/builder.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 constexpr int64_t kMaxStateDim = 256;
 constexpr int64_t kMaxConvolution = 8;
 
-BlockSpec Block(const ModelBuilder& builder, int64_t key_heads, int64_t value_heads,
-                int layer) {
+BlockSpec Block(const ModelBuilder& builder, int64_t key_heads,
+                int64_t value_heads, int layer) {
   const DeltaNetSpec& spec = builder.model.delta_net;
   const std::string at = builder.At(layer) + "linear_attn.";
   BlockSpec block{
@@ -26,8 +26,8 @@ BlockSpec Block(const ModelBuilder& builder, int64_t key_heads, int64_t value_he
   inputs.insert(inputs.end(), {{at + "in_proj_z", value},
                                {at + "in_proj_a", Owned(block)},
                                {at + "in_proj_b", Owned(block)}});
-  builder.AddNorm(block, Role::kInputNorm, builder.At(layer) + "input_layernorm",
-                builder.model.hidden);
+  builder.AddNorm(block, Role::kInputNorm,
+                  builder.At(layer) + "input_layernorm", builder.model.hidden);
   AddMatrix(block, Role::kInput, inputs, builder.hidden());
 
   WeightSpec& convolution = AddVector(
@@ -70,8 +70,9 @@ Part ReadDeltaNet(ModelBuilder& builder) {
     config.Refuse("output_gate_type", "only silu is implemented");
   }
   return [&builder, key_heads, value_heads](int layer) {
-    builder.model.blocks.push_back(Block(builder, key_heads, value_heads, layer));
+    builder.model.blocks.push_back(
+        Block(builder, key_heads, value_heads, layer));
   };
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -10,7 +10,7 @@
 #include "common/base/random.h"
 #include "common/quant/dummy_parts.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 // Values are uniform in [center - radius, center + radius).
@@ -39,7 +39,7 @@ Distribution DistributionOf(const WeightSpec& weight, bool tied) {
   }
 }
 
-class DummyWeights final : public TensorSource {
+class DummyWeights final : public checkpoint::TensorSource {
  public:
   explicit DummyWeights(const ModelSpec& model) {
     const bool tied = model.blocks.back().tied_to.has_value();
@@ -47,10 +47,10 @@ class DummyWeights final : public TensorSource {
       for (const WeightSpec& weight : block.weights) {
         for (const Segment& segment : weight.segments) {
           tensors_[segment.tensor] = DistributionOf(weight, tied);
-          const std::shared_ptr<const StoredLayout>& layout =
+          const std::shared_ptr<const quant::StoredLayout>& layout =
               segment.encoding.layout;
           if (layout == nullptr) continue;
-          for (const StoredPart* part : layout->Parts())
+          for (const quant::StoredPart* part : layout->Parts())
             parts_[part->tensor] = {layout, part};
         }
       }
@@ -91,16 +91,17 @@ class DummyWeights final : public TensorSource {
     const auto& [layout, part] = found->second;
     const int64_t size = SizeOf(part->element);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      MakeUpRow(*layout, *part, row, {bytes.begin / size, bytes.end / size},
-                static_cast<char*>(out) + (row - rows.begin) * bytes.size());
+      quant::MakeUpRow(
+          *layout, *part, row, {bytes.begin / size, bytes.end / size},
+          static_cast<char*>(out) + (row - rows.begin) * bytes.size());
     }
     return absl::OkStatus();
   }
 
  private:
   struct QuantizedPart {
-    std::shared_ptr<const StoredLayout> layout;
-    const StoredPart* part = nullptr;
+    std::shared_ptr<const quant::StoredLayout> layout;
+    const quant::StoredPart* part = nullptr;
   };
 
   static absl::Status NotFound(absl::string_view name) {
@@ -113,8 +114,9 @@ class DummyWeights final : public TensorSource {
 
 }  // namespace
 
-std::unique_ptr<TensorSource> MakeDummyWeights(const ModelSpec& model) {
+std::unique_ptr<checkpoint::TensorSource> MakeDummyWeights(
+    const ModelSpec& model) {
   return std::make_unique<DummyWeights>(model);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

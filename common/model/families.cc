@@ -2,7 +2,7 @@
 
 #include "common/model/family.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 constexpr When kAlways = {.otherwise = true};
@@ -168,4 +168,4 @@ std::span<const Family> Families() {
   return *kFamilies;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

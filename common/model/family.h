@@ -9,7 +9,7 @@
 
 #include "common/base/config_reader.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 // Whether a family has a feature: a fixed answer, unless a config key decides.
 struct When {
@@ -98,6 +98,6 @@ struct Family {
 
 std::span<const Family> Families();
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_FAMILY_H_

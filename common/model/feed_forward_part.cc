@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/model/builder.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 constexpr int64_t kMlpAtom = 128;
@@ -22,8 +22,8 @@ struct FeedForward {
 };
 
 // A gated MLP whose tensors' names start with `at`.
-BlockSpec MlpBlock(const ModelBuilder& builder, BlockSpec block, const std::string& at,
-                   bool bias) {
+BlockSpec MlpBlock(const ModelBuilder& builder, BlockSpec block,
+                   const std::string& at, bool bias) {
   block.min_atom = kMlpAtom;
   const char* fused = builder.family.names.fused_gate_up;
   const std::vector<Segment> gate_up =
@@ -41,7 +41,7 @@ BlockSpec MlpBlock(const ModelBuilder& builder, BlockSpec block, const std::stri
 void AddNorms(const ModelBuilder& builder, BlockSpec& block) {
   const std::string at = builder.At(block.layer);
   builder.AddNorm(block, Role::kInputNorm, at + "post_attention_layernorm",
-                builder.model.hidden);
+                  builder.model.hidden);
   if (const char* norm = builder.family.names.mlp_output_norm)
     builder.AddNorm(block, Role::kOutputNorm, at + norm, builder.model.hidden);
 }
@@ -64,7 +64,8 @@ BlockSpec ExpertBlock(const ModelBuilder& builder, const FeedForward& sizes,
   const std::string own = absl::StrCat(at, expert, ".");
   AddMatrix(block, Role::kInput, {{own + names.gate, Owned(block)}},
             builder.hidden());
-  AddMatrix(block, Role::kUp, {{own + names.up, Owned(block)}}, builder.hidden());
+  AddMatrix(block, Role::kUp, {{own + names.up, Owned(block)}},
+            builder.hidden());
   AddMatrix(block, Role::kOutput, {{own + names.down, builder.hidden()}},
             Owned(block));
   if (fused) {
@@ -138,7 +139,8 @@ std::vector<bool> ReadSparseLayers(const ModelBuilder& builder) {
   return sparse;
 }
 
-void ReadGroups(const ModelBuilder& builder, int64_t experts, RouterSpec& router) {
+void ReadGroups(const ModelBuilder& builder, int64_t experts,
+                RouterSpec& router) {
   const ConfigReader& config = builder.config;
   const Experts& defaults = builder.family.experts;
   router.sigmoid = true;
@@ -180,7 +182,8 @@ void ReadExperts(ModelBuilder& builder, FeedForward& sizes) {
   }
   sizes.sparse = ReadSparseLayers(builder);
   sizes.experts = config.Integer(
-      count_key, 1, std::min(kMaxExperts, kMaxBlocks / builder.model.layers - 3));
+      count_key, 1,
+      std::min(kMaxExperts, kMaxBlocks / builder.model.layers - 3));
   sizes.expert_width = config.Integer(names.width_key, 1, kMaxHidden);
   if (names.shared_width_key != nullptr) {
     sizes.shared_width = config.Integer(names.shared_width_key, 0, kMaxHidden);
@@ -218,4 +221,4 @@ Part ReadFeedForward(ModelBuilder& builder) {
   };
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -7,7 +7,7 @@
 #include "common/model/builder.h"
 #include "common/model/rope.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 constexpr int64_t kMaxIndexTopK = 1 << 16;
@@ -46,13 +46,13 @@ BlockSpec Block(const ModelBuilder& builder, int64_t heads, int layer) {
   if (latent.query_rank > 0) {
     append(inputs, {{at + "q_a_proj", Shared(block, latent.query_rank)}});
     builder.AddNorm(block, Role::kQueryNorm, at + "q_a_layernorm",
-                  latent.query_rank);
+                    latent.query_rank);
     AddMatrix(block, Role::kQueryUp, queries, Whole(latent.query_rank));
   } else {
     append(inputs, queries);
   }
-  builder.AddNorm(block, Role::kInputNorm, builder.At(layer) + "input_layernorm",
-                model.hidden);
+  builder.AddNorm(block, Role::kInputNorm,
+                  builder.At(layer) + "input_layernorm", model.hidden);
   AddMatrix(block, Role::kInput, inputs, builder.hidden());
   builder.AddNorm(block, Role::kKeyNorm, at + "kv_a_layernorm", latent.rank);
 
@@ -68,7 +68,8 @@ BlockSpec Block(const ModelBuilder& builder, int64_t heads, int layer) {
   return block;
 }
 
-void ReadIndexer(const ModelBuilder& builder, int64_t rope_dim, LatentSpec& latent) {
+void ReadIndexer(const ModelBuilder& builder, int64_t rope_dim,
+                 LatentSpec& latent) {
   const ConfigReader& config = builder.config;
   latent.index_top_k = config.Integer("index_topk", 1, kMaxIndexTopK, 2048);
   latent.index_heads = config.Integer("index_n_heads", 1, kMaxHeads, 64);
@@ -125,4 +126,4 @@ Part ReadLatentAttention(ModelBuilder& builder) {
   };
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

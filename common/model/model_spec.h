@@ -13,9 +13,11 @@
 #include "common/model/router.h"
 #include "common/quant/weight_format.h"
 
-namespace anyshard {
-
+namespace anyshard::quant {
 class StoredLayout;
+}
+
+namespace anyshard::model {
 
 // Limits on a config, far above any published model. They keep every product of
 // sizes within 64 bits.
@@ -51,12 +53,15 @@ struct Dim {
 // How a segment is stored, and how it is held.
 struct Encoding {
   DType stored = DType::kF32;  // The type that floats are read as.
-  WeightFormat format = WeightFormat::kF32;  // Vectors are always F32.
-  Scaling scaling;
+  quant::WeightFormat format =
+      quant::WeightFormat::kF32;  // Vectors are always F32.
+  quant::Scaling scaling;
   // If the checkpoint is quantized: the tensors that stand in for the floats.
-  std::shared_ptr<const StoredLayout> layout;
+  std::shared_ptr<const quant::StoredLayout> layout;
 
-  static Encoding Floats(DType dtype) { return {dtype, FormatOf(dtype)}; }
+  static Encoding Floats(DType dtype) {
+    return {dtype, quant::FormatOf(dtype)};
+  }
 };
 
 // A run of a weight's rows that comes from one stored tensor. The last
@@ -220,6 +225,6 @@ struct ModelSpec {
   std::vector<std::string> skipped_suffixes;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_MODEL_SPEC_H_

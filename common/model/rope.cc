@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 constexpr double kTwoPi = 2 * std::numbers::pi;
@@ -193,4 +193,4 @@ double ReadRope(const ConfigReader& config, const Family& family,
   return YarnGain(factor, rope->Number("mscale_all_dim", 0));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

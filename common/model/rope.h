@@ -5,7 +5,7 @@
 #include "common/model/family.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 // Reads the rotary embedding of heads with `head_dim` channels, in its old or
 // new spelling, into `model`, whose max_positions is set. Scaling may raise
@@ -14,6 +14,6 @@ namespace anyshard {
 double ReadRope(const ConfigReader& config, const Family& family,
                 int64_t head_dim, ModelSpec& model);
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_ROPE_H_

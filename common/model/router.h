@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace anyshard {
+namespace anyshard::model {
 
 inline constexpr int64_t kMaxExperts = 2048;
 inline constexpr int64_t kMaxChosenExperts = 64;
@@ -22,6 +22,6 @@ struct RouterSpec {
   float scale = 1;        // Then multiplies them.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_ROUTER_H_

@@ -6,13 +6,14 @@
 #include "absl/strings/str_cat.h"
 #include "common/quant/stored_layout.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 // The layout of the block's kOutput, if its inputs are shuffled.
-const StoredLayout* ShuffledOutput(const BlockSpec& block) {
+const quant::StoredLayout* ShuffledOutput(const BlockSpec& block) {
   for (const WeightSpec& weight : block.weights) {
-    const StoredLayout* layout = weight.segments.front().encoding.layout.get();
+    const quant::StoredLayout* layout =
+        weight.segments.front().encoding.layout.get();
     if (weight.role == Role::kOutput && layout != nullptr && layout->groups)
       return layout;
   }
@@ -23,9 +24,9 @@ int64_t TransformBytes(const BlockSpec& block, const WeightSpec& weight,
                        Range owned) {
   if (weight.form == Form::kTransposedPerUnit) return 0;
   int64_t bytes = 0;
-  const StoredLayout* previous = nullptr;
+  const quant::StoredLayout* previous = nullptr;
   for (const Segment& segment : weight.segments) {
-    const StoredLayout* layout = segment.encoding.layout.get();
+    const quant::StoredLayout* layout = segment.encoding.layout.get();
     if (layout == nullptr ||
         (previous != nullptr && previous->transform == layout->transform))
       continue;
@@ -44,7 +45,7 @@ int64_t TransformBytes(const BlockSpec& block, const WeightSpec& weight,
 
 }  // namespace
 
-const StoredLayout* OrderOfUnits(const BlockSpec& block) {
+const quant::StoredLayout* OrderOfUnits(const BlockSpec& block) {
   // Only channels can be renumbered: a head has its place in the cache and its
   // group.
   return block.shared.units == 0 ? ShuffledOutput(block) : nullptr;
@@ -60,8 +61,8 @@ int64_t AtomUnits(const BlockSpec& block) {
     if (!weight.columns || weight.columns->follows != Follows::kOwnedAxis)
       continue;
     for (const Segment& segment : weight.segments) {
-      const int64_t granule =
-          InputGranule(segment.encoding.format, segment.encoding.scaling);
+      const int64_t granule = quant::InputGranule(segment.encoding.format,
+                                                  segment.encoding.scaling);
       units =
           std::lcm(units, granule / std::gcd(granule, weight.columns->width));
     }
@@ -153,8 +154,8 @@ int64_t WeightBytes(const BlockSpec& block, Range owned, bool tie_held) {
         rows = owned.size() * columns;
         columns = segment.rows.width;
       }
-      bytes += MatrixBytes(segment.encoding.format, rows, columns,
-                           segment.encoding.scaling);
+      bytes += quant::MatrixBytes(segment.encoding.format, rows, columns,
+                                  segment.encoding.scaling);
     }
   }
   return bytes;
@@ -222,4 +223,4 @@ std::string Describe(const BlockSpec& block) {
   return "output head";
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -13,7 +13,7 @@
 #include "common/base/range.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::model {
 
 // Tokens in a page of the KV cache.
 inline constexpr int kPageTokens = 16;
@@ -32,7 +32,7 @@ int64_t AtomInputs(const BlockSpec& block);
 // group by group, so that an atom still holds whole groups. For an MLP that
 // renumbers the owned units in all its weights, by the ReadOrder of the layout
 // returned here. Otherwise null.
-const StoredLayout* OrderOfUnits(const BlockSpec& block);
+const quant::StoredLayout* OrderOfUnits(const BlockSpec& block);
 
 // For a block of heads it means that a rank's part of kOutput needs inputs from
 // all ranks.
@@ -84,6 +84,6 @@ int64_t ParameterCount(const ModelSpec& model);
 // For people: "layer 3 attention", "embedding".
 std::string Describe(const BlockSpec& block);
 
-}  // namespace anyshard
+}  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_SLICING_H_

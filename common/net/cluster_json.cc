@@ -12,7 +12,7 @@
 #include "common/base/json.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::net {
 namespace {
 
 Json WorkerJson(const v1::WorkerStatus& worker) {
@@ -155,4 +155,4 @@ std::string ClusterJson(const v1::ClusterStatus& status) {
                    Json::error_handler_t::replace);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net

@@ -6,7 +6,7 @@
 #include "anyshard/v1/admin.pb.h"
 #include "common/base/json.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 // "waiting", "loading", "ready" or "draining".
 std::string StateName(v1::ClusterStatus::State state);
@@ -21,6 +21,6 @@ Json LayoutJson(const v1::LayoutStatus& layout);
 // turn 64-bit numbers into strings.
 std::string ClusterJson(const v1::ClusterStatus& status);
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_CLUSTER_JSON_H_

@@ -9,7 +9,7 @@
 #include "common/base/dtype.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 inline constexpr std::chrono::milliseconds kHeartbeatInterval{250};
 
@@ -38,6 +38,6 @@ inline DType CacheDType(const v1::Numerics& numerics) {
   return numerics.float32() ? DType::kF32 : DType::kF16;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_CONVERSIONS_H_

@@ -5,7 +5,7 @@
 
 #include "anyshard/v1/cluster.pb.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 // Equal for workers that fail together with their machine, whatever host names
 // and memory limits their containers give them.
@@ -14,6 +14,6 @@ inline std::string KernelOf(const v1::Registration& worker) {
   return id.empty() ? worker.host() : id.substr(0, id.find('/'));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_MACHINE_H_

@@ -8,10 +8,10 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "common/checkpoint/hashed_file.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 inline v1::WeightsFile ManifestEntry(const std::string& name,
-                                     const FileIdentity& identity) {
+                                     const checkpoint::FileIdentity& identity) {
   v1::WeightsFile entry;
   entry.set_name(name);
   entry.set_size(identity.size);
@@ -20,10 +20,10 @@ inline v1::WeightsFile ManifestEntry(const std::string& name,
   return entry;
 }
 
-inline FileIdentity IdentityOf(const v1::WeightsFile& entry) {
+inline checkpoint::FileIdentity IdentityOf(const v1::WeightsFile& entry) {
   return {.size = entry.size(), .hash = entry.hash(), .stamp = entry.stamp()};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_MANIFEST_H_

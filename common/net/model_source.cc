@@ -17,23 +17,23 @@
 #include "common/net/manifest.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::net {
 namespace {
 
 absl::StatusOr<Json> ConfigOf(const v1::ModelSource& source) {
   return ParseJson(source.config_json(), "config.json");
 }
 
-void ApplyQuantization(const v1::ModelSource& source, ModelSpec& model) {
+void ApplyQuantization(const v1::ModelSource& source, model::ModelSpec& model) {
   if (source.quantization() == v1::QUANTIZATION_INT8)
-    Quantize(model, WeightFormat::kInt8);
+    model::Quantize(model, quant::WeightFormat::kInt8);
   if (source.quantization() == v1::QUANTIZATION_INT4)
-    Quantize(model, WeightFormat::kInt4);
+    model::Quantize(model, quant::WeightFormat::kInt4);
 }
 
 }  // namespace
 
-absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source) {
+absl::StatusOr<quant::Scheme> SchemeOf(const v1::ModelSource& source) {
   ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
   std::optional<Json> quantize_config;
   if (!source.quantize_config_json().empty()) {
@@ -41,8 +41,8 @@ absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source) {
                                                 "quantize_config.json"));
   }
   ASSIGN_OR_RETURN(
-      Scheme scheme,
-      ReadScheme(config, quantize_config ? &*quantize_config : nullptr));
+      quant::Scheme scheme,
+      quant::ReadScheme(config, quantize_config ? &*quantize_config : nullptr));
   if (scheme.rules.empty() ||
       source.quantization() == v1::QUANTIZATION_UNSPECIFIED)
     return scheme;
@@ -52,28 +52,29 @@ absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source) {
                       scheme.method));
 }
 
-absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source) {
+absl::StatusOr<model::ModelSpec> EstimateModel(const v1::ModelSource& source) {
   ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
-  ASSIGN_OR_RETURN(ModelSpec model, DescribeModel(config));
-  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
-  BindTies(model);
-  AssumeScheme(scheme, model);
+  ASSIGN_OR_RETURN(model::ModelSpec model, model::DescribeModel(config));
+  ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
+  model::BindTies(model);
+  model::AssumeScheme(scheme, model);
   ApplyQuantization(source, model);
   return model;
 }
 
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAsListed(
     const std::string& folder, const v1::ModelSource& source) {
-  WeightFiles files;
-  std::map<std::string, FileIdentity> identities;
+  checkpoint::WeightFiles files;
+  std::map<std::string, checkpoint::FileIdentity> identities;
   for (const v1::WeightsFile& entry : source.files()) {
     files.names.insert(entry.name());
     identities[entry.name()] = IdentityOf(entry);
   }
-  return Checkpoint::Open(folder, files, [&](const std::string& name) {
-    return HashedFile::OpenAs(std::filesystem::path(folder) / name,
-                              identities.at(name));
-  });
+  return checkpoint::Checkpoint::Open(
+      folder, files, [&](const std::string& name) {
+        return checkpoint::HashedFile::OpenAs(
+            std::filesystem::path(folder) / name, identities.at(name));
+      });
 }
 
 absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
@@ -81,26 +82,27 @@ absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
   if (source.dummy_weights()) {
     OpenedModel model;
     ASSIGN_OR_RETURN(model.spec, EstimateModel(source));
-    model.weights = MakeDummyWeights(model.spec);
+    model.weights = model::MakeDummyWeights(model.spec);
     return model;
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
                    OpenAsListed(folder, source));
   return BindModel(source, std::move(checkpoint), folder);
 }
 
-absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
-                                      std::unique_ptr<Checkpoint> checkpoint,
-                                      const std::string& folder) {
+absl::StatusOr<OpenedModel> BindModel(
+    const v1::ModelSource& source,
+    std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+    const std::string& folder) {
   ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
-  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
+  ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
   OpenedModel model;
   ASSIGN_OR_RETURN(model.spec,
-                   DescribeModel(config, [&](const std::string& name) {
+                   model::DescribeModel(config, [&](const std::string& name) {
                      return checkpoint->tensors().contains(name);
                    }));
   RETURN_IF_ERROR(
-      Annotate(BindCheckpoint(*checkpoint, model.spec, scheme), folder));
+      Annotate(model::BindCheckpoint(*checkpoint, model.spec, scheme), folder));
   ApplyQuantization(source, model.spec);
   model.weights = std::move(checkpoint);
   return model;
@@ -115,4 +117,4 @@ uint64_t ContentHash(v1::ModelSource source) {
   return XXH3_64bits(bytes.data(), bytes.size());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net

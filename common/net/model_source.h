@@ -10,25 +10,25 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/cluster.pb.h"
 #include "common/checkpoint/checkpoint.h"
-#include "common/quant/scheme.h"
 #include "common/model/model_spec.h"
+#include "common/quant/scheme.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 // How the configs say that the checkpoint is quantized. Fails if
 // source.quantization() would quantize it again.
-absl::StatusOr<Scheme> SchemeOf(const v1::ModelSource& source);
+absl::StatusOr<quant::Scheme> SchemeOf(const v1::ModelSource& source);
 
 // The model as config.json alone describes it.
-absl::StatusOr<ModelSpec> EstimateModel(const v1::ModelSource& source);
+absl::StatusOr<model::ModelSpec> EstimateModel(const v1::ModelSource& source);
 
 // The files of source.files() in `folder`. Fails if one differs from its entry.
-absl::StatusOr<std::unique_ptr<Checkpoint>> OpenAsListed(
+absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAsListed(
     const std::string& folder, const v1::ModelSource& source);
 
 struct OpenedModel {
-  ModelSpec spec;
-  std::unique_ptr<TensorSource> weights;
+  model::ModelSpec spec;
+  std::unique_ptr<checkpoint::TensorSource> weights;
 };
 
 // The model as those files hold it. Also fails if they do not match the config.
@@ -37,14 +37,15 @@ absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source,
 
 // The same for a checkpoint that the caller has opened, and has compared with
 // source.files(). `folder` is for messages.
-absl::StatusOr<OpenedModel> BindModel(const v1::ModelSource& source,
-                                      std::unique_ptr<Checkpoint> checkpoint,
-                                      const std::string& folder);
+absl::StatusOr<OpenedModel> BindModel(
+    const v1::ModelSource& source,
+    std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+    const std::string& folder);
 
 // Equal for sources from which workers load the same values, wherever their
 // files lie and whenever those were written.
 uint64_t ContentHash(v1::ModelSource source);
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_MODEL_SOURCE_H_

@@ -4,7 +4,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 std::string PeerAddress(absl::string_view peer) {
   if (!absl::ConsumePrefix(&peer, "ipv4:") &&
@@ -22,4 +22,4 @@ bool IsLoopback(absl::string_view numeric_address) {
   return numeric_address == "::1" || absl::StartsWith(numeric_address, "127.");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net

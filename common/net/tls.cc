@@ -20,7 +20,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::net {
 namespace {
 
 constexpr int64_t kMaxFileBytes = 4 * kMiB;
@@ -275,4 +275,4 @@ std::shared_ptr<const TlsPem> ServerTls::Current() {
 
 void ServerTls::LogExpiry() { LogExpiryOf(*Current(), files_.certificate); }
 
-}  // namespace anyshard
+}  // namespace anyshard::net

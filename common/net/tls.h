@@ -15,7 +15,7 @@
 
 struct ssl_ctx_st;  // OpenSSL's SSL_CTX.
 
-namespace anyshard {
+namespace anyshard::net {
 
 // What TlsFiles name, as plain PEM with nothing around it.
 struct TlsPem {
@@ -69,6 +69,6 @@ class ServerTls {
   absl::Status last_read_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_TLS_H_

@@ -20,7 +20,7 @@
 #include "common/base/status.h"
 #include "common/net/tls.h"
 
-namespace anyshard {
+namespace anyshard::net {
 namespace {
 
 constexpr timeval kPatience = {.tv_sec = 3, .tv_usec = 0};
@@ -155,4 +155,4 @@ absl::Status DiagnoseTls(const absl::Status& failure,
   return problem.empty() ? failure : absl::FailedPreconditionError(problem);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::net

@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "common/net/tls_files.h"
 
-namespace anyshard {
+namespace anyshard::net {
 
 // gRPC reports every failed handshake alike. If `failure`, of a call to the
 // coordinator at `address`, may be one, this shakes hands itself, which can
@@ -16,6 +16,6 @@ namespace anyshard {
 absl::Status DiagnoseTls(const absl::Status& failure,
                          const std::string& address, const TlsFiles& files);
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_TLS_DIAGNOSIS_H_

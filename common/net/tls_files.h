@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace anyshard {
+namespace anyshard::net {
 
 // One end of a TLS connection. Files are PEM, and any may be left empty.
 struct TlsFiles {
@@ -15,6 +15,6 @@ struct TlsFiles {
   std::string server_name;  // What a client expects, if not the host's name.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_TLS_FILES_H_

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/quant/input_tables.h"
 #include "common/model/slicing.h"
+#include "common/quant/input_tables.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 // Words in a cache line.
@@ -105,9 +105,9 @@ void FoldRotation(const Rotation& rotation, const StoredLayout& layout,
 
 }  // namespace
 
-CodedReader::CodedReader(const TensorSource& source, const StoredLayout& layout,
-                         std::vector<int64_t> rows, Range columns,
-                         std::span<const int32_t> order)
+CodedReader::CodedReader(const checkpoint::TensorSource& source,
+                         const StoredLayout& layout, std::vector<int64_t> rows,
+                         Range columns, std::span<const int32_t> order)
     : source_(source),
       layout_(layout),
       rows_(std::move(rows)),
@@ -173,7 +173,7 @@ void CodedReader::Announce() const {
     announce(layout_.codes, TransposedBox(words_));
     return;
   }
-  for (const Range run : RunsOf(std::span(rows_)))
+  for (const Range run : model::RunsOf(std::span(rows_)))
     announce(layout_.codes, {run, PackedColumns()});
 }
 
@@ -243,8 +243,8 @@ absl::Status CodedReader::ReadPacked(Range strip, uint32_t* out) const {
   // Rows of bytes that end within a word cannot lie back to back.
   const int64_t longest =
       bytes && stored_columns_.size() % 4 != 0 ? 1 : strip.size();
-  for (const Range run :
-       RunsOf(std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
+  for (const Range run : model::RunsOf(
+           std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
     RETURN_IF_ERROR(layout_.codes.Read(source_, run, PackedColumns(), out));
     out += run.size() * stride_;
   }
@@ -322,9 +322,9 @@ absl::Status CodedReader::Read(Range strip, uint8_t* codes, float* scales,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<float>> Dequantize(const TensorSource& source,
-                                              const StoredLayout& layout,
-                                              std::vector<int64_t> rows) {
+absl::StatusOr<std::vector<float>> Dequantize(
+    const checkpoint::TensorSource& source, const StoredLayout& layout,
+    std::vector<int64_t> rows) {
   const Coding& coding = layout.coding;
   const int64_t count = std::ssize(rows);
   const int64_t columns = layout.columns;
@@ -358,4 +358,4 @@ absl::StatusOr<std::vector<float>> Dequantize(const TensorSource& source,
   return weights;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

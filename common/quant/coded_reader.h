@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/quant/stored_layout.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // Unpacks a slice of a quantized linear into the one form that back ends take:
 // unsigned codes, one to a byte, and a scale and a zero for each row and group.
@@ -25,9 +25,9 @@ class CodedReader {
   // `rows` may be in any order. `columns` starts at a multiple of InputGranule,
   // and counts along `order`, the result of ReadOrder. All but `rows` are
   // borrowed.
-  CodedReader(const TensorSource& source, const StoredLayout& layout,
-              std::vector<int64_t> rows, Range columns,
-              std::span<const int32_t> order);
+  CodedReader(const checkpoint::TensorSource& source,
+              const StoredLayout& layout, std::vector<int64_t> rows,
+              Range columns, std::span<const int32_t> order);
 
   // Fills dense arrays for `strip`, a run of the slice's rows. `zeros` is
   // unused if the layout has none. Thread-safe.
@@ -68,7 +68,7 @@ class CodedReader {
   void UnpackCodes(const uint32_t* words, uint8_t* scratch, uint8_t* out) const;
   void UnpackZeros(int64_t row, uint8_t* out) const;
 
-  const TensorSource& source_;
+  const checkpoint::TensorSource& source_;
   const StoredLayout& layout_;
   const std::vector<int64_t> rows_;
   const Range columns_;
@@ -94,10 +94,10 @@ class CodedReader {
 
 // The weights that some rows of a linear amount to, [rows, layout.columns],
 // with any shuffling or rotation of its inputs folded in.
-absl::StatusOr<std::vector<float>> Dequantize(const TensorSource& source,
-                                              const StoredLayout& layout,
-                                              std::vector<int64_t> rows);
+absl::StatusOr<std::vector<float>> Dequantize(
+    const checkpoint::TensorSource& source, const StoredLayout& layout,
+    std::vector<int64_t> rows);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_CODED_READER_H_

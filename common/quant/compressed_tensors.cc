@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "common/quant/scheme_fields.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 constexpr absl::string_view kPacked = "pack-quantized";
@@ -176,4 +176,4 @@ void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme) {
   scheme.ignored = ReadSelector(config, "ignore");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

@@ -11,7 +11,7 @@
 
 #include "common/base/random.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 // Random bytes, with the bits outside `keep` cleared and then `add` added.
@@ -102,4 +102,4 @@ void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

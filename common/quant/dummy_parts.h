@@ -5,7 +5,7 @@
 
 #include "common/quant/stored_layout.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // Makes up the elements `across` of one row of `part`, which belongs to
 // `layout`. They depend on names and positions alone, pass every check, and
@@ -13,6 +13,6 @@ namespace anyshard {
 void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
                Range across, void* out);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_DUMMY_PARTS_H_

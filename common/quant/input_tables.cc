@@ -6,12 +6,12 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
-absl::StatusOr<std::vector<float>> ReadFloats(const TensorSource& source,
-                                              const StoredPart& part,
-                                              Range across) {
+absl::StatusOr<std::vector<float>> ReadFloats(
+    const checkpoint::TensorSource& source, const StoredPart& part,
+    Range across) {
   std::vector<float> values(part.height * across.size());
   std::vector<std::byte> stored(values.size() * SizeOf(part.element));
   RETURN_IF_ERROR(part.Read(source, {0, part.height}, across, stored.data()));
@@ -19,9 +19,9 @@ absl::StatusOr<std::vector<float>> ReadFloats(const TensorSource& source,
   return values;
 }
 
-absl::StatusOr<std::vector<uint8_t>> ReadPairs(const TensorSource& source,
-                                               const StoredLayout& layout,
-                                               Range columns) {
+absl::StatusOr<std::vector<uint8_t>> ReadPairs(
+    const checkpoint::TensorSource& source, const StoredLayout& layout,
+    Range columns) {
   const StoredPart& part = layout.pairs;
   const int64_t group = layout.coding.group;
   std::vector<int16_t> pairs(part.height * columns.size());
@@ -45,8 +45,8 @@ absl::StatusOr<std::vector<uint8_t>> ReadPairs(const TensorSource& source,
 
 }  // namespace
 
-absl::StatusOr<std::vector<int32_t>> ReadGroups(const TensorSource& source,
-                                                const StoredLayout& layout) {
+absl::StatusOr<std::vector<int32_t>> ReadGroups(
+    const checkpoint::TensorSource& source, const StoredLayout& layout) {
   const StoredPart& part = layout.groups;
   const int64_t size =
       layout.coding.group > 0 ? layout.coding.group : layout.columns;
@@ -80,8 +80,8 @@ absl::StatusOr<std::vector<int32_t>> ReadGroups(const TensorSource& source,
   return groups;
 }
 
-absl::StatusOr<std::vector<int32_t>> ReadOrder(const TensorSource& source,
-                                               const StoredLayout& layout) {
+absl::StatusOr<std::vector<int32_t>> ReadOrder(
+    const checkpoint::TensorSource& source, const StoredLayout& layout) {
   if (!layout.groups) return std::vector<int32_t>();
   ASSIGN_OR_RETURN(const std::vector<int32_t> groups,
                    ReadGroups(source, layout));
@@ -94,7 +94,7 @@ absl::StatusOr<std::vector<int32_t>> ReadOrder(const TensorSource& source,
   return order;
 }
 
-absl::StatusOr<Rotation> ReadRotation(const TensorSource& source,
+absl::StatusOr<Rotation> ReadRotation(const checkpoint::TensorSource& source,
                                       const StoredLayout& layout,
                                       Range columns) {
   Rotation rotation;
@@ -107,4 +107,4 @@ absl::StatusOr<Rotation> ReadRotation(const TensorSource& source,
   return rotation;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

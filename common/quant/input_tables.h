@@ -10,16 +10,16 @@
 #include "absl/status/statusor.h"
 #include "common/quant/stored_layout.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // The group of each column. All groups but the last have the full size.
-absl::StatusOr<std::vector<int32_t>> ReadGroups(const TensorSource& source,
-                                                const StoredLayout& layout);
+absl::StatusOr<std::vector<int32_t>> ReadGroups(
+    const checkpoint::TensorSource& source, const StoredLayout& layout);
 
 // The columns sorted by group, so that those of a group are neighbours as in an
 // unshuffled linear. Empty if the layout has no table of groups.
-absl::StatusOr<std::vector<int32_t>> ReadOrder(const TensorSource& source,
-                                               const StoredLayout& layout);
+absl::StatusOr<std::vector<int32_t>> ReadOrder(
+    const checkpoint::TensorSource& source, const StoredLayout& layout);
 
 // The fields mean what those of TransformSource do.
 struct Rotation {
@@ -29,10 +29,10 @@ struct Rotation {
 };
 
 // The part of the layout's rotation for `columns`, which are whole groups.
-absl::StatusOr<Rotation> ReadRotation(const TensorSource& source,
+absl::StatusOr<Rotation> ReadRotation(const checkpoint::TensorSource& source,
                                       const StoredLayout& layout,
                                       Range columns);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_INPUT_TABLES_H_

@@ -12,7 +12,7 @@
 #include "common/base/status.h"
 #include "common/quant/input_tables.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 // Tensors beside a quantized linear that say nothing about its weights.
@@ -31,20 +31,23 @@ size_t Count(const Findings& faults) {
 
 }  // namespace
 
-void Findings::WrongShape(const std::string& name, const StoredTensor& stored,
+void Findings::WrongShape(const std::string& name,
+                          const checkpoint::StoredTensor& stored,
                           const std::vector<int64_t>& wanted) {
   wrong.insert(absl::StrFormat("%s in %s has shape [%s], not [%s]", name,
                                stored.file, absl::StrJoin(stored.shape, ", "),
                                absl::StrJoin(wanted, ", ")));
 }
 
-void Findings::WrongType(const std::string& name, const StoredTensor& stored,
+void Findings::WrongType(const std::string& name,
+                         const checkpoint::StoredTensor& stored,
                          absl::string_view wanted) {
   wrong.insert(absl::StrFormat("%s in %s has type %.40s, not %s", name,
                                stored.file, stored.dtype_name, wanted));
 }
 
-const StoredTensor* LayoutFinder::Stored(const std::string& name) const {
+const checkpoint::StoredTensor* LayoutFinder::Stored(
+    const std::string& name) const {
   const auto found = checkpoint_.tensors().find(name);
   return found == checkpoint_.tensors().end() ? nullptr : &found->second;
 }
@@ -53,7 +56,7 @@ std::string LayoutFinder::CodesOf(const std::string& module) const {
   if (scheme_.rules.empty()) return "";
   std::string floats = module + ".weight";
   // A type that nothing here computes with can only be that of codes.
-  if (const StoredTensor* stored = Stored(floats))
+  if (const checkpoint::StoredTensor* stored = Stored(floats))
     return stored->dtype ? "" : floats;
   for (const Scheme::Rule& rule : scheme_.rules) {
     std::string codes =
@@ -73,7 +76,8 @@ StoredLayout LayoutFinder::Propose(const Coding& coding,
   }
   for (StoredPart* part :
        {&layout.scales, &layout.angles, &layout.input_scales}) {
-    const StoredTensor* stored = *part ? Stored(part->tensor) : nullptr;
+    const checkpoint::StoredTensor* stored =
+        *part ? Stored(part->tensor) : nullptr;
     for (const Element type :
          {Element::kF32, Element::kF16, Element::kBF16, Element::kE8M0}) {
       if (stored != nullptr && stored->dtype_name == Name(type))
@@ -81,7 +85,7 @@ StoredLayout LayoutFinder::Propose(const Coding& coding,
     }
   }
   // compressed-tensors did not always pack its zeros.
-  if (const StoredTensor* zeros =
+  if (const checkpoint::StoredTensor* zeros =
           layout.zeros ? Stored(layout.zeros.tensor) : nullptr;
       zeros != nullptr && zeros->dtype_name == Name(Element::kI8) &&
       coding.packing == Packing::kWords) {
@@ -105,7 +109,7 @@ void LayoutFinder::Compare(const StoredLayout& layout, Findings& faults) const {
   }
   for (const StoredPart* part : layout.Parts()) {
     const std::vector<int64_t> shape = {part->height, part->width};
-    const StoredTensor* stored = Stored(part->tensor);
+    const checkpoint::StoredTensor* stored = Stored(part->tensor);
     if (stored == nullptr) {
       faults.missing.insert(part->tensor);
     } else if (stored->dtype_name != Name(part->element)) {
@@ -144,7 +148,7 @@ void LayoutFinder::UseLeftovers(const Module& module) {
   }
   // AutoGPTQ gave every linear a bias, of zeros where the model has none.
   const std::string name = module.name + ".bias";
-  const StoredTensor* bias = Stored(name);
+  const checkpoint::StoredTensor* bias = Stored(name);
   if (bias == nullptr || bias->shape != std::vector{module.rows}) return;
   std::vector<float> values(module.rows);
   if (checkpoint_
@@ -186,4 +190,4 @@ std::shared_ptr<const StoredLayout> LayoutFinder::Find(const Module& module) {
   return entry->second;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

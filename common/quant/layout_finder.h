@@ -11,7 +11,7 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/quant/scheme.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // What holding a model against a checkpoint has shown so far.
 struct Findings {
@@ -20,9 +20,11 @@ struct Findings {
   absl::flat_hash_set<std::string> used;
 
   // Notes that `name` has another shape or type than `wanted`.
-  void WrongShape(const std::string& name, const StoredTensor& stored,
+  void WrongShape(const std::string& name,
+                  const checkpoint::StoredTensor& stored,
                   const std::vector<int64_t>& wanted);
-  void WrongType(const std::string& name, const StoredTensor& stored,
+  void WrongType(const std::string& name,
+                 const checkpoint::StoredTensor& stored,
                  absl::string_view wanted);
 };
 
@@ -30,7 +32,7 @@ struct Findings {
 // of input_tables.h to check them, but no weights. Borrows its arguments.
 class LayoutFinder {
  public:
-  LayoutFinder(const Checkpoint& checkpoint, const Scheme& scheme,
+  LayoutFinder(const checkpoint::Checkpoint& checkpoint, const Scheme& scheme,
                Findings& findings)
       : checkpoint_(checkpoint), scheme_(scheme), findings_(findings) {}
 
@@ -43,7 +45,7 @@ class LayoutFinder {
   std::shared_ptr<const StoredLayout> Find(const Module& module);
 
  private:
-  const StoredTensor* Stored(const std::string& name) const;
+  const checkpoint::StoredTensor* Stored(const std::string& name) const;
   // The layout that `coding` would give, with the choices that writers have
   // settled by what is stored.
   StoredLayout Propose(const Coding& coding, const Module& module) const;
@@ -51,7 +53,7 @@ class LayoutFinder {
   absl::Status CheckTables(StoredLayout& layout);
   void UseLeftovers(const Module& module);
 
-  const Checkpoint& checkpoint_;
+  const checkpoint::Checkpoint& checkpoint_;
   const Scheme& scheme_;
   Findings& findings_;
   // By name, since a module may be several segments.
@@ -59,6 +61,6 @@ class LayoutFinder {
   absl::flat_hash_set<std::string> checked_rotations_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_LAYOUT_FINDER_H_

@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/quant/scheme_fields.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 void ReadModelOpt(const ConfigReader& config, Scheme& scheme) {
   // hf_quant_config.json has the fields one level down.
@@ -36,4 +36,4 @@ void ReadModelOpt(const ConfigReader& config, Scheme& scheme) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 // Far more than any honest pattern needs for a name of some dozen characters.
@@ -45,4 +45,4 @@ bool NamePattern::MatchesStart(absl::string_view name) const {
                      nullptr) >= 0;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

@@ -9,7 +9,7 @@
 
 struct pcre2_real_code_8;
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // A Python regular expression by which a config picks modules. Thread-safe.
 class NamePattern {
@@ -26,6 +26,6 @@ class NamePattern {
   std::shared_ptr<const pcre2_real_code_8> code_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_NAME_PATTERN_H_

@@ -12,11 +12,11 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/model/model_spec.h"
 #include "common/quant/scheme_fields.h"
 #include "common/quant/scheme_files.h"
-#include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 using Kind = Module::Kind;
@@ -234,8 +234,8 @@ std::pair<Selector::Match, std::vector<const Coding*>> ClosestRules(
 
 int64_t ReadGroupSize(const ConfigReader& config, const std::string& key,
                       int64_t fallback) {
-  const int64_t group =
-      std::max<int64_t>(0, config.Integer(key, -1, kMaxAxisUnits, fallback));
+  const int64_t group = std::max<int64_t>(
+      0, config.Integer(key, -1, model::kMaxAxisUnits, fallback));
   if (group % kQuantBlock == 0) return group;
   config.Refuse(key, absl::StrCat("must be -1 or a multiple of ", kQuantBlock));
   return kQuantBlock;
@@ -253,7 +253,7 @@ void ReadBlockSize(const ConfigReader& config, const std::string& key,
     sizes = config.IntegerList(key);
   }
   const auto is_size = [](int64_t size) {
-    return 0 < size && size <= kMaxAxisUnits;
+    return 0 < size && size <= model::kMaxAxisUnits;
   };
   if (sizes.size() == 2 && absl::c_all_of(sizes, is_size) &&
       sizes[1] % kQuantBlock == 0) {
@@ -337,4 +337,4 @@ absl::StatusOr<Scheme> ReadScheme(const Json& config,
       absl::StrCat(file, ": ", absl::StrJoin(problems, "; ")));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

@@ -13,7 +13,7 @@
 #include "common/quant/name_pattern.h"
 #include "common/quant/stored_layout.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // One linear or embedding of a model.
 struct Module {
@@ -72,6 +72,6 @@ struct Scheme {
 absl::StatusOr<Scheme> ReadScheme(const Json& config,
                                   const Json* quantize_config);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_SCHEME_H_

@@ -5,10 +5,10 @@
 
 #include <string>
 
-#include "common/quant/scheme.h"
 #include "common/base/config_reader.h"
+#include "common/quant/scheme.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // A number of inputs that share a scale, where zero stands for all of them.
 int64_t ReadGroupSize(const ConfigReader& config, const std::string& key,
@@ -25,6 +25,6 @@ void AddPattern(const ConfigReader& config, const std::string& key,
 void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme);
 void ReadModelOpt(const ConfigReader& config, Scheme& scheme);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_SCHEME_FIELDS_H_

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
 struct ElementType {
@@ -58,13 +58,13 @@ void ToFloat(Element element, const void* in, int64_t count, float* out) {
   }
 }
 
-absl::Status StoredPart::Read(const TensorSource& source, Range down,
-                              Range across, void* out) const {
+absl::Status StoredPart::Read(const checkpoint::TensorSource& source,
+                              Range down, Range across, void* out) const {
   const int64_t size = SizeOf(element);
   return source.ReadBytes(tensor, width * size, down, across.Scaled(size), out);
 }
 
-void StoredPart::WillRead(const TensorSource& source, Range down,
+void StoredPart::WillRead(const checkpoint::TensorSource& source, Range down,
                           Range across) const {
   const int64_t size = SizeOf(element);
   source.WillReadBytes(tensor, width * size, down, across.Scaled(size));
@@ -149,4 +149,4 @@ Scaling StoredLayout::scaling() const {
   return {coding.group, TypeOf(scales.element).held, static_cast<bool>(zeros)};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

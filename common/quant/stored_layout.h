@@ -15,7 +15,7 @@
 #include "common/checkpoint/tensor_source.h"
 #include "common/quant/weight_format.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 // The ways to arrange codes, scales and zeros. P is the number of codes in a
 // word.
@@ -69,10 +69,11 @@ struct StoredPart {
   explicit operator bool() const { return !tensor.empty(); }
 
   // Copies a box of elements, as they are stored.
-  absl::Status Read(const TensorSource& source, Range down, Range across,
-                    void* out) const;
+  absl::Status Read(const checkpoint::TensorSource& source, Range down,
+                    Range across, void* out) const;
   // Announces such a read.
-  void WillRead(const TensorSource& source, Range down, Range across) const;
+  void WillRead(const checkpoint::TensorSource& source, Range down,
+                Range across) const;
 };
 
 class StoredLayout {
@@ -124,6 +125,6 @@ class StoredLayout {
 absl::string_view CodesName(Packing packing);
 absl::string_view GroupsName(Packing packing);
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_STORED_LAYOUT_H_

@@ -2,7 +2,7 @@
 
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 absl::string_view Name(WeightFormat format) {
   switch (format) {
@@ -55,4 +55,4 @@ int64_t MatrixBytes(WeightFormat format, int64_t rows, int64_t columns,
   return weights / 2 + scale_bytes;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::quant

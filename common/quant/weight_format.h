@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "common/base/dtype.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 
 enum class WeightFormat {
   kF32,
@@ -68,6 +68,6 @@ constexpr int64_t InputGranule(WeightFormat format, Scaling scaling = {}) {
 int64_t MatrixBytes(WeightFormat format, int64_t rows, int64_t columns,
                     Scaling scaling = {});
 
-}  // namespace anyshard
+}  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_WEIGHT_FORMAT_H_

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-namespace anyshard {
+namespace anyshard::engine {
 
-void AdapterSlots::Preload(const AdapterRef& adapter) {
+void AdapterSlots::Preload(const weights::AdapterRef& adapter) {
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!slots_[slot].empty) continue;
     Load(slot, adapter);
@@ -20,7 +20,8 @@ bool AdapterSlots::IsPreloading() const {
   });
 }
 
-std::optional<int> AdapterSlots::Find(const AdapterRef& adapter) const {
+std::optional<int> AdapterSlots::Find(
+    const weights::AdapterRef& adapter) const {
   const std::owner_less<> before;
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
     const auto& held = slots_[slot].adapter;
@@ -30,10 +31,10 @@ std::optional<int> AdapterSlots::Find(const AdapterRef& adapter) const {
 }
 
 std::optional<int> AdapterSlots::ChooseFor(
-    const Adapter& newcomer, const std::vector<bool>& taken) const {
+    const weights::Adapter& newcomer, const std::vector<bool>& taken) const {
   const auto cost = [&](int index) {
     const Slot& slot = slots_[index];
-    const AdapterRef held = slot.adapter.lock();
+    const weights::AdapterRef held = slot.adapter.lock();
     const bool outdated = held == nullptr || held->name == newcomer.name;
     return std::tuple(!slot.empty, slot.users > 0, !outdated, slot.last_use);
   };
@@ -47,7 +48,7 @@ std::optional<int> AdapterSlots::ChooseFor(
 }
 
 std::vector<std::optional<int>> AdapterSlots::Assign(
-    std::span<const AdapterRef> wanted) {
+    std::span<const weights::AdapterRef> wanted) {
   std::vector<std::optional<int>> open(wanted.size());
   std::vector<bool> taken(slots_.size());
   // No adapter is loaded only to be replaced before it was used.
@@ -82,13 +83,13 @@ void AdapterSlots::Use(int slot) {
 // This is no use: a slot that is being emptied would lose its turn to another.
 void AdapterSlots::Release(int slot) { --slots_[slot].users; }
 
-void AdapterSlots::Load(int slot, const AdapterRef& adapter) {
+void AdapterSlots::Load(int slot, const weights::AdapterRef& adapter) {
   if (!slots_[slot].empty) Unload(slot);
   slots_[slot] = {.empty = false,
-                    .adapter = adapter,
-                    .last_use = ++uses_,
-                    .outcome = Outcome{adapter},
-                    .answers_awaited = ranks_};
+                  .adapter = adapter,
+                  .last_use = ++uses_,
+                  .outcome = Outcome{adapter},
+                  .answers_awaited = ranks_};
   v1::LoadAdapter& order = *orders_.emplace_back().mutable_load_adapter();
   order.set_slot(slot);
   *order.mutable_source() = adapter->source;
@@ -113,13 +114,14 @@ absl::StatusOr<std::optional<AdapterSlots::Outcome>> AdapterSlots::OnLoaded(
   return outcome;
 }
 
-std::vector<AdapterRef> AdapterSlots::Held() const {
-  std::vector<AdapterRef> held;
+std::vector<weights::AdapterRef> AdapterSlots::Held() const {
+  std::vector<weights::AdapterRef> held;
   for (const Slot& slot : slots_) {
-    if (AdapterRef adapter = slot.adapter.lock(); adapter && !slot.outcome)
+    if (weights::AdapterRef adapter = slot.adapter.lock();
+        adapter && !slot.outcome)
       held.push_back(std::move(adapter));
   }
   return held;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -15,14 +15,14 @@
 #include "absl/status/statusor.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class AdapterSlots {
  public:
   AdapterSlots(int slots, int ranks) : ranks_(ranks), slots_(slots) {}
 
   // Starts loading it, if a slot is empty.
-  void Preload(const AdapterRef& adapter);
+  void Preload(const weights::AdapterRef& adapter);
   bool IsPreloading() const;
 
   // Takes the adapters that are waited for, most urgent first, and returns the
@@ -31,14 +31,15 @@ class AdapterSlots {
   // One that is not held replaces the least recently used of those that are
   // idle. If none is, it has one closed to less urgent sequences, which
   // therefore becomes idle.
-  std::vector<std::optional<int>> Assign(std::span<const AdapterRef> wanted);
+  std::vector<std::optional<int>> Assign(
+      std::span<const weights::AdapterRef> wanted);
 
   // A sequence starts or ends. A slot in use keeps its adapter.
   void Use(int slot);
   void Release(int slot);
 
   struct Outcome {
-    AdapterRef adapter;
+    weights::AdapterRef adapter;
     std::string error;  // Empty if every rank holds it.
   };
   // Takes one rank's answer, and returns the outcome with the last. Fails if no
@@ -51,12 +52,12 @@ class AdapterSlots {
   }
 
   // Those that are loaded, and that anyone still refers to.
-  std::vector<AdapterRef> Held() const;
+  std::vector<weights::AdapterRef> Held() const;
 
  private:
   struct Slot {
     bool empty = true;
-    std::weak_ptr<const Adapter> adapter;
+    std::weak_ptr<const weights::Adapter> adapter;
     int users = 0;
     uint64_t last_use = 0;
     bool fresh = false;  // Loaded since the last Assign.
@@ -66,10 +67,10 @@ class AdapterSlots {
     bool preload = false;
   };
 
-  std::optional<int> Find(const AdapterRef& adapter) const;
-  std::optional<int> ChooseFor(const Adapter& newcomer,
+  std::optional<int> Find(const weights::AdapterRef& adapter) const;
+  std::optional<int> ChooseFor(const weights::Adapter& newcomer,
                                const std::vector<bool>& taken) const;
-  void Load(int slot, const AdapterRef& adapter);
+  void Load(int slot, const weights::AdapterRef& adapter);
   void Unload(int slot);
 
   const int ranks_;
@@ -78,6 +79,6 @@ class AdapterSlots {
   std::vector<v1::CoordinatorMessage> orders_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_ADAPTER_SLOTS_H_

@@ -7,13 +7,13 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
-bool IsRecurrent(const ModelSpec& model) {
+bool IsRecurrent(const model::ModelSpec& model) {
   return std::any_of(
       model.blocks.begin(), model.blocks.end(),
-      [](const BlockSpec& block) { return block.owned_state > 0; });
+      [](const model::BlockSpec& block) { return block.owned_state > 0; });
 }
 
 absl::Status Aborted() {
@@ -21,7 +21,7 @@ absl::Status Aborted() {
       "the request was aborted for an update of its weights");
 }
 
-absl::Status NotFinite(const Versions& versions) {
+absl::Status NotFinite(const scheduler::Versions& versions) {
   return absl::InternalError(absl::StrCat(
       "the logits are NaN or infinite, so version ", versions.model,
       " of the weights",
@@ -34,13 +34,13 @@ absl::Status NotFinite(const Versions& versions) {
 
 }  // namespace
 
-Controller::Controller(Options options, ModelRef model,
-                       const std::vector<AdapterRef>& adapters)
+Controller::Controller(Options options, weights::ModelRef model,
+                       const std::vector<weights::AdapterRef>& adapters)
     : options_(std::move(options)),
       switch_(std::move(model), options_.recovery_timeout),
       membership_([this] {
-        Membership::Options own = options_.membership;
-        own.plan = [this](const WorkerPool& pool) {
+        membership::Membership::Options own = options_.membership;
+        own.plan = [this](const planner::WorkerPool& pool) {
           return switch_.loads_candidate()
                      ? options_.plan(*switch_.candidate(), pool)
                      : PlanServing(pool);
@@ -48,8 +48,9 @@ Controller::Controller(Options options, ModelRef model,
         return own;
       }()),
       registry_(adapters),
-      origin_(OriginOf(*switch_.serving(), *registry_.all())) {
-  for (const AdapterRef& adapter : adapters) preloads_.push_back(adapter->name);
+      origin_(weights::OriginOf(*switch_.serving(), *registry_.all())) {
+  for (const weights::AdapterRef& adapter : adapters)
+    preloads_.push_back(adapter->name);
 }
 
 bool Controller::ShouldRestore(const v1::Catalog& catalog) const {
@@ -57,25 +58,25 @@ bool Controller::ShouldRestore(const v1::Catalog& catalog) const {
          catalog.origin() == origin_ && catalog.changes() > changes_;
 }
 
-void Controller::Adopt(const Inventory& inventory, uint64_t changes) {
+void Controller::Adopt(const weights::Inventory& inventory, uint64_t changes) {
   switch_ = ModelSwitch(inventory.model, options_.recovery_timeout);
   missing_ = inventory.missing;
   model_files_ = absl::OkStatus();
-  registry_ = AdapterRegistry(inventory.adapters);
+  registry_ = weights::AdapterRegistry(inventory.adapters);
   preloads_.clear();
-  for (const AdapterRef& adapter : inventory.adapters)
+  for (const weights::AdapterRef& adapter : inventory.adapters)
     preloads_.push_back(adapter->name);
   changes_ = changes;
   catalog_outdated_ = true;
 }
 
-absl::StatusOr<Deployment> Controller::PlanServing(
-    const WorkerPool& pool) const {
+absl::StatusOr<planner::Deployment> Controller::PlanServing(
+    const planner::WorkerPool& pool) const {
   RETURN_IF_ERROR(missing_);
   return options_.plan(*model(), pool);
 }
 
-void Controller::OnFiles(ChangedFiles changed) {
+void Controller::OnFiles(weights::ChangedFiles changed) {
   changed_adapters_ = std::move(changed.adapter_digests);
   if (changed.model != model()) return;
   model_files_ =
@@ -90,7 +91,7 @@ void Controller::OnFiles(ChangedFiles changed) {
 void Controller::PublishCatalog() {
   // What the workers remember is the only record of those weights.
   if (!missing_.ok()) return;
-  v1::Catalog catalog = CatalogOf(*model(), *adapters());
+  v1::Catalog catalog = weights::CatalogOf(*model(), *adapters());
   catalog.set_origin(origin_);
   catalog.set_changes(changes_);
   promise_.set_basis(BasisOfLimits());
@@ -98,7 +99,8 @@ void Controller::PublishCatalog() {
   membership_.SetCatalog(std::move(catalog));
 }
 
-void Controller::Apply(ChangeId id, const Change& change, TimePoint now) {
+void Controller::Apply(weights::ChangeId id, const weights::Change& change,
+                       TimePoint now) {
   const absl::Status refusal =
       stopped_ || draining_
           ? WhyNotReady()
@@ -107,16 +109,18 @@ void Controller::Apply(ChangeId id, const Change& change, TimePoint now) {
   if (!refusal.ok()) output_.outcomes.emplace_back(id, refusal);
 }
 
-absl::Status Controller::Begin(ChangeId id, const SwitchModel& change,
+absl::Status Controller::Begin(weights::ChangeId id,
+                               const weights::SwitchModel& change,
                                TimePoint now) {
   if (switch_change_) {
     return absl::FailedPreconditionError(
         absl::StrCat("the update to version ", switch_.candidate()->version,
                      " is under way: wait for its end"));
   }
-  ASSIGN_OR_RETURN(const WorkerPool workers, membership_.NextWorkers(now));
-  const absl::StatusOr<Deployment> before = PlanServing(workers);
-  const absl::StatusOr<Deployment> after =
+  ASSIGN_OR_RETURN(const planner::WorkerPool workers,
+                   membership_.NextWorkers(now));
+  const absl::StatusOr<planner::Deployment> before = PlanServing(workers);
+  const absl::StatusOr<planner::Deployment> after =
       options_.plan(*change.model, workers);
   if (!after.ok()) {
     // Unless the workers are too few for the present weights as well.
@@ -135,7 +139,8 @@ absl::Status Controller::Begin(ChangeId id, const SwitchModel& change,
   return absl::OkStatus();
 }
 
-absl::Status Controller::Begin(ChangeId id, const PutAdapter& change,
+absl::Status Controller::Begin(weights::ChangeId id,
+                               const weights::PutAdapter& change,
                                TimePoint /*now*/) {
   RETURN_IF_ERROR(capacity().status());
   RETURN_IF_ERROR(registry_.Begin(id, change));
@@ -143,17 +148,18 @@ absl::Status Controller::Begin(ChangeId id, const PutAdapter& change,
   return absl::OkStatus();
 }
 
-absl::Status Controller::Begin(ChangeId id, const DropAdapter& change,
+absl::Status Controller::Begin(weights::ChangeId id,
+                               const weights::DropAdapter& change,
                                TimePoint /*now*/) {
   RETURN_IF_ERROR(registry_.Drop(change.name));
-  FailLine(change.name, NoSuchAdapter(change.name));
+  FailLine(change.name, weights::NoSuchAdapter(change.name));
   catalog_outdated_ = true;
   output_.outcomes.emplace_back(id, absl::OkStatus());
   return absl::OkStatus();
 }
 
-void Controller::OnMessage(WorkerId worker, v1::WorkerMessage message,
-                           TimePoint now) {
+void Controller::OnMessage(membership::WorkerId worker,
+                           v1::WorkerMessage message, TimePoint now) {
   // The restart of a coordinator does not make up for a loss before it.
   if (const v1::Catalog::Limits& before =
           message.registration().catalog().limits();
@@ -184,11 +190,11 @@ void Controller::OnMessage(WorkerId worker, v1::WorkerMessage message,
 }
 
 absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
-  ASSIGN_OR_RETURN(std::vector<SequenceUpdate> updates,
+  ASSIGN_OR_RETURN(std::vector<scheduler::SequenceUpdate> updates,
                    epoch_->scheduler.OnResult(std::move(result)));
-  std::vector<SequenceId> ids;
-  for (SequenceUpdate& update : updates) {
-    const SequenceId id = ids.emplace_back(update.id);
+  std::vector<scheduler::SequenceId> ids;
+  for (scheduler::SequenceUpdate& update : updates) {
+    const scheduler::SequenceId id = ids.emplace_back(update.id);
     if (!sequences_.contains(id)) continue;  // An earlier step has failed it.
     if (update.not_finite) {
       Fail(id, NotFinite(*sequences_.at(id).versions));
@@ -201,7 +207,7 @@ absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
     output_.updates.emplace_back(id, std::move(update));
   }
   // Only now: one result can retire several steps of a sequence.
-  for (const SequenceId id : ids) {
+  for (const scheduler::SequenceId id : ids) {
     if (sequences_.contains(id) && !IsHeld(id) &&
         epoch_->scheduler.HasOutgrownContext(id))
       Hold(id, now);
@@ -209,17 +215,17 @@ absl::Status Controller::OnResult(v1::StepResult result, TimePoint now) {
   return absl::OkStatus();
 }
 
-absl::Status Controller::OnAdapterLoaded(WorkerId worker,
+absl::Status Controller::OnAdapterLoaded(membership::WorkerId worker,
                                          const v1::AdapterLoaded& answer) {
   ASSIGN_OR_RETURN(
       const std::optional<AdapterSlots::Outcome> outcome,
       epoch_->adapter_slots.OnLoaded(
           answer.slot(), answer.error().empty()
-                              ? ""
-                              : absl::StrCat(membership_.NameOf(worker), ": ",
-                                             answer.error())));
+                             ? ""
+                             : absl::StrCat(membership_.NameOf(worker), ": ",
+                                            answer.error())));
   if (!outcome) return absl::OkStatus();
-  const AdapterRef& adapter = outcome->adapter;
+  const weights::AdapterRef& adapter = outcome->adapter;
   absl::Status status;
   if (!outcome->error.empty()) {
     status = absl::FailedPreconditionError(
@@ -237,7 +243,7 @@ absl::Status Controller::OnAdapterLoaded(WorkerId worker,
         !registry_.arrivals().contains(adapter->name))
       FailLine(adapter->name, status);
     for (auto next = held_.all().begin(); next != held_.all().end();) {
-      const SequenceId id = next++->first.second;
+      const scheduler::SequenceId id = next++->first.second;
       if (sequences_.at(id).weights == adapter) Fail(id, status);
     }
   }
@@ -248,7 +254,8 @@ void Controller::AdvanceSwitch(TimePoint now) {
   const bool drained =
       held_.all().empty() && (!epoch_ || epoch_->scheduler.idle());
   const auto serving_fits = [&] {
-    const absl::StatusOr<WorkerPool> workers = membership_.NextWorkers(now);
+    const absl::StatusOr<planner::WorkerPool> workers =
+        membership_.NextWorkers(now);
     return workers.ok() && model_files_.ok() && PlanServing(*workers).ok();
   };
   const std::optional<absl::Status> outcome =
@@ -288,7 +295,7 @@ Controller::Output Controller::Settle(TimePoint now) {
     Admit(now);
     for (v1::CoordinatorMessage& message : epoch_->adapter_slots.TakeOrders()) {
       message.set_epoch(epoch_->number);
-      for (const WorkerId rank : membership_.ranks())
+      for (const membership::WorkerId rank : membership_.ranks())
         output_.orders.push_back({rank, message});
     }
   }
@@ -304,7 +311,7 @@ const char* Controller::WhyNoMove(TimePoint now) const {
   if (!epoch_->scheduler.idle() && epoch_->replays.ForbidsMove(now))
     return "Requests that have been through several losses go first.";
   if (changed_adapters_.empty()) return nullptr;
-  for (const AdapterRef& adapter : epoch_->adapter_slots.Held()) {
+  for (const weights::AdapterRef& adapter : epoch_->adapter_slots.Held()) {
     if (changed_adapters_.contains(adapter->digest))
       return "An adapter's files have changed since they were loaded.";
   }
@@ -340,10 +347,10 @@ void Controller::FollowMembership(TimePoint now) {
 }
 
 uint64_t Controller::BasisOfLimits() const {
-  return BasisOf(model()->source, options_.flags);
+  return weights::BasisOf(model()->source, options_.flags);
 }
 
-void Controller::SetLimits(const Deployment& deployment) {
+void Controller::SetLimits(const planner::Deployment& deployment) {
   const int ranks = static_cast<int>(deployment.plan.ranks.size());
   if (ranks > promise_.ranks() ||
       (switch_.loads_candidate() && switch_alters_context_)) {
@@ -358,10 +365,10 @@ void Controller::SetLimits(const Deployment& deployment) {
 }
 
 void Controller::BeginEpoch(TimePoint now) {
-  const Deployment& deployment = *membership_.deployment();
-  const ModelSpec& spec = switch_.planned()->spec;
+  const planner::Deployment& deployment = *membership_.deployment();
+  const model::ModelSpec& spec = switch_.planned()->spec;
   epoch_.emplace(membership_.epoch(),
-                 SchedulerOptions{
+                 scheduler::SchedulerOptions{
                      .capacity = deployment.capacity,
                      .stages = static_cast<int>(deployment.plan.stages.size()),
                      .ranks = static_cast<int>(deployment.plan.ranks.size()),
@@ -370,16 +377,16 @@ void Controller::BeginEpoch(TimePoint now) {
                      .recurrent = IsRecurrent(spec)},
                  now);
   epoch_->fingerprint =
-      FingerprintOf(deployment.shard_plans.front(), options_.settings);
+      weights::FingerprintOf(deployment.shard_plans.front(), options_.settings);
   SetLimits(deployment);
   held_.SetContext(epoch_->context_tokens);
   // What is to be replayed comes first.
-  std::set<AdapterRef> loading;
-  const auto preload = [&](const AdapterRef& adapter) {
+  std::set<weights::AdapterRef> loading;
+  const auto preload = [&](const weights::AdapterRef& adapter) {
     if (adapter != nullptr && loading.insert(adapter).second)
       epoch_->adapter_slots.Preload(adapter);
   };
-  std::vector<SequenceId> fitting;
+  std::vector<scheduler::SequenceId> fitting;
   for (const auto& [urgency, held] : held_.all()) {
     if (held.sequence.tokens() > epoch_->context_tokens) continue;
     fitting.push_back(urgency.second);
@@ -391,29 +398,31 @@ void Controller::BeginEpoch(TimePoint now) {
 }
 
 void Controller::EndEpoch(TimePoint now) {
-  const Membership::Ending ending = membership_.last_ending();
+  const membership::Membership::Ending ending = membership_.last_ending();
   pauses_.Begin(ending, now);
   std::vector<PoisonDetector::Present> present;
-  const bool lost = ending == Membership::Ending::kFailure ||
-                    ending == Membership::Ending::kSilence;
+  const bool lost = ending == membership::Membership::Ending::kFailure ||
+                    ending == membership::Membership::Ending::kSilence;
   for (auto& [id, sequence] : sequences_) {
     if (sequence.versions == nullptr || IsHeld(id)) continue;
-    const PausedSequence& paused = Hold(id, now);
+    const scheduler::PausedSequence& paused = Hold(id, now);
     if (lost && paused.started) ++sequence.losses;
     present.push_back({id, paused.computed, paused.on_new_ground});
   }
-  if (ending == Membership::Ending::kFailure && !stopped_) {
-    if (const std::optional<SequenceId> guilty = poison_detector_.Strike(present)) {
+  if (ending == membership::Membership::Ending::kFailure && !stopped_) {
+    if (const std::optional<scheduler::SequenceId> guilty =
+            poison_detector_.Strike(present)) {
       ++poison_requests_;
-      const absl::Status why = absl::InternalError(absl::StrCat(
-          "a request is given up, since workers keep failing at the same position "
-          "in it. The last time, ",
-          membership_.trouble().message()));
+      const absl::Status why = absl::InternalError(
+          absl::StrCat("a request is given up, since workers keep failing at "
+                       "the same position "
+                       "in it. The last time, ",
+                       membership_.trouble().message()));
       output_.warnings.emplace_back(why.message());
       Fail(*guilty, why);
     }
   }
-  for (const AdapterRef& adapter : epoch_->adapter_slots.Held()) {
+  for (const weights::AdapterRef& adapter : epoch_->adapter_slots.Held()) {
     if (registry_.Find(adapter->name) == adapter)
       preloads_.push_back(adapter->name);
   }
@@ -446,7 +455,7 @@ void Controller::GiveUpIfOverdue(TimePoint now) {
 void Controller::RefuseAll(const absl::Status& why) {
   while (!sequences_.empty()) Fail(sequences_.begin()->first, why);
   while (!registry_.arrivals().empty()) {
-    const AdapterRegistry::Arrival arrival =
+    const weights::AdapterRegistry::Arrival arrival =
         registry_.arrivals().begin()->second;
     registry_.Finish(arrival.adapter, /*loaded=*/false);
     output_.outcomes.emplace_back(arrival.change, why);
@@ -458,8 +467,8 @@ std::optional<v1::Step> Controller::PlanStep(TimePoint now) {
 }
 
 ClusterReport Controller::Report(TimePoint now) const {
-  const SchedulerStats stats =
-      epoch_ ? epoch_->scheduler.stats() : SchedulerStats();
+  const scheduler::SchedulerStats stats =
+      epoch_ ? epoch_->scheduler.stats() : scheduler::SchedulerStats();
   ClusterReport report{
       .status = membership_.Describe(now),
       .accepting = health().ok(),
@@ -508,4 +517,4 @@ ClusterReport Controller::Report(TimePoint now) const {
   return report;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -9,15 +9,15 @@
 #include "absl/strings/str_format.h"
 #include "coordinator/engine/controller.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 // An update, and all new requests with it, waits no longer than this for
 // workers to bring back a longer context.
 constexpr std::chrono::seconds kMaxDelayOfUpdate{10};
 
-absl::Status CheckResumable(const std::optional<Versions>& began,
-                            const Versions& now) {
+absl::Status CheckResumable(const std::optional<scheduler::Versions>& began,
+                            const scheduler::Versions& now) {
   if (!began) return absl::OkStatus();
   const bool model = began->model != now.model;
   if (model || began->adapter != now.adapter) {
@@ -36,8 +36,8 @@ absl::Status CheckResumable(const std::optional<Versions>& began,
 
 }  // namespace
 
-absl::Status CheckSequence(const SequenceRequest& request,
-                           const ModelSpec& model, int context_tokens) {
+absl::Status CheckSequence(const scheduler::SequenceRequest& request,
+                           const model::ModelSpec& model, int context_tokens) {
   if (request.prompt.empty())
     return absl::InvalidArgumentError("the prompt is empty");
   const int64_t total = std::ssize(request.prompt) + request.max_tokens;
@@ -62,16 +62,17 @@ absl::Status CheckSequence(const SequenceRequest& request,
   return absl::OkStatus();
 }
 
-void Controller::Submit(SequenceId id, SequenceRequest request,
+void Controller::Submit(scheduler::SequenceId id,
+                        scheduler::SequenceRequest request,
                         const std::string& adapter) {
   sequences_[id] = {.adapter = adapter, .priority = request.priority};
   const Urgency urgency = {request.priority, id};
   lobby_[adapter].emplace(urgency, std::move(request));
   if (!adapter.empty() && registry_.Find(adapter) == nullptr)
-    Fail(id, NoSuchAdapter(adapter));
+    Fail(id, weights::NoSuchAdapter(adapter));
 }
 
-void Controller::Cancel(SequenceId id) {
+void Controller::Cancel(scheduler::SequenceId id) {
   if (sequences_.contains(id))
     Fail(id, absl::CancelledError("the request was cancelled"));
 }
@@ -84,17 +85,17 @@ size_t Controller::CountInLobby() const {
 
 void Controller::Admit(TimePoint now) {
   // Arrivals come first: a trainer waits for them, and so do their own lines.
-  std::vector<AdapterRef> wanted;
-  std::map<AdapterRef, size_t> indices;
-  const auto want = [&](const AdapterRef& adapter) {
+  std::vector<weights::AdapterRef> wanted;
+  std::map<weights::AdapterRef, size_t> indices;
+  const auto want = [&](const weights::AdapterRef& adapter) {
     if (adapter != nullptr && indices.emplace(adapter, wanted.size()).second)
       wanted.push_back(adapter);
   };
-  const std::map<Urgency, AdapterRef> replays = NextToReplay();
+  const std::map<Urgency, weights::AdapterRef> replays = NextToReplay();
   // Each that starts while workers wind down would keep them from leaving.
-  const bool lobby_is_open =
-      !switch_change_ && !poison_detector_.isolated() && !membership_.winding_down();
-  std::map<Urgency, AdapterRef> lines;
+  const bool lobby_is_open = !switch_change_ && !poison_detector_.isolated() &&
+                             !membership_.winding_down();
+  std::map<Urgency, weights::AdapterRef> lines;
   if (lobby_is_open) {
     for (const auto& [name, arrival] : registry_.arrivals())
       want(arrival.adapter);
@@ -105,7 +106,8 @@ void Controller::Admit(TimePoint now) {
   }
   for (const auto& [urgency, adapter] : replays) want(adapter);
   for (const auto& [urgency, adapter] : lines) want(adapter);
-  const std::vector<std::optional<int>> slots = epoch_->adapter_slots.Assign(wanted);
+  const std::vector<std::optional<int>> slots =
+      epoch_->adapter_slots.Assign(wanted);
 
   for (const auto& [first, adapter] : replays) {
     const std::optional<int> slot =
@@ -119,9 +121,10 @@ void Controller::Admit(TimePoint now) {
   }
 }
 
-std::map<Urgency, AdapterRef> Controller::NextToReplay() const {
-  std::map<Urgency, AdapterRef> next;
-  if (const std::optional<SequenceId> id = poison_detector_.isolated()) {
+std::map<Urgency, weights::AdapterRef> Controller::NextToReplay() const {
+  std::map<Urgency, weights::AdapterRef> next;
+  if (const std::optional<scheduler::SequenceId> id =
+          poison_detector_.isolated()) {
     const Sequence& sequence = sequences_.at(*id);
     const auto line = held_.fitting().find(sequence.weights);
     const Urgency urgency = {sequence.priority, *id};
@@ -130,8 +133,9 @@ std::map<Urgency, AdapterRef> Controller::NextToReplay() const {
     return next;
   }
   for (const auto& [adapter, line] : held_.fitting()) {
-    const auto first = std::ranges::find_if(
-        line, [&](Urgency urgency) { return poison_detector_.MayRun(urgency.second); });
+    const auto first = std::ranges::find_if(line, [&](Urgency urgency) {
+      return poison_detector_.MayRun(urgency.second);
+    });
     if (first != line.end()) next[*first] = adapter;
   }
   return next;
@@ -143,10 +147,11 @@ void Controller::Replay(Urgency first, std::optional<int> slot) {
       held_.fitting().at(sequences_.at(first.second).weights);
   const auto begin = line.find(first);
   for (const Urgency& urgency : std::vector<Urgency>(
-           begin, poison_detector_.isolated() ? std::next(begin) : line.end())) {
-    const SequenceId id = urgency.second;
+           begin,
+           poison_detector_.isolated() ? std::next(begin) : line.end())) {
+    const scheduler::SequenceId id = urgency.second;
     if (!poison_detector_.MayRun(id)) continue;
-    PausedSequence paused = held_.Take(urgency);
+    scheduler::PausedSequence paused = held_.Take(urgency);
     replayed_tokens_ += paused.computed;
     poison_detector_.OnRun(id);
     Run(id, std::move(paused), slot);
@@ -169,17 +174,19 @@ void Controller::FailTooLong(TimePoint now) {
 
 void Controller::LeaveLobby(const std::string& name, std::optional<int> slot,
                             TimePoint now) {
-  const AdapterRef adapter = registry_.Find(name);
-  const auto versions = std::make_shared<const Versions>(Versions{
-      .model = model()->version,
-      .adapter = slot ? adapter->version : "",
-      .fingerprint = slot ? FingerprintOf(*adapter, epoch_->fingerprint)
-                           : epoch_->fingerprint});
+  const weights::AdapterRef adapter = registry_.Find(name);
+  const auto versions =
+      std::make_shared<const scheduler::Versions>(scheduler::Versions{
+          .model = model()->version,
+          .adapter = slot ? adapter->version : "",
+          .fingerprint =
+              slot ? weights::FingerprintOf(*adapter, epoch_->fingerprint)
+                   : epoch_->fingerprint});
   Line& line = lobby_.at(name);
   for (size_t left = line.size(); left > 0; --left) {
     const Urgency urgency = line.begin()->first;
-    const SequenceId id = urgency.second;
-    SequenceRequest& request = line.begin()->second;
+    const scheduler::SequenceId id = urgency.second;
+    scheduler::SequenceRequest& request = line.begin()->second;
     if (const absl::Status same = CheckResumable(request.resumes, *versions);
         !same.ok()) {
       Fail(id, same);
@@ -187,7 +194,7 @@ void Controller::LeaveLobby(const std::string& name, std::optional<int> slot,
     }
     sequences_.at(id).versions = versions;
     sequences_.at(id).weights = adapter;
-    PausedSequence fresh{std::move(request)};
+    scheduler::PausedSequence fresh{std::move(request)};
     line.erase(line.begin());
     if (fresh.tokens() > epoch_->context_tokens) {
       held_.Add(urgency, {std::move(fresh), adapter, now});
@@ -198,7 +205,7 @@ void Controller::LeaveLobby(const std::string& name, std::optional<int> slot,
   lobby_.erase(name);
 }
 
-void Controller::Run(SequenceId id, PausedSequence paused,
+void Controller::Run(scheduler::SequenceId id, scheduler::PausedSequence paused,
                      std::optional<int> slot) {
   Sequence& sequence = sequences_.at(id);
   sequence.slot = slot;
@@ -210,7 +217,8 @@ void Controller::Run(SequenceId id, PausedSequence paused,
   epoch_->scheduler.Resume(id, std::move(paused));
 }
 
-const PausedSequence& Controller::Hold(SequenceId id, TimePoint now) {
+const scheduler::PausedSequence& Controller::Hold(scheduler::SequenceId id,
+                                                  TimePoint now) {
   Sequence& sequence = sequences_.at(id);
   if (const auto slot = std::exchange(sequence.slot, std::nullopt))
     epoch_->adapter_slots.Release(*slot);
@@ -221,7 +229,7 @@ const PausedSequence& Controller::Hold(SequenceId id, TimePoint now) {
   return held.sequence;
 }
 
-void Controller::Forget(SequenceId id) {
+void Controller::Forget(scheduler::SequenceId id) {
   const Sequence sequence = std::move(sequences_.extract(id).mapped());
   poison_detector_.Clear(id);
   if (sequence.versions == nullptr) {
@@ -240,7 +248,7 @@ void Controller::Forget(SequenceId id) {
   if (sequence.slot) epoch_->adapter_slots.Release(*sequence.slot);
 }
 
-void Controller::Fail(SequenceId id, const absl::Status& why) {
+void Controller::Fail(scheduler::SequenceId id, const absl::Status& why) {
   Forget(id);
   output_.updates.emplace_back(id, why);
 }
@@ -260,4 +268,4 @@ void Controller::FailLine(const std::string& name, const absl::Status& why) {
     Fail(lobby_.at(name).begin()->first.second, why);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

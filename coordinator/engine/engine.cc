@@ -13,7 +13,7 @@
 #include "common/base/units.h"
 #include "coordinator/weights/file_watcher.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 constexpr std::chrono::milliseconds kTickInterval{100};
@@ -21,7 +21,7 @@ constexpr std::chrono::milliseconds kTickInterval{100};
 constexpr std::chrono::milliseconds kMaxBacklog{300};
 constexpr std::chrono::seconds kReasonLogInterval{2};
 
-std::string FlagsThatSizeTheCache(const DeploymentOptions& options) {
+std::string FlagsThatSizeTheCache(const planner::DeploymentOptions& options) {
   return absl::StrJoin(
       std::tuple(absl::StrJoin(options.stage_widths, ","), options.automatic,
                  options.float32, options.max_model_len, options.max_num_seqs,
@@ -33,28 +33,28 @@ std::string FlagsThatSizeTheCache(const DeploymentOptions& options) {
 }
 
 Controller::Options ControllerOptions(const EngineOptions& options) {
-  const DeploymentOptions& deployment = options.deployment;
-  return {
-      .membership = {.workers = std::max(options.workers, deployment.ranks()),
-                     .timeout = options.worker_timeout,
-                     .files_may_change = options.files_may_change,
-                     .measure_links = deployment.automatic,
-                     .exact_on_gpus =
-                         deployment.numerics == NumericsMode::kExact,
-                     .threads_to_measure_with =
-                         [deployment](
-                             std::span<const v1::Registration> workers) {
-                           return ThreadsToMeasureWith(deployment, workers);
-                         }},
-      .prefix_caching = options.prefix_caching,
-      .recovery_timeout = options.recovery_timeout,
-      .plan =
-          [deployment](const ModelWeights& weights, const WorkerPool& pool) {
-            return ChooseDeployment(weights.spec, weights.source, deployment,
-                                    pool);
-          },
-      .settings = options.settings,
-      .flags = FlagsThatSizeTheCache(deployment)};
+  const planner::DeploymentOptions& deployment = options.deployment;
+  return {.membership =
+              {.workers = std::max(options.workers, deployment.ranks()),
+               .timeout = options.worker_timeout,
+               .files_may_change = options.files_may_change,
+               .measure_links = deployment.automatic,
+               .exact_on_gpus =
+                   deployment.numerics == planner::NumericsMode::kExact,
+               .threads_to_measure_with =
+                   [deployment](std::span<const v1::Registration> workers) {
+                     return planner::ThreadsToMeasureWith(deployment, workers);
+                   }},
+          .prefix_caching = options.prefix_caching,
+          .recovery_timeout = options.recovery_timeout,
+          .plan =
+              [deployment](const weights::ModelWeights& weights,
+                           const planner::WorkerPool& pool) {
+                return planner::ChooseDeployment(weights.spec, weights.source,
+                                                 deployment, pool);
+              },
+          .settings = options.settings,
+          .flags = FlagsThatSizeTheCache(deployment)};
 }
 
 absl::Status QueueFull(const std::string& excess) {
@@ -65,7 +65,7 @@ absl::Status QueueFull(const std::string& excess) {
 
 }  // namespace
 
-Engine::Engine(ModelRef model, EngineOptions options)
+Engine::Engine(weights::ModelRef model, EngineOptions options)
     : options_(std::move(options)),
       controller_(ControllerOptions(options_),
                   // A reference here would keep them on the workers.
@@ -73,15 +73,16 @@ Engine::Engine(ModelRef model, EngineOptions options)
   Share(CurrentInventory());
   Publish();
   thread_ = std::thread(&Engine::Main, this);
-  watcher_ = std::make_unique<FileWatcher>(FileWatcher::Callbacks{
-      .model = [this] { return Model(); },
-      .adapters = [this] { return Adapters(); },
-      .report =
-          [this](ChangedFiles changed) {
-            Post([this, changed = std::move(changed)]() mutable {
-              controller_.OnFiles(std::move(changed));
-            });
-          }});
+  watcher_ =
+      std::make_unique<weights::FileWatcher>(weights::FileWatcher::Callbacks{
+          .model = [this] { return Model(); },
+          .adapters = [this] { return Adapters(); },
+          .report =
+              [this](weights::ChangedFiles changed) {
+                Post([this, changed = std::move(changed)]() mutable {
+                  controller_.OnFiles(std::move(changed));
+                });
+              }});
 }
 
 Engine::~Engine() {
@@ -141,12 +142,12 @@ absl::StatusOr<bool> Engine::AwaitReady(Clock::duration limit) const {
   return health_.ok();
 }
 
-ModelRef Engine::Model() const {
+weights::ModelRef Engine::Model() const {
   const std::lock_guard lock(mutex_);
   return model_;
 }
 
-std::shared_ptr<const AdapterMap> Engine::Adapters() const {
+std::shared_ptr<const weights::AdapterMap> Engine::Adapters() const {
   const std::lock_guard lock(mutex_);
   return adapters_;
 }
@@ -189,17 +190,18 @@ absl::Status Engine::CheckHasRoom(const v1::Capacity& capacity,
                           unfinished_tokens_ + prompt_tokens));
 }
 
-absl::StatusOr<SequenceId> Engine::Submit(SequenceRequest request, Sink sink) {
+absl::StatusOr<scheduler::SequenceId> Engine::Submit(
+    scheduler::SequenceRequest request, Sink sink) {
   std::vector<Submission> one;
   one.push_back({std::move(request), std::move(sink)});
-  ASSIGN_OR_RETURN(const std::vector<SequenceId> ids,
+  ASSIGN_OR_RETURN(const std::vector<scheduler::SequenceId> ids,
                    SubmitAll(std::move(one)));
   return ids.front();
 }
 
-absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
+absl::StatusOr<std::vector<scheduler::SequenceId>> Engine::SubmitAll(
     std::vector<Submission> all, std::string adapter) {
-  const ModelRef model = Model();
+  const weights::ModelRef model = Model();
   ASSIGN_OR_RETURN(const v1::Capacity capacity, Capacity());
   int64_t tokens = 0;
   for (const Submission& one : all) {
@@ -217,8 +219,9 @@ absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
     unfinished_tokens_ += tokens;
   }
 
-  std::vector<SequenceId> ids(count);
-  for (SequenceId& id : ids) id = SequenceId{++last_sequence_};
+  std::vector<scheduler::SequenceId> ids(count);
+  for (scheduler::SequenceId& id : ids)
+    id = scheduler::SequenceId{++last_sequence_};
   if (adapter.empty()) adapter = options_.default_adapter;
   Post([this, ids, all = std::move(all),
         adapter = std::move(adapter)]() mutable {
@@ -231,24 +234,24 @@ absl::StatusOr<std::vector<SequenceId>> Engine::SubmitAll(
   return ids;
 }
 
-void Engine::Cancel(SequenceId id) {
+void Engine::Cancel(scheduler::SequenceId id) {
   Post([this, id] { controller_.Cancel(id); });
 }
 
-void Engine::Apply(Change change,
+void Engine::Apply(weights::Change change,
                    std::function<void(const absl::Status&)> done) {
   Post([this, change = std::move(change), done = std::move(done)] {
-    const ChangeId id{++last_change_};
+    const weights::ChangeId id{++last_change_};
     changes_[id] = done;
-    const auto* to_model = std::get_if<SwitchModel>(&change);
-    const auto* put = std::get_if<PutAdapter>(&change);
+    const auto* to_model = std::get_if<weights::SwitchModel>(&change);
+    const auto* put = std::get_if<weights::PutAdapter>(&change);
     if (to_model && options_.on_model) options_.on_model(to_model->model);
     if (put && options_.on_adapter) options_.on_adapter(put->adapter);
     controller_.Apply(id, change, now_);
   });
 }
 
-void Engine::DrainWorker(WorkerId worker,
+void Engine::DrainWorker(membership::WorkerId worker,
                          std::function<void(const absl::Status&)> done) {
   Post([this, worker, done = std::move(done)] {
     const auto link = links_.find(worker);
@@ -263,8 +266,8 @@ void Engine::DrainWorker(WorkerId worker,
   });
 }
 
-WorkerId Engine::Connect(std::shared_ptr<WorkerLink> link) {
-  const WorkerId id{++last_worker_};
+membership::WorkerId Engine::Connect(std::shared_ptr<WorkerLink> link) {
+  const membership::WorkerId id{++last_worker_};
   {
     const std::lock_guard lock(mutex_);
     connections_[id] = link;
@@ -277,7 +280,7 @@ WorkerId Engine::Connect(std::shared_ptr<WorkerLink> link) {
 }
 
 // Or else the worker would take the coordinator for dead, and leave its epoch.
-void Engine::RenewLeaseIfBehind(WorkerId worker) {
+void Engine::RenewLeaseIfBehind(membership::WorkerId worker) {
   if (Clock::now() - now_.load() < kMaxBacklog) return;
   std::unique_lock lock(mutex_);
   const auto found = connections_.find(worker);
@@ -290,14 +293,14 @@ void Engine::RenewLeaseIfBehind(WorkerId worker) {
   if (link != nullptr) link->Send(message);
 }
 
-void Engine::Receive(WorkerId worker, v1::WorkerMessage message) {
+void Engine::Receive(membership::WorkerId worker, v1::WorkerMessage message) {
   if (message.has_heartbeat()) RenewLeaseIfBehind(worker);
   Post([this, worker, message = std::move(message)]() mutable {
     Handle(worker, std::move(message));
   });
 }
 
-void Engine::Disconnect(WorkerId worker) {
+void Engine::Disconnect(membership::WorkerId worker) {
   {
     const std::lock_guard lock(mutex_);
     connections_.erase(worker);
@@ -337,7 +340,7 @@ void Engine::Main() {
   }
 }
 
-void Engine::Handle(WorkerId worker, v1::WorkerMessage message) {
+void Engine::Handle(membership::WorkerId worker, v1::WorkerMessage message) {
   if (!links_.contains(worker)) return;
   if (message.has_registration()) {
     const v1::Registration& is = message.registration();
@@ -356,28 +359,30 @@ void Engine::Handle(WorkerId worker, v1::WorkerMessage message) {
   controller_.OnMessage(worker, std::move(message), now_);
 }
 
-Inventory Engine::CurrentInventory() const {
-  Inventory inventory{controller_.model()};
+weights::Inventory Engine::CurrentInventory() const {
+  weights::Inventory inventory{controller_.model()};
   for (const auto& [name, adapter] : *controller_.adapters())
     inventory.adapters.push_back(adapter);
   return inventory;
 }
 
-void Engine::Share(const Inventory& inventory) const {
+void Engine::Share(const weights::Inventory& inventory) const {
   if (options_.on_model) options_.on_model(inventory.model);
-  for (const AdapterRef& adapter : inventory.adapters) {
+  for (const weights::AdapterRef& adapter : inventory.adapters) {
     if (options_.on_adapter) options_.on_adapter(adapter);
   }
 }
 
 // This reads files, but nothing is being served yet.
 void Engine::Restore(const v1::Catalog& catalog) {
-  const Inventory inventory = options_.restore(catalog, CurrentInventory());
+  const weights::Inventory inventory =
+      options_.restore(catalog, CurrentInventory());
   Share(inventory);
   controller_.Adopt(inventory, catalog.changes());
 }
 
-void Engine::Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update) {
+void Engine::Deliver(scheduler::SequenceId id,
+                     absl::StatusOr<scheduler::SequenceUpdate> update) {
   if (update.ok() && update->finish == v1::FINISH_REASON_UNSPECIFIED)
     return sinks_.at(id).sink(std::move(update));
   const Unfinished ended = std::move(sinks_.extract(id).mapped());
@@ -391,9 +396,10 @@ void Engine::Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update) {
 
 void Engine::Settle() {
   Controller::Output output = controller_.Settle(now_);
-  for (const Membership::Order& order : output.orders) CarryOut(order);
+  for (const membership::Membership::Order& order : output.orders)
+    CarryOut(order);
   for (const std::string& warning : output.warnings) LogWarning("%s", warning);
-  const Membership& membership = controller_.membership();
+  const membership::Membership& membership = controller_.membership();
   if (membership.trouble() != logged_trouble_) {
     logged_trouble_ = membership.trouble();
     // Other troubles of a first plan are for the caller of AwaitReady to tell.
@@ -411,7 +417,7 @@ void Engine::Settle() {
     changes_.extract(id).mapped()(outcome);
 }
 
-void Engine::CarryOut(const Membership::Order& order) {
+void Engine::CarryOut(const membership::Membership::Order& order) {
   const auto link = links_.find(order.worker);
   if (const auto* reason = std::get_if<absl::Status>(&order.action)) {
     if (reason->ok()) {
@@ -442,12 +448,13 @@ void Engine::Publish() {
 }
 
 void Engine::Announce() const {
-  const Deployment& deployment = *controller_.membership().deployment();
+  const planner::Deployment& deployment =
+      *controller_.membership().deployment();
   std::vector<int64_t> widths;
   for (const Range stage : deployment.plan.stages)
     widths.push_back(stage.size());
   int64_t weight_bytes = 0;
-  for (const RankPlan& rank : deployment.plan.ranks)
+  for (const planner::RankPlan& rank : deployment.plan.ranks)
     weight_bytes += rank.weight_bytes;
   LogInfo(
       "ready: %s on %s rank%s, %s of weights, %s numerics, context length %d, "
@@ -456,20 +463,20 @@ void Engine::Announce() const {
       deployment.plan.ranks.size() == 1 ? "" : "s", FormatBytes(weight_bytes),
       deployment.shard_plans.front().numerics().exact() ? "exact" : "fast",
       deployment.capacity.context_tokens(),
-      int64_t{deployment.capacity.pages()} * kPageTokens,
+      int64_t{deployment.capacity.pages()} * model::kPageTokens,
       deployment.capacity.slots());
 }
 
 void Engine::Dispatch() {
-  const Membership& membership = controller_.membership();
+  const membership::Membership& membership = controller_.membership();
   while (std::optional<v1::Step> step = controller_.PlanStep(Clock::now())) {
     v1::CoordinatorMessage message;
     message.set_epoch(membership.epoch());
     *message.mutable_step() = *std::move(step);
-    for (const WorkerId rank : membership.ranks())
+    for (const membership::WorkerId rank : membership.ranks())
       links_.at(rank)->Send(message);
     if (options_.on_step) options_.on_step(message.step());
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -16,9 +16,11 @@
 #include "coordinator/engine/controller.h"
 #include "coordinator/weights/served_model.h"
 
-namespace anyshard {
-
+namespace anyshard::weights {
 class FileWatcher;
+}
+
+namespace anyshard::engine {
 
 // The coordinator's end of a worker's connection. Thread-safe. Neither call may
 // block, and Send does nothing after Close.
@@ -30,7 +32,7 @@ class WorkerLink {
 };
 
 struct EngineOptions {
-  DeploymentOptions deployment;
+  planner::DeploymentOptions deployment;
   bool prefix_caching = true;
   Clock::duration worker_timeout = std::chrono::seconds(5);
   // For how long requests wait when no plan can be made.
@@ -42,7 +44,7 @@ struct EngineOptions {
   int64_t max_queued_tokens = 1 << 25;
   bool files_may_change = false;  // As for Membership.
   uint64_t settings = 0;          // As for FingerprintOf.
-  std::vector<AdapterRef> adapters;
+  std::vector<weights::AdapterRef> adapters;
   std::string default_adapter;  // For sequences that name none.
 
   // All are optional, and are called on the engine's thread.
@@ -50,10 +52,12 @@ struct EngineOptions {
   std::function<void(const v1::Step&)> on_step;
   // Before any worker is told to load them. Workers may read them for as long
   // as someone holds a reference.
-  std::function<void(const ModelRef&)> on_model;
-  std::function<void(const AdapterRef&)> on_adapter;
+  std::function<void(const weights::ModelRef&)> on_model;
+  std::function<void(const weights::AdapterRef&)> on_adapter;
   // Finds the weights that workers say were served before a restart.
-  std::function<Inventory(const v1::Catalog&, Inventory at_start)> restore;
+  std::function<weights::Inventory(const v1::Catalog&,
+                                   weights::Inventory at_start)>
+      restore;
 };
 
 // Runs a Controller on one thread, and carries out what it decides. All methods
@@ -66,14 +70,14 @@ class Engine {
   // Gets a sequence's updates, the last of which has a finish reason or is an
   // error. Runs on the engine's thread, so it must not block; it may call
   // Submit and Cancel.
-  using Sink = std::function<void(absl::StatusOr<SequenceUpdate>)>;
+  using Sink = std::function<void(absl::StatusOr<scheduler::SequenceUpdate>)>;
 
   struct Submission {
-    SequenceRequest request;
+    scheduler::SequenceRequest request;
     Sink sink;
   };
 
-  Engine(ModelRef model, EngineOptions options);
+  Engine(weights::ModelRef model, EngineOptions options);
   ~Engine();
 
   // Takes no more sequences, and lets the present ones finish.
@@ -89,8 +93,8 @@ class Engine {
   // False after `limit`. An error if the cluster has tried and failed.
   absl::StatusOr<bool> AwaitReady(Clock::duration limit) const;
   // What a sequence that starts now runs with.
-  ModelRef Model() const;
-  std::shared_ptr<const AdapterMap> Adapters() const;
+  weights::ModelRef Model() const;
+  std::shared_ptr<const weights::AdapterMap> Adapters() const;
   // Waits briefly for the engine's thread, so it is not for a Sink to call.
   ClusterReport Report();
 
@@ -102,24 +106,26 @@ class Engine {
                             int64_t prompt_tokens) const;
   // Refuses at once what can never run, or cannot be queued now; `sink` is then
   // never called.
-  absl::StatusOr<SequenceId> Submit(SequenceRequest request, Sink sink);
+  absl::StatusOr<scheduler::SequenceId> Submit(
+      scheduler::SequenceRequest request, Sink sink);
   // The same for several sequences, of which it takes all or none. They run
   // with the same weights.
-  absl::StatusOr<std::vector<SequenceId>> SubmitAll(std::vector<Submission> all,
-                                                    std::string adapter = "");
+  absl::StatusOr<std::vector<scheduler::SequenceId>> SubmitAll(
+      std::vector<Submission> all, std::string adapter = "");
   // Unless the sequence has ended first, its sink gets Cancelled.
-  void Cancel(SequenceId id);
+  void Cancel(scheduler::SequenceId id);
 
   // `done` is called once, under the same rules as a Sink.
-  void Apply(Change change, std::function<void(const absl::Status&)> done);
+  void Apply(weights::Change change,
+             std::function<void(const absl::Status&)> done);
 
   // Likewise. NotFound if there is no such worker.
-  void DrainWorker(WorkerId worker,
+  void DrainWorker(membership::WorkerId worker,
                    std::function<void(const absl::Status&)> done);
 
-  WorkerId Connect(std::shared_ptr<WorkerLink> link);
-  void Receive(WorkerId worker, v1::WorkerMessage message);
-  void Disconnect(WorkerId worker);
+  membership::WorkerId Connect(std::shared_ptr<WorkerLink> link);
+  void Receive(membership::WorkerId worker, v1::WorkerMessage message);
+  void Disconnect(membership::WorkerId worker);
 
  private:
   struct Unfinished {
@@ -133,18 +139,19 @@ class Engine {
   };
 
   void Post(std::function<void()> task);
-  void RenewLeaseIfBehind(WorkerId worker);
+  void RenewLeaseIfBehind(membership::WorkerId worker);
   // Why the queue cannot hold so much, or nothing if it can.
   std::string Excess(const v1::Capacity& capacity, int64_t sequences,
                      int64_t prompt_tokens) const;
   void Main();
-  void Handle(WorkerId worker, v1::WorkerMessage message);
+  void Handle(membership::WorkerId worker, v1::WorkerMessage message);
   void Restore(const v1::Catalog& catalog);
-  void Share(const Inventory& inventory) const;
-  Inventory CurrentInventory() const;
-  void Deliver(SequenceId id, absl::StatusOr<SequenceUpdate> update);
+  void Share(const weights::Inventory& inventory) const;
+  weights::Inventory CurrentInventory() const;
+  void Deliver(scheduler::SequenceId id,
+               absl::StatusOr<scheduler::SequenceUpdate> update);
   void Settle();
-  void CarryOut(const Membership::Order& order);
+  void CarryOut(const membership::Membership::Order& order);
   void Publish();
   void Announce() const;
   void Dispatch();
@@ -162,17 +169,18 @@ class Engine {
   absl::StatusOr<v1::Capacity> capacity_;
   absl::Status health_ = absl::UnavailableError("the coordinator is starting");
   absl::Status trouble_;
-  ModelRef model_;
-  std::shared_ptr<const AdapterMap> adapters_;
+  weights::ModelRef model_;
+  std::shared_ptr<const weights::AdapterMap> adapters_;
   int64_t unfinished_ = 0;
   int64_t unfinished_tokens_ = 0;
-  std::map<WorkerId, std::weak_ptr<WorkerLink>> connections_;
+  std::map<membership::WorkerId, std::weak_ptr<WorkerLink>> connections_;
 
   // The engine's thread alone touches these.
   Controller controller_;
-  std::map<WorkerId, std::shared_ptr<WorkerLink>> links_;
-  absl::flat_hash_map<SequenceId, Unfinished> sinks_;
-  std::map<ChangeId, std::function<void(const absl::Status&)>> changes_;
+  std::map<membership::WorkerId, std::shared_ptr<WorkerLink>> links_;
+  absl::flat_hash_map<scheduler::SequenceId, Unfinished> sinks_;
+  std::map<weights::ChangeId, std::function<void(const absl::Status&)>>
+      changes_;
   uint64_t last_change_ = 0;
   uint64_t announced_epoch_ = 0;
   std::string logged_reason_;
@@ -182,9 +190,9 @@ class Engine {
   bool exiting_ = false;
 
   std::thread thread_;
-  std::unique_ptr<FileWatcher> watcher_;
+  std::unique_ptr<weights::FileWatcher> watcher_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_ENGINE_H_

@@ -1,6 +1,6 @@
 #include "coordinator/engine/held_sequences.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 void HeldSequences::Sort(Urgency urgency, const Held& held) {
   if (held.sequence.tokens() <= context_tokens_) {
@@ -15,7 +15,7 @@ const HeldSequences::Held& HeldSequences::Add(Urgency urgency, Held held) {
   return all_[urgency] = std::move(held);
 }
 
-PausedSequence HeldSequences::Take(Urgency urgency) {
+scheduler::PausedSequence HeldSequences::Take(Urgency urgency) {
   Held held = std::move(all_.extract(urgency).mapped());
   if (too_long_.erase({held.since, urgency}) == 0) {
     const auto line = fitting_.find(held.adapter);
@@ -37,4 +37,4 @@ std::optional<Urgency> HeldSequences::FindTooLongSince(TimePoint time) const {
   return too_long_.begin()->second;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -9,30 +9,30 @@
 #include <set>
 #include <utility>
 
-#include "coordinator/weights/weights.h"
 #include "coordinator/scheduler/scheduler.h"
+#include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 // A priority and an id. The least is the most urgent.
-using Urgency = std::pair<int, SequenceId>;
+using Urgency = std::pair<int, scheduler::SequenceId>;
 
 class HeldSequences {
  public:
   struct Held {
-    PausedSequence sequence;
-    AdapterRef adapter;
+    scheduler::PausedSequence sequence;
+    weights::AdapterRef adapter;
     TimePoint since;
   };
 
   const Held& Add(Urgency urgency, Held held);
-  PausedSequence Take(Urgency urgency);
+  scheduler::PausedSequence Take(Urgency urgency);
   // Sorts them anew into those that fit and those that are too long.
   void SetContext(int tokens);
 
   const std::map<Urgency, Held>& all() const { return all_; }
   // By adapter, which is null for the model itself. No line is empty.
-  const std::map<AdapterRef, std::set<Urgency>>& fitting() const {
+  const std::map<weights::AdapterRef, std::set<Urgency>>& fitting() const {
     return fitting_;
   }
   // One that is too long, and has been held since `time` or earlier.
@@ -43,10 +43,10 @@ class HeldSequences {
 
   int context_tokens_ = 0;
   std::map<Urgency, Held> all_;
-  std::map<AdapterRef, std::set<Urgency>> fitting_;
+  std::map<weights::AdapterRef, std::set<Urgency>> fitting_;
   std::set<std::pair<TimePoint, Urgency>> too_long_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_HELD_SEQUENCES_H_

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 // After so many losses, it may well be the load that kills workers.
@@ -10,7 +10,7 @@ constexpr uint64_t kMaxAttempts = 5;
 
 }  // namespace
 
-void ModelSwitch::Begin(ModelRef candidate) {
+void ModelSwitch::Begin(weights::ModelRef candidate) {
   candidate_ = std::move(candidate);
   phase_ = Phase::kDraining;
 }
@@ -21,16 +21,17 @@ absl::Status ModelSwitch::End(absl::Status outcome) {
   return outcome;
 }
 
-void ModelSwitch::Load(Phase phase, Membership& membership, TimePoint now) {
+void ModelSwitch::Load(Phase phase, membership::Membership& membership,
+                       TimePoint now) {
   phase_ = phase;
   epoch_before_load_ = membership.epoch();
   no_plan_since_.reset();
   membership.Replan(now);
 }
 
-absl::Status ModelSwitch::WhyLoadFailed(const Membership& membership,
-                                        absl::FunctionRef<bool()> serving_fits,
-                                        TimePoint now) {
+absl::Status ModelSwitch::WhyLoadFailed(
+    const membership::Membership& membership,
+    absl::FunctionRef<bool()> serving_fits, TimePoint now) {
   const absl::Status& trouble = membership.trouble();
   if (trouble.ok() || !membership.stranded()) {
     no_plan_since_.reset();
@@ -50,7 +51,7 @@ absl::Status ModelSwitch::WhyLoadFailed(const Membership& membership,
 }
 
 std::optional<absl::Status> ModelSwitch::Advance(
-    Membership& membership, bool drained,
+    membership::Membership& membership, bool drained,
     absl::FunctionRef<bool()> serving_fits, TimePoint now) {
   if (phase_ == Phase::kDraining && drained)
     Load(Phase::kTrying, membership, now);
@@ -78,4 +79,4 @@ std::optional<absl::Status> ModelSwitch::Advance(
       "succeeds")));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

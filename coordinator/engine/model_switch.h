@@ -12,50 +12,51 @@
 #include "coordinator/membership/membership.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class ModelSwitch {
  public:
   // `patience` is for how long a switch waits for workers that it has lost.
-  ModelSwitch(ModelRef model, Clock::duration patience)
+  ModelSwitch(weights::ModelRef model, Clock::duration patience)
       : serving_(std::move(model)), patience_(patience) {}
 
-  const ModelRef& serving() const { return serving_; }
+  const weights::ModelRef& serving() const { return serving_; }
   // What an epoch that starts now is to load.
-  const ModelRef& planned() const {
+  const weights::ModelRef& planned() const {
     return phase_ == Phase::kTrying ? candidate_ : serving_;
   }
   bool loads_candidate() const { return phase_ == Phase::kTrying; }
   // Null unless a switch is under way.
-  const ModelRef& candidate() const { return candidate_; }
+  const weights::ModelRef& candidate() const { return candidate_; }
 
-  void Begin(ModelRef candidate);
+  void Begin(weights::ModelRef candidate);
   // Call after every event, with whether the old weights have work left.
   // `serving_fits` tells whether the present workers could load those. Returns
   // the outcome when the switch ends.
-  std::optional<absl::Status> Advance(Membership& membership, bool drained,
+  std::optional<absl::Status> Advance(membership::Membership& membership,
+                                      bool drained,
                                       absl::FunctionRef<bool()> serving_fits,
                                       TimePoint now);
 
  private:
   enum class Phase { kNone, kDraining, kTrying, kReverting };
 
-  void Load(Phase phase, Membership& membership, TimePoint now);
+  void Load(Phase phase, membership::Membership& membership, TimePoint now);
   // OK while the load may yet succeed.
-  absl::Status WhyLoadFailed(const Membership& membership,
+  absl::Status WhyLoadFailed(const membership::Membership& membership,
                              absl::FunctionRef<bool()> serving_fits,
                              TimePoint now);
   absl::Status End(absl::Status outcome);
 
-  ModelRef serving_;
+  weights::ModelRef serving_;
   Clock::duration patience_;
-  ModelRef candidate_;
+  weights::ModelRef candidate_;
   Phase phase_ = Phase::kNone;
   absl::Status failure_;  // Of the candidate.
   uint64_t epoch_before_load_ = 0;
   std::optional<TimePoint> no_plan_since_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_MODEL_SWITCH_H_

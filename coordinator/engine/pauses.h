@@ -7,19 +7,20 @@
 
 #include "coordinator/membership/membership.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class Pauses {
  public:
-  void Begin(Membership::Ending cause, TimePoint now) {
+  void Begin(membership::Membership::Ending cause, TimePoint now) {
     since_ = now;
     cause_ = cause;
   }
 
   void End(TimePoint now) {
-    if (since_ && cause_ != Membership::Ending::kReplan) {
+    if (since_ && cause_ != membership::Membership::Ending::kReplan) {
       const double seconds = Seconds(now - *since_);
-      ++(cause_ == Membership::Ending::kMove ? moves_ : recoveries_);
+      ++(cause_ == membership::Membership::Ending::kMove ? moves_
+                                                         : recoveries_);
       last_seconds_ = seconds;
       seconds_ += seconds;
     }
@@ -38,13 +39,14 @@ class Pauses {
 
  private:
   std::optional<TimePoint> since_;
-  Membership::Ending cause_ = Membership::Ending::kReplan;
+  membership::Membership::Ending cause_ =
+      membership::Membership::Ending::kReplan;
   int64_t recoveries_ = 0;
   int64_t moves_ = 0;
   double last_seconds_ = 0;
   double seconds_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_PAUSES_H_

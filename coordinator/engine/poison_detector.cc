@@ -1,6 +1,6 @@
 #include "coordinator/engine/poison_detector.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 constexpr int kStrikesOfSuspicion = 2;
@@ -12,7 +12,8 @@ constexpr int kFreeReplays = 8;
 
 }  // namespace
 
-std::optional<SequenceId> PoisonDetector::Strike(std::span<const Present> present) {
+std::optional<scheduler::SequenceId> PoisonDetector::Strike(
+    std::span<const Present> present) {
   for (const auto& [id, computed, on_new_ground] : present) {
     if (computed == 0 && !on_new_ground) continue;
     Record& record = records_[id];
@@ -26,27 +27,27 @@ std::optional<SequenceId> PoisonDetector::Strike(std::span<const Present> presen
   return std::nullopt;
 }
 
-void PoisonDetector::OnEpochBegin(std::span<const SequenceId> held) {
+void PoisonDetector::OnEpochBegin(std::span<const scheduler::SequenceId> held) {
   on_trial_.reset();
   isolated_.reset();
-  for (const SequenceId id : held) {
+  for (const scheduler::SequenceId id : held) {
     if (!isolated_ && StrikesOf(id) >= kStrikesOfIsolation) isolated_ = id;
   }
 }
 
-void PoisonDetector::Clear(SequenceId id) {
+void PoisonDetector::Clear(scheduler::SequenceId id) {
   records_.erase(id);
   if (isolated_ == id) isolated_.reset();
   if (on_trial_ == id) on_trial_.reset();
 }
 
-int PoisonDetector::StrikesOf(SequenceId id) const {
+int PoisonDetector::StrikesOf(scheduler::SequenceId id) const {
   const auto found = records_.find(id);
   return found == records_.end() ? 0 : found->second.strikes;
 }
 
-bool PoisonDetector::IsSuspect(SequenceId id) const {
+bool PoisonDetector::IsSuspect(scheduler::SequenceId id) const {
   return StrikesOf(id) >= kStrikesOfSuspicion;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

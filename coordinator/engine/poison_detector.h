@@ -15,32 +15,34 @@
 
 #include "coordinator/scheduler/sequence.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class PoisonDetector {
  public:
   struct Present {
-    SequenceId id;
+    scheduler::SequenceId id;
     // As in PausedSequence.
     int computed;
     bool on_new_ground;
   };
 
   // Takes those that the scheduler had as an epoch failed.
-  std::optional<SequenceId> Strike(std::span<const Present> present);
+  std::optional<scheduler::SequenceId> Strike(std::span<const Present> present);
 
   // Takes those that the epoch has room for.
-  void OnEpochBegin(std::span<const SequenceId> held);
+  void OnEpochBegin(std::span<const scheduler::SequenceId> held);
 
-  bool MayRun(SequenceId id) const {
+  bool MayRun(scheduler::SequenceId id) const {
     return isolated_ ? id == *isolated_ : !on_trial_ || !IsSuspect(id);
   }
-  void OnRun(SequenceId id) {
+  void OnRun(scheduler::SequenceId id) {
     if (IsSuspect(id)) on_trial_ = id;
   }
-  const std::optional<SequenceId>& isolated() const { return isolated_; }
+  const std::optional<scheduler::SequenceId>& isolated() const {
+    return isolated_;
+  }
   // It has delivered something, or has ended.
-  void Clear(SequenceId id);
+  void Clear(scheduler::SequenceId id);
 
  private:
   struct Record {
@@ -49,14 +51,14 @@ class PoisonDetector {
     int failed_replays = 0;
   };
 
-  int StrikesOf(SequenceId id) const;
-  bool IsSuspect(SequenceId id) const;
+  int StrikesOf(scheduler::SequenceId id) const;
+  bool IsSuspect(scheduler::SequenceId id) const;
 
-  std::map<SequenceId, Record> records_;
-  std::optional<SequenceId> on_trial_;
-  std::optional<SequenceId> isolated_;
+  std::map<scheduler::SequenceId, Record> records_;
+  std::optional<scheduler::SequenceId> on_trial_;
+  std::optional<scheduler::SequenceId> isolated_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_POISON_DETECTOR_H_

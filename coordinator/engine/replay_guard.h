@@ -14,21 +14,21 @@
 
 #include "coordinator/scheduler/sequence.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class ReplayGuard {
  public:
   explicit ReplayGuard(TimePoint now) : began_(now), until_(now) {}
 
-  void OnRun(SequenceId id, int losses) {
+  void OnRun(scheduler::SequenceId id, int losses) {
     if (losses >= kLosses) catching_up_.insert(id);
   }
-  void OnToken(SequenceId id, TimePoint now) {
+  void OnToken(scheduler::SequenceId id, TimePoint now) {
     if (catching_up_.erase(id) == 0) return;
     until_ = now + std::min<Clock::duration>(kGain * (now - began_), kLongest);
   }
   // The scheduler no longer has it.
-  void OnGone(SequenceId id) { catching_up_.erase(id); }
+  void OnGone(scheduler::SequenceId id) { catching_up_.erase(id); }
 
   bool ForbidsMove(TimePoint now) const {
     return !catching_up_.empty() || now < until_;
@@ -41,9 +41,9 @@ class ReplayGuard {
 
   const TimePoint began_;
   TimePoint until_;
-  std::set<SequenceId> catching_up_;
+  std::set<scheduler::SequenceId> catching_up_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_REPLAY_GUARD_H_

@@ -7,7 +7,7 @@
 
 #include "anyshard/v1/admin.pb.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 // The status of a cluster, and what only its metrics tell.
 struct ClusterReport {
@@ -24,6 +24,6 @@ struct ClusterReport {
   int64_t adapter_load_failures = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_COORDINATOR_ENGINE_REPORT_H_

@@ -15,12 +15,12 @@
 #include "coordinator/weights/inspection.h"
 #include "coordinator/weights/restore.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
-constexpr int kPoolThreads = 2;
-constexpr int64_t kMaxPoolBytes = 4 * kMiB;
-constexpr int64_t kOverheadBytes = kKiB;  // What any waiting call holds.
+constexpr int kAdminThreads = 2;
+constexpr int64_t kMaxWaitingCallBytes = 4 * kMiB;
+constexpr int64_t kBytesPerCall = kKiB;  // What any waiting call holds.
 
 // Unless flags say otherwise. Each slot takes memory from the KV cache.
 constexpr int kMaxDefaultSlots = 8;
@@ -29,7 +29,7 @@ constexpr int kRankOfLaterAdapters = 16;
 
 absl::Status CheckAdapterName(const std::string& name,
                               std::span<const std::string> model_names) {
-  RETURN_IF_ERROR(CheckLabel("an adapter's name", name));
+  RETURN_IF_ERROR(weights::CheckLabel("an adapter's name", name));
   if (std::find(model_names.begin(), model_names.end(), name) ==
       model_names.end())
     return absl::OkStatus();
@@ -39,7 +39,7 @@ absl::Status CheckAdapterName(const std::string& name,
 
 absl::Status ResolveRoot(const char* flag, std::string& root) {
   if (root.empty()) return absl::OkStatus();
-  const absl::StatusOr<std::string> real = RealFolder(root);
+  const absl::StatusOr<std::string> real = weights::RealFolder(root);
   if (real.ok()) root = *real;
   return Annotate(real.status(), flag);
 }
@@ -49,24 +49,26 @@ absl::Status AsRefusal(const absl::Status& status) {
   return absl::InvalidArgumentError(status.message());
 }
 
-std::string Describe(const Change& change) {
-  if (const auto* model = std::get_if<SwitchModel>(&change))
+std::string Describe(const weights::Change& change) {
+  if (const auto* model = std::get_if<weights::SwitchModel>(&change))
     return absl::StrCat("the weights are now version ", model->model->version,
                         ", from ", model->model->folder);
-  if (const auto* put = std::get_if<PutAdapter>(&change)) {
+  if (const auto* put = std::get_if<weights::PutAdapter>(&change)) {
     return absl::StrCat("the adapter ", put->adapter->name, " is now version ",
                         put->adapter->version, ", from ",
                         put->adapter->source.folder());
   }
-  return absl::StrCat("the adapter ", std::get<DropAdapter>(change).name,
+  return absl::StrCat("the adapter ",
+                      std::get<weights::DropAdapter>(change).name,
                       " is unloaded");
 }
 
 }  // namespace
 
-absl::Status PrepareAdmin(const ModelWeights& model,
+absl::Status PrepareAdmin(const weights::ModelWeights& model,
                           std::span<const std::string> model_names,
-                          AdminOptions& options, EngineOptions& engine) {
+                          weights::AdminOptions& options,
+                          engine::EngineOptions& engine) {
   RETURN_IF_ERROR(ResolveRoot("--lora-root", options.lora_root));
   RETURN_IF_ERROR(ResolveRoot("--weights-root", options.weights_root));
   const bool more_later = !options.lora_root.empty();
@@ -76,12 +78,13 @@ absl::Status PrepareAdmin(const ModelWeights& model,
     RETURN_IF_ERROR(CheckAdapterName(name, model_names));
     if (!names.insert(name).second)
       return absl::InvalidArgumentError("two adapters are named " + name);
-    absl::StatusOr<AdapterRef> adapter;
-    if (const absl::StatusOr<std::string> folder = RealFolder(path);
+    absl::StatusOr<weights::AdapterRef> adapter;
+    if (const absl::StatusOr<std::string> folder = weights::RealFolder(path);
         folder.ok()) {
-      adapter = InspectNamedAdapter(
-          name, *folder, "", model,
-          options.max_lora_rank > 0 ? options.max_lora_rank : kMaxAdapterRank);
+      adapter = weights::InspectNamedAdapter(name, *folder, "", model,
+                                             options.max_lora_rank > 0
+                                                 ? options.max_lora_rank
+                                                 : adapter::kMaxAdapterRank);
     } else {
       adapter = absl::NotFoundError(absl::StrCat(
           folder.status().message(),
@@ -102,26 +105,29 @@ absl::Status PrepareAdmin(const ModelWeights& model,
     engine.deployment.max_loras = options.max_loras;
     engine.deployment.max_lora_rank = options.max_lora_rank;
   }
-  engine.restore = [options](const v1::Catalog& catalog, Inventory at_start) {
-    return Restore(options, catalog, std::move(at_start));
+  engine.restore = [options](const v1::Catalog& catalog,
+                             weights::Inventory at_start) {
+    return weights::Restore(options, catalog, std::move(at_start));
   };
   return absl::OkStatus();
 }
 
-Admin::Admin(AdminOptions options, std::vector<std::string> model_names,
-             Engine& engine, Metrics& metrics)
+Admin::Admin(weights::AdminOptions options,
+             std::vector<std::string> model_names, engine::Engine& engine,
+             metrics::Metrics& metrics)
     : options_(std::move(options)),
       model_names_(std::move(model_names)),
       engine_(engine),
       metrics_(metrics),
-      pool_(kPoolThreads, kMaxPoolBytes) {}
+      pool_(kAdminThreads, kMaxWaitingCallBytes) {}
 
-void Admin::Run(Metrics::Change kind, const absl::Status& allowed, size_t bytes,
-                std::function<absl::StatusOr<Change>()> make,
-                std::function<void(const absl::StatusOr<Change>&)> done) {
+void Admin::Run(
+    metrics::Metrics::Change kind, const absl::Status& allowed, size_t bytes,
+    std::function<absl::StatusOr<weights::Change>()> make,
+    std::function<void(const absl::StatusOr<weights::Change>&)> done) {
   const auto finish =
       [&metrics = metrics_, kind, start = Clock::now(),
-       done = std::move(done)](const absl::StatusOr<Change>& outcome) {
+       done = std::move(done)](const absl::StatusOr<weights::Change>& outcome) {
         const Clock::duration took = Clock::now() - start;
         metrics.OnChange(kind, outcome.ok(), took);
         if (outcome.ok()) {
@@ -134,9 +140,9 @@ void Admin::Run(Metrics::Change kind, const absl::Status& allowed, size_t bytes,
       };
   if (!allowed.ok()) return finish(allowed);
   const absl::Status posted = pool_.Post(
-      static_cast<int64_t>(bytes) + kOverheadBytes,
+      static_cast<int64_t>(bytes) + kBytesPerCall,
       [this, make = std::move(make), finish] {
-        const absl::StatusOr<Change> change = make();
+        const absl::StatusOr<weights::Change> change = make();
         if (!change.ok()) return finish(AsRefusal(change.status()));
         engine_.Apply(*change, [change, finish](const absl::Status& outcome) {
           finish(outcome.ok() ? change : outcome);
@@ -152,65 +158,69 @@ absl::Status Admin::CheckAdapterCall(const std::string& name) const {
       "and the folder that holds them");
 }
 
-absl::StatusOr<AdapterRef> Admin::ReadAdapter(
+absl::StatusOr<weights::AdapterRef> Admin::ReadAdapter(
     const std::string& name, const std::string& path,
     const std::string& version) const {
   ASSIGN_OR_RETURN(const std::string folder,
-                   FolderWithin(options_.lora_root, path));
-  return InspectNamedAdapter(name, folder, version, *engine_.Model(),
-                             options_.max_lora_rank);
+                   weights::FolderWithin(options_.lora_root, path));
+  return weights::InspectNamedAdapter(name, folder, version, *engine_.Model(),
+                                      options_.max_lora_rank);
 }
 
-absl::StatusOr<Change> Admin::ReadUpdate(
+absl::StatusOr<weights::Change> Admin::ReadUpdate(
     const v1::UpdateWeightsRequest& request) {
   if (!request.version().empty())
-    RETURN_IF_ERROR(CheckLabel("a version", request.version()));
+    RETURN_IF_ERROR(weights::CheckLabel("a version", request.version()));
   if (!request.adapter().empty()) {
     ASSIGN_OR_RETURN(
-        const AdapterRef adapter,
+        const weights::AdapterRef adapter,
         ReadAdapter(request.adapter(), request.path(), request.version()));
-    return PutAdapter{adapter, PutAdapter::Name::kInUse,
-                      request.abort_running()};
+    return weights::PutAdapter{adapter, weights::PutAdapter::Name::kInUse,
+                               request.abort_running()};
   }
-  ASSIGN_OR_RETURN(const std::string folder,
-                   FolderWithin(options_.weights_root, request.path()));
-  RETURN_IF_ERROR(CheckOneCheckpoint(folder));
-  const ModelRef served = engine_.Model();
+  ASSIGN_OR_RETURN(
+      const std::string folder,
+      weights::FolderWithin(options_.weights_root, request.path()));
+  RETURN_IF_ERROR(checkpoint::CheckOneCheckpoint(folder));
+  const weights::ModelRef served = engine_.Model();
   history_.NoteLoaded(served->folder, served->source);
-  ASSIGN_OR_RETURN(const ServedModel model, InspectCheckpoint(folder, *served));
+  ASSIGN_OR_RETURN(const weights::ServedModel model,
+                   weights::InspectCheckpoint(folder, *served));
   if (!request.allow_partial())
     RETURN_IF_ERROR(history_.CheckWhole(model.folder, model.source));
-  RETURN_IF_ERROR(CheckWeightsAreFinite(model));
-  return SwitchModel{WeightsOf(model, request.version(), ++updates_),
-                     request.abort_running()};
+  RETURN_IF_ERROR(weights::CheckWeightsAreFinite(model));
+  return weights::SwitchModel{
+      weights::WeightsOf(model, request.version(), ++updates_),
+      request.abort_running()};
 }
 
 void Admin::LoadAdapter(const v1::LoadAdapterRequest& request,
                         const Reply<v1::AdapterStatus>& reply) {
   Run(
-      Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
+      metrics::Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
       request.ByteSizeLong(),
-      [this, request]() -> absl::StatusOr<Change> {
-        ASSIGN_OR_RETURN(const AdapterRef adapter,
+      [this, request]() -> absl::StatusOr<weights::Change> {
+        ASSIGN_OR_RETURN(const weights::AdapterRef adapter,
                          ReadAdapter(request.name(), request.path(), ""));
-        return PutAdapter{adapter, request.replace() ? PutAdapter::Name::kEither
-                                                     : PutAdapter::Name::kNew};
+        return weights::PutAdapter{
+            adapter, request.replace() ? weights::PutAdapter::Name::kEither
+                                       : weights::PutAdapter::Name::kNew};
       },
-      [reply](const absl::StatusOr<Change>& change) {
+      [reply](const absl::StatusOr<weights::Change>& change) {
         if (!change.ok()) return reply(change.status());
-        reply(std::get<PutAdapter>(*change).adapter->Describe());
+        reply(std::get<weights::PutAdapter>(*change).adapter->Describe());
       });
 }
 
 void Admin::UnloadAdapter(const v1::UnloadAdapterRequest& request,
                           const Reply<v1::UnloadAdapterResponse>& reply) {
   Run(
-      Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
+      metrics::Metrics::Change::kAdapter, CheckAdapterCall(request.name()),
       request.ByteSizeLong(),
-      [name = request.name()]() -> absl::StatusOr<Change> {
-        return DropAdapter{name};
+      [name = request.name()]() -> absl::StatusOr<weights::Change> {
+        return weights::DropAdapter{name};
       },
-      [reply](const absl::StatusOr<Change>& change) {
+      [reply](const absl::StatusOr<weights::Change>& change) {
         if (!change.ok()) return reply(change.status());
         reply(v1::UnloadAdapterResponse());
       });
@@ -228,16 +238,18 @@ void Admin::UpdateWeights(const v1::UpdateWeightsRequest& request,
         "the folder that holds the checkpoints");
   }
   Run(
-      of_model ? Metrics::Change::kModel : Metrics::Change::kAdapter, allowed,
-      request.ByteSizeLong(), [this, request] { return ReadUpdate(request); },
-      [reply, of_model](const absl::StatusOr<Change>& change) {
+      of_model ? metrics::Metrics::Change::kModel
+               : metrics::Metrics::Change::kAdapter,
+      allowed, request.ByteSizeLong(),
+      [this, request] { return ReadUpdate(request); },
+      [reply, of_model](const absl::StatusOr<weights::Change>& change) {
         if (!change.ok()) return reply(change.status());
         v1::UpdateWeightsResponse response;
         response.set_version(
-            of_model ? std::get<SwitchModel>(*change).model->version
-                     : std::get<PutAdapter>(*change).adapter->version);
+            of_model ? std::get<weights::SwitchModel>(*change).model->version
+                     : std::get<weights::PutAdapter>(*change).adapter->version);
         reply(std::move(response));
       });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -10,19 +10,20 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
-#include "coordinator/weights/admin_options.h"
-#include "coordinator/weights/folder_history.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/work_pool.h"
 #include "coordinator/metrics/metrics.h"
+#include "coordinator/weights/admin_options.h"
+#include "coordinator/weights/folder_history.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Checks the folders and adapters that `options` names, and works out what it
 // leaves open. Tells `engine` of the adapters and of the room that they need.
-absl::Status PrepareAdmin(const ModelWeights& model,
+absl::Status PrepareAdmin(const weights::ModelWeights& model,
                           std::span<const std::string> model_names,
-                          AdminOptions& options, EngineOptions& engine);
+                          weights::AdminOptions& options,
+                          engine::EngineOptions& engine);
 
 // The one path by which weights change, whichever API a call came by. It reads
 // and checks files on threads of its own, and only then tells the engine.
@@ -35,8 +36,8 @@ class Admin {
 
   // `options` has been through PrepareAdmin. `engine` and `metrics` must
   // outlive this, and the engine must be stopped before this is destroyed.
-  Admin(AdminOptions options, std::vector<std::string> model_names,
-        Engine& engine, Metrics& metrics);
+  Admin(weights::AdminOptions options, std::vector<std::string> model_names,
+        engine::Engine& engine, metrics::Metrics& metrics);
 
   // As in admin.proto. Each returns at once.
   void LoadAdapter(const v1::LoadAdapterRequest& request,
@@ -49,25 +50,26 @@ class Admin {
  private:
   // Unless `allowed` is an error, has the pool make a change and the engine
   // apply it. `done` gets the outcome, after the log and the metrics have.
-  void Run(Metrics::Change kind, const absl::Status& allowed, size_t bytes,
-           std::function<absl::StatusOr<Change>()> make,
-           std::function<void(const absl::StatusOr<Change>&)> done);
+  void Run(metrics::Metrics::Change kind, const absl::Status& allowed,
+           size_t bytes, std::function<absl::StatusOr<weights::Change>()> make,
+           std::function<void(const absl::StatusOr<weights::Change>&)> done);
 
   absl::Status CheckAdapterCall(const std::string& name) const;
-  absl::StatusOr<AdapterRef> ReadAdapter(const std::string& name,
-                                         const std::string& path,
-                                         const std::string& version) const;
-  absl::StatusOr<Change> ReadUpdate(const v1::UpdateWeightsRequest& request);
+  absl::StatusOr<weights::AdapterRef> ReadAdapter(
+      const std::string& name, const std::string& path,
+      const std::string& version) const;
+  absl::StatusOr<weights::Change> ReadUpdate(
+      const v1::UpdateWeightsRequest& request);
 
-  const AdminOptions options_;
+  const weights::AdminOptions options_;
   const std::vector<std::string> model_names_;
-  Engine& engine_;
-  Metrics& metrics_;
+  engine::Engine& engine_;
+  metrics::Metrics& metrics_;
   std::atomic<int> updates_ = 0;
-  FolderHistory history_;
+  weights::FolderHistory history_;
   WorkPool pool_;  // Last, since it runs its remaining tasks when destroyed.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_ADMIN_H_

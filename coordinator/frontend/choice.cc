@@ -5,17 +5,17 @@
 
 #include "common/base/random.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 bool Contains(std::span<const int32_t> ids, int32_t id) {
   return std::find(ids.begin(), ids.end(), id) != ids.end();
 }
 
-void AddDelta(OutputDelta delta, v1::GenerateResponse& response) {
+void AddDelta(chat::OutputDelta delta, v1::GenerateResponse& response) {
   response.set_text(std::move(delta.content));
   response.set_reasoning(std::move(delta.reasoning));
-  for (ToolCallDelta& call : delta.tool_calls) {
+  for (chat::ToolCallDelta& call : delta.tool_calls) {
     v1::ToolCallDelta& out = *response.add_tool_calls();
     out.set_index(call.index);
     out.set_id(std::move(call.id));
@@ -39,11 +39,12 @@ bool Choice::Text::Hides(int32_t token) const {
 
 std::vector<Choice> Choice::MakeAll(
     const v1::GenerateRequest& request, std::span<const int32_t> prompt,
-    const ServedModel& model, std::vector<std::optional<OutputParser>> parsers,
+    const weights::ServedModel& model,
+    std::vector<std::optional<chat::OutputParser>> parsers,
     const StopMatcher* stops) {
   std::optional<Text> text;
   if (model.tokenizer.ok()) {
-    const Tokenizer& tokenizer = **model.tokenizer;
+    const text::Tokenizer& tokenizer = **model.tokenizer;
     text = Text{.tokenizer = &tokenizer,
                 .keep_special_tokens = request.keep_special_tokens(),
                 .detokenizer = {tokenizer, {}, /*skip_special_tokens=*/false},
@@ -55,7 +56,7 @@ std::vector<Choice> Choice::MakeAll(
     for (const int32_t token : prompt) {
       if (!text->Hides(token)) text->detokenizer.Push(token);
     }
-    if (const std::optional<OutputParser>& parser = parsers.front()) {
+    if (const std::optional<chat::OutputParser>& parser = parsers.front()) {
       for (const std::string& marker : parser->markers()) {
         if (const std::optional<int32_t> id = tokenizer.IdOf(marker))
           text->markers.push_back(*id);
@@ -70,7 +71,7 @@ std::vector<Choice> Choice::MakeAll(
   const uint64_t seed = request.sampling().seed();
   const uint64_t prompt_hash = PromptHash(prompt);
   std::vector<Choice> choices;
-  for (std::optional<OutputParser>& parser : parsers) {
+  for (std::optional<chat::OutputParser>& parser : parsers) {
     Choice choice;
     choice.index_ = static_cast<int>(choices.size());
     choice.min_tokens_ = request.min_tokens();
@@ -90,7 +91,8 @@ std::vector<Choice> Choice::MakeAll(
   return choices;
 }
 
-std::optional<v1::GenerateResponse> Choice::Take(SequenceUpdate update) {
+std::optional<v1::GenerateResponse> Choice::Take(
+    scheduler::SequenceUpdate update) {
   for (v1::ScoredToken& score : update.prompt_scores)
     *next_.add_prompt_logprobs() = std::move(score);
   if (!update.token && update.finish == v1::FINISH_REASON_UNSPECIFIED)
@@ -137,7 +139,7 @@ bool Choice::Replay(std::span<const int32_t> tokens) {
   return true;
 }
 
-void Choice::AddText(const SequenceUpdate& update, Text& text,
+void Choice::AddText(const scheduler::SequenceUpdate& update, Text& text,
                      v1::GenerateResponse& response) {
   bool last = update.finish != v1::FINISH_REASON_UNSPECIFIED;
   const bool may_stop = usage_.completion_tokens() > min_tokens_;
@@ -163,7 +165,7 @@ void Choice::AddText(const SequenceUpdate& update, Text& text,
   if (last) piece += text.stops.Finish();
   if (!parser_) return response.set_text(std::move(piece));
 
-  OutputDelta delta = parser_->Push(piece);
+  chat::OutputDelta delta = parser_->Push(piece);
   if (last) {
     delta.Append(parser_->Finish(
         /*cut_off=*/response.finish_reason() != v1::FINISH_REASON_STOP));
@@ -175,4 +177,4 @@ void Choice::AddText(const SequenceUpdate& update, Text& text,
     response.set_finish_reason(v1::FINISH_REASON_TOOL_CALLS);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -9,13 +9,13 @@
 #include <vector>
 
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/text/chat/output_parser.h"
-#include "coordinator/weights/served_model.h"
 #include "coordinator/frontend/stop_matcher.h"
 #include "coordinator/scheduler/sequence.h"
+#include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/tokenizer/detokenizer.h"
+#include "coordinator/weights/served_model.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Tells whether a resumed stream still has the prompt that it began with.
 uint64_t PromptHash(std::span<const int32_t> prompt);
@@ -30,13 +30,13 @@ class Choice {
   // matcher of the request's stop strings, whose tables the choices then share.
   static std::vector<Choice> MakeAll(
       const v1::GenerateRequest& request, std::span<const int32_t> prompt,
-      const ServedModel& model,
-      std::vector<std::optional<OutputParser>> parsers,
+      const weights::ServedModel& model,
+      std::vector<std::optional<chat::OutputParser>> parsers,
       const StopMatcher* stops = nullptr);
 
   // Returns nothing while the prompt is still being scored. At a stop string
   // the choice finishes before its sequence, which is the caller's to cancel.
-  std::optional<v1::GenerateResponse> Take(SequenceUpdate update);
+  std::optional<v1::GenerateResponse> Take(scheduler::SequenceUpdate update);
 
   // For a resumed stream, before any Take. Replay takes in tokens, at least
   // one, whose messages were delivered; false if they hold a stop string that
@@ -51,11 +51,11 @@ class Choice {
  private:
   // All that the choices of a request have in common when they start.
   struct Text {
-    const Tokenizer* tokenizer;
+    const text::Tokenizer* tokenizer;
     std::vector<int32_t> markers;  // Special tokens that the parser must see.
     bool keep_special_tokens;
     // It skips nothing itself, so that the markers can pass.
-    Detokenizer detokenizer;
+    text::Detokenizer detokenizer;
     StopMatcher stops;
 
     bool Hides(int32_t token) const;
@@ -63,7 +63,7 @@ class Choice {
 
   Choice() = default;
 
-  void AddText(const SequenceUpdate& update, Text& text,
+  void AddText(const scheduler::SequenceUpdate& update, Text& text,
                v1::GenerateResponse& response);
 
   int index_ = 0;
@@ -71,7 +71,7 @@ class Choice {
   bool include_stop_ = false;
   std::span<const int32_t> own_stop_ids_;  // The model's, if in force.
   std::optional<Text> text_;               // Unless there is no tokenizer.
-  std::optional<OutputParser> parser_;
+  std::optional<chat::OutputParser> parser_;
   // Until the first message, if that is to hold it.
   std::shared_ptr<const std::vector<int32_t>> prompt_;
   v1::GenerateResponse next_;  // Gathers what the first message has to hold.
@@ -81,6 +81,6 @@ class Choice {
   bool finished_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_CHOICE_H_

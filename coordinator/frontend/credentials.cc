@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 constexpr absl::string_view kScheme = "Bearer ";
@@ -116,4 +116,4 @@ absl::Status AccessPolicy::AdmitOperator(bool on_this_machine,
       kOrHeader));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Whether the header is "Bearer" and `secret`, which is not empty.
 bool Presents(absl::string_view authorization_header,
@@ -59,6 +59,6 @@ class AccessPolicy {
   bool admits_any_client_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_CREDENTIALS_H_

@@ -18,7 +18,7 @@
 #include "coordinator/frontend/stop_matcher.h"
 #include "coordinator/frontend/work_pool.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 constexpr int kPoolThreads = 2;
@@ -36,8 +36,8 @@ uint64_t RandomWord() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Frontend>> Frontend::Create(
-    const ServedModel& model, Engine& engine, Metrics& metrics,
-    FrontendOptions options, AccessPolicy access) {
+    const weights::ServedModel& model, engine::Engine& engine,
+    metrics::Metrics& metrics, FrontendOptions options, AccessPolicy access) {
   ASSIGN_OR_RETURN(std::unique_ptr<PromptEncoder> encoder,
                    PromptEncoder::Create(model, options));
   return std::unique_ptr<Frontend>(
@@ -45,9 +45,9 @@ absl::StatusOr<std::unique_ptr<Frontend>> Frontend::Create(
                    std::move(access), std::move(encoder)));
 }
 
-Frontend::Frontend(const ServedModel& model, Engine& engine, Metrics& metrics,
-                   FrontendOptions options, AccessPolicy access,
-                   std::unique_ptr<PromptEncoder> encoder)
+Frontend::Frontend(const weights::ServedModel& model, engine::Engine& engine,
+                   metrics::Metrics& metrics, FrontendOptions options,
+                   AccessPolicy access, std::unique_ptr<PromptEncoder> encoder)
     : model_(model),
       engine_(engine),
       metrics_(metrics),
@@ -156,12 +156,12 @@ absl::Status Frontend::Submit(Batch& batch) const {
   const int64_t n = std::max(1, request.n());
   const int64_t count = n * std::ssize(all);
   RETURN_IF_ERROR(engine_.CheckFitsQueue(capacity, count, 0));
-  ASSIGN_OR_RETURN(const SequenceRequest settings,
+  ASSIGN_OR_RETURN(const scheduler::SequenceRequest settings,
                    SharedSettings(request, batch.tenant, model_));
 
   // Whatever can refuse the request comes before it is copied for each choice.
   std::vector<EncodedPrompt> prompts;
-  std::vector<SequenceRequest> firsts;
+  std::vector<scheduler::SequenceRequest> firsts;
   int64_t tokens = 0;
   for (size_t i = 0; i < all.size(); ++i) {
     RETURN_IF_ERROR(all[i].generation->CheckNotCancelled());
@@ -170,7 +170,7 @@ absl::Status Frontend::Submit(Batch& batch) const {
                                             ? std::nullopt
                                             : std::optional(context));
     if (!prompt.ok()) return batch.About(i, prompt.status());
-    absl::StatusOr<SequenceRequest> first = WithPrompt(
+    absl::StatusOr<scheduler::SequenceRequest> first = WithPrompt(
         settings, request, std::exchange(prompt->ids, {}), model_, context);
     if (!first.ok()) return batch.About(i, first.status());
     tokens += std::ssize(first->prompt);
@@ -183,14 +183,15 @@ absl::Status Frontend::Submit(Batch& batch) const {
   const StopMatcher stops({request.stop().begin(), request.stop().end()},
                           request.include_stop_in_output());
   // Submitted as one, so that no update of the weights comes between them.
-  std::vector<Engine::Submission> submissions;
+  std::vector<engine::Engine::Submission> submissions;
   submissions.reserve(count);
   std::vector<size_t> bounds = {0};  // Of each prompt's submissions.
   for (size_t i = 0; i < all.size(); ++i) {
     Generation& generation = *all[i].generation;
     RETURN_IF_ERROR(generation.CheckNotCancelled());
     request.mutable_sampling()->set_seed(all[i].seed);
-    std::vector<SequenceRequest> sequences = ForEachChoice(firsts[i], request);
+    std::vector<scheduler::SequenceRequest> sequences =
+        ForEachChoice(firsts[i], request);
     std::vector<Choice> choices = Choice::MakeAll(
         request, sequences.front().prompt, model_,
         std::vector(sequences.size(), encoder_->MakeParser(prompts[i])),
@@ -199,7 +200,7 @@ absl::Status Frontend::Submit(Batch& batch) const {
     generation.Prepare(std::move(sequences), std::move(choices), submissions);
     bounds.push_back(submissions.size());
   }
-  ASSIGN_OR_RETURN(const std::vector<SequenceId> ids,
+  ASSIGN_OR_RETURN(const std::vector<scheduler::SequenceId> ids,
                    engine_.SubmitAll(std::move(submissions), *adapter));
   for (size_t i = 0; i < all.size(); ++i)
     all[i].generation->OnSubmitted(
@@ -212,7 +213,8 @@ absl::StatusOr<std::string> Frontend::AdapterNamed(
   std::vector<std::string> names = options_.model_names;
   if (model.empty() || std::count(names.begin(), names.end(), model) > 0)
     return "";
-  const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
+  const std::shared_ptr<const weights::AdapterMap> adapters =
+      engine_.Adapters();
   if (adapters->contains(model)) return model;
   if (model == kDefaultModel) return "";
   for (const auto& [name, adapter] : *adapters) {
@@ -234,7 +236,8 @@ absl::StatusOr<std::vector<int32_t>> Frontend::Tokenize(
 
 absl::StatusOr<std::string> Frontend::Detokenize(
     std::span<const int32_t> ids, bool skip_special_tokens) const {
-  ASSIGN_OR_RETURN(const Tokenizer* const tokenizer, encoder_->tokenizer());
+  ASSIGN_OR_RETURN(const text::Tokenizer* const tokenizer,
+                   encoder_->tokenizer());
   RETURN_IF_ERROR(CheckTokenIds(ids, model_.spec, "the request"));
   return tokenizer->Decode(ids, skip_special_tokens);
 }
@@ -243,7 +246,7 @@ v1::ModelInfo Frontend::Info() const {
   v1::ModelInfo info;
   info.set_name(options_.model_names.front());
   info.set_architecture(model_.spec.architecture);
-  info.set_parameters(ParameterCount(model_.spec));
+  info.set_parameters(model::ParameterCount(model_.spec));
   info.set_vocab_size(static_cast<int32_t>(model_.spec.vocabulary));
   if (const absl::StatusOr<v1::Capacity> capacity = engine_.Capacity();
       capacity.ok())
@@ -253,7 +256,8 @@ v1::ModelInfo Frontend::Info() const {
   info.set_has_chat_template(encoder_->has_chat_template());
   info.set_server_version(ANYSHARD_VERSION);
   info.set_weight_version(engine_.Model()->version);
-  const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
+  const std::shared_ptr<const weights::AdapterMap> adapters =
+      engine_.Adapters();
   for (const auto& [name, adapter] : *adapters) info.add_adapters(name);
   return info;
 }
@@ -262,4 +266,4 @@ std::string Frontend::RenderMetrics() {
   return metrics_.Render([this] { return engine_.Report(); });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -20,7 +20,7 @@
 #include "coordinator/frontend/size_class.h"
 #include "coordinator/metrics/metrics.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 class Generation;
 class PromptEncoder;
@@ -43,8 +43,8 @@ class Frontend {
   // The first three must outlive the frontend, and `engine` must be stopped
   // before the frontend is destroyed.
   static absl::StatusOr<std::unique_ptr<Frontend>> Create(
-      const ServedModel& model, Engine& engine, Metrics& metrics,
-      FrontendOptions options, AccessPolicy access);
+      const weights::ServedModel& model, engine::Engine& engine,
+      metrics::Metrics& metrics, FrontendOptions options, AccessPolicy access);
   // Finishes the sinks of the requests that have not reached the engine.
   ~Frontend();
 
@@ -74,9 +74,9 @@ class Frontend {
 
   v1::ModelInfo Info() const;
   const FrontendOptions& options() const { return options_; }
-  const ServedModel& model() const { return model_; }
+  const weights::ServedModel& model() const { return model_; }
   const AccessPolicy& access() const { return access_; }
-  Metrics& metrics() { return metrics_; }
+  metrics::Metrics& metrics() { return metrics_; }
 
   // Prometheus text. Waits briefly for the engine, so not for a sink to call.
   std::string RenderMetrics();
@@ -84,16 +84,16 @@ class Frontend {
  private:
   struct Batch;
 
-  Frontend(const ServedModel& model, Engine& engine, Metrics& metrics,
-           FrontendOptions options, AccessPolicy access,
-           std::unique_ptr<PromptEncoder> encoder);
+  Frontend(const weights::ServedModel& model, engine::Engine& engine,
+           metrics::Metrics& metrics, FrontendOptions options,
+           AccessPolicy access, std::unique_ptr<PromptEncoder> encoder);
 
   uint64_t SeedOf(const v1::GenerateRequest& request);
   absl::Status Submit(Batch& batch) const;
 
-  const ServedModel& model_;
-  Engine& engine_;
-  Metrics& metrics_;
+  const weights::ServedModel& model_;
+  engine::Engine& engine_;
+  metrics::Metrics& metrics_;
   const FrontendOptions options_;
   const AccessPolicy access_;
   const std::unique_ptr<const PromptEncoder> encoder_;
@@ -103,6 +103,6 @@ class Frontend {
   std::array<std::unique_ptr<WorkPool>, kSizeClasses> pools_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_FRONTEND_H_

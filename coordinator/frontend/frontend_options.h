@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 struct FrontendOptions {
   // What clients call the model. Replies carry the first. Never empty.
@@ -24,6 +24,6 @@ struct FrontendOptions {
   std::optional<uint64_t> seed;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_FRONTEND_OPTIONS_H_

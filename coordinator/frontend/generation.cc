@@ -9,32 +9,33 @@
 #include "absl/strings/strip.h"
 #include "common/base/log.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 Generation::Generation(std::string id, std::shared_ptr<ResponseSink> sink,
-                       Engine& engine, Metrics& metrics)
+                       engine::Engine& engine, metrics::Metrics& metrics)
     : id_(std::move(id)),
       engine_(engine),
       metrics_(metrics),
       sink_(std::move(sink)) {}
 
-void Generation::Prepare(std::vector<SequenceRequest> sequences,
+void Generation::Prepare(std::vector<scheduler::SequenceRequest> sequences,
                          std::vector<Choice> choices,
-                         std::vector<Engine::Submission>& submissions) {
+                         std::vector<engine::Engine::Submission>& submissions) {
   choices_ = std::move(choices);
   records_.resize(choices_.size());
   for (size_t index = 0; index < sequences.size(); ++index) {
     if (choices_[index].finished()) continue;
     ++unfinished_;
-    submissions.push_back({std::move(sequences[index]),
-                           [self = shared_from_this(),
-                            index](absl::StatusOr<SequenceUpdate> update) {
-                             self->OnUpdate(index, std::move(update));
-                           }});
+    submissions.push_back(
+        {std::move(sequences[index]),
+         [self = shared_from_this(),
+          index](absl::StatusOr<scheduler::SequenceUpdate> update) {
+           self->OnUpdate(index, std::move(update));
+         }});
   }
 }
 
-void Generation::OnSubmitted(std::span<const SequenceId> ids) {
+void Generation::OnSubmitted(std::span<const scheduler::SequenceId> ids) {
   Start();
   if (ids.empty()) {
     outcomes_.emplace("nothing_to_resume");
@@ -43,7 +44,7 @@ void Generation::OnSubmitted(std::span<const SequenceId> ids) {
   const std::lock_guard lock(mutex_);
   sequences_.assign(ids.begin(), ids.end());
   if (cancelled_) {
-    for (const SequenceId id : sequences_) engine_.Cancel(id);
+    for (const scheduler::SequenceId id : sequences_) engine_.Cancel(id);
   }
 }
 
@@ -55,7 +56,7 @@ void Generation::Start() {
 void Generation::Cancel() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(cancelled_, true)) return;
-  for (const SequenceId id : sequences_) engine_.Cancel(id);
+  for (const scheduler::SequenceId id : sequences_) engine_.Cancel(id);
 }
 
 absl::Status Generation::CheckNotCancelled() const {
@@ -64,14 +65,15 @@ absl::Status Generation::CheckNotCancelled() const {
                     : absl::OkStatus();
 }
 
-void Generation::OnUpdate(size_t index, absl::StatusOr<SequenceUpdate> update) {
+void Generation::OnUpdate(size_t index,
+                          absl::StatusOr<scheduler::SequenceUpdate> update) {
   Start();
   if (sink_ == nullptr || choices_[index].finished()) return;
   if (!update.ok()) {
     Cancel();
     return Finish(update.status());
   }
-  const SequenceId id = update->id;
+  const scheduler::SequenceId id = update->id;
   const TimePoint started = update->started;
   const bool goes_on = update->finish == v1::FINISH_REASON_UNSPECIFIED;
   std::optional<v1::GenerateResponse> response =
@@ -90,7 +92,7 @@ void Generation::Record(size_t index, TimePoint started,
   const v1::Usage& usage = choices_[index].usage();
   // The call that delivered these has counted them, and the prompt.
   const int replayed = choices_[index].replayed_tokens();
-  std::optional<ChoiceRecord>& record = records_[index];
+  std::optional<metrics::ChoiceRecord>& record = records_[index];
   std::optional<Clock::duration> gap;
   if (record) {
     gap = now - record->last_output;
@@ -140,7 +142,7 @@ std::string Generation::Summary(const absl::Status& status) const {
   if (replayed > 0)
     absl::StrAppendFormat(&line, " resumed_tokens=%d", replayed);
   if (!records_.empty() && records_.front()) {
-    const ChoiceRecord& first = *records_.front();
+    const metrics::ChoiceRecord& first = *records_.front();
     absl::StrAppendFormat(&line, " queue_s=%.3f first_token_s=%.3f",
                           Seconds(first.started - arrived_),
                           Seconds(first.first_output - arrived_));
@@ -150,4 +152,4 @@ std::string Generation::Summary(const absl::Status& status) const {
   return line;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

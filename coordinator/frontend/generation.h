@@ -16,22 +16,22 @@
 #include "coordinator/frontend/response_sink.h"
 #include "coordinator/metrics/metrics.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // One request from its arrival to its sink's Finish, its line in the log and
 // its metrics. The engine keeps it alive while its sequences run.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(std::string id, std::shared_ptr<ResponseSink> sink, Engine& engine,
-             Metrics& metrics);
+  Generation(std::string id, std::shared_ptr<ResponseSink> sink,
+             engine::Engine& engine, metrics::Metrics& metrics);
 
   // Appends a submission for each unfinished choice. If the engine refuses
   // them, or is never asked, the caller calls Finish. Otherwise it calls
   // OnSubmitted, and the engine's thread takes over.
-  void Prepare(std::vector<SequenceRequest> sequences,
+  void Prepare(std::vector<scheduler::SequenceRequest> sequences,
                std::vector<Choice> choices,
-               std::vector<Engine::Submission>& submissions);
-  void OnSubmitted(std::span<const SequenceId> ids);
+               std::vector<engine::Engine::Submission>& submissions);
+  void OnSubmitted(std::span<const scheduler::SequenceId> ids);
   void Finish(const absl::Status& status);
   // In place of Finish, if another request's log line and metrics tell of this.
   void FinishUnrecorded(const absl::Status& status);
@@ -42,29 +42,30 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
  private:
   void Start();
-  void OnUpdate(size_t index, absl::StatusOr<SequenceUpdate> update);
+  void OnUpdate(size_t index, absl::StatusOr<scheduler::SequenceUpdate> update);
   void Record(size_t index, TimePoint started,
               const v1::GenerateResponse& response);
   std::string Summary(const absl::Status& status) const;
 
   const std::string id_;
   const TimePoint arrived_ = Clock::now();
-  Engine& engine_;
-  Metrics& metrics_;
+  engine::Engine& engine_;
+  metrics::Metrics& metrics_;
   std::once_flag started_;
 
   mutable std::mutex mutex_;  // Never held while the sink is called.
   bool cancelled_ = false;
-  std::vector<SequenceId> sequences_;
+  std::vector<scheduler::SequenceId> sequences_;
 
   // Once the sequences are submitted, these are the engine thread's.
   std::shared_ptr<ResponseSink> sink_;  // Null once it is finished.
   std::vector<Choice> choices_;
-  std::vector<std::optional<ChoiceRecord>> records_;  // From the first message.
+  std::vector<std::optional<metrics::ChoiceRecord>>
+      records_;  // From the first message.
   size_t unfinished_ = 0;
   std::set<std::string> outcomes_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_GENERATION_H_

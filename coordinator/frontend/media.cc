@@ -6,7 +6,7 @@
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 // Of SGLang, vLLM, llama.cpp, Ollama and OpenAI.
@@ -43,4 +43,4 @@ absl::Status RefuseMedia(const Json& request) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

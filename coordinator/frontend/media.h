@@ -4,7 +4,7 @@
 #include "absl/status/status.h"
 #include "common/base/json.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // InvalidArgument if a request, or one of its messages, has a field in which
 // some other server takes images, video or audio. Ignoring it would have the
@@ -12,6 +12,6 @@ namespace anyshard {
 // chat template's to refuse.
 absl::Status RefuseMedia(const Json& request);
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_MEDIA_H_

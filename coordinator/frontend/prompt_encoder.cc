@@ -12,11 +12,11 @@
 #include "coordinator/frontend/media.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 absl::Status CheckTools(const Json& request,
-                        const ChatTemplate& chat_template) {
+                        const chat::ChatTemplate& chat_template) {
   const auto choice = request.find("tool_choice");
   if (choice != request.end() && *choice == "none") return absl::OkStatus();
   if (const auto tools = request.find("tools");
@@ -36,7 +36,7 @@ absl::Status CheckTools(const Json& request,
 
 // Joins the two parts of a chat into the body of one OpenAI request.
 absl::StatusOr<std::string> ChatJson(const v1::Chat& chat,
-                                     const ChatTemplate& chat_template) {
+                                     const chat::ChatTemplate& chat_template) {
   const absl::string_view given =
       chat.openai_json().empty() ? absl::string_view("{}") : chat.openai_json();
   ASSIGN_OR_RETURN(const Json fields, ParseJson(given, "openai_json"));
@@ -62,16 +62,16 @@ absl::StatusOr<std::string> ChatJson(const v1::Chat& chat,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PromptEncoder>> PromptEncoder::Create(
-    const ServedModel& model, const FrontendOptions& options) {
+    const weights::ServedModel& model, const FrontendOptions& options) {
   std::unique_ptr<PromptEncoder> self(new PromptEncoder(model));
   auto& chat = self->template_;
   if (model.tokenizer.ok() || !options.chat_template.empty()) {
-    chat = ChatTemplate::Load(model.folder, options.chat_template);
+    chat = chat::ChatTemplate::Load(model.folder, options.chat_template);
   } else {
     chat = model.tokenizer.status();
   }
   if (chat.ok()) {
-    self->format_ = DetectOutputFormat(chat->source());
+    self->format_ = chat::DetectOutputFormat(chat->source());
   } else if (!options.chat_template.empty()) {
     return chat.status();
   } else if (!absl::IsNotFound(chat.status())) {
@@ -80,11 +80,11 @@ absl::StatusOr<std::unique_ptr<PromptEncoder>> PromptEncoder::Create(
   }
   if (!options.reasoning_parser.empty()) {
     ASSIGN_OR_RETURN(self->format_.reasoning,
-                     ParseReasoningFormat(options.reasoning_parser));
+                     chat::ParseReasoningFormat(options.reasoning_parser));
   }
   if (!options.tool_call_parser.empty()) {
     ASSIGN_OR_RETURN(self->format_.tool_calls,
-                     ParseToolCallFormat(options.tool_call_parser));
+                     chat::ParseToolCallFormat(options.tool_call_parser));
   }
   if (chat.ok() && model.tokenizer.ok()) {
     self->control_tokens_.emplace(
@@ -95,7 +95,7 @@ absl::StatusOr<std::unique_ptr<PromptEncoder>> PromptEncoder::Create(
   return self;
 }
 
-absl::StatusOr<const Tokenizer*> PromptEncoder::tokenizer() const {
+absl::StatusOr<const text::Tokenizer*> PromptEncoder::tokenizer() const {
   if (model_.tokenizer.ok()) return model_.tokenizer->get();
   return absl::InvalidArgumentError(
       absl::StrCat("this model takes and gives only token ids: ",
@@ -114,13 +114,13 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
     return encoded;
   }
 
-  ASSIGN_OR_RETURN(const Tokenizer* const words, tokenizer());
+  ASSIGN_OR_RETURN(const text::Tokenizer* const words, tokenizer());
   std::string mark, marked_text;
   if (prompt.has_chat()) {
     if (!template_.ok())
       return absl::InvalidArgumentError(template_.status().message());
     ASSIGN_OR_RETURN(encoded.chat_json, ChatJson(prompt.chat(), *template_));
-    mark = ControlTokens::NewMark();
+    mark = chat::ControlTokens::NewMark();
     ASSIGN_OR_RETURN(marked_text, template_->Render(encoded.chat_json,
                                                     *control_tokens_, mark));
     encoded.chat_text = absl::StrReplaceAll(marked_text, {{mark, ""}});
@@ -146,16 +146,17 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
   return encoded;
 }
 
-std::optional<OutputParser> PromptEncoder::MakeParser(
+std::optional<chat::OutputParser> PromptEncoder::MakeParser(
     const EncodedPrompt& prompt) const {
   if (prompt.chat_json.empty() ||
-      (format_.reasoning == ReasoningFormat::kNone &&
-       format_.tool_calls == ToolCallFormat::kNone))
+      (format_.reasoning == chat::ReasoningFormat::kNone &&
+       format_.tool_calls == chat::ToolCallFormat::kNone))
     return std::nullopt;
-  return OutputParser(format_, prompt.chat_json, prompt.chat_text);
+  return chat::OutputParser(format_, prompt.chat_json, prompt.chat_text);
 }
 
-absl::Status CheckTokenIds(std::span<const int32_t> ids, const ModelSpec& model,
+absl::Status CheckTokenIds(std::span<const int32_t> ids,
+                           const model::ModelSpec& model,
                            absl::string_view field) {
   for (const int32_t id : ids) {
     if (id >= 0 && id < model.vocabulary) continue;
@@ -166,4 +167,4 @@ absl::Status CheckTokenIds(std::span<const int32_t> ids, const ModelSpec& model,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -10,13 +10,13 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
+#include "coordinator/frontend/frontend_options.h"
 #include "coordinator/text/chat/chat_template.h"
 #include "coordinator/text/chat/control_tokens.h"
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/weights/served_model.h"
-#include "coordinator/frontend/frontend_options.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 struct EncodedPrompt {
   std::vector<int32_t> ids;
@@ -31,32 +31,35 @@ class PromptEncoder {
  public:
   // Fails if an option is wrong. If the model's own template is, only chats do.
   static absl::StatusOr<std::unique_ptr<PromptEncoder>> Create(
-      const ServedModel& model, const FrontendOptions& options);
+      const weights::ServedModel& model, const FrontendOptions& options);
 
   // Text too long to make `context_tokens` or fewer is refused unread. Every
   // error here is InvalidArgument.
   absl::StatusOr<EncodedPrompt> Encode(const v1::Prompt& prompt,
                                        std::optional<int> context_tokens) const;
-  absl::StatusOr<const Tokenizer*> tokenizer() const;
+  absl::StatusOr<const text::Tokenizer*> tokenizer() const;
 
   // For a reply to `prompt`, if it may hold reasoning or tool calls.
-  std::optional<OutputParser> MakeParser(const EncodedPrompt& prompt) const;
+  std::optional<chat::OutputParser> MakeParser(
+      const EncodedPrompt& prompt) const;
 
   bool has_chat_template() const { return template_.ok(); }
 
  private:
-  explicit PromptEncoder(const ServedModel& model) : model_(model) {}
+  explicit PromptEncoder(const weights::ServedModel& model) : model_(model) {}
 
-  const ServedModel& model_;
-  absl::StatusOr<ChatTemplate> template_;
-  OutputFormat format_;
-  std::optional<ControlTokens> control_tokens_;  // If chats can be encoded.
+  const weights::ServedModel& model_;
+  absl::StatusOr<chat::ChatTemplate> template_;
+  chat::OutputFormat format_;
+  std::optional<chat::ControlTokens>
+      control_tokens_;  // If chats can be encoded.
 };
 
 // InvalidArgument, naming `field`, if an id is not in the model's vocabulary.
-absl::Status CheckTokenIds(std::span<const int32_t> ids, const ModelSpec& model,
+absl::Status CheckTokenIds(std::span<const int32_t> ids,
+                           const model::ModelSpec& model,
                            absl::string_view field);
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_PROMPT_ENCODER_H_

@@ -12,7 +12,7 @@
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/prompt_encoder.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 constexpr int kUnbounded = std::numeric_limits<int>::max();
@@ -40,7 +40,7 @@ absl::Status AtMost(absl::string_view field, size_t count, size_t limit,
 }
 
 absl::Status CheckSampling(const v1::SamplingParams& given,
-                           const ModelSpec& model) {
+                           const model::ModelSpec& model) {
   RETURN_IF_ERROR(
       Within("temperature", given.temperature(), 0.F, kMaxTemperature));
   RETURN_IF_ERROR(Within("top_k", given.top_k(), -1, kUnbounded));
@@ -65,7 +65,7 @@ absl::Status CheckSampling(const v1::SamplingParams& given,
 }
 
 absl::Status CheckStops(const v1::GenerateRequest& request,
-                        const ServedModel& model) {
+                        const weights::ServedModel& model) {
   RETURN_IF_ERROR(
       AtMost("stop", request.stop_size(), kMaxStopStrings, "strings"));
   for (const std::string& text : request.stop()) {
@@ -86,9 +86,9 @@ absl::Status CheckStops(const v1::GenerateRequest& request,
 
 // Settings without effect are left out, since workers then skip their passes.
 v1::Sampler MakeSampler(const v1::GenerateRequest& request,
-                        const ServedModel& model) {
+                        const weights::ServedModel& model) {
   const v1::SamplingParams& given = request.sampling();
-  const GenerationConfig& usual = model.generation;
+  const text::GenerationConfig& usual = model.generation;
   const float temperature = given.has_temperature()
                                 ? given.temperature()
                                 : usual.temperature.value_or(1);
@@ -120,7 +120,7 @@ v1::Sampler MakeSampler(const v1::GenerateRequest& request,
 }
 
 std::vector<int32_t> StopIds(const v1::GenerateRequest& request,
-                             const ServedModel& model) {
+                             const weights::ServedModel& model) {
   std::vector<int32_t> ids;
   if (!request.ignore_eos()) ids = model.generation.stop_ids;
   ids.insert(ids.end(), request.stop_token_ids().begin(),
@@ -148,7 +148,7 @@ int64_t KeptTokens(const v1::GenerateRequest& request, int64_t prompt_tokens,
 }  // namespace
 
 absl::Status CheckSettings(const v1::GenerateRequest& request,
-                           const ServedModel& model) {
+                           const weights::ServedModel& model) {
   RETURN_IF_ERROR(CheckSampling(request.sampling(), model.spec));
   RETURN_IF_ERROR(CheckStops(request, model));
   RETURN_IF_ERROR(Within("max_tokens", request.max_tokens(), 0, kUnbounded));
@@ -160,9 +160,10 @@ absl::Status CheckSettings(const v1::GenerateRequest& request,
   }
   if (request.n() != 0)
     RETURN_IF_ERROR(Within("n", request.n(), 1, kMaxChoices));
-  RETURN_IF_ERROR(Within("logprobs", request.logprobs(), 0, kMaxAlternatives));
+  RETURN_IF_ERROR(
+      Within("logprobs", request.logprobs(), 0, net::kMaxAlternatives));
   RETURN_IF_ERROR(Within("prompt_logprobs", request.prompt_logprobs(), 0,
-                         kMaxAlternatives));
+                         net::kMaxAlternatives));
   if (request.has_truncate_prompt_tokens() &&
       request.truncate_prompt_tokens() != -1) {
     RETURN_IF_ERROR(Within("truncate_prompt_tokens",
@@ -183,15 +184,15 @@ absl::Status CheckPromptScores(const v1::GenerateRequest& request,
                 kMaxPromptScores, "scores over all prompts and choices");
 }
 
-absl::StatusOr<SequenceRequest> SharedSettings(
+absl::StatusOr<scheduler::SequenceRequest> SharedSettings(
     const v1::GenerateRequest& request, Tenant tenant,
-    const ServedModel& model) {
+    const weights::ServedModel& model) {
   const auto& bias = request.sampling().logit_bias();
-  SequenceRequest settings{
+  scheduler::SequenceRequest settings{
       .sampler = MakeSampler(request, model),
-      .bias = SharedList(
+      .bias = scheduler::SharedList(
           std::vector<std::pair<int32_t, float>>(bias.begin(), bias.end())),
-      .stop_ids = SharedList(StopIds(request, model)),
+      .stop_ids = scheduler::SharedList(StopIds(request, model)),
       .min_tokens = request.min_tokens(),
       .priority = request.priority(),
       // The tenant comes first, so that no salt can spell another's.
@@ -207,11 +208,10 @@ absl::StatusOr<SequenceRequest> SharedSettings(
   return settings;
 }
 
-absl::StatusOr<SequenceRequest> WithPrompt(SequenceRequest settings,
-                                           const v1::GenerateRequest& request,
-                                           std::span<const int32_t> prompt,
-                                           const ServedModel& model,
-                                           int context_tokens) {
+absl::StatusOr<scheduler::SequenceRequest> WithPrompt(
+    scheduler::SequenceRequest settings, const v1::GenerateRequest& request,
+    std::span<const int32_t> prompt, const weights::ServedModel& model,
+    int context_tokens) {
   const int64_t kept = KeptTokens(request, std::ssize(prompt), context_tokens);
   settings.prompt.assign(prompt.end() - kept, prompt.end());
   const int usual =
@@ -220,14 +220,15 @@ absl::StatusOr<SequenceRequest> WithPrompt(SequenceRequest settings,
   settings.max_tokens = request.has_max_tokens()
                             ? request.max_tokens()
                             : std::max(LeastOutput(request), usual);
-  RETURN_IF_ERROR(CheckSequence(settings, model.spec, context_tokens));
+  RETURN_IF_ERROR(engine::CheckSequence(settings, model.spec, context_tokens));
   return settings;
 }
 
-std::vector<SequenceRequest> ForEachChoice(const SequenceRequest& sequence,
-                                           const v1::GenerateRequest& request) {
+std::vector<scheduler::SequenceRequest> ForEachChoice(
+    const scheduler::SequenceRequest& sequence,
+    const v1::GenerateRequest& request) {
   const int choices = std::max(1, request.n());
-  std::vector<SequenceRequest> sequences(choices, sequence);
+  std::vector<scheduler::SequenceRequest> sequences(choices, sequence);
   const uint64_t seed = request.sampling().seed();
   // Not seed + index, or requests with neighbouring seeds would share choices.
   for (int index = 0; index < choices; ++index)
@@ -235,4 +236,4 @@ std::vector<SequenceRequest> ForEachChoice(const SequenceRequest& sequence,
   return sequences;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

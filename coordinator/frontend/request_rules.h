@@ -9,11 +9,11 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/weights/served_model.h"
 #include "coordinator/frontend/credentials.h"
 #include "coordinator/scheduler/sequence.h"
+#include "coordinator/weights/served_model.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 inline constexpr int kMaxChoices = 128;
 inline constexpr int kMaxStopStrings = 64;
@@ -28,7 +28,7 @@ inline constexpr int64_t kMaxPromptScores = 1 << 22;
 
 // Checks all but the prompt. The error is InvalidArgument, and names the field.
 absl::Status CheckSettings(const v1::GenerateRequest& request,
-                           const ServedModel& model);
+                           const weights::ServedModel& model);
 
 // InvalidArgument if prompts of so many tokens in all have too many scores.
 absl::Status CheckPromptScores(const v1::GenerateRequest& request,
@@ -36,22 +36,22 @@ absl::Status CheckPromptScores(const v1::GenerateRequest& request,
 
 // What all sequences of a request that has passed CheckSettings have in common.
 // What it leaves unset comes from the model. Stop ids are sorted.
-absl::StatusOr<SequenceRequest> SharedSettings(
+absl::StatusOr<scheduler::SequenceRequest> SharedSettings(
     const v1::GenerateRequest& request, Tenant tenant,
-    const ServedModel& model);
+    const weights::ServedModel& model);
 
 // Gives `settings` one of the request's prompts, truncated if it asks for that,
 // and a length. InvalidArgument if they do not fit the context.
-absl::StatusOr<SequenceRequest> WithPrompt(SequenceRequest settings,
-                                           const v1::GenerateRequest& request,
-                                           std::span<const int32_t> prompt,
-                                           const ServedModel& model,
-                                           int context_tokens);
+absl::StatusOr<scheduler::SequenceRequest> WithPrompt(
+    scheduler::SequenceRequest settings, const v1::GenerateRequest& request,
+    std::span<const int32_t> prompt, const weights::ServedModel& model,
+    int context_tokens);
 
 // A copy of `sequence` for each choice of a request that has its seed.
-std::vector<SequenceRequest> ForEachChoice(const SequenceRequest& sequence,
-                                           const v1::GenerateRequest& request);
+std::vector<scheduler::SequenceRequest> ForEachChoice(
+    const scheduler::SequenceRequest& sequence,
+    const v1::GenerateRequest& request);
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_REQUEST_RULES_H_

@@ -4,7 +4,7 @@
 #include "absl/status/status.h"
 #include "anyshard/v1/inference.pb.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Where one request's output goes. Calls come from any thread, one at a time,
 // and must not block.
@@ -19,6 +19,6 @@ class ResponseSink {
   virtual void Finish(absl::Status status) = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_RESPONSE_SINK_H_

@@ -13,7 +13,7 @@
 #include "coordinator/frontend/prompt_encoder.h"
 #include "coordinator/frontend/request_rules.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 template <typename... Parts>
@@ -23,7 +23,8 @@ absl::Status BadChoice(const v1::Resume::Choice& choice, const Parts&... why) {
 }
 
 absl::Status ApplyToChoice(const v1::Resume::Choice& old,
-                           const ModelSpec& model, SequenceRequest& sequence,
+                           const model::ModelSpec& model,
+                           scheduler::SequenceRequest& sequence,
                            Choice& choice) {
   const int prompt_tokens = static_cast<int>(sequence.prompt.size());
   // CheckResume has seen to a limit that the request sets itself.
@@ -54,9 +55,9 @@ absl::Status ApplyToChoice(const v1::Resume::Choice& old,
 
 }  // namespace
 
-uint64_t HashOfSettings(const ServedModel& model,
+uint64_t HashOfSettings(const weights::ServedModel& model,
                         const FrontendOptions& options) {
-  const GenerationConfig& usual = model.generation;
+  const text::GenerationConfig& usual = model.generation;
   const std::string settings = absl::StrFormat(
       "%a %d %a %a %a %d [%s] %s,%s", usual.temperature.value_or(1),
       usual.top_k.value_or(0), usual.top_p.value_or(1), usual.min_p.value_or(0),
@@ -104,18 +105,20 @@ absl::Status CheckResume(const v1::GenerateRequest& request) {
 }
 
 absl::Status ApplyResume(const v1::GenerateRequest& request,
-                         const ModelSpec& model,
-                         std::span<SequenceRequest> sequences,
+                         const model::ModelSpec& model,
+                         std::span<scheduler::SequenceRequest> sequences,
                          std::span<Choice> choices) {
   if (!request.has_resume()) return absl::OkStatus();
   const v1::Resume& resume = request.resume();
   // With other tokens in the prompt, this is the fingerprint of no weights.
-  const Versions began = {.model = resume.weight_version(),
-                          .adapter = resume.adapter_version(),
-                          .fingerprint = resume.prompt_hash() ^
-                                         PromptHash(sequences.front().prompt)};
+  const scheduler::Versions began = {
+      .model = resume.weight_version(),
+      .adapter = resume.adapter_version(),
+      .fingerprint =
+          resume.prompt_hash() ^ PromptHash(sequences.front().prompt)};
   // Also for choices that have not begun: all of a request share their weights.
-  for (SequenceRequest& sequence : sequences) sequence.resumes = began;
+  for (scheduler::SequenceRequest& sequence : sequences)
+    sequence.resumes = began;
   for (const v1::Resume::Choice& old : resume.choices()) {
     Choice& choice = choices[old.index()];
     if (old.finished()) {
@@ -128,4 +131,4 @@ absl::Status ApplyResume(const v1::GenerateRequest& request,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -13,10 +13,10 @@
 #include "coordinator/frontend/frontend_options.h"
 #include "coordinator/scheduler/sequence.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Stands for the frontend's settings that shape an answer to given tokens.
-uint64_t HashOfSettings(const ServedModel& model,
+uint64_t HashOfSettings(const weights::ServedModel& model,
                         const FrontendOptions& options);
 
 // InvalidArgument if `request.resume` cannot have come from a stream for this
@@ -31,10 +31,10 @@ absl::Status CheckResume(const v1::GenerateRequest& request);
 // FailedPrecondition if the server has changed so that it cannot go on. The
 // controller has the last word on that, once it has chosen the weights.
 absl::Status ApplyResume(const v1::GenerateRequest& request,
-                         const ModelSpec& model,
-                         std::span<SequenceRequest> sequences,
+                         const model::ModelSpec& model,
+                         std::span<scheduler::SequenceRequest> sequences,
                          std::span<Choice> choices);
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_RESUME_H_

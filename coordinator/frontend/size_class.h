@@ -5,7 +5,7 @@
 
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Work on a request takes time in proportion to its bytes: milliseconds, tenths
 // of a second, or seconds. Each class has threads of its own, so that nothing
@@ -16,6 +16,6 @@ inline constexpr int SizeClassOf(int64_t bytes) {
   return bytes <= 32 * kKiB ? 0 : bytes <= kMiB ? 1 : 2;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_SIZE_CLASS_H_

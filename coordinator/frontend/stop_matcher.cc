@@ -5,7 +5,7 @@
 
 #include "absl/strings/match.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 // Holds the place of a byte that is not to be passed on. UTF-8 never has it.
@@ -77,4 +77,4 @@ std::string StopMatcher::Scan(absl::string_view text, bool may_stop,
 
 std::string StopMatcher::Finish() { return Visible(std::exchange(held_, {})); }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -8,7 +8,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // Ends a text that arrives in pieces at its first stop string: the one that is
 // complete first, and of several the longest. How the text is cut makes no
@@ -55,6 +55,6 @@ class StopMatcher {
   const std::string* match_ = nullptr;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_STOP_MATCHER_H_

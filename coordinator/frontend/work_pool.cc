@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 WorkPool::WorkPool(int threads, int64_t max_bytes) : max_bytes_(max_bytes) {
   for (int i = 0; i < threads; ++i)
@@ -40,4 +40,4 @@ void WorkPool::Main() {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "common/base/queue.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 
 // A few threads that begin tasks in order of arrival. Thread-safe.
 class WorkPool {
@@ -39,6 +39,6 @@ class WorkPool {
   std::vector<std::thread> threads_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::frontend
 
 #endif  // ANYSHARD_COORDINATOR_FRONTEND_WORK_POOL_H_

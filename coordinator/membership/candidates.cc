@@ -6,7 +6,7 @@
 
 #include "coordinator/membership/vertex_cover.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 // Null if it can be used.
@@ -71,4 +71,4 @@ Candidates FindCandidates(const Roster& roster, const LinkTable& links,
   return found;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "coordinator/membership/link_table.h"
-#include "coordinator/planner/placement.h"
 #include "coordinator/membership/roster.h"
+#include "coordinator/planner/placement.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 
 struct Candidates {
   std::vector<WorkerId> ids;
-  WorkerPool pool;  // The same workers. Refers to the link table.
+  planner::WorkerPool pool;  // The same workers. Refers to the link table.
   std::map<WorkerId, std::string> left_out;  // With the reason.
 };
 
@@ -26,6 +26,6 @@ enum class Reliance { kSteady, kResponsive, kAny };
 Candidates FindCandidates(const Roster& roster, const LinkTable& links,
                           Reliance reliance, TimePoint now);
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_CANDIDATES_H_

@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 constexpr size_t kMaxReports = 4;
@@ -86,4 +86,4 @@ std::optional<WorkerId> FindStuck(const Roster& roster,
   return std::nullopt;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

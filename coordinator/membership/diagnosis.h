@@ -12,7 +12,7 @@
 
 #include "coordinator/membership/roster.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 
 struct Breakdown {
   std::vector<std::string> reports;  // The first few.
@@ -36,6 +36,6 @@ std::optional<WorkerId> FindStuck(const Roster& roster,
                                   std::span<const WorkerId> ranks,
                                   Clock::duration limit);
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_DIAGNOSIS_H_

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 constexpr std::chrono::seconds kFirstDistrust{30};
@@ -156,4 +156,4 @@ std::vector<std::pair<WorkerId, v1::Watch>> LinkTable::NewWatches(
   return changed;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

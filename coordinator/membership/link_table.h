@@ -12,7 +12,7 @@
 
 #include "coordinator/membership/roster.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 
 class LinkTable {
  public:
@@ -56,6 +56,6 @@ class LinkTable {
   std::map<WorkerId, std::vector<std::pair<WorkerId, bool>>> watches_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_LINK_TABLE_H_

@@ -10,7 +10,7 @@
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 using std::chrono::milliseconds;
@@ -366,13 +366,13 @@ v1::ClusterStatus Membership::Describe(TimePoint now) const {
       if (deployment_) out.set_why_spare(member.why_spare);
       continue;
     }
-    const RankPlan& plan = deployment_->plan.ranks[*member.rank];
+    const planner::RankPlan& plan = deployment_->plan.ranks[*member.rank];
     out.set_rank(plan.rank);
     out.set_stage(plan.stage);
-    *out.mutable_layers() = ToWire(plan.layers);
+    *out.mutable_layers() = net::ToWire(plan.layers);
     out.set_threads(deployment_->shard_plans[plan.rank].threads());
     out.set_weight_bytes(plan.weight_bytes);
-    out.set_kv_bytes(plan.kv_bytes_per_token * kPageTokens *
+    out.set_kv_bytes(plan.kv_bytes_per_token * model::kPageTokens *
                      deployment_->capacity.pages());
     out.set_state_bytes(
         plan.state_bytes_per_seq *
@@ -382,4 +382,4 @@ v1::ClusterStatus Membership::Describe(TimePoint now) const {
   return status;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

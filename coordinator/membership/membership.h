@@ -17,10 +17,10 @@
 #include "anyshard/v1/admin.pb.h"
 #include "common/base/clock.h"
 #include "coordinator/membership/candidates.h"
-#include "coordinator/planner/deployment.h"
 #include "coordinator/membership/diagnosis.h"
+#include "coordinator/planner/deployment.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 
 class Membership {
  public:
@@ -33,9 +33,11 @@ class Membership {
     bool measure_links = false;
     bool exact_on_gpus = false;  // Whether GPUs must give the same bits.
     // As in placement.h. The last may be empty.
-    std::function<absl::StatusOr<Deployment>(const WorkerPool&)> plan;
-    std::function<bool(const Deployment&, const Deployment&)> is_worth_moving =
-        IsWorthMoving;
+    std::function<absl::StatusOr<planner::Deployment>(
+        const planner::WorkerPool&)>
+        plan;
+    std::function<bool(const planner::Deployment&, const planner::Deployment&)>
+        is_worth_moving = planner::IsWorthMoving;
     std::function<std::vector<int>(std::span<const v1::Registration>)>
         threads_to_measure_with;
   };
@@ -101,11 +103,13 @@ class Membership {
   std::string Reason() const;
 
   // Both are empty between epochs.
-  const std::optional<Deployment>& deployment() const { return deployment_; }
+  const std::optional<planner::Deployment>& deployment() const {
+    return deployment_;
+  }
   const std::vector<WorkerId>& ranks() const { return ranks_; }
 
   // Those that an epoch could get now. Unavailable if there are none.
-  absl::StatusOr<WorkerPool> NextWorkers(TimePoint now) const;
+  absl::StatusOr<planner::WorkerPool> NextWorkers(TimePoint now) const;
   std::string NameOf(WorkerId id) const { return roster_.NameOf(id); }
 
   // Leaves out the model, the scheduler and what only requests tell of
@@ -114,7 +118,7 @@ class Membership {
 
  private:
   struct Proposal {
-    Deployment deployment;
+    planner::Deployment deployment;
     Candidates candidates;
   };
 
@@ -160,7 +164,7 @@ class Membership {
 
   v1::ClusterStatus::State state_ = v1::ClusterStatus::STATE_WAITING;
   uint64_t epoch_ = 0;
-  std::optional<Deployment> deployment_;
+  std::optional<planner::Deployment> deployment_;
   std::vector<WorkerId> ranks_;
   std::vector<double> last_paces_;  // As for WorkerPool.
   bool has_been_ready_ = false;
@@ -180,6 +184,6 @@ class Membership {
   std::vector<Order> orders_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_MEMBERSHIP_H_

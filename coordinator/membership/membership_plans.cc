@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 #include "coordinator/membership/membership.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 // How long a plan waits for what may never come.
@@ -17,9 +17,9 @@ constexpr std::chrono::seconds kMaxMeasuringWait{3};
 constexpr std::chrono::seconds kMaxFirstMeasuringWait{15};
 constexpr std::chrono::seconds kLinkRetryPause{2};
 
-absl::StatusOr<Deployment> PlanFor(Candidates& candidates,
-                                   const Membership::Options& options,
-                                   const std::vector<double>& last_paces) {
+absl::StatusOr<planner::Deployment> PlanFor(
+    Candidates& candidates, const Membership::Options& options,
+    const std::vector<double>& last_paces) {
   if (candidates.ids.empty())
     return absl::UnavailableError("no worker is left");
   candidates.pool.last_paces = last_paces;
@@ -39,7 +39,8 @@ void Membership::AwaitProbations(TimePoint now) {
   }
 }
 
-absl::StatusOr<WorkerPool> Membership::NextWorkers(TimePoint now) const {
+absl::StatusOr<planner::WorkerPool> Membership::NextWorkers(
+    TimePoint now) const {
   Candidates candidates = FindCandidates(roster_, links_, Reliance::kAny, now);
   if (candidates.ids.empty())
     return absl::UnavailableError("the cluster has no workers");
@@ -123,7 +124,7 @@ bool Membership::AwaitsMeasurements(TimePoint now) {
 absl::StatusOr<Membership::Proposal> Membership::Propose(Reliance reliance,
                                                          TimePoint now) const {
   Candidates candidates = FindCandidates(roster_, links_, reliance, now);
-  ASSIGN_OR_RETURN(Deployment deployment,
+  ASSIGN_OR_RETURN(planner::Deployment deployment,
                    PlanFor(candidates, options_, last_paces_));
   return Proposal{std::move(deployment), std::move(candidates)};
 }
@@ -233,4 +234,4 @@ void Membership::BeginEpoch(Proposal proposal, TimePoint now) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

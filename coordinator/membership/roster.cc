@@ -8,7 +8,7 @@
 #include "common/net/conversions.h"
 #include "coordinator/planner/machine_shares.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 constexpr std::chrono::minutes kLossMemory{5};
@@ -40,9 +40,9 @@ absl::Status Roster::Admit(WorkerId id, const v1::Registration& newcomer,
         ANYSHARD_VERSION, v1::PROTOCOL_CURRENT));
   }
   for (const auto& [other, member] : members_) {
-    if (CheckDevices(newcomer, member.registration, "").ok()) continue;
+    if (planner::CheckDevices(newcomer, member.registration, "").ok()) continue;
     const absl::Status clash =
-        CheckDevices(newcomer, member.registration, NameOf(other));
+        planner::CheckDevices(newcomer, member.registration, NameOf(other));
     // After a crash of its host, a worker can be back before its lease ends.
     return IsResponsive(other, now) ? clash
                                     : absl::UnavailableError(clash.message());
@@ -112,7 +112,8 @@ std::vector<WorkerId> Roster::Expired(TimePoint now) {
 
 bool Roster::IsResponsive(WorkerId id, TimePoint now) const {
   return now - at(id).last_heard <
-         std::min<Clock::duration>(4 * kHeartbeatInterval, timeout_ * 3 / 4);
+         std::min<Clock::duration>(4 * net::kHeartbeatInterval,
+                                   timeout_ * 3 / 4);
 }
 
 std::string Roster::NameOf(WorkerId id) const {
@@ -132,4 +133,4 @@ std::string Roster::NamesOf(const std::vector<WorkerId>& ids) const {
   return names;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

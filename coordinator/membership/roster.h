@@ -15,7 +15,7 @@
 #include "common/base/clock.h"
 #include "coordinator/membership/worker_id.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 
 struct Member {
   v1::Registration registration;
@@ -86,6 +86,6 @@ class Roster {
   std::optional<TimePoint> last_tick_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_ROSTER_H_

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 // Edge ends to visit once a first cover is known: some tens of milliseconds.
@@ -80,4 +80,4 @@ std::vector<bool> SmallestVertexCover(
   return Search(vertices, edges).best();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::membership

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::membership {
 
 // Marks the fewest of the vertices such that every edge has a marked end. Of
 // two that would do equally well, it tends to mark the higher.
@@ -16,6 +16,6 @@ namespace anyshard {
 std::vector<bool> SmallestVertexCover(
     int vertices, std::span<const std::pair<int, int>> edges);
 
-}  // namespace anyshard
+}  // namespace anyshard::membership
 
 #endif  // ANYSHARD_COORDINATOR_MEMBERSHIP_VERTEX_COVER_H_

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 namespace {
 
 using Buckets = prometheus::Histogram::BucketBoundaries;
@@ -59,4 +59,4 @@ prometheus::Histogram& SeriesCatalog::Sizes(const char* name,
       .Add({}, SizeBuckets());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics

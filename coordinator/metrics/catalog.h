@@ -11,7 +11,7 @@
 #include "prometheus/metric_family.h"
 #include "prometheus/registry.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 
 inline constexpr char kMetricPrefix[] = "anyshard_";
 
@@ -43,6 +43,6 @@ class SeriesCatalog {
   prometheus::Registry registry_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics
 
 #endif  // ANYSHARD_COORDINATOR_METRICS_CATALOG_H_

@@ -11,7 +11,7 @@
 #include "coordinator/metrics/work_ledger.h"
 #include "prometheus/text_serializer.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 namespace {
 
 using prometheus::Counter;
@@ -187,11 +187,12 @@ void Metrics::OnChange(Change kind, bool ok, Clock::duration took) {
   if (ok) s.time.Observe(Seconds(took));
 }
 
-std::string Metrics::Render(const std::function<ClusterReport()>& look) {
+std::string Metrics::Render(
+    const std::function<engine::ClusterReport()>& look) {
   Series& s = *series_;
   // Held from before the look, so that no older status follows a newer one.
   const std::lock_guard lock(s.rendering);
-  const ClusterReport report = look();
+  const engine::ClusterReport report = look();
   s.ledger.Advance(report.status);
   std::vector<prometheus::MetricFamily> families =
       ReportSeries(report, s.ledger, s.options);
@@ -200,4 +201,4 @@ std::string Metrics::Render(const std::function<ClusterReport()>& look) {
   return prometheus::TextSerializer().Serialize(families);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics

@@ -11,7 +11,7 @@
 #include "common/base/clock.h"
 #include "coordinator/engine/report.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 
 struct MetricsOptions {
   std::string model_name;  // A label of every series.
@@ -52,13 +52,13 @@ class Metrics {
   void OnChange(Change kind, bool ok, Clock::duration took);
 
   // The text exposition format, as of the report that `look` returns.
-  std::string Render(const std::function<ClusterReport()>& look);
+  std::string Render(const std::function<engine::ClusterReport()>& look);
 
  private:
   struct Series;
   const std::unique_ptr<Series> series_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics
 
 #endif  // ANYSHARD_COORDINATOR_METRICS_METRICS_H_

@@ -13,7 +13,7 @@
 #include "common/net/machine.h"
 #include "coordinator/metrics/catalog.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 namespace {
 
 using Labels = SeriesCatalog::Labels;
@@ -30,7 +30,7 @@ void Total(SeriesCatalog& out, const char* name, Number value, const char* help,
   out.Count(name, help, labels).Increment(static_cast<double>(value));
 }
 
-void AddScheduler(const ClusterReport& report, bool prefix_caching,
+void AddScheduler(const engine::ClusterReport& report, bool prefix_caching,
                   SeriesCatalog& out) {
   const v1::SchedulerStatus& scheduler = report.status.scheduler();
   const v1::Capacity& capacity = report.status.capacity();
@@ -45,7 +45,7 @@ void AddScheduler(const ClusterReport& report, bool prefix_caching,
   Total(out, "num_preemptions_total", scheduler.preemptions(),
         "Times that a sequence gave up its KV cache.");
   Level(out, "cache_config_info", 1, "The shape of the KV cache, in labels.",
-        {{"block_size", absl::StrCat(kPageTokens)},
+        {{"block_size", absl::StrCat(model::kPageTokens)},
          {"num_gpu_blocks", absl::StrCat(capacity.pages())},
          {"enable_prefix_caching", prefix_caching ? "True" : "False"}});
   Level(out, "state_snapshots", capacity.snapshots(),
@@ -54,7 +54,7 @@ void AddScheduler(const ClusterReport& report, bool prefix_caching,
         "Snapshots that hold a prefix's state.");
 }
 
-void AddWeights(const ClusterReport& report, const WorkLedger& ledger,
+void AddWeights(const engine::ClusterReport& report, const WorkLedger& ledger,
                 SeriesCatalog& out) {
   const v1::ClusterStatus& status = report.status;
   Level(out, "weight_version_info", 1,
@@ -85,14 +85,14 @@ void AddWeights(const ClusterReport& report, const WorkLedger& ledger,
        {"waiting_lora_adapters", absl::StrJoin(report.waiting_adapters, ",")}});
 }
 
-void AddMembership(const ClusterReport& report, SeriesCatalog& out) {
+void AddMembership(const engine::ClusterReport& report, SeriesCatalog& out) {
   const v1::ClusterStatus& status = report.status;
   Level(out, "ready", report.accepting, "1 while requests can be served.");
   for (int i = v1::ClusterStatus::STATE_WAITING;
        i <= v1::ClusterStatus::State_MAX; ++i) {
     const auto state = static_cast<v1::ClusterStatus::State>(i);
     Level(out, "state", state == status.state(), "1 for the present state.",
-          {{"state", StateName(state)}});
+          {{"state", net::StateName(state)}});
   }
   Level(out, "epoch", status.epoch(), "Plans made since the start.");
 
@@ -100,7 +100,7 @@ void AddMembership(const ClusterReport& report, SeriesCatalog& out) {
   std::set<std::string> hosts;
   for (const v1::WorkerStatus& worker : status.workers()) {
     if (worker.has_rank()) ++ranks;
-    hosts.insert(KernelOf(worker.registration()));
+    hosts.insert(net::KernelOf(worker.registration()));
   }
   Level(out, "workers", status.workers_size(),
         "Live workers, spares included.");
@@ -169,7 +169,7 @@ void AddRank(const v1::WorkerStatus& worker, const WorkLedger& ledger,
 }  // namespace
 
 std::vector<prometheus::MetricFamily> ReportSeries(
-    const ClusterReport& report, const WorkLedger& ledger,
+    const engine::ClusterReport& report, const WorkLedger& ledger,
     const MetricsOptions& options) {
   SeriesCatalog out(options.model_name);
   AddScheduler(report, options.prefix_caching, out);
@@ -182,4 +182,4 @@ std::vector<prometheus::MetricFamily> ReportSeries(
   return out.Collect();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics

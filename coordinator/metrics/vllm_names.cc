@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 #include "coordinator/metrics/catalog.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 namespace {
 
 struct Shared {
@@ -57,4 +57,4 @@ void AddVllmNames(std::vector<prometheus::MetricFamily>& families) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics

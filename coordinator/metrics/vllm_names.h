@@ -5,12 +5,12 @@
 
 #include "prometheus/metric_family.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 
 // Appends a copy of each family that vLLM has too, under each name that it has
 // had there.
 void AddVllmNames(std::vector<prometheus::MetricFamily>& families);
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics
 
 #endif  // ANYSHARD_COORDINATOR_METRICS_VLLM_NAMES_H_

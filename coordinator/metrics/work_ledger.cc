@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
-namespace anyshard {
+namespace anyshard::metrics {
 namespace {
 
 constexpr int kMaxDeparted = 1024;
@@ -45,4 +45,4 @@ void WorkLedger::Advance(const v1::ClusterStatus& status) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics

@@ -6,7 +6,7 @@
 
 #include "anyshard/v1/admin.pb.h"
 
-namespace anyshard {
+namespace anyshard::metrics {
 
 // Turns the totals that workers report into totals of ranks and of the cluster,
 // which only grow, however ranks pass from one worker to another.
@@ -45,6 +45,6 @@ class WorkLedger {
   int64_t calls_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::metrics
 
 #endif  // ANYSHARD_COORDINATOR_METRICS_WORK_LEDGER_H_

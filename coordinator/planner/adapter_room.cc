@@ -8,33 +8,34 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Each further round sets aside this share more, so that there are few.
 constexpr double kMarginPerRound = 0.02;
 
-int64_t RoomOn(const RankPlan& rank, const ModelSpec& model,
+int64_t RoomOn(const RankPlan& rank, const model::ModelSpec& model,
                const DeploymentOptions& options) {
   int64_t one = 0;
   for (const Shard& shard : rank.shards) {
-    one += AdapterBytes(model.blocks[shard.block], shard.owned,
-                        options.max_lora_rank, options.float32);
+    one += adapter::AdapterBytes(model.blocks[shard.block], shard.owned,
+                                 options.max_lora_rank, options.float32);
   }
   return options.max_loras * one;
 }
 
-int64_t StepRoom(const ModelSpec& model, const DeploymentOptions& options) {
+int64_t StepRoom(const model::ModelSpec& model,
+                 const DeploymentOptions& options) {
   v1::Capacity capacity;
   capacity.set_step_tokens(options.max_num_batched_tokens);
   capacity.set_adapters(options.max_loras);
   capacity.set_adapter_rank(options.max_lora_rank);
-  return AdapterStepBytes(model, capacity);
+  return adapter::AdapterStepBytes(model, capacity);
 }
 
 }  // namespace
 
-absl::StatusOr<Plan> PlanWithAdapters(const ModelSpec& model,
+absl::StatusOr<Plan> PlanWithAdapters(const model::ModelSpec& model,
                                       const DeploymentOptions& options,
                                       PlanRequest& request) {
   if (options.max_loras == 0) return MakePlan(model, request);
@@ -60,7 +61,7 @@ absl::StatusOr<Plan> PlanWithAdapters(const ModelSpec& model,
   }
 }
 
-int64_t AdapterRoomInAll(const ModelSpec& model,
+int64_t AdapterRoomInAll(const model::ModelSpec& model,
                          const DeploymentOptions& options) {
   if (options.max_loras == 0) return 0;
   RankPlan whole;
@@ -69,7 +70,7 @@ int64_t AdapterRoomInAll(const ModelSpec& model,
   return RoomOn(whole, model, options);
 }
 
-std::string DescribeAdapterRoom(const ModelSpec& model,
+std::string DescribeAdapterRoom(const model::ModelSpec& model,
                                 const DeploymentOptions& options,
                                 const Plan& plan) {
   if (options.max_loras == 0) return "";
@@ -83,4 +84,4 @@ std::string DescribeAdapterRoom(const ModelSpec& model,
       options.max_lora_rank);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -10,23 +10,23 @@
 #include "absl/status/statusor.h"
 #include "coordinator/planner/deployment.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // MakePlan, with each rank's memory in `request` lowered by what the adapters
 // that `options` allow can take there.
-absl::StatusOr<Plan> PlanWithAdapters(const ModelSpec& model,
+absl::StatusOr<Plan> PlanWithAdapters(const model::ModelSpec& model,
                                       const DeploymentOptions& options,
                                       PlanRequest& request);
 
 // What they take of the weights' memory on one rank that holds the whole model.
-int64_t AdapterRoomInAll(const ModelSpec& model,
+int64_t AdapterRoomInAll(const model::ModelSpec& model,
                          const DeploymentOptions& options);
 
 // A sentence on how much they take. Empty if no adapter is allowed.
-std::string DescribeAdapterRoom(const ModelSpec& model,
+std::string DescribeAdapterRoom(const model::ModelSpec& model,
                                 const DeploymentOptions& options,
                                 const Plan& plan);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_ADAPTER_ROOM_H_

@@ -5,11 +5,11 @@
 #include "absl/strings/str_format.h"
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Cache slots are numbered in 32 bits.
-constexpr int64_t kMaxPages = (int64_t{1} << 31) / kPageTokens - 1;
+constexpr int64_t kMaxPages = (int64_t{1} << 31) / model::kPageTokens - 1;
 
 // How many copies of a sequence's recurrent state to make room for, out of
 // `wanted`. Beyond the first they get half of the memory that is free, but none
@@ -18,8 +18,9 @@ int64_t CountStates(const Plan& plan, int64_t context, int64_t wanted) {
   for (const RankPlan& rank : plan.ranks) {
     if (!rank.memory_bytes || rank.state_bytes_per_seq == 0) continue;
     const int64_t free = *rank.memory_bytes - rank.fixed_bytes();
-    const int64_t cache = RoundUp(std::max<int64_t>(context, 1), kPageTokens) *
-                          rank.kv_bytes_per_token;
+    const int64_t cache =
+        RoundUp(std::max<int64_t>(context, 1), model::kPageTokens) *
+        rank.kv_bytes_per_token;
     wanted =
         std::min(wanted, 1 + std::clamp<int64_t>(free - cache, 0, free / 2) /
                                  rank.state_bytes_per_seq);
@@ -29,10 +30,10 @@ int64_t CountStates(const Plan& plan, int64_t context, int64_t wanted) {
 
 int64_t CountPages(const DeploymentOptions& options, const Plan& plan,
                    int64_t states) {
-  int64_t pages = kMaxPositions / kPageTokens;
+  int64_t pages = model::kMaxPositions / model::kPageTokens;
   for (const RankPlan& rank : plan.ranks) {
     if (rank.kv_bytes_per_token == 0) continue;
-    const int64_t page_bytes = rank.kv_bytes_per_token * kPageTokens;
+    const int64_t page_bytes = rank.kv_bytes_per_token * model::kPageTokens;
     if (rank.memory_bytes) {
       pages = std::min(pages, (*rank.memory_bytes - rank.weight_bytes -
                                states * rank.state_bytes_per_seq) /
@@ -52,7 +53,7 @@ bool HasState(const Plan& plan) {
       [](const RankPlan& rank) { return rank.state_bytes_per_seq > 0; });
 }
 
-absl::StatusOr<v1::Capacity> SizeCapacity(const ModelSpec& model,
+absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
                                           const DeploymentOptions& options,
                                           const Plan& plan) {
   int64_t slots = options.max_num_seqs;
@@ -67,7 +68,7 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const ModelSpec& model,
   }
 
   const int64_t pages = CountPages(options, plan, slots + snapshots);
-  const int64_t room = pages * kPageTokens;
+  const int64_t room = pages * model::kPageTokens;
   if (room == 0)
     return absl::ResourceExhaustedError(
         "--kv-cache-memory-bytes leaves no room for one page of the KV cache");
@@ -83,7 +84,8 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const ModelSpec& model,
   v1::Capacity capacity;
   capacity.set_context_tokens(static_cast<int32_t>(context));
   capacity.set_pages(static_cast<int32_t>(std::min(
-      pages, options.max_num_seqs * (CeilDiv(context, kPageTokens) + 1))));
+      pages,
+      options.max_num_seqs * (CeilDiv(context, model::kPageTokens) + 1))));
   capacity.set_slots(static_cast<int32_t>(slots));
   capacity.set_snapshots(static_cast<int32_t>(snapshots));
   capacity.set_step_tokens(options.max_num_batched_tokens);
@@ -92,4 +94,4 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const ModelSpec& model,
   return capacity;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -6,16 +6,16 @@
 #include "absl/status/statusor.h"
 #include "coordinator/planner/deployment.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // Whether sequences have recurrent state on any rank.
 bool HasState(const Plan& plan);
 
 // Divides what `plan` leaves free between the KV cache and recurrent state.
-absl::StatusOr<v1::Capacity> SizeCapacity(const ModelSpec& model,
+absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
                                           const DeploymentOptions& options,
                                           const Plan& plan);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_CAPACITY_H_

@@ -9,7 +9,7 @@
 #include "common/base/range.h"
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // The typical request. Its prompt is one step of the default size.
@@ -46,31 +46,32 @@ double AllReduceSeconds(const StageSpeed& stage, double count,
          sent / link.bytes_per_second;
 }
 
-double Products(const BlockSpec& block, Range owned) {
+double Products(const model::BlockSpec& block, Range owned) {
   int64_t products = 0;
-  for (const WeightSpec& weight : block.weights) {
+  for (const model::WeightSpec& weight : block.weights) {
     if (weight.is_matrix()) {
-      products += RowsHeld(block, weight, owned) *
-                  ColumnsHeld(block, weight, owned).size();
+      products += model::RowsHeld(block, weight, owned) *
+                  model::ColumnsHeld(block, weight, owned).size();
     }
   }
   return static_cast<double>(products);
 }
 
-double Bytes(const BlockSpec& block, Range owned) {
-  return static_cast<double>(WeightBytes(block, owned, /*tie_held=*/false) +
-                             StateBytes(block, owned));
+double Bytes(const model::BlockSpec& block, Range owned) {
+  return static_cast<double>(
+      model::WeightBytes(block, owned, /*tie_held=*/false) +
+      model::StateBytes(block, owned));
 }
 
 // A model has up to tens of thousands of blocks, but few that differ in size.
 struct Kind {
-  const BlockSpec* block = nullptr;
+  const model::BlockSpec* block = nullptr;
   double count = 0;
 };
 
-std::vector<Kind> KindsOf(const ModelSpec& model) {
-  std::map<std::tuple<BlockKind, int64_t, double>, Kind> found;
-  for (const BlockSpec& block : model.blocks) {
+std::vector<Kind> KindsOf(const model::ModelSpec& model) {
+  std::map<std::tuple<model::BlockKind, int64_t, double>, Kind> found;
+  for (const model::BlockSpec& block : model.blocks) {
     Kind& kind = found[{block.kind, block.owned.units,
                         Bytes(block, {0, block.owned.units})}];
     kind = {&block, kind.count + 1};
@@ -82,29 +83,30 @@ std::vector<Kind> KindsOf(const ModelSpec& model) {
 
 }  // namespace
 
-CostModel::CostModel(const ModelSpec& model, const Options& options)
+CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     : layers_(model.layers),
       loads_(model, options.cache_dtype),
       hidden_(static_cast<double>(model.hidden)),
       sum_bytes_(static_cast<double>(SizeOf(options.sum_dtype))),
       cuts_(options.max_width + 1) {
   for (const auto& [pointer, count] : KindsOf(model)) {
-    const BlockSpec& block = *pointer;
+    const model::BlockSpec& block = *pointer;
     const Range all = {0, block.owned.units};
     if (block.is_sparse()) {
       // They run several at a time, so no single one holds a rank up.
       experts_.bytes += count * Bytes(block, all);
       experts_.products += count * Products(block, all);
       expert_use_ = block.use;
-    } else if (block.kind != BlockKind::kSharedExpert) {
+    } else if (block.kind != model::BlockKind::kSharedExpert) {
       reductions_ += count;
     }
     if (block.tied_to) {
-      tied_bytes_ += Bytes(block, all) - static_cast<double>(WeightBytes(
+      tied_bytes_ += Bytes(block, all) - static_cast<double>(model::WeightBytes(
                                              block, all, /*tie_held=*/true));
     }
-    const int64_t atom =
-        block.is_sparse() && options.whole_experts ? all.end : AtomUnits(block);
+    const int64_t atom = block.is_sparse() && options.whole_experts
+                             ? all.end
+                             : model::AtomUnits(block);
     for (int width = 1; width <= options.max_width; ++width) {
       const Range most = {
           0, all.empty()
@@ -117,11 +119,13 @@ CostModel::CostModel(const ModelSpec& model, const Options& options)
       cut.footprint.weight_bytes +=
           count *
           (holders * Bytes(block, most) + (width - holders) * Bytes(block, {}));
-      cut.footprint.cache_bytes += count * holders *
-                                   static_cast<double>(CacheBytesPerToken(
-                                       block, most, options.cache_dtype));
+      cut.footprint.cache_bytes +=
+          count * holders *
+          static_cast<double>(
+              model::CacheBytesPerToken(block, most, options.cache_dtype));
       if (block.is_sparse()) continue;
-      Work& work = block.kind == BlockKind::kHead ? cut.head : cut.layers;
+      Work& work =
+          block.kind == model::BlockKind::kHead ? cut.head : cut.layers;
       work.bytes += count * block.use * width * Bytes(block, most);
       work.products += count * block.use * width * Products(block, most);
     }
@@ -198,4 +202,4 @@ Estimate CostModel::Of(std::span<const StageSpeed> stages) const {
                            (batched_prompt + kOutputTokens * batched_token))};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -12,7 +12,7 @@
 #include "common/model/model_spec.h"
 #include "coordinator/planner/stages.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 struct DeviceSpeed {
   double bytes_per_second = 1;     // Of weights, against one token.
@@ -69,7 +69,7 @@ class CostModel {
     bool whole_experts = false;
   };
 
-  CostModel(const ModelSpec& model, const Options& options);
+  CostModel(const model::ModelSpec& model, const Options& options);
 
   int layers() const { return layers_; }
   const LayerLoads& loads() const { return loads_; }
@@ -116,6 +116,6 @@ class CostModel {
   double reductions_ = 0;  // In a step.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_COST_MODEL_H_

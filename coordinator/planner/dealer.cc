@@ -7,7 +7,7 @@
 
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // A block may take this much longer for the sake of even or smaller memory.
@@ -27,7 +27,7 @@ std::vector<int> SortedBy(size_t count, Key key) {
 }
 
 // The owned units that one shared unit serves.
-int64_t GroupUnits(const BlockSpec& block) {
+int64_t GroupUnits(const model::BlockSpec& block) {
   return block.shared.units == 0 ? 1 : block.owned.units / block.shared.units;
 }
 
@@ -43,13 +43,13 @@ Dealer::Dealer(std::vector<double> shares, Priority priority)
   for (double& share : shares_) share /= total;
 }
 
-std::vector<Range> Dealer::Deal(const BlockSpec& block, int64_t atom) {
+std::vector<Range> Dealer::Deal(const model::BlockSpec& block, int64_t atom) {
   const bool caches = block.cache_width > 0;
   const int64_t units = block.owned.units;
   if (units == 0) return std::vector<Range>(shares_.size());
-  const double unit_bytes =
-      static_cast<double>(WeightBytes(block, {0, units}, /*tie_held=*/false)) /
-      units;
+  const double unit_bytes = static_cast<double>(model::WeightBytes(
+                                block, {0, units}, /*tie_held=*/false)) /
+                            units;
   std::vector<double> owed_units = caches ? owed_caching_ : owed_;
   for (double& owed : owed_units) owed /= unit_bytes;
 
@@ -62,14 +62,14 @@ std::vector<Range> Dealer::Deal(const BlockSpec& block, int64_t atom) {
     const double behind = (shares_[r] * units - cut[r].size()) * unit_bytes;
     owed_[r] += behind;
     if (caches) owed_caching_[r] += behind;
-    cached_[r] += SharedUnits(block, cut[r]).size() * block.cache_width;
+    cached_[r] += model::SharedUnits(block, cut[r]).size() * block.cache_width;
   }
   return cut;
 }
 
 // Cutting inside a group copies its shared unit, and copies cost context. So
 // groups stay whole unless that makes the slowest rank much slower.
-int64_t Dealer::ChooseGrain(const BlockSpec& block, int64_t atom) const {
+int64_t Dealer::ChooseGrain(const model::BlockSpec& block, int64_t atom) const {
   const int64_t whole = std::lcm(atom, GroupUnits(block));
   if (whole == atom) return atom;
   if (priority_ == Priority::kNoCopies &&
@@ -85,14 +85,15 @@ int64_t Dealer::ChooseGrain(const BlockSpec& block, int64_t atom) const {
     for (size_t r = 0; r < cut.size(); ++r) {
       if (cut[r].empty()) continue;
       slowest = std::max(
-          slowest, WeightBytes(block, cut[r], /*tie_held=*/false) / shares_[r]);
+          slowest,
+          model::WeightBytes(block, cut[r], /*tie_held=*/false) / shares_[r]);
     }
     return slowest;
   };
   return time(whole) <= kTolerance * time(atom) ? whole : atom;
 }
 
-std::vector<Range> Dealer::Cut(const BlockSpec& block, int64_t grain,
+std::vector<Range> Dealer::Cut(const model::BlockSpec& block, int64_t grain,
                                const std::vector<double>& owed,
                                Priority priority) const {
   const std::vector<int64_t> counts =
@@ -145,7 +146,7 @@ std::vector<int64_t> Dealer::Apportion(int64_t units, int64_t grain,
 // rounded up and those rounded down keeps each cut next to its exact place,
 // which is often a group's edge: 4, 3, 4, 3 heads rather than 4, 4, 3, 3.
 std::vector<int> Dealer::AlignWithGroups(
-    const BlockSpec& block, int64_t grain,
+    const model::BlockSpec& block, int64_t grain,
     const std::vector<int64_t>& counts) const {
   const int64_t group = GroupUnits(block);
   const auto excess = [&](int r) {
@@ -187,11 +188,12 @@ std::vector<int> Dealer::AlignWithGroups(
 
 // Ranges of one size can touch different numbers of groups. Gives those that
 // touch most to the ranks that have cached least.
-void Dealer::SpreadCopies(const BlockSpec& block,
+void Dealer::SpreadCopies(const model::BlockSpec& block,
                           std::vector<Range>& cut) const {
   const std::vector<Range> ranges = cut;
   const std::vector<int> dearest = SortedBy(cut.size(), [&](int i) {
-    return std::pair(ranges[i].size(), -SharedUnits(block, ranges[i]).size());
+    return std::pair(ranges[i].size(),
+                     -model::SharedUnits(block, ranges[i]).size());
   });
   const std::vector<int> emptiest = SortedBy(cut.size(), [&](int r) {
     return std::pair(ranges[r].size(), cached_[r] / shares_[r]);
@@ -199,4 +201,4 @@ void Dealer::SpreadCopies(const BlockSpec& block,
   for (size_t i = 0; i < cut.size(); ++i) cut[emptiest[i]] = ranges[dearest[i]];
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

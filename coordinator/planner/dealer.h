@@ -9,7 +9,7 @@
 #include "common/base/range.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // What to favour where atoms do not divide as the shares ask.
 enum class Priority {
@@ -31,19 +31,20 @@ class Dealer {
 
   // Returns each rank's range of `block.owned`, cut at multiples of `atom`.
   // The ranges tile the axis, but not in rank order.
-  std::vector<Range> Deal(const BlockSpec& block, int64_t atom);
+  std::vector<Range> Deal(const model::BlockSpec& block, int64_t atom);
 
  private:
-  int64_t ChooseGrain(const BlockSpec& block, int64_t atom) const;
-  std::vector<Range> Cut(const BlockSpec& block, int64_t grain,
+  int64_t ChooseGrain(const model::BlockSpec& block, int64_t atom) const;
+  std::vector<Range> Cut(const model::BlockSpec& block, int64_t grain,
                          const std::vector<double>& owed,
                          Priority priority) const;
   std::vector<int64_t> Apportion(int64_t units, int64_t grain,
                                  const std::vector<double>& owed,
                                  Priority priority) const;
-  std::vector<int> AlignWithGroups(const BlockSpec& block, int64_t grain,
+  std::vector<int> AlignWithGroups(const model::BlockSpec& block, int64_t grain,
                                    const std::vector<int64_t>& counts) const;
-  void SpreadCopies(const BlockSpec& block, std::vector<Range>& cut) const;
+  void SpreadCopies(const model::BlockSpec& block,
+                    std::vector<Range>& cut) const;
 
   std::vector<double> shares_;  // They sum to one.
   Priority priority_;
@@ -54,6 +55,6 @@ class Dealer {
   std::vector<int64_t> cached_;  // Values per token at each rank.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_DEALER_H_

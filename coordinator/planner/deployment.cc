@@ -21,7 +21,7 @@
 #include "coordinator/planner/machine_shares.h"
 #include "coordinator/planner/stages.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // A worker's code, libraries and transport buffers.
@@ -29,18 +29,18 @@ constexpr int64_t kProcessBytes = 96 * kMiB;
 
 // The F32 values per token that the matrices of `block` make and take, on one
 // of `ranks` equal ranks.
-int64_t ActivationWidth(const ModelSpec& model, const BlockSpec& block,
-                        int ranks) {
+int64_t ActivationWidth(const model::ModelSpec& model,
+                        const model::BlockSpec& block, int ranks) {
   const Range owned = {
       0, std::min(block.owned.units, RoundUp(CeilDiv(block.owned.units, ranks),
-                                             AtomUnits(block)))};
+                                             model::AtomUnits(block)))};
   int64_t width = 0;
-  for (const WeightSpec& weight : block.weights) {
-    const int64_t rows = RowsHeld(block, weight, owned);
-    const int64_t columns = ColumnsHeld(block, weight, owned).size();
-    if (weight.form == Form::kMatrix) {
+  for (const model::WeightSpec& weight : block.weights) {
+    const int64_t rows = model::RowsHeld(block, weight, owned);
+    const int64_t columns = model::ColumnsHeld(block, weight, owned).size();
+    if (weight.form == model::Form::kMatrix) {
       // An input is there twice, as a back end prepares a copy.
-      width += weight.role == Role::kOutput ? 3 * columns : rows;
+      width += weight.role == model::Role::kOutput ? 3 * columns : rows;
     } else if (weight.is_matrix()) {
       width += rows + 2 * owned.size() * columns;
     }
@@ -50,12 +50,13 @@ int64_t ActivationWidth(const ModelSpec& model, const BlockSpec& block,
 }
 
 // The activations of one step on one of `ranks` equal ranks.
-int64_t StepBytes(const ModelSpec& model, const DeploymentOptions& options,
-                  int ranks) {
+int64_t StepBytes(const model::ModelSpec& model,
+                  const DeploymentOptions& options, int ranks) {
   const int64_t tokens = options.max_num_batched_tokens;
   int64_t widest = 0;
-  for (const BlockSpec& block : model.blocks) {
-    if (block.kind == BlockKind::kEmbedding || block.kind == BlockKind::kHead)
+  for (const model::BlockSpec& block : model.blocks) {
+    if (block.kind == model::BlockKind::kEmbedding ||
+        block.kind == model::BlockKind::kHead)
       continue;
     widest = std::max(
         widest, ActivationWidth(
@@ -63,26 +64,26 @@ int64_t StepBytes(const ModelSpec& model, const DeploymentOptions& options,
                     block.is_sparse() && options.expert_parallel ? 1 : ranks));
   }
   if (model.latent.index_top_k > 0) {
-    widest +=
-        model.latent.index_top_k + IndexScoreColumns(options.max_model_len > 0
-                                                         ? options.max_model_len
-                                                         : model.max_positions,
-                                                     tokens);
+    widest += model.latent.index_top_k +
+              model::IndexScoreColumns(options.max_model_len > 0
+                                           ? options.max_model_len
+                                           : model.max_positions,
+                                       tokens);
   }
   // Then the residual, its norm, F64 sums and their copies in the all-reduce.
   return tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
 }
 
 // The same for sampling: rows of logits, and each slot's counts for penalties.
-int64_t SamplerBytes(const ModelSpec& model, int64_t slots, int ranks) {
-  return CeilDiv(model.vocabulary, ranks) * (2 * kLogitRows + slots) *
+int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
+  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots) *
          SizeOf(DType::kF32);
 }
 
 // For the weights, and for one sequence of --max-model-len or else of a page.
 int64_t BytesMissing(const Attempt& attempt) {
   const int64_t context =
-      RoundUp(std::max(1, attempt.options.max_model_len), kPageTokens);
+      RoundUp(std::max(1, attempt.options.max_model_len), model::kPageTokens);
   int64_t missing = 0;
   for (const RankPlan& rank : attempt.plan.ranks) {
     const int64_t cache = context * rank.kv_bytes_per_token;
@@ -94,7 +95,7 @@ int64_t BytesMissing(const Attempt& attempt) {
   return missing;
 }
 
-absl::Status DoesNotFit(const ModelSpec& model, const Attempt& attempt,
+absl::Status DoesNotFit(const model::ModelSpec& model, const Attempt& attempt,
                         std::span<const v1::Registration> workers) {
   int64_t weights = 0;
   int64_t memory = 0;
@@ -122,7 +123,7 @@ absl::Status DoesNotFit(const ModelSpec& model, const Attempt& attempt,
   return absl::ResourceExhaustedError(message);
 }
 
-bool WouldFit(const ModelSpec& model, const DeploymentOptions& options,
+bool WouldFit(const model::ModelSpec& model, const DeploymentOptions& options,
               const PlanRequest& request) {
   double memory = 0;
   for (const RankResources& rank : request.ranks)
@@ -157,7 +158,7 @@ bool DeploymentOptions::IsExact(const v1::Registration& worker) const {
                                              : numerics == NumericsMode::kExact;
 }
 
-absl::StatusOr<PlanRequest> BasePlanRequest(const ModelSpec& model,
+absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                                             const DeploymentOptions& options) {
   if (options.max_model_len > model.max_positions) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -173,7 +174,7 @@ absl::StatusOr<PlanRequest> BasePlanRequest(const ModelSpec& model,
                                            : model.max_positions};
 }
 
-std::vector<int64_t> ReservedBytes(const ModelSpec& model,
+std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
                                    const DeploymentOptions& options) {
   std::vector<int64_t> reserves;
   std::map<int, int64_t> step_bytes;  // By width.
@@ -189,17 +190,18 @@ std::vector<int64_t> ReservedBytes(const ModelSpec& model,
   return reserves;
 }
 
-std::string HowToFit(const ModelSpec& model, const Attempt& attempt) {
+std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt) {
   DeploymentOptions no_adapters = attempt.options;
   no_adapters.max_loras = 0;
   const bool adapters_are_the_cause =
       attempt.options.max_loras > 0 &&
       WouldFit(model, no_adapters, attempt.request);
-  const bool quantized = IsStoredQuantized(model);
-  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+  const bool quantized = model::IsStoredQuantized(model);
+  for (const quant::WeightFormat format :
+       {quant::WeightFormat::kInt8, quant::WeightFormat::kInt4}) {
     if (quantized) break;
-    ModelSpec smaller = model;
-    Quantize(smaller, format);
+    model::ModelSpec smaller = model;
+    model::Quantize(smaller, format);
     if (WouldFit(smaller, attempt.options, attempt.request)) {
       return absl::StrCat(
           "It fits with --quantization ", Name(format),
@@ -215,7 +217,7 @@ std::string HowToFit(const ModelSpec& model, const Attempt& attempt) {
                       ": add memory or machines.");
 }
 
-absl::StatusOr<PlanRequest> PlanRequestFor(const ModelSpec& model,
+absl::StatusOr<PlanRequest> PlanRequestFor(const model::ModelSpec& model,
                                            const DeploymentOptions& options,
                                            const std::vector<Share>& shares) {
   ANYSHARD_CHECK(std::ssize(shares) == options.ranks());
@@ -229,7 +231,7 @@ absl::StatusOr<PlanRequest> PlanRequestFor(const ModelSpec& model,
   return request;
 }
 
-absl::StatusOr<Attempt> AttemptPlan(const ModelSpec& model,
+absl::StatusOr<Attempt> AttemptPlan(const model::ModelSpec& model,
                                     const DeploymentOptions& options,
                                     PlanRequest request) {
   Attempt attempt = {.options = options, .request = request};
@@ -240,8 +242,8 @@ absl::StatusOr<Attempt> AttemptPlan(const ModelSpec& model,
 }
 
 absl::StatusOr<Deployment> FinishDeployment(
-    const ModelSpec& model, const v1::ModelSource& source, Attempt attempt,
-    std::span<const v1::Registration> workers,
+    const model::ModelSpec& model, const v1::ModelSource& source,
+    Attempt attempt, std::span<const v1::Registration> workers,
     const std::vector<Share>& shares) {
   if (!attempt.capacity.ok()) return DoesNotFit(model, attempt, workers);
   const DeploymentOptions& options = attempt.options;
@@ -258,11 +260,11 @@ absl::StatusOr<Deployment> FinishDeployment(
     out.set_threads(shares[rank.rank].threads);
     out.set_may_spin(shares[rank.rank].may_spin);
     for (const Range stage : deployment.plan.stages)
-      *out.add_stages() = ToWire(stage);
+      *out.add_stages() = net::ToWire(stage);
     for (const Shard& shard : rank.shards) {
       v1::BlockShard& block = *out.add_shards();
       block.set_block(shard.block);
-      *block.mutable_owned() = ToWire(shard.owned);
+      *block.mutable_owned() = net::ToWire(shard.owned);
     }
   }
   for (const Share& share : shares) deployment.paces.push_back(share.speed);
@@ -271,7 +273,7 @@ absl::StatusOr<Deployment> FinishDeployment(
 }
 
 absl::StatusOr<Deployment> PlanDeployment(
-    const ModelSpec& model, const v1::ModelSource& source,
+    const model::ModelSpec& model, const v1::ModelSource& source,
     const DeploymentOptions& options,
     std::span<const v1::Registration> workers) {
   const std::vector<Share> shares = ShareMachines(options, workers);
@@ -281,4 +283,4 @@ absl::StatusOr<Deployment> PlanDeployment(
   return FinishDeployment(model, source, std::move(attempt), workers, shares);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

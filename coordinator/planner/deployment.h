@@ -16,7 +16,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "coordinator/planner/planner.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // By device is exact on CPUs and fast on GPUs.
 enum class NumericsMode { kByDevice, kExact, kFast };
@@ -83,39 +83,39 @@ struct Attempt {
 
 // The planner's input, but for the ranks' resources. Fails if the options ask
 // for a longer context than the model has.
-absl::StatusOr<PlanRequest> BasePlanRequest(const ModelSpec& model,
+absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                                             const DeploymentOptions& options);
 
 // The same with `shares`, one for each rank.
-absl::StatusOr<PlanRequest> PlanRequestFor(const ModelSpec& model,
+absl::StatusOr<PlanRequest> PlanRequestFor(const model::ModelSpec& model,
                                            const DeploymentOptions& options,
                                            const std::vector<Share>& shares);
 
 // Fails only if the request is impossible.
-absl::StatusOr<Attempt> AttemptPlan(const ModelSpec& model,
+absl::StatusOr<Attempt> AttemptPlan(const model::ModelSpec& model,
                                     const DeploymentOptions& options,
                                     PlanRequest request);
 
 // `workers` and `shares` have one entry for each rank. If the model does not
 // fit, the error says by how much, and what would make it fit.
 absl::StatusOr<Deployment> FinishDeployment(
-    const ModelSpec& model, const v1::ModelSource& source, Attempt attempt,
-    std::span<const v1::Registration> workers,
+    const model::ModelSpec& model, const v1::ModelSource& source,
+    Attempt attempt, std::span<const v1::Registration> workers,
     const std::vector<Share>& shares);
 
 // All of that for the layout in `options`, with `workers` in order of rank.
 absl::StatusOr<Deployment> PlanDeployment(
-    const ModelSpec& model, const v1::ModelSource& source,
+    const model::ModelSpec& model, const v1::ModelSource& source,
     const DeploymentOptions& options,
     std::span<const v1::Registration> workers);
 
 // What each rank needs besides weights and KV cache.
-std::vector<int64_t> ReservedBytes(const ModelSpec& model,
+std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
                                    const DeploymentOptions& options);
 
 // A sentence of advice for an attempt that does not fit.
-std::string HowToFit(const ModelSpec& model, const Attempt& attempt);
+std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_DEPLOYMENT_H_

@@ -13,7 +13,7 @@
 #include "common/model/slicing.h"
 #include "coordinator/planner/adapter_room.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Ratios of costs. Within the first, the layout with the most workers wins.
@@ -85,7 +85,7 @@ bool IsEnoughGain(const Merit& from, const Merit& to) {
                     : to.cost * kWorthAPauseWithMoreWorkers < from.cost;
 }
 
-LayoutChooser::LayoutChooser(const ModelSpec& model,
+LayoutChooser::LayoutChooser(const model::ModelSpec& model,
                              const DeploymentOptions& options,
                              const WorkerPool& pool, Assumptions assumptions)
     : model_(model),
@@ -131,7 +131,8 @@ MemoryNeeds LayoutChooser::Needs() const {
       .adapter_bytes = static_cast<double>(AdapterRoomInAll(model_, options_)),
       .rank_cache_limit =
           static_cast<double>(options_.kv_cache_bytes.value_or(kNoLimit)),
-      .needed_context = static_cast<double>(std::max(asked, kPageTokens)),
+      .needed_context =
+          static_cast<double>(std::max(asked, model::kPageTokens)),
       .wanted_context =
           static_cast<double>(asked > 0 ? asked : model_.max_positions)};
   if (!assumptions_.memory.empty()) return needs;
@@ -553,4 +554,4 @@ bool LayoutChooser::Fits(const std::vector<int>& workers) const {
   return Succeeded(ChooseAmong(found, std::nullopt));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

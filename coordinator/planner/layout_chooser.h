@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "coordinator/planner/layouts.h"
 #include "coordinator/planner/machine_shares.h"
 #include "coordinator/planner/placement.h"
 #include "coordinator/planner/speeds.h"
-#include "coordinator/planner/layouts.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // For workers that are only described.
 struct Assumptions {
@@ -51,7 +51,7 @@ bool IsEnoughGain(const Merit& from, const Merit& to);
 class LayoutChooser {
  public:
   // The first three must outlive it.
-  LayoutChooser(const ModelSpec& model, const DeploymentOptions& options,
+  LayoutChooser(const model::ModelSpec& model, const DeploymentOptions& options,
                 const WorkerPool& pool, Assumptions assumptions = {});
   LayoutChooser(const LayoutChooser&) = delete;
   LayoutChooser& operator=(const LayoutChooser&) = delete;
@@ -113,7 +113,7 @@ class LayoutChooser {
       std::span<const LayoutCandidate> best_first,
       std::optional<LayoutChoice> held) const;
 
-  const ModelSpec& model_;
+  const model::ModelSpec& model_;
   const DeploymentOptions& options_;
   const WorkerPool& pool_;
   const Assumptions assumptions_;
@@ -128,6 +128,6 @@ class LayoutChooser {
   std::vector<int> held_rank_;  // By worker. Past all ranks if it has none.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_LAYOUT_CHOOSER_H_

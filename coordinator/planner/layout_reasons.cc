@@ -12,7 +12,7 @@
 #include "common/base/table.h"
 #include "common/net/machine.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 constexpr int kAlternatives = 3;
@@ -166,7 +166,7 @@ void AddSurvival(const LayoutChooser& chooser, v1::LayoutStatus& status) {
   std::map<std::string, std::string> host_of;
   for (const v1::Registration& worker : workers) {
     std::string& host =
-        host_of.emplace(KernelOf(worker), worker.host()).first->second;
+        host_of.emplace(net::KernelOf(worker), worker.host()).first->second;
     host = std::min(host, worker.host());
   }
   std::map<std::string, double> memory;
@@ -174,7 +174,8 @@ void AddSurvival(const LayoutChooser& chooser, v1::LayoutStatus& status) {
   for (int i = 0; i < std::ssize(workers); ++i) {
     const std::string& machine = workers[i].machine_id();
     if (counted.insert(machine).second || workers[i].has_gpu())
-      memory[host_of[KernelOf(workers[i])]] += chooser.alone(i).memory_bytes;
+      memory[host_of[net::KernelOf(workers[i])]] +=
+          chooser.alone(i).memory_bytes;
   }
   if (memory.size() == 1) {
     status.set_survival(
@@ -189,7 +190,7 @@ void AddSurvival(const LayoutChooser& chooser, v1::LayoutStatus& status) {
           ->first;
   std::vector<int> rest;
   for (int i = 0; i < std::ssize(workers); ++i) {
-    if (host_of[KernelOf(workers[i])] != largest) rest.push_back(i);
+    if (host_of[net::KernelOf(workers[i])] != largest) rest.push_back(i);
   }
   status.set_survives_host_loss(chooser.Fits(rest));
   status.set_survival(
@@ -311,4 +312,4 @@ std::string LayoutText(const v1::LayoutStatus& layout) {
   return absl::StrCat(text, layout.survival(), "\n\n", AlignRight(rows));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

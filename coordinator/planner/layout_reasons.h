@@ -9,7 +9,7 @@
 #include "anyshard/v1/admin.pb.h"
 #include "coordinator/planner/layout_chooser.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 v1::LayoutStatus ExplainLayout(const LayoutChooser& chooser,
                                const LayoutChoice& choice);
@@ -21,6 +21,6 @@ std::map<int, std::string> ExplainSpares(const LayoutChooser& chooser,
 // Lines for a terminal, with the estimates as a table.
 std::string LayoutText(const v1::LayoutStatus& layout);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_LAYOUT_REASONS_H_

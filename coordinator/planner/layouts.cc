@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Links are compared by the time of a message of this size.
@@ -282,4 +282,4 @@ std::vector<LayoutCandidate> LayoutSearch::Search(
   return candidates;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -12,7 +12,7 @@
 #include "coordinator/planner/cost_model.h"
 #include "coordinator/planner/stages.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // The links between all pairs of some workers.
 class LinkSpeeds {
@@ -93,6 +93,6 @@ class LayoutSearch {
   MemoryNeeds needs_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_LAYOUTS_H_

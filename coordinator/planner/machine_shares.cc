@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // What a rank keeps on its GPU besides buffers of the model's sizes. These are
@@ -151,4 +151,4 @@ absl::Status CheckDevices(const v1::Registration& newcomer,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -13,7 +13,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "coordinator/planner/deployment.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // What is left to one worker, beside the others in the plan.
 struct Share {
@@ -43,6 +43,6 @@ absl::Status CheckDevices(const v1::Registration& newcomer,
                           const v1::Registration& member,
                           absl::string_view member_name);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_MACHINE_SHARES_H_

@@ -9,9 +9,9 @@
 #include "coordinator/planner/machine_shares.h"
 #include "coordinator/planner/speeds.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
-absl::StatusOr<Deployment> ChooseDeployment(const ModelSpec& model,
+absl::StatusOr<Deployment> ChooseDeployment(const model::ModelSpec& model,
                                             const v1::ModelSource& source,
                                             const DeploymentOptions& options,
                                             const WorkerPool& pool) {
@@ -64,4 +64,4 @@ std::vector<int> ThreadsToMeasureWith(
   return threads;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

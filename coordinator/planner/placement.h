@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "coordinator/planner/deployment.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // Workers that can all reach each other.
 struct WorkerPool {
@@ -29,7 +29,7 @@ struct WorkerPool {
 // ranks where they can, and with them their weights.
 //
 // ResourceExhausted says how many bytes are missing.
-absl::StatusOr<Deployment> ChooseDeployment(const ModelSpec& model,
+absl::StatusOr<Deployment> ChooseDeployment(const model::ModelSpec& model,
                                             const v1::ModelSource& source,
                                             const DeploymentOptions& options,
                                             const WorkerPool& pool);
@@ -43,6 +43,6 @@ std::vector<int> ThreadsToMeasureWith(
     const DeploymentOptions& options,
     std::span<const v1::Registration> workers);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_PLACEMENT_H_

@@ -15,7 +15,7 @@
 #include "common/model/slicing.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Shortfalls beyond this many are counted, not named.
@@ -23,11 +23,11 @@ constexpr size_t kMaxNamedRanks = 4;
 
 // Each axis once, in order of use. The embedding comes last, which keeps the
 // axes of a layer together at the front.
-std::vector<std::string> AxisNames(const ModelSpec& model) {
+std::vector<std::string> AxisNames(const model::ModelSpec& model) {
   std::vector<std::string> names;
   for (size_t i = 1; i <= model.blocks.size(); ++i) {
-    const BlockSpec& block = model.blocks[i % model.blocks.size()];
-    for (const Axis* axis : {&block.owned, &block.shared}) {
+    const model::BlockSpec& block = model.blocks[i % model.blocks.size()];
+    for (const model::Axis* axis : {&block.owned, &block.shared}) {
       if (axis->units > 0 &&
           std::find(names.begin(), names.end(), axis->name) == names.end()) {
         names.push_back(axis->name);
@@ -41,14 +41,14 @@ std::string Span(int64_t least, int64_t most) {
   return least == most ? absl::StrCat(least) : absl::StrCat(least, "-", most);
 }
 
-std::string UnitsHeld(const ModelSpec& model, const RankPlan& rank,
+std::string UnitsHeld(const model::ModelSpec& model, const RankPlan& rank,
                       const std::string& axis) {
   std::vector<int64_t> counts;
   for (const Shard& shard : rank.shards) {
-    const BlockSpec& block = model.blocks[shard.block];
+    const model::BlockSpec& block = model.blocks[shard.block];
     if (block.owned.name == axis) counts.push_back(shard.owned.size());
     if (block.shared.name == axis) {
-      counts.push_back(SharedUnits(block, shard.owned).size());
+      counts.push_back(model::SharedUnits(block, shard.owned).size());
     }
   }
   if (counts.empty()) return "-";
@@ -74,7 +74,7 @@ std::string Shortfalls(const Plan& plan) {
   return absl::StrJoin(parts, ", ");
 }
 
-std::string Verdict(const ModelSpec& model, const Plan& plan) {
+std::string Verdict(const model::ModelSpec& model, const Plan& plan) {
   if (!plan.fits()) {
     return absl::StrFormat(
         "Does not fit: %s. Add ranks or memory, or quantize the weights "
@@ -106,7 +106,7 @@ Json ToJson(std::optional<int64_t> limit) {
 
 }  // namespace
 
-std::string PlanTable(const ModelSpec& model, const Plan& plan,
+std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
                       std::span<const std::string> hosts) {
   const std::vector<std::string> axes = AxisNames(model);
   const bool show_memory = std::any_of(
@@ -141,21 +141,22 @@ std::string PlanTable(const ModelSpec& model, const Plan& plan,
   return absl::StrCat(AlignRight(rows), Verdict(model, plan), "\n");
 }
 
-Json PlanJson(const ModelSpec& model, const Plan& plan) {
+Json PlanJson(const model::ModelSpec& model, const Plan& plan) {
   Json ranks = Json::array();
   for (const RankPlan& rank : plan.ranks) {
     Json shards = Json::array();
     for (const Shard& shard : rank.shards) {
-      const BlockSpec& block = model.blocks[shard.block];
+      const model::BlockSpec& block = model.blocks[shard.block];
       // A model has up to tens of thousands of these, so they are kept short.
       if (block.is_sparse()) {
         shards.back()["experts"].push_back(ToJson(shard.owned));
         continue;
       }
-      shards.push_back({{"block", shard.block},
-                        {"name", Describe(block)},
-                        {"owned", ToJson(shard.owned)},
-                        {"shared", ToJson(SharedUnits(block, shard.owned))}});
+      shards.push_back(
+          {{"block", shard.block},
+           {"name", model::Describe(block)},
+           {"owned", ToJson(shard.owned)},
+           {"shared", ToJson(model::SharedUnits(block, shard.owned))}});
     }
     ranks.push_back({{"rank", rank.rank},
                      {"stage", rank.stage},
@@ -167,10 +168,10 @@ Json PlanJson(const ModelSpec& model, const Plan& plan) {
                      {"shards", std::move(shards)}});
   }
   return {{"architecture", model.architecture},
-          {"parameters", ParameterCount(model)},
+          {"parameters", model::ParameterCount(model)},
           {"fits", plan.fits()},
           {"context_tokens", ToJson(plan.context_tokens)},
           {"ranks", std::move(ranks)}};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -11,20 +11,20 @@
 #include "common/model/model_spec.h"
 #include "coordinator/planner/planner.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // A row for each rank, then a line that says whether the model fits and how
 // much context is left, or which ranks lack how much. Ends with a newline.
 // `hosts` is empty, or names that of each rank.
-std::string PlanTable(const ModelSpec& model, const Plan& plan,
+std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
                       std::span<const std::string> hosts = {});
 
 // {"architecture", "parameters", "fits", "context_tokens", "ranks": [{"rank",
 // "stage", "layers", "weight_bytes", "kv_bytes_per_token",
 // "state_bytes_per_seq", "memory_bytes", "shards": [{"block", "name", "owned",
 // "shared"}]}]}. Ranges are [begin, end), and null means no limit.
-Json PlanJson(const ModelSpec& model, const Plan& plan);
+Json PlanJson(const model::ModelSpec& model, const Plan& plan);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_PLAN_REPORT_H_

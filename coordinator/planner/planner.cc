@@ -13,7 +13,7 @@
 #include "coordinator/planner/dealer.h"
 #include "coordinator/planner/stages.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // Copies and rounding make a rank hold more than its share, by an amount known
@@ -28,7 +28,8 @@ constexpr double kWorthwhileGain = 0.01;
 // rounding does not set the limit.
 constexpr double kHeadroom = 1.05;
 
-absl::Status Validate(const ModelSpec& model, const PlanRequest& request) {
+absl::Status Validate(const model::ModelSpec& model,
+                      const PlanRequest& request) {
   const std::vector<int>& widths = request.stage_widths;
   if (widths.empty() || *std::min_element(widths.begin(), widths.end()) < 1) {
     return absl::InvalidArgumentError(
@@ -68,9 +69,9 @@ std::optional<int64_t> ContextTokens(const std::vector<RankPlan>& ranks) {
     if (MissingBytes(rank) > 0) return 0;
     if (!rank.memory_bytes || rank.kv_bytes_per_token == 0) continue;
     const int64_t pages = (*rank.memory_bytes - rank.fixed_bytes()) /
-                          rank.kv_bytes_per_token / kPageTokens;
-    context =
-        std::min(pages * kPageTokens, context.value_or(pages * kPageTokens));
+                          rank.kv_bytes_per_token / model::kPageTokens;
+    context = std::min(pages * model::kPageTokens,
+                       context.value_or(pages * model::kPageTokens));
   }
   return context;
 }
@@ -90,36 +91,38 @@ double Room(const Plan& plan) {
 // tens of thousands of blocks. So each size is measured once.
 class ShardSizes {
  public:
-  ShardSizes(const BlockSpec& block, bool tie_held)
+  ShardSizes(const model::BlockSpec& block, bool tie_held)
       : block_(block), tie_held_(tie_held) {}
 
   int64_t WeightBytesOf(Range owned) {
-    const Units units = {owned.size(), SharedUnits(block_, owned).size()};
+    const Units units = {owned.size(),
+                         model::SharedUnits(block_, owned).size()};
     for (const auto& [known, bytes] : measured_) {
       if (known == units) return bytes;
     }
-    return measured_.emplace_back(units, WeightBytes(block_, owned, tie_held_))
+    return measured_
+        .emplace_back(units, model::WeightBytes(block_, owned, tie_held_))
         .second;
   }
 
  private:
   using Units = std::pair<int64_t, int64_t>;  // Owned and shared.
 
-  const BlockSpec& block_;
+  const model::BlockSpec& block_;
   const bool tie_held_;
   absl::InlinedVector<std::pair<Units, int64_t>, 4> measured_;
 };
 
 class Planner {
  public:
-  Planner(const ModelSpec& model, const PlanRequest& request)
+  Planner(const model::ModelSpec& model, const PlanRequest& request)
       : model_(model),
         request_(request),
         loads_(model, request.cache_dtype),
-        wanted_(kPageTokens *
+        wanted_(model::kPageTokens *
                 std::max(1.0,
                          std::ceil(static_cast<double>(request.wanted_context) /
-                                   kPageTokens))) {
+                                   model::kPageTokens))) {
     for (const int width : request.stage_widths) {
       const int64_t begin = stages_.empty() ? 0 : stages_.back().end;
       stages_.push_back({begin, begin + width});
@@ -131,8 +134,8 @@ class Planner {
       speeds_.push_back(std::max(kNegligible, rank.speed / fastest));
       memory_.push_back(rank.memory_bytes ? *rank.memory_bytes : kUnlimited);
     }
-    for (const BlockSpec& block : model.blocks) {
-      const int64_t atom = AtomUnits(block);
+    for (const model::BlockSpec& block : model.blocks) {
+      const int64_t atom = model::AtomUnits(block);
       atoms_.push_back(request.whole_experts && block.is_sparse()
                            ? RoundUp(block.owned.units, atom)
                            : atom);
@@ -183,8 +186,8 @@ class Planner {
     const int rounds = hopeless ? 2 : kRounds;
     for (int round = 0; round < rounds && Room(best) < wanted_; ++round) {
       const LayerSplit split = SplitLayers(loads_, totals, wanted_);
-      const double context =
-          std::clamp<double>(kHeadroom * split.context, kPageTokens, wanted_);
+      const double context = std::clamp<double>(kHeadroom * split.context,
+                                                model::kPageTokens, wanted_);
       const std::vector<double> shares =
           Shares(split.layers, overheads, context);
       Plan plan = Deal(split.layers, shares, priority);
@@ -257,7 +260,7 @@ class Planner {
     const Range layers = ranks.front().layers;
     std::vector<std::vector<Range>> cuts(model_.blocks.size());
     for (int b = 0; b < std::ssize(model_.blocks); ++b) {
-      const BlockSpec& block = model_.blocks[b];
+      const model::BlockSpec& block = model_.blocks[b];
       if (!layers.Contains(block.layer)) continue;
       const bool tie_held = block.tied_to && !cuts[*block.tied_to].empty();
       cuts[b] = tie_held ? cuts[*block.tied_to] : dealer.Deal(block, atoms_[b]);
@@ -265,14 +268,14 @@ class Planner {
       for (size_t r = 0; r < ranks.size(); ++r) {
         ranks[r].shards.push_back({b, cuts[b][r]});
         ranks[r].weight_bytes += sizes.WeightBytesOf(cuts[b][r]);
-        ranks[r].state_bytes_per_seq += StateBytes(block, cuts[b][r]);
+        ranks[r].state_bytes_per_seq += model::StateBytes(block, cuts[b][r]);
         ranks[r].kv_bytes_per_token +=
-            CacheBytesPerToken(block, cuts[b][r], request_.cache_dtype);
+            model::CacheBytesPerToken(block, cuts[b][r], request_.cache_dtype);
       }
     }
   }
 
-  const ModelSpec& model_;
+  const model::ModelSpec& model_;
   const PlanRequest& request_;
   const LayerLoads loads_;
   const double wanted_;        // Tokens, in whole pages and at least one.
@@ -286,11 +289,11 @@ class Planner {
 
 int64_t MissingBytes(const RankPlan& rank) {
   const int64_t needed =
-      rank.fixed_bytes() + kPageTokens * rank.kv_bytes_per_token;
+      rank.fixed_bytes() + model::kPageTokens * rank.kv_bytes_per_token;
   return std::max<int64_t>(0, needed - rank.memory_bytes.value_or(needed));
 }
 
-absl::Status CheckOwnership(const ModelSpec& model, const Plan& plan) {
+absl::Status CheckOwnership(const model::ModelSpec& model, const Plan& plan) {
   std::vector<std::vector<Range>> owned(model.blocks.size());
   for (const RankPlan& rank : plan.ranks) {
     for (const Shard& shard : rank.shards) {
@@ -298,10 +301,10 @@ absl::Status CheckOwnership(const ModelSpec& model, const Plan& plan) {
     }
   }
   for (size_t b = 0; b < owned.size(); ++b) {
-    const BlockSpec& block = model.blocks[b];
+    const model::BlockSpec& block = model.blocks[b];
     std::sort(owned[b].begin(), owned[b].end(),
               [](Range x, Range y) { return x.begin < y.begin; });
-    const int64_t atom = AtomUnits(block);
+    const int64_t atom = model::AtomUnits(block);
     bool tiled = true;
     int64_t position = 0;
     for (const Range range : owned[b]) {
@@ -311,13 +314,13 @@ absl::Status CheckOwnership(const ModelSpec& model, const Plan& plan) {
     if (!tiled || position != block.owned.units) {
       return absl::InternalError(absl::StrFormat(
           "the plan does not give each atom of %s exactly one owner",
-          Describe(block)));
+          model::Describe(block)));
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Plan> MakePlan(const ModelSpec& model,
+absl::StatusOr<Plan> MakePlan(const model::ModelSpec& model,
                               const PlanRequest& request) {
   RETURN_IF_ERROR(Validate(model, request));
   Plan plan = Planner(model, request).Run();
@@ -325,4 +328,4 @@ absl::StatusOr<Plan> MakePlan(const ModelSpec& model,
   return plan;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -12,7 +12,7 @@
 #include "common/base/range.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 struct RankResources {
   // For weights and KV cache together. Empty means no limit.
@@ -64,7 +64,7 @@ struct Plan {
 
 // Fails only on an impossible request, such as more stages than layers. When
 // memory is short it returns its best attempt, for which fits() is false.
-absl::StatusOr<Plan> MakePlan(const ModelSpec& model,
+absl::StatusOr<Plan> MakePlan(const model::ModelSpec& model,
                               const PlanRequest& request);
 
 // What `rank` lacks for its fixed bytes and one page of KV cache; zero if it
@@ -72,8 +72,8 @@ absl::StatusOr<Plan> MakePlan(const ModelSpec& model,
 int64_t MissingBytes(const RankPlan& rank);
 
 // Fails unless every atom has exactly one owner. MakePlan ends with this.
-absl::Status CheckOwnership(const ModelSpec& model, const Plan& plan);
+absl::Status CheckOwnership(const model::ModelSpec& model, const Plan& plan);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_PLANNER_H_

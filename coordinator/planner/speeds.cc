@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // For what nobody has measured. The figures for GPUs are from data sheets.
@@ -162,4 +162,4 @@ LinkSpeed LinkBetween(const v1::Registration& a, const v1::Registration& b,
   return link;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -10,7 +10,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "coordinator/planner/cost_model.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 inline constexpr LinkSpeed kSharedMemoryLink = {2e-6, 5e9};
 
@@ -34,6 +34,6 @@ bool AreAdjacent(const v1::Registration& a, const v1::Registration& b);
 LinkSpeed LinkBetween(const v1::Registration& a, const v1::Registration& b,
                       const v1::Link& measured);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_SPEEDS_H_

@@ -6,7 +6,7 @@
 
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 // The cached tokens that a step is taken to attend to, over all its streams.
@@ -77,20 +77,22 @@ std::vector<double> CappedShares(std::span<const double> speeds,
   return shares;
 }
 
-LayerLoads::LayerLoads(const ModelSpec& model, DType cache_dtype)
+LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype)
     : before_(model.layers + 1) {
-  for (const BlockSpec& block : model.blocks) {
+  for (const model::BlockSpec& block : model.blocks) {
     const Range all = {0, block.owned.units};
-    const double bytes = WeightBytes(block, all, /*tie_held=*/false);
+    const double bytes = model::WeightBytes(block, all, /*tie_held=*/false);
     Load& load = before_[block.layer + 1];
-    const double state = StateBytes(block, all);
+    const double state = model::StateBytes(block, all);
     load.work += block.use * bytes + 2 * state;  // That is read and written.
-    load.work += kTokensAttended * CacheBytesPerToken(block, all, cache_dtype);
+    load.work +=
+        kTokensAttended * model::CacheBytesPerToken(block, all, cache_dtype);
     load.weight_bytes += bytes + state;
-    load.cache_bytes += CacheBytesPerToken(block, all, cache_dtype);
+    load.cache_bytes += model::CacheBytesPerToken(block, all, cache_dtype);
     if (block.tied_to) {
-      ties_.push_back({{model.blocks[*block.tied_to].layer, block.layer + 1},
-                       bytes - WeightBytes(block, all, /*tie_held=*/true)});
+      ties_.push_back(
+          {{model.blocks[*block.tied_to].layer, block.layer + 1},
+           bytes - model::WeightBytes(block, all, /*tie_held=*/true)});
     }
   }
   for (size_t i = 1; i < before_.size(); ++i) {
@@ -135,4 +137,4 @@ LayerSplit SplitLayers(const LayerLoads& loads,
   return {MinimizeWorst(loads.layers(), count, time).runs, reachable};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

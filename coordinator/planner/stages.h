@@ -11,7 +11,7 @@
 #include "common/base/range.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 inline constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 // Shares and relative speeds stay above this, since they are divisors.
@@ -33,7 +33,7 @@ struct Load {
 // counted in the first and last.
 class LayerLoads {
  public:
-  LayerLoads(const ModelSpec& model, DType cache_dtype);
+  LayerLoads(const model::ModelSpec& model, DType cache_dtype);
 
   int layers() const { return static_cast<int>(before_.size()) - 1; }
   Load Of(Range run) const;
@@ -73,6 +73,6 @@ LayerSplit SplitLayers(const LayerLoads& loads,
                        const std::vector<StageResources>& stages,
                        double wanted_context);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_COORDINATOR_PLANNER_STAGES_H_

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 Prefix EmptyPrefix(absl::string_view cache_salt,
                    absl::string_view adapter_digest) {
@@ -93,4 +93,4 @@ Prefix PagePool::Publish(PageId page, Prefix before, Tokens tokens) {
   return entry->second.prefix;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

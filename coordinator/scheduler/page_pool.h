@@ -13,7 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 using PageId = int32_t;
 
@@ -29,7 +29,7 @@ Prefix EmptyPrefix(absl::string_view cache_salt,
 // they hold. A page number means the same page on every rank.
 class PagePool {
  public:
-  using Tokens = std::span<const int32_t, kPageTokens>;
+  using Tokens = std::span<const int32_t, model::kPageTokens>;
 
   // Workers commit a page's memory when it is first used. So rather than start
   // on an untouched page, the pool forgets the oldest unused prefix once
@@ -64,7 +64,7 @@ class PagePool {
   Prefix Publish(PageId page, Prefix before, Tokens tokens);
 
  private:
-  using Key = std::pair<Prefix, std::array<int32_t, kPageTokens>>;
+  using Key = std::pair<Prefix, std::array<int32_t, model::kPageTokens>>;
   struct Page {
     int references = 0;
     std::optional<Key> key;
@@ -84,6 +84,6 @@ class PagePool {
   absl::flat_hash_map<Prefix, int> continuations_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler
 
 #endif  // ANYSHARD_COORDINATOR_SCHEDULER_PAGE_POOL_H_

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 struct Scheduler::Sequence {
   SequenceId id;
@@ -51,7 +51,8 @@ struct Scheduler::Sequence {
            reported < prompt_size;
   }
   PagePool::Tokens Page(int page) const {
-    return PagePool::Tokens(&tokens[size_t{kPageTokens} * page], kPageTokens);
+    return PagePool::Tokens(&tokens[size_t{model::kPageTokens} * page],
+                            model::kPageTokens);
   }
 };
 
@@ -205,7 +206,7 @@ bool Scheduler::GrowRunning() {
   for (auto next = running_.begin(); next != running_.end();) {
     Sequence& sequence = *next->second;
     if (!IsReady(sequence) ||
-        sequence.planned < std::ssize(sequence.pages) * kPageTokens) {
+        sequence.planned < std::ssize(sequence.pages) * model::kPageTokens) {
       ++next;
     } else if (pages_.available() > 0) {
       sequence.pages.push_back(pages_.Take());
@@ -225,7 +226,7 @@ bool Scheduler::GrowRunning() {
 Scheduler::CacheHit Scheduler::LookUp(const Sequence& sequence) const {
   // The last token is computed even if it is cached: its logits are needed.
   const int usable = options_.prefix_caching && !sequence.inspects()
-                         ? (sequence.known() - 1) / kPageTokens
+                         ? (sequence.known() - 1) / model::kPageTokens
                          : 0;
   Prefix prefix = sequence.root;
   CacheHit best{.prefix = prefix};
@@ -242,7 +243,7 @@ Scheduler::CacheHit Scheduler::LookUp(const Sequence& sequence) const {
     best_pages = best.pages.size();
   }
   if (pages_.IsContinued(prefix))
-    best.fork = static_cast<int>(best.pages.size()) * kPageTokens;
+    best.fork = static_cast<int>(best.pages.size()) * model::kPageTokens;
   best.pages.resize(best_pages);
   return best;
 }
@@ -265,7 +266,7 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
   if (hit.snapshot && hit.snapshot->step > last_step_) return false;
   std::vector<PageId>& pages = hit.pages;
   const int64_t wanted =
-      CeilDiv(sequence.known(), kPageTokens) -
+      CeilDiv(sequence.known(), model::kPageTokens) -
       std::count_if(pages.begin(), pages.end(),
                     [&](PageId page) { return pages_.IsInUse(page); });
   // Without a page to spare for each of the others, this one would soon be
@@ -274,8 +275,8 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
 
   for (const PageId page : pages) pages_.Retain(page);
   sequence.published = static_cast<int>(pages.size());
-  sequence.planned = sequence.published * kPageTokens;
-  while (std::ssize(pages) * kPageTokens < sequence.known())
+  sequence.planned = sequence.published * model::kPageTokens;
+  while (std::ssize(pages) * model::kPageTokens < sequence.known())
     pages.push_back(pages_.Take());
   sequence.pages = std::move(pages);
   sequence.prefix = hit.prefix;
@@ -305,11 +306,11 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
 void Scheduler::Publish(Sequence& sequence) {
   if (!options_.prefix_caching) return;
   for (int& page = sequence.published;
-       page < std::min(sequence.planned, sequence.known()) / kPageTokens;
+       page < std::min(sequence.planned, sequence.known()) / model::kPageTokens;
        ++page) {
     sequence.prefix = pages_.Publish(sequence.pages[page], sequence.prefix,
                                      sequence.Page(page));
-    const int end = (page + 1) * kPageTokens;
+    const int end = (page + 1) * model::kPageTokens;
     if (!sequence.unpublished || sequence.unpublished->position != end)
       continue;
     snapshots_.Publish(sequence.unpublished->snapshot, sequence.prefix);
@@ -321,7 +322,8 @@ void Scheduler::Publish(Sequence& sequence) {
 bool Scheduler::HasSnapshotAt(const Sequence& sequence, int position) const {
   if (position > sequence.known()) return false;
   Prefix prefix = sequence.prefix;
-  for (int page = sequence.published; page < position / kPageTokens; ++page) {
+  for (int page = sequence.published; page < position / model::kPageTokens;
+       ++page) {
     const auto hit = pages_.Find(prefix, sequence.Page(page));
     if (!hit) return false;
     prefix = hit->prefix;
@@ -373,7 +375,7 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
     chunk.mutable_tokens()->Add(tokens + begin, tokens + end);
   chunk.mutable_pages()->Add(
       sequence.pages.begin(),
-      sequence.pages.begin() + CeilDiv(end, kPageTokens));
+      sequence.pages.begin() + CeilDiv(end, model::kPageTokens));
 
   if (sequence.inspects() && sequence.reported < end &&
       end <= sequence.prompt_size) {
@@ -554,4 +556,4 @@ SchedulerStats Scheduler::stats() const {
           .preemptions = preemptions_};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

@@ -23,7 +23,7 @@
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/snapshot_pool.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 struct SchedulerOptions {
   v1::Capacity capacity;  // Its pages hold at least one whole context.
@@ -125,6 +125,6 @@ class Scheduler {
   int64_t preemptions_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler
 
 #endif  // ANYSHARD_COORDINATOR_SCHEDULER_SCHEDULER_H_

@@ -15,7 +15,7 @@
 #include "common/base/clock.h"
 #include "coordinator/scheduler/shared_list.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 // Later requests have higher ids.
 enum class SequenceId : uint64_t {};
@@ -81,6 +81,6 @@ struct SequenceUpdate {
   std::shared_ptr<const Versions> versions;  // The controller's to set.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler
 
 #endif  // ANYSHARD_COORDINATOR_SCHEDULER_SEQUENCE_H_

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 // A list that never changes, and whose copies share their items.
 template <typename T>
@@ -31,6 +31,6 @@ class SharedList {
   std::shared_ptr<const std::vector<T>> items_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler
 
 #endif  // ANYSHARD_COORDINATOR_SCHEDULER_SHARED_LIST_H_

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace anyshard {
+namespace anyshard::scheduler {
 namespace {
 
 // A chat prompt ends with tokens, such as an opening <think>, that the template
@@ -18,7 +18,8 @@ std::vector<int> PromptSnapshotPoints(const SnapshotSpacing& spacing, int start,
   std::sort(forks.begin(), forks.end());
   std::vector<int> points;
   for (const int fork : forks) {
-    const int point = std::min(fork, last) / kPageTokens * kPageTokens;
+    const int point =
+        std::min(fork, last) / model::kPageTokens * model::kPageTokens;
     if (point - (points.empty() ? start : points.back()) >= spacing.min_gain)
       points.push_back(point);
   }
@@ -80,4 +81,4 @@ void SnapshotPool::Publish(SnapshotId snapshot, Prefix prefix) {
 
 void SnapshotPool::Release(SnapshotId snapshot) { empty_.push_back(snapshot); }
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

@@ -13,7 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "coordinator/scheduler/page_pool.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 
 using SnapshotId = int32_t;
 
@@ -74,6 +74,6 @@ class SnapshotPool {
   absl::flat_hash_map<Prefix, SnapshotId> published_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::scheduler
 
 #endif  // ANYSHARD_COORDINATOR_SCHEDULER_SNAPSHOT_POOL_H_

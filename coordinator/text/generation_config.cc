@@ -9,7 +9,7 @@
 #include "coordinator/text/json_field.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 absl::Status ReadIfPresent(const std::string& path,
@@ -99,4 +99,4 @@ absl::StatusOr<GenerationConfig> ReadGenerationConfig(
   return config;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

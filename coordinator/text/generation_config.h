@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // How a model's publisher wants it to be sampled and stopped.
 struct GenerationConfig {
@@ -35,6 +35,6 @@ struct GenerationConfig {
 absl::StatusOr<GenerationConfig> ReadGenerationConfig(
     const std::string& folder, const Tokenizer* tokenizer);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_GENERATION_CONFIG_H_

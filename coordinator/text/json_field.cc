@@ -8,7 +8,7 @@
 #include "coordinator/text/unicode.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::text {
 
 JsonField::JsonField(const Json& root, absl::Status& error)
     : JsonField(&root, "", &error) {}
@@ -115,4 +115,4 @@ void JsonField::Expected(absl::string_view what) const {
   if (ok()) Fail(absl::StrCat("must be ", what, ", but is ", Describe()));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "common/base/json.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // A place in a JSON document, which need not exist; null counts as absent.
 // A getter that meets the wrong type returns a harmless value and records an
@@ -54,6 +54,6 @@ class JsonField {
   absl::Status* error_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_JSON_FIELD_H_

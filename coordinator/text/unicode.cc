@@ -8,7 +8,7 @@
 
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 // Bytes that are printable in Latin-1 stand for themselves, and the other 68
@@ -170,4 +170,4 @@ std::optional<std::string> FromByteLevel(absl::string_view spelling) {
   return bytes;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

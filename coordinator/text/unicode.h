@@ -10,7 +10,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 struct Utf8Prefix {
   enum Kind { kCharacter, kInvalid, kTruncated };
@@ -57,6 +57,6 @@ std::string ToNormalForm(absl::string_view text, NormalForm form);
 std::string ToByteLevel(absl::string_view bytes);
 std::optional<std::string> FromByteLevel(absl::string_view spelling);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_UNICODE_H_

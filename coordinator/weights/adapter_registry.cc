@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 absl::Status NoSuchAdapter(const std::string& name) {
   return absl::NotFoundError(
@@ -72,4 +72,4 @@ absl::Status AdapterRegistry::Drop(const std::string& name) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

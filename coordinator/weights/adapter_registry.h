@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 inline constexpr int kMaxRegisteredAdapters = 4096;
 
@@ -46,6 +46,6 @@ class AdapterRegistry {
 
 absl::Status NoSuchAdapter(const std::string& name);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_ADAPTER_REGISTRY_H_

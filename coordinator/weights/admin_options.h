@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace anyshard {
+namespace anyshard::weights {
 
 struct NamedAdapter {
   std::string name;
@@ -22,6 +22,6 @@ struct AdminOptions {
   std::string weights_root;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_ADMIN_OPTIONS_H_

@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "common/net/model_source.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 uint64_t HashOf(const std::string& text) {
@@ -21,7 +21,7 @@ std::string DigestOf(const v1::ModelSource& source) {
   if (source.dummy_weights()) return "dummy";
   v1::ModelSource stored = source;
   stored.clear_quantization();
-  return absl::StrFormat("%016x", ContentHash(std::move(stored)));
+  return absl::StrFormat("%016x", net::ContentHash(std::move(stored)));
 }
 
 std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
@@ -35,8 +35,9 @@ std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
 
 uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings) {
   const v1::Numerics& numerics = plan.numerics();
-  return HashOf(absl::StrCat(ContentHash(plan.model()), " ", numerics.exact(),
-                             " ", numerics.float32(), " ", settings));
+  return HashOf(absl::StrCat(net::ContentHash(plan.model()), " ",
+                             numerics.exact(), " ", numerics.float32(), " ",
+                             settings));
 }
 
 uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {
@@ -44,7 +45,7 @@ uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {
 }
 
 uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags) {
-  return HashOf(absl::StrCat(ContentHash(source), " ", flags));
+  return HashOf(absl::StrCat(net::ContentHash(source), " ", flags));
 }
 
 v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters) {
@@ -62,4 +63,4 @@ v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters) {
   return catalog;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

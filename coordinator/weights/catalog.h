@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 struct Inventory {
   ModelRef model;
@@ -36,6 +36,6 @@ uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags);
 // Leaves out its origin, changes and limits.
 v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_CATALOG_H_

@@ -8,7 +8,7 @@
 #include "common/base/status.h"
 #include "common/checkpoint/weight_files.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 namespace fs = std::filesystem;
@@ -60,7 +60,8 @@ absl::StatusOr<std::string> FolderWithin(const std::string& root,
   }
   // An index can name files in other folders. What else is wrong with the
   // weights is for their reader to say.
-  if (const absl::StatusOr<WeightFiles> files = FindWeightFiles(*folder);
+  if (const absl::StatusOr<checkpoint::WeightFiles> files =
+          checkpoint::FindWeightFiles(*folder);
       files.ok()) {
     for (const std::string& name : files->names)
       RETURN_IF_ERROR(CheckFile(root, fs::path(*folder) / name));
@@ -68,4 +69,4 @@ absl::StatusOr<std::string> FolderWithin(const std::string& root,
   return folder;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

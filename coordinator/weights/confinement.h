@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 // The absolute path of a folder, without links.
 absl::StatusOr<std::string> RealFolder(const std::string& path);
@@ -19,6 +19,6 @@ absl::StatusOr<std::string> RealFolder(const std::string& path);
 absl::StatusOr<std::string> FolderWithin(const std::string& root,
                                          const std::string& path);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_CONFINEMENT_H_

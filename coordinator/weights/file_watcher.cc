@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/net/manifest.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 // Less than the time for which a worker that joins is kept waiting.
@@ -59,7 +59,7 @@ ChangedFiles FileWatcher::Look() {
 bool FileWatcher::Matches(const std::string& path, const v1::WeightsFile& entry,
                           const Sightings& before) {
   const std::pair key = {path, entry.hash()};
-  Sighting sighting = {.local_stamp = LocalStampOf(path),
+  Sighting sighting = {.local_stamp = checkpoint::LocalStampOf(path),
                        .looks_until_hashed = 1};
   if (const auto last = before.find(key); last != before.end()) {
     if (last->second.local_stamp == sighting.local_stamp) {
@@ -70,7 +70,7 @@ bool FileWatcher::Matches(const std::string& path, const v1::WeightsFile& entry,
   }
   if (sighting.looks_until_hashed > 0 && --sighting.looks_until_hashed == 0) {
     const absl::Status status =
-        HashedFile::OpenAs(path, IdentityOf(entry), [this] {
+        checkpoint::HashedFile::OpenAs(path, net::IdentityOf(entry), [this] {
           return stopping_ ? absl::CancelledError() : absl::OkStatus();
         }).status();
     sighting.matches = status.ok();
@@ -82,4 +82,4 @@ bool FileWatcher::Matches(const std::string& path, const v1::WeightsFile& entry,
   return sighting.matches;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

@@ -17,7 +17,7 @@
 #include "common/base/queue.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 class FileWatcher {
  public:
@@ -52,6 +52,6 @@ class FileWatcher {
   std::thread thread_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_FILE_WATCHER_H_

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 constexpr size_t kMaxFolders = 256;
@@ -42,4 +42,4 @@ absl::Status FolderHistory::CheckWhole(const std::string& folder,
       untouched.size(), source.files_size(), folder, untouched.front()));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

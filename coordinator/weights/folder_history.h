@@ -14,7 +14,7 @@
 #include "absl/status/status.h"
 #include "anyshard/v1/cluster.pb.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 class FolderHistory {
  public:
@@ -35,6 +35,6 @@ class FolderHistory {
   std::deque<Load> loads_;  // The last of each recent folder, oldest first.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_

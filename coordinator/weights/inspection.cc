@@ -12,11 +12,11 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/checkpoint/finite.h"
-#include "common/quant/stored_layout.h"
 #include "common/net/model_source.h"
+#include "common/quant/stored_layout.h"
 #include "coordinator/weights/catalog.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 constexpr size_t kMaxLabelBytes = 256;
@@ -31,7 +31,8 @@ absl::Status Same(absl::string_view what, const T& now, const T& before) {
 }
 
 // Names, types and formats of tensors are free to differ.
-absl::Status CheckSameShape(const ModelSpec& now, const ModelSpec& before) {
+absl::Status CheckSameShape(const model::ModelSpec& now,
+                            const model::ModelSpec& before) {
   RETURN_IF_ERROR(
       Same("its architecture", now.architecture, before.architecture));
   RETURN_IF_ERROR(Same("the number of layers", now.layers, before.layers));
@@ -42,12 +43,13 @@ absl::Status CheckSameShape(const ModelSpec& now, const ModelSpec& before) {
   RETURN_IF_ERROR(Same("the number of blocks, experts included,",
                        now.blocks.size(), before.blocks.size()));
   for (size_t i = 0; i < now.blocks.size(); ++i) {
-    const BlockSpec& a = now.blocks[i];
-    const BlockSpec& b = before.blocks[i];
+    const model::BlockSpec& a = now.blocks[i];
+    const model::BlockSpec& b = before.blocks[i];
     const std::string layer = absl::StrCat("in layer ", b.layer, ", ");
     RETURN_IF_ERROR(
         Same(layer + "what a block is made of", a.owned.name, b.owned.name));
-    for (const auto axis : {&BlockSpec::owned, &BlockSpec::shared})
+    for (const auto axis :
+         {&model::BlockSpec::owned, &model::BlockSpec::shared})
       RETURN_IF_ERROR(Same(layer + "the number of " + (b.*axis).name,
                            (a.*axis).units, (b.*axis).units));
     RETURN_IF_ERROR(Same(layer + "the size of the cache",
@@ -97,19 +99,19 @@ absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
 absl::Status CheckWeightsAreFinite(const ServedModel& model) {
   // What is never loaded, such as a mask, may hold anything.
   std::set<std::string> tensors;
-  for (const BlockSpec& block : model.spec.blocks) {
-    for (const WeightSpec& weight : block.weights) {
-      for (const Segment& segment : weight.segments) {
+  for (const model::BlockSpec& block : model.spec.blocks) {
+    for (const model::WeightSpec& weight : block.weights) {
+      for (const model::Segment& segment : weight.segments) {
         tensors.insert(segment.tensor);
         if (segment.encoding.layout == nullptr) continue;
-        for (const StoredPart* part : segment.encoding.layout->Parts())
+        for (const quant::StoredPart* part : segment.encoding.layout->Parts())
           tensors.insert(part->tensor);
       }
     }
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<Checkpoint> checkpoint,
-                   OpenAsListed(model.folder, model.source));
-  return Annotate(CheckFinite(*checkpoint, tensors), model.folder);
+  ASSIGN_OR_RETURN(const std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+                   net::OpenAsListed(model.folder, model.source));
+  return Annotate(checkpoint::CheckFinite(*checkpoint, tensors), model.folder);
 }
 
 absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
@@ -118,9 +120,11 @@ absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
                                                const ModelWeights& model,
                                                int max_rank) {
   const auto open_weights =
-      [&]() -> absl::StatusOr<std::unique_ptr<TensorSource>> {
-    if (model.source.dummy_weights()) return std::unique_ptr<TensorSource>();
-    absl::StatusOr<OpenedModel> base = OpenModel(model.source, model.folder);
+      [&]() -> absl::StatusOr<std::unique_ptr<checkpoint::TensorSource>> {
+    if (model.source.dummy_weights())
+      return std::unique_ptr<checkpoint::TensorSource>();
+    absl::StatusOr<net::OpenedModel> base =
+        net::OpenModel(model.source, model.folder);
     if (base.ok()) return std::move(base->weights);
     return absl::FailedPreconditionError(
         absl::StrCat("the adapter's copy of the embedding or head is checked "
@@ -128,8 +132,8 @@ absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
                      "are no longer as they were loaded: ",
                      base.status().message()));
   };
-  ASSIGN_OR_RETURN(AdapterSummary summary,
-                   InspectAdapter(folder, model.spec, open_weights));
+  ASSIGN_OR_RETURN(adapter::AdapterSummary summary,
+                   adapter::InspectAdapter(folder, model.spec, open_weights));
   if (summary.rank > max_rank) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has rank %d, but the server has room for %d: start "
@@ -144,4 +148,4 @@ absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
       .source = std::move(summary.source)});
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

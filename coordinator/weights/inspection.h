@@ -10,7 +10,7 @@
 #include "coordinator/weights/served_model.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 // For a name or a version, which go into replies, logs and metrics.
 absl::Status CheckLabel(absl::string_view what, absl::string_view label);
@@ -38,6 +38,6 @@ absl::StatusOr<AdapterRef> InspectNamedAdapter(const std::string& name,
                                                const ModelWeights& model,
                                                int max_rank);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_INSPECTION_H_

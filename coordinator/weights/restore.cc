@@ -7,11 +7,11 @@
 #include "absl/strings/str_format.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "coordinator/weights/adapter_registry.h"
 #include "coordinator/weights/confinement.h"
 #include "coordinator/weights/inspection.h"
-#include "coordinator/weights/adapter_registry.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 absl::StatusOr<std::string> FolderOf(const v1::Catalog::Entry& entry,
@@ -26,8 +26,8 @@ absl::Status Changed() {
 }
 
 absl::StatusOr<ModelRef> RestoreModel(const AdminOptions& options,
-                                     const v1::Catalog::Entry& entry,
-                                     const ModelWeights& own) {
+                                      const v1::Catalog::Entry& entry,
+                                      const ModelWeights& own) {
   RETURN_IF_ERROR(CheckLabel("a version", entry.version()));
   if (entry.folder() == own.folder && entry.digest() == DigestOf(own.source)) {
     auto renamed = std::make_shared<ModelWeights>(own);
@@ -47,9 +47,9 @@ absl::StatusOr<ModelRef> RestoreModel(const AdminOptions& options,
 }
 
 absl::StatusOr<AdapterRef> RestoreAdapter(const AdminOptions& options,
-                                         const v1::Catalog::Entry& entry,
-                                         const ModelWeights& model,
-                                         const AdapterRef& own) {
+                                          const v1::Catalog::Entry& entry,
+                                          const ModelWeights& model,
+                                          const AdapterRef& own) {
   RETURN_IF_ERROR(CheckLabel("an adapter's name", entry.name()));
   RETURN_IF_ERROR(CheckLabel("a version", entry.version()));
   if (own != nullptr && own->digest == entry.digest()) {
@@ -72,7 +72,7 @@ absl::StatusOr<AdapterRef> RestoreAdapter(const AdminOptions& options,
 }  // namespace
 
 Inventory Restore(const AdminOptions& options, const v1::Catalog& catalog,
-                 Inventory at_start) {
+                  Inventory at_start) {
   Inventory inventory{std::move(at_start.model)};
   if (const absl::StatusOr<ModelRef> model =
           RestoreModel(options, catalog.model(), *inventory.model);
@@ -110,4 +110,4 @@ Inventory Restore(const AdminOptions& options, const v1::Catalog& catalog,
   return inventory;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

@@ -4,7 +4,7 @@
 #include "coordinator/weights/admin_options.h"
 #include "coordinator/weights/catalog.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 // The weights of `catalog`, which came from a worker. So it gets no more trust
 // than a call to Admin: its folders must lie within the roots. If the model
@@ -12,8 +12,8 @@ namespace anyshard {
 // left out, with a warning. Only what a command line had named is taken as it
 // is now.
 Inventory Restore(const AdminOptions& options, const v1::Catalog& catalog,
-                 Inventory at_start);
+                  Inventory at_start);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_RESTORE_H_

@@ -10,24 +10,24 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/checkpoint/weight_files.h"
-#include "common/quant/scheme_files.h"
 #include "common/hub/model_files.h"
 #include "common/net/manifest.h"
 #include "common/net/model_source.h"
+#include "common/quant/scheme_files.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 absl::Status ReadText(ServedModel& model) {
-  model.tokenizer = Tokenizer::Load(model.folder);
+  model.tokenizer = text::Tokenizer::Load(model.folder);
   if (!model.tokenizer.ok() && !absl::IsNotFound(model.tokenizer.status()))
     return model.tokenizer.status();
   ASSIGN_OR_RETURN(
       model.generation,
-      ReadGenerationConfig(model.folder, model.tokenizer.ok()
-                                             ? model.tokenizer->get()
-                                             : nullptr));
+      text::ReadGenerationConfig(model.folder, model.tokenizer.ok()
+                                                   ? model.tokenizer->get()
+                                                   : nullptr));
   std::erase_if(model.generation.stop_ids, [&](int32_t id) {
     return id < 0 || id >= model.spec.vocabulary;
   });
@@ -35,7 +35,7 @@ absl::Status ReadText(ServedModel& model) {
 }
 
 absl::Status ReadQuantizeConfig(ServedModel& model) {
-  for (const char* name : kSchemeFiles) {
+  for (const char* name : quant::kSchemeFiles) {
     const absl::StatusOr<Json> config =
         ReadJsonObject(absl::StrCat(model.folder, "/", name), kMaxConfigBytes);
     if (config.ok()) model.source.set_quantize_config_json(DumpJson(*config));
@@ -47,7 +47,7 @@ absl::Status ReadQuantizeConfig(ServedModel& model) {
 absl::Status CheckSchemeName(const std::string& name,
                              const v1::ModelSource& source) {
   if (name.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(source));
+  ASSIGN_OR_RETURN(const quant::Scheme scheme, net::SchemeOf(source));
   if (scheme.IsCalled(name)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "--quantization is ", name, ", but the checkpoint is ",
@@ -59,16 +59,17 @@ absl::Status CheckSchemeName(const std::string& name,
 
 absl::StatusOr<std::vector<v1::WeightsFile>> MakeManifest(
     const std::string& folder, const std::atomic<bool>& cancelled) {
-  ASSIGN_OR_RETURN(const WeightFiles files, FindWeightFiles(folder));
+  ASSIGN_OR_RETURN(const checkpoint::WeightFiles files,
+                   checkpoint::FindWeightFiles(folder));
   const auto progress = [&] {
     return cancelled ? absl::CancelledError() : absl::OkStatus();
   };
   std::vector<v1::WeightsFile> manifest;
   for (const std::string& name : files.names) {
-    ASSIGN_OR_RETURN(
-        const std::unique_ptr<HashedFile> file,
-        HashedFile::Open(absl::StrCat(folder, "/", name), progress));
-    manifest.push_back(ManifestEntry(name, file->identity()));
+    ASSIGN_OR_RETURN(const std::unique_ptr<checkpoint::HashedFile> file,
+                     checkpoint::HashedFile::Open(
+                         absl::StrCat(folder, "/", name), progress));
+    manifest.push_back(net::ManifestEntry(name, file->identity()));
   }
   return manifest;
 }
@@ -78,8 +79,8 @@ absl::StatusOr<std::vector<v1::WeightsFile>> MakeManifest(
 absl::StatusOr<ServedModel> OpenServedModel(
     const ModelOptions& options, Needs needs,
     const std::function<absl::Status(const ServedModel&)>& accept) {
-  ASSIGN_OR_RETURN(ModelFiles files,
-                   ModelFiles::Resolve(
+  ASSIGN_OR_RETURN(hub::ModelFiles files,
+                   hub::ModelFiles::Resolve(
                        options.model, {.revision = options.revision,
                                        .config_only = needs == Needs::kShape}));
   ServedModel model{
@@ -96,7 +97,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
   model.source.set_dummy_weights(options.dummy_weights);
   RETURN_IF_ERROR(ReadQuantizeConfig(model));
   RETURN_IF_ERROR(CheckSchemeName(options.scheme, model.source));
-  ASSIGN_OR_RETURN(model.spec, EstimateModel(model.source));
+  ASSIGN_OR_RETURN(model.spec, net::EstimateModel(model.source));
 
   // Weights that are at hand are hashed while the tokenizer is read. A refusal
   // does not wait for that.
@@ -113,10 +114,11 @@ absl::StatusOr<ServedModel> OpenServedModel(
     return model;
 
   RETURN_IF_ERROR(files.FetchWeights());
-  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> headers,
-                   Checkpoint::Open(model.folder));
-  ASSIGN_OR_RETURN(OpenedModel bound,
-                   BindModel(model.source, std::move(headers), model.folder));
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> headers,
+                   checkpoint::Checkpoint::Open(model.folder));
+  ASSIGN_OR_RETURN(
+      net::OpenedModel bound,
+      net::BindModel(model.source, std::move(headers), model.folder));
   model.spec = std::move(bound.spec);
   if (needs == Needs::kShape) return model;
   ASSIGN_OR_RETURN(const std::vector<v1::WeightsFile> manifest, hashing.get());
@@ -124,4 +126,4 @@ absl::StatusOr<ServedModel> OpenServedModel(
   return model;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

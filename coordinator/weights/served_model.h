@@ -11,7 +11,7 @@
 #include "coordinator/text/generation_config.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 struct ModelOptions {
   std::string model;  // A folder or a Hugging Face id.
@@ -27,10 +27,10 @@ struct ModelOptions {
 struct ServedModel {
   std::string folder;
   v1::ModelSource source;
-  ModelSpec spec;
+  model::ModelSpec spec;
   // A model without a usable tokenizer can still be run on token ids.
-  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer;
-  GenerationConfig generation;  // Its stop ids lie within the vocabulary.
+  absl::StatusOr<std::unique_ptr<text::Tokenizer>> tokenizer;
+  text::GenerationConfig generation;  // Its stop ids lie within the vocabulary.
 };
 
 // What a command needs of a model.
@@ -47,6 +47,6 @@ absl::StatusOr<ServedModel> OpenServedModel(
     const ModelOptions& options, Needs needs,
     const std::function<absl::Status(const ServedModel&)>& accept = nullptr);
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_SERVED_MODEL_H_

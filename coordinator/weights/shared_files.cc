@@ -8,13 +8,14 @@
 #include "common/base/status.h"
 #include "common/net/manifest.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 namespace {
 
 // The number of bytes.
-absl::StatusOr<int64_t> CheckRuns(std::span<const Runs> runs, int64_t size) {
+absl::StatusOr<int64_t> CheckRuns(std::span<const checkpoint::Runs> runs,
+                                  int64_t size) {
   int64_t total = 0;
-  for (const Runs& some : runs) {
+  for (const checkpoint::Runs& some : runs) {
     if (!some.LieWithin(size)) {
       return absl::OutOfRangeError(absl::StrFormat(
           "%d runs of %d bytes, %d apart from byte %d on, are empty, overlap "
@@ -22,9 +23,10 @@ absl::StatusOr<int64_t> CheckRuns(std::span<const Runs> runs, int64_t size) {
           some.count, some.bytes, some.pitch, some.offset, size));
     }
     total += some.total();
-    if (total > kMaxFileRequestBytes) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "a request may ask for %d bytes at most", kMaxFileRequestBytes));
+    if (total > checkpoint::kMaxFileRequestBytes) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("a request may ask for %d bytes at most",
+                          checkpoint::kMaxFileRequestBytes));
     }
   }
   return total;
@@ -41,7 +43,7 @@ class SharedFiles::File {
       : owner_(owner),
         entry_(std::move(entry)),
         path_(std::filesystem::path(folder) / entry_.name()),
-        identity_(IdentityOf(entry_)) {}
+        identity_(net::IdentityOf(entry_)) {}
 
   bool expired() const { return owner_.expired(); }
   bool Is(const v1::WeightsFile& entry) const {
@@ -49,13 +51,15 @@ class SharedFiles::File {
            entry.name() == entry_.name();
   }
 
-  absl::StatusOr<std::string> Read(std::span<const Runs> runs, int64_t total) {
+  absl::StatusOr<std::string> Read(std::span<const checkpoint::Runs> runs,
+                                   int64_t total) {
     // A stamp also moves when a file is only touched, or linked to.
     constexpr int kAttempts = 3;
     std::string bytes(total, '\0');
     absl::Status status;
     for (int attempt = 0; attempt < kAttempts; ++attempt) {
-      const absl::StatusOr<std::unique_ptr<HashedFile>> file = Open();
+      const absl::StatusOr<std::unique_ptr<checkpoint::HashedFile>> file =
+          Open();
       status = file.ok() ? (*file)->Read(runs, bytes.data()) : file.status();
       if (status.ok()) return bytes;
       if (!absl::IsUnavailable(status)) break;
@@ -67,10 +71,10 @@ class SharedFiles::File {
 
  private:
   // One at a time, so that a file that has been touched is hashed once.
-  absl::StatusOr<std::unique_ptr<HashedFile>> Open() {
+  absl::StatusOr<std::unique_ptr<checkpoint::HashedFile>> Open() {
     const std::lock_guard lock(mutex_);
-    ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file,
-                     HashedFile::OpenAs(path_, identity_));
+    ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::HashedFile> file,
+                     checkpoint::HashedFile::OpenAs(path_, identity_));
     identity_ = file->identity();
     return file;
   }
@@ -79,7 +83,8 @@ class SharedFiles::File {
   const v1::WeightsFile entry_;
   const std::string path_;
   std::mutex mutex_;
-  FileIdentity identity_;  // With the last stamp that was found to match.
+  checkpoint::FileIdentity
+      identity_;  // With the last stamp that was found to match.
 };
 
 void SharedFiles::Add(const ModelRef& model) {
@@ -100,7 +105,8 @@ void SharedFiles::Add(const std::shared_ptr<const void>& owner,
 }
 
 absl::StatusOr<std::string> SharedFiles::Read(
-    const v1::WeightsFile& entry, std::span<const Runs> runs) const {
+    const v1::WeightsFile& entry,
+    std::span<const checkpoint::Runs> runs) const {
   std::vector<std::shared_ptr<File>> copies;
   {
     const std::lock_guard lock(mutex_);
@@ -123,4 +129,4 @@ absl::StatusOr<std::string> SharedFiles::Read(
   return absl::FailedPreconditionError(failure.message());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::weights

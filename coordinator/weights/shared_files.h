@@ -12,7 +12,7 @@
 #include "common/checkpoint/readable_file.h"
 #include "coordinator/weights/weights.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 // The files that workers may read: those in the manifests of the models and
 // adapters that someone still holds. Thread-safe.
@@ -25,8 +25,9 @@ class SharedFiles {
   // Waits for the disk. The bytes come from a file that matches `entry`, and
   // that nobody has written to since that was checked. NotFound if no manifest
   // has `entry`; FailedPrecondition if the file is no longer as described.
-  absl::StatusOr<std::string> Read(const v1::WeightsFile& entry,
-                                   std::span<const Runs> runs) const;
+  absl::StatusOr<std::string> Read(
+      const v1::WeightsFile& entry,
+      std::span<const checkpoint::Runs> runs) const;
 
  private:
   class File;
@@ -38,6 +39,6 @@ class SharedFiles {
   std::vector<std::shared_ptr<File>> files_;  // The newest last.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_SHARED_FILES_H_

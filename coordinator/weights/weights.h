@@ -15,13 +15,13 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "common/model/model_spec.h"
 
-namespace anyshard {
+namespace anyshard::weights {
 
 struct ModelWeights {
   std::string version;
   std::string folder;  // On the coordinator.
   v1::ModelSource source;
-  ModelSpec spec;
+  model::ModelSpec spec;
 };
 using ModelRef = std::shared_ptr<const ModelWeights>;
 
@@ -71,6 +71,6 @@ struct DropAdapter {
 using Change = std::variant<SwitchModel, PutAdapter, DropAdapter>;
 enum class ChangeId : uint64_t {};
 
-}  // namespace anyshard
+}  // namespace anyshard::weights
 
 #endif  // ANYSHARD_COORDINATOR_WEIGHTS_WEIGHTS_H_

@@ -15,18 +15,19 @@ HWY_BEFORE_NAMESPACE();
 namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
 
-static_assert(kPageTokens == kStrands && kSegmentTokens % kPageTokens == 0);
+static_assert(model::kPageTokens == kStrands &&
+              kSegmentTokens % model::kPageTokens == 0);
 
 template <typename T>
 void StoreKvAs(const float* key, const float* value, int64_t dim, int64_t place,
                T* head) {
-  T* values = head + (kPageTokens + place) * dim;
+  T* values = head + (model::kPageTokens + place) * dim;
   for (int64_t i = 0; i < dim; i += kLanes) {
     const int64_t count = std::min(kLanes, dim - i);
     T lanes[kLanes];
     StoreFloats(LoadSome(key + i, count), lanes);
     for (int64_t j = 0; j < count; ++j)
-      head[(i + j) * kPageTokens + place] = lanes[j];
+      head[(i + j) * model::kPageTokens + place] = lanes[j];
     StoreFloats(LoadSome(value + i, count),
                 count == kLanes ? values + i : lanes);
     if (count < kLanes) std::copy_n(lanes, count, values + i);
@@ -49,20 +50,22 @@ template <typename T, int kRows>
 HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
                         Scores& scores) {
   constexpr int kVectors = TileVectors(kRows, 4);
-  const int64_t last_page = (positions.end - 1) / kPageTokens;
+  const int64_t last_page = (positions.end - 1) / model::kPageTokens;
   const int64_t dim = task.dim;
   const float* queries[kRows];
   ANYSHARD_UNROLL
   for (int r = 0; r < kRows; ++r) queries[r] = task.rows[r].query;
-  for (int64_t first = positions.begin / kPageTokens * kPageTokens;
+  for (int64_t first =
+           positions.begin / model::kPageTokens * model::kPageTokens;
        first < positions.end; first += kVectors * kLanes) {
     const T* keys[kVectors];
     ANYSHARD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int64_t position = first + v * kLanes;
-      keys[v] = static_cast<const T*>(
-                    task.pages[std::min(last_page, position / kPageTokens)]) +
-                position % kPageTokens;
+      keys[v] =
+          static_cast<const T*>(
+              task.pages[std::min(last_page, position / model::kPageTokens)]) +
+          position % model::kPageTokens;
     }
     Floats sums[kRows * kVectors];
     ANYSHARD_UNROLL
@@ -71,9 +74,9 @@ HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
       Floats key[kVectors];
       ANYSHARD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        key[v] = LoadFloats(keys[v] + i * kPageTokens);
-        if (v * kLanes % kPageTokens == 0)
-          __builtin_prefetch(keys[v] + (dim + i) * kPageTokens, 0, 2);
+        key[v] = LoadFloats(keys[v] + i * model::kPageTokens);
+        if (v * kLanes % model::kPageTokens == 0)
+          __builtin_prefetch(keys[v] + (dim + i) * model::kPageTokens, 0, 2);
       }
       ANYSHARD_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -132,18 +135,18 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
       sums[i] = LoadFloats(
           &result.values[row + i / kVectors][channel + i % kVectors * kLanes]);
     for (int64_t position = positions.begin; position < positions.end;) {
-      const int64_t page = position / kPageTokens;
-      const int64_t place = position % kPageTokens;
+      const int64_t page = position / model::kPageTokens;
+      const int64_t place = position % model::kPageTokens;
       const T* values = static_cast<const T*>(task.pages[page]) +
-                        (kPageTokens + place) * dim + channel;
+                        (model::kPageTokens + place) * dim + channel;
       const T* ahead = static_cast<const T*>(*next_page) + fetched;
-      fetched += kPageTokens * kVectors * kLanes;
-      if (fetched >= kPageTokens * dim) {
+      fetched += model::kPageTokens * kVectors * kLanes;
+      if (fetched >= model::kPageTokens * dim) {
         fetched = 0;
         ++next_page;
       }
       const int64_t page_end =
-          std::min(positions.end, RoundUp(position + 1, kPageTokens));
+          std::min(positions.end, RoundUp(position + 1, model::kPageTokens));
       for (; position < page_end; ++position, values += dim) {
         ANYSHARD_UNROLL
         for (int64_t i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(T))

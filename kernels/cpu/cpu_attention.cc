@@ -19,7 +19,7 @@ constexpr int64_t kResultsPerThread = 16;
 // The columns of every page that hold local KV head `head`.
 CacheView HeadOf(CacheView cache, const Heads& heads, int64_t head) {
   return cache.Columns(
-      Range{head, head + 1}.Scaled(heads.dim * 2 * kPageTokens));
+      Range{head, head + 1}.Scaled(heads.dim * 2 * model::kPageTokens));
 }
 
 Range VisibleTo(const AttentionArgs& args, const ChunkInfo& chunk,
@@ -59,8 +59,9 @@ class PagedAttention::Job {
     Pages pages = {};
     for (int64_t i = 0; i < kSegmentPages; ++i) {
       const int64_t page = page_table_[std::clamp(
-          segment * kSegmentPages + i, item_.positions.begin / kPageTokens,
-          (item_.positions.end - 1) / kPageTokens)];
+          segment * kSegmentPages + i,
+          item_.positions.begin / model::kPageTokens,
+          (item_.positions.end - 1) / model::kPageTokens)];
       pages[i] = cache_.Rows({page, page + 1}).address;
     }
     return pages;
@@ -111,29 +112,31 @@ void PagedAttention::RopeAndCache(const RopeAndCacheArgs& args) {
   const int64_t tokens = args.qkv.rows;
   const int64_t kv_heads = heads.kv().size();
   // Storing a key touches a cache line for every other channel.
-  pool_.For(kv_heads * tokens, heads.dim * kPageTokens, [&](int64_t item, int) {
-    const int64_t head = item / tokens;
-    const int64_t t = item % tokens;
-    const auto turn = [&](int64_t index, View norm) {
-      float* values = args.qkv.Row<float>(t) + index * heads.dim;
-      if (norm)
-        kernels_.rms_norm(values, norm.Row<float>(0), args.epsilon, heads.dim,
-                          values);
-      kernels_.rotate(args.angles.Row<float>(t), args.angles.columns,
-                      args.interleaved, values);
-      return values;
-    };
-    const Range queries = heads.QueriesOf(head);
-    for (int64_t query = queries.begin; query < queries.end; ++query)
-      turn(query, args.query_norm);
-    const float* key = turn(heads.queries.size() + head, args.key_norm);
-    const int64_t slot = *args.slots.Row<int32_t>(t);
-    const int64_t page = slot / kPageTokens;
-    kernels_.store_kv(
-        key, key + kv_heads * heads.dim, heads.dim, slot % kPageTokens,
-        args.cache.dtype,
-        HeadOf(args.cache, heads, head).Rows({page, page + 1}).address);
-  });
+  pool_.For(
+      kv_heads * tokens, heads.dim * model::kPageTokens,
+      [&](int64_t item, int) {
+        const int64_t head = item / tokens;
+        const int64_t t = item % tokens;
+        const auto turn = [&](int64_t index, View norm) {
+          float* values = args.qkv.Row<float>(t) + index * heads.dim;
+          if (norm)
+            kernels_.rms_norm(values, norm.Row<float>(0), args.epsilon,
+                              heads.dim, values);
+          kernels_.rotate(args.angles.Row<float>(t), args.angles.columns,
+                          args.interleaved, values);
+          return values;
+        };
+        const Range queries = heads.QueriesOf(head);
+        for (int64_t query = queries.begin; query < queries.end; ++query)
+          turn(query, args.query_norm);
+        const float* key = turn(heads.queries.size() + head, args.key_norm);
+        const int64_t slot = *args.slots.Row<int32_t>(t);
+        const int64_t page = slot / model::kPageTokens;
+        kernels_.store_kv(
+            key, key + kv_heads * heads.dim, heads.dim,
+            slot % model::kPageTokens, args.cache.dtype,
+            HeadOf(args.cache, heads, head).Rows({page, page + 1}).address);
+      });
 }
 
 void PagedAttention::Attend(const AttentionArgs& args) {

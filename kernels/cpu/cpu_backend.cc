@@ -170,8 +170,8 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void Route(const RouterSpec& router, View logits, View bias, View experts,
-             View weights) override {
+  void Route(const model::RouterSpec& router, View logits, View bias,
+             View experts, View weights) override {
     constexpr int64_t kRankingCost = 16;
     pool_.For(logits.rows, logits.columns * kRankingCost, [&](int64_t t, int) {
       RouteToken(kernels_, router, logits.Row<float>(t), bias.Row<float>(0),

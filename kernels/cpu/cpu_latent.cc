@@ -44,7 +44,7 @@ void ListTokens(View chunks, View pages, std::vector<Token>& tokens) {
 
 std::byte* VectorAt(CacheView cache, int64_t page, int64_t place) {
   const int64_t element =
-      page * cache.stride + place * (cache.columns / kPageTokens);
+      page * cache.stride + place * (cache.columns / model::kPageTokens);
   return static_cast<std::byte*>(cache.address) + element * SizeOf(cache.dtype);
 }
 
@@ -146,7 +146,7 @@ class HeadGroup {
  private:
   void Start(CacheView cache, int64_t heads) {
     cache_ = cache;
-    channels_ = cache.columns / kPageTokens;
+    channels_ = cache.columns / model::kPageTokens;
     heads_ = heads;
     panel_ =
         queries_.Take(channels_ * heads + kPanelSlack / int64_t{sizeof(float)});
@@ -168,10 +168,10 @@ class HeadGroup {
     for (int64_t j = 0; j < length_; ++j) {
       const int64_t position =
           list != nullptr ? list[span.begin + j] : span.begin + j;
-      vectors_[j] = VectorAt(cache_, token.pages[position / kPageTokens],
-                             position % kPageTokens);
+      vectors_[j] = VectorAt(cache_, token.pages[position / model::kPageTokens],
+                             position % model::kPageTokens);
     }
-    PackedMatrix queries(WeightFormat::kF32, heads_, channels_);
+    PackedMatrix queries(quant::WeightFormat::kF32, heads_, channels_);
     queries.data = reinterpret_cast<std::byte*>(panel_);
     const MatMulKernel kernel =
         kernels_.matmul(queries.format, /*narrow=*/false);
@@ -197,7 +197,7 @@ class HeadGroup {
   // Sums `channels` of the segment's vectors under each head's weights.
   void Blend(Range channels, std::span<const Operand> heads,
              const float* weights, float* out) {
-    PackedMatrix strip(FormatOf(cache_.dtype), channels.size(), length_);
+    PackedMatrix strip(quant::FormatOf(cache_.dtype), channels.size(), length_);
     strip.data = strip_.Take<std::byte>(strip.bytes());
     const Range bytes = channels.Scaled(SizeOf(cache_.dtype));
     for (int64_t j = 0; j < length_; ++j)
@@ -248,7 +248,8 @@ class CpuLatentOps final : public LatentOps {
     pool_.For(x.rows, x.columns, [&](int64_t t, int) {
       const int32_t slot = *slots.Row<int32_t>(t);
       kernels_.narrow(x.Row<float>(t), x.columns, cache.dtype,
-                      VectorAt(cache, slot / kPageTokens, slot % kPageTokens));
+                      VectorAt(cache, slot / model::kPageTokens,
+                               slot % model::kPageTokens));
     });
   }
 

@@ -12,7 +12,7 @@ class PanelReader {
             int64_t panel) {
     if (!status_.ok()) return;
     const Range rows = packed.RowsOf(panel);
-    if (!IsCoded(source.format)) {
+    if (!quant::IsCoded(source.format)) {
       values_.resize(rows.size() * source.columns * SizeOf(source.stored));
       status_ = source.read(rows, values_.data());
       if (status_.ok()) PackPanel(values_.data(), source.stored, packed, panel);

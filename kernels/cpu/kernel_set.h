@@ -66,7 +66,7 @@ inline constexpr int64_t kConvolvedChannels = 256;
 // Query rows that share a KV head are attended together, up to this many.
 inline constexpr int kAttentionRows = 6;
 
-inline constexpr int64_t kSegmentPages = kSegmentTokens / kPageTokens;
+inline constexpr int64_t kSegmentPages = kSegmentTokens / model::kPageTokens;
 
 // Some rows against one segment.
 struct AttentionTask {
@@ -90,7 +90,7 @@ struct SegmentResult {
   static constexpr int64_t kSlack = 64;  // Tiles run past the last column.
 
   Softmax parts[kAttentionRows];
-  alignas(64) float values[kAttentionRows][kMaxHeadDim + kSlack];
+  alignas(64) float values[kAttentionRows][model::kMaxHeadDim + kSlack];
 };
 
 // One row of a LogitShard.
@@ -105,7 +105,7 @@ struct KernelSet {
 
   // With `narrow`, activations take the weights' width where that is faster:
   // BF16 against BF16, and int8 blocks against integers.
-  MatMulKernel (*matmul)(WeightFormat format, bool narrow);
+  MatMulKernel (*matmul)(quant::WeightFormat format, bool narrow);
   void (*attend)(const AttentionTask& task, SegmentResult& result);
   // Stores a head of a key and of a value as token `place` of a page.
   void (*store_kv)(const float* key, const float* value, int64_t dim,

@@ -20,7 +20,7 @@ struct Extensions {
 // How far ahead a panel that is read only once is prefetched.
 inline constexpr int64_t kPrefetchBytes = 4096;  // In all its streams.
 
-inline constexpr int64_t kF32Block = kQuantBlock * sizeof(float);
+inline constexpr int64_t kF32Block = quant::kQuantBlock * sizeof(float);
 
 template <typename Kernel, int kTokens = Kernel::kMaxTokens>
 TileFunction TileFor(int64_t tokens, int64_t rows) {
@@ -127,22 +127,22 @@ MatMulKernel SelectInteger(bool narrow) {
 }
 
 template <Extensions kExtensions>
-MatMulKernel SelectMatMul(WeightFormat format, bool narrow) {
+MatMulKernel SelectMatMul(quant::WeightFormat format, bool narrow) {
   switch (format) {
-    case WeightFormat::kF32:
+    case quant::WeightFormat::kF32:
       return {kF32Block, PrepareF32, RunPanel<FloatTile<PlainReader<float>>>};
-    case WeightFormat::kF16:
+    case quant::WeightFormat::kF16:
       return {kF32Block, PrepareF32,
               RunPanel<FloatTile<PlainReader<uint16_t>>>};
-    case WeightFormat::kInt8:
-    case WeightFormat::kCoded8:
+    case quant::WeightFormat::kInt8:
+    case quant::WeightFormat::kCoded8:
       return SelectInteger<8, kExtensions.dot>(narrow);
-    case WeightFormat::kInt4:
-    case WeightFormat::kCoded4:
+    case quant::WeightFormat::kInt4:
+    case quant::WeightFormat::kCoded4:
       return SelectInteger<4, kExtensions.dot>(narrow);
-    case WeightFormat::kFp8:
+    case quant::WeightFormat::kFp8:
       return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp8Reader>>};
-    case WeightFormat::kBF16:
+    case quant::WeightFormat::kBF16:
       break;
   }
   if constexpr (kExtensions.bf16) {

@@ -276,7 +276,8 @@ struct ScaledFloatTile {
 
 inline void PrepareF32(const float* x, int64_t count, std::byte* out) {
   std::fill(std::copy_n(x, count, reinterpret_cast<float*>(out)),
-            reinterpret_cast<float*>(out) + RoundUp(count, kQuantBlock), 0.0F);
+            reinterpret_cast<float*>(out) + RoundUp(count, quant::kQuantBlock),
+            0.0F);
 }
 
 // Rounds to BF16, which is then stored as `Stored`: packed, or as floats.

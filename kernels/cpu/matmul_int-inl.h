@@ -19,7 +19,7 @@ struct InputBlock {
     return word;
   }
 
-  Code codes[kQuantBlock];  // From -127 to 127.
+  Code codes[quant::kQuantBlock];  // From -127 to 127.
   // With 12 significant bits, as the sum of the codes has at most.
   float scale;
   // Minus the middle weight code, times that sum and the scale. It is exact, so
@@ -36,13 +36,15 @@ struct IntTile {
   using Code = typename Dot::Code;
   using Block = InputBlock<Code>;
   static constexpr int kMaxTokens = Dot::kMaxTokens;
-  static constexpr int kSteps = kQuantBlock * sizeof(Code) / sizeof(int32_t);
+  static constexpr int kSteps =
+      quant::kQuantBlock * sizeof(Code) / sizeof(int32_t);
 
   static void Prepare(const float* x, int64_t count, std::byte* out) {
-    constexpr int kVectors = kQuantBlock / kLanes;
+    constexpr int kVectors = quant::kQuantBlock / kLanes;
     const hn::Rebind<Code, hn::ScalableTag<int32_t>> narrow;
     auto* block = reinterpret_cast<Block*>(out);
-    for (int64_t first = 0; first < count; first += kQuantBlock, ++block) {
+    for (int64_t first = 0; first < count;
+         first += quant::kQuantBlock, ++block) {
       Floats values[kVectors];
       Ints peaks = hn::Zero(kI);  // Compared as integers, so that a NaN wins.
       ANYSHARD_UNROLL
@@ -193,15 +195,15 @@ struct IntTile {
           block += tile.panel.header_bytes;
         }
         if (starts_run && any.panel.scaling.zeros)
-          AddZeros(x, (end - first) / kQuantBlock, tile);
+          AddZeros(x, (end - first) / quant::kQuantBlock, tile);
         for (int64_t row = 0; row < rows; row += kVectors * kLanes)
           AddBlock<kTokens, kVectors>(block, rows, row, x, prefetcher, tile);
-        places[i].next = block + rows * (kQuantBlock * kBits / 8);
+        places[i].next = block + rows * (quant::kQuantBlock * kBits / 8);
         places[i].prefetcher.next = prefetcher.next;
       }
       ANYSHARD_UNROLL
       for (int t = 0; t < kTokens; ++t) ++x[t];
-      first += kQuantBlock;
+      first += quant::kQuantBlock;
       if (first == atom_end && any.atom > 0) {
         MoveSumsToQuanta(kTokens, tiles);
         atom_end = any.AtomEnd(first);

@@ -27,7 +27,8 @@ int64_t BundleWidth(int64_t tokens) {
 
 int64_t AtomFor(const CpuMatrix& matrix, int64_t atom, View out) {
   if (out.dtype != DType::kF64) return 0;
-  ANYSHARD_CHECK(atom > 0 && atom % InputGranule(matrix.packed.format) == 0);
+  ANYSHARD_CHECK(atom > 0 &&
+                 atom % quant::InputGranule(matrix.packed.format) == 0);
   return atom;
 }
 

@@ -44,48 +44,48 @@ constexpr int kStripRows = 16;
 void QuantizeStrip(const std::byte* rows, DType stored,
                    const PackedMatrix& matrix, const Panel& panel, Range strip,
                    int64_t first) {
-  float values[kQuantBlock][kStripRows];
+  float values[quant::kQuantBlock][kStripRows];
   for (int r = 0; r < kStripRows; ++r) {
     const std::byte* from =
         rows +
         (r < strip.size() ? r * matrix.columns + first : 0) * SizeOf(stored);
     const int64_t count =
         r < strip.size()
-            ? std::min<int64_t>(kQuantBlock, matrix.columns - first)
+            ? std::min<int64_t>(quant::kQuantBlock, matrix.columns - first)
             : 0;
-    if (stored == DType::kBF16 && count == kQuantBlock) {
-      for (int k = 0; k < kQuantBlock; ++k)
+    if (stored == DType::kBF16 && count == quant::kQuantBlock) {
+      for (int k = 0; k < quant::kQuantBlock; ++k)
         values[k][r] = Bf16ToFloat(reinterpret_cast<const uint16_t*>(from)[k]);
       continue;
     }
-    float row[kQuantBlock] = {};
+    float row[quant::kQuantBlock] = {};
     ToFloat(stored, from, count, row);
-    for (int k = 0; k < kQuantBlock; ++k) values[k][r] = row[k];
+    for (int k = 0; k < quant::kQuantBlock; ++k) values[k][r] = row[k];
   }
   float scales[kStripRows] = {};
   QuantizeBlock(matrix.format, values, scales);
 
   const int middle = MiddleCode(panel.bits);
-  uint32_t words[kQuantBlock / 4][kStripRows] = {};
-  for (int k = 0; k < kQuantBlock; ++k) {
+  uint32_t words[quant::kQuantBlock / 4][kStripRows] = {};
+  for (int k = 0; k < quant::kQuantBlock; ++k) {
     const Field field = FieldOf(panel.bits, k);
     for (int r = 0; r < kStripRows; ++r)
       words[field.word][r] |=
           static_cast<uint32_t>(static_cast<int>(values[k][r]) + middle)
           << field.shift;
   }
-  std::byte* header = panel.Header(first / kQuantBlock);
+  std::byte* header = panel.Header(first / quant::kQuantBlock);
   std::transform(scales, scales + strip.size(),
                  reinterpret_cast<uint16_t*>(header) + strip.begin, FloatToF16);
   auto* lines = reinterpret_cast<uint32_t*>(header + panel.header_bytes);
-  for (int i = 0; i < kQuantBlock * panel.bits / 32; ++i)
+  for (int i = 0; i < quant::kQuantBlock * panel.bits / 32; ++i)
     std::copy_n(words[i], strip.size(), lines + i * panel.rows + strip.begin);
 }
 
 void PackQuantized(const std::byte* rows, DType stored,
                    const PackedMatrix& matrix, const Panel& panel) {
   for (int64_t row = 0; row < panel.rows; row += kStripRows) {
-    for (int64_t first = 0; first < matrix.columns; first += kQuantBlock)
+    for (int64_t first = 0; first < matrix.columns; first += quant::kQuantBlock)
       QuantizeStrip(rows + row * matrix.columns * SizeOf(stored), stored,
                     matrix, panel,
                     {row, std::min(panel.rows, row + kStripRows)}, first);
@@ -103,23 +103,23 @@ void PackQuantized(const std::byte* rows, DType stored,
 
 // Spreads one row's codes of a block over lines of `width` words.
 template <typename Word>
-void Scatter(const uint8_t (&codes)[kQuantBlock], int64_t words, int64_t width,
-             Word* out) {
+void Scatter(const uint8_t (&codes)[quant::kQuantBlock], int64_t words,
+             int64_t width, Word* out) {
   for (int64_t i = 0; i < words; ++i)
     std::memcpy(out + i * width, codes + i * sizeof(Word), sizeof(Word));
 }
 
-void PackBlock(WeightFormat format, uint8_t (&codes)[kQuantBlock], int64_t row,
-               int64_t width, std::byte* block) {
-  if (format == WeightFormat::kFp8)
-    return Scatter(codes, kQuantBlock / 2, width,
+void PackBlock(quant::WeightFormat format, uint8_t (&codes)[quant::kQuantBlock],
+               int64_t row, int64_t width, std::byte* block) {
+  if (format == quant::WeightFormat::kFp8)
+    return Scatter(codes, quant::kQuantBlock / 2, width,
                    reinterpret_cast<uint16_t*>(block) + row);
   uint32_t* words = reinterpret_cast<uint32_t*>(block) + row;
-  if (format == WeightFormat::kCoded8)
-    return Scatter(codes, kQuantBlock / 4, width, words);
-  uint32_t quads[kQuantBlock / 4];
-  std::memcpy(quads, codes, kQuantBlock);
-  for (int64_t i = 0; i < kQuantBlock / 8; ++i)
+  if (format == quant::WeightFormat::kCoded8)
+    return Scatter(codes, quant::kQuantBlock / 4, width, words);
+  uint32_t quads[quant::kQuantBlock / 4];
+  std::memcpy(quads, codes, quant::kQuantBlock);
+  for (int64_t i = 0; i < quant::kQuantBlock / 8; ++i)
     words[i * width] = quads[2 * i] | quads[2 * i + 1] << 4;
 }
 
@@ -139,14 +139,14 @@ void StoreScale(float scale, DType dtype, int64_t row, std::byte* header) {
   }
 }
 
-float UnpackScaled(WeightFormat format, const Panel& panel, int64_t row,
+float UnpackScaled(quant::WeightFormat format, const Panel& panel, int64_t row,
                    int64_t k) {
   const std::byte* header = panel.Header(k / panel.group);
   const std::byte* codes = panel.Codes(k / panel.group);
   const int64_t scale_bytes = SizeOf(panel.scaling.dtype);
   float scale = 0;
   ToFloat(panel.scaling.dtype, header + row * scale_bytes, 1, &scale);
-  if (format == WeightFormat::kFp8) {
+  if (format == quant::WeightFormat::kFp8) {
     const int code =
         std::to_integer<int>(codes[(k / 2 * panel.rows + row) * 2 + k % 2]);
     return F16ToFloat((code & 0x80) << 8 | (code & 0x7F) << 7) * kFp8OverF16 *
@@ -166,15 +166,16 @@ float UnpackScaled(WeightFormat format, const Panel& panel, int64_t row,
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(WeightFormat weight_format, int64_t row_count,
-                           int64_t column_count, Scaling coded)
+PackedMatrix::PackedMatrix(quant::WeightFormat weight_format, int64_t row_count,
+                           int64_t column_count, quant::Scaling coded)
     : format(weight_format),
-      scaling(IsCoded(format)
+      scaling(quant::IsCoded(format)
                   ? coded
-                  : Scaling{.group = kQuantBlock, .dtype = DType::kF16}),
+                  : quant::Scaling{.group = quant::kQuantBlock,
+                                   .dtype = DType::kF16}),
       rows(row_count),
       columns(column_count),
-      padded_columns(RoundUp(columns, InputGranule(format))),
+      padded_columns(RoundUp(columns, quant::InputGranule(format))),
       panel_bytes(PanelBytes(kPanelRows)) {}
 
 int64_t PackedMatrix::PanelBytes(int64_t width) const {
@@ -192,11 +193,11 @@ void PackPanel(const void* rows, DType stored, const PackedMatrix& matrix,
                int64_t panel) {
   const Panel out = matrix.At(panel);
   switch (matrix.format) {
-    case WeightFormat::kF32:
+    case quant::WeightFormat::kF32:
       return Interleave<float, 1>(rows, matrix.columns, out);
-    case WeightFormat::kF16:
+    case quant::WeightFormat::kF16:
       return Interleave<uint16_t, 1>(rows, matrix.columns, out);
-    case WeightFormat::kBF16:
+    case quant::WeightFormat::kBF16:
       return Interleave<uint16_t, 2>(rows, matrix.columns, out);
     default:
 #if defined(__x86_64__)
@@ -211,7 +212,7 @@ void PackPanel(const void* rows, DType stored, const PackedMatrix& matrix,
 
 void PackPanel(CodedRows rows, const PackedMatrix& matrix, int64_t panel) {
   const Panel out = matrix.At(panel);
-  const Scaling& scaling = matrix.scaling;
+  const quant::Scaling& scaling = matrix.scaling;
   const int64_t groups = scaling.Groups(matrix.columns);
   for (int64_t group = 0; group < groups; ++group) {
     const Range inputs = Range{group, group + 1}.Scaled(out.group).Intersect(
@@ -220,7 +221,7 @@ void PackPanel(CodedRows rows, const PackedMatrix& matrix, int64_t panel) {
     for (int64_t r = 0; r < out.rows; ++r) {
       const uint8_t* codes = rows.codes + r * matrix.columns;
       // Kernels take FP8's NaN for a number, so its scale carries it.
-      const bool nan = matrix.format == WeightFormat::kFp8 &&
+      const bool nan = matrix.format == quant::WeightFormat::kFp8 &&
                        HasFp8Nan(codes + inputs.begin, inputs.size());
       StoreScale(nan ? std::numeric_limits<float>::quiet_NaN()
                      : rows.scales[r * groups + group],
@@ -229,10 +230,10 @@ void PackPanel(CodedRows rows, const PackedMatrix& matrix, int64_t panel) {
         header[out.rows * SizeOf(scaling.dtype) + r] =
             std::byte{rows.zeros[r * groups + group]};
       for (int64_t first = inputs.begin; first < inputs.end;
-           first += kQuantBlock) {
-        uint8_t block[kQuantBlock] = {};
-        if (first + kQuantBlock <= inputs.end) {
-          std::memcpy(block, codes + first, kQuantBlock);
+           first += quant::kQuantBlock) {
+        uint8_t block[quant::kQuantBlock] = {};
+        if (first + quant::kQuantBlock <= inputs.end) {
+          std::memcpy(block, codes + first, quant::kQuantBlock);
         } else {
           std::memcpy(block, codes + first, inputs.end - first);
         }
@@ -249,13 +250,13 @@ void UnpackRow(const PackedMatrix& matrix, int64_t row, float* out) {
   const int64_t r = row % kPanelRows;
   for (int64_t k = 0; k < matrix.columns; ++k) {
     switch (matrix.format) {
-      case WeightFormat::kF32:
+      case quant::WeightFormat::kF32:
         out[k] = reinterpret_cast<const float*>(panel.data)[k * panel.rows + r];
         break;
-      case WeightFormat::kF16:
+      case quant::WeightFormat::kF16:
         out[k] = F16ToFloat(halves[k * panel.rows + r]);
         break;
-      case WeightFormat::kBF16:
+      case quant::WeightFormat::kBF16:
         out[k] = Bf16ToFloat(halves[(k / 2 * panel.rows + r) * 2 + k % 2]);
         break;
       default:

@@ -33,15 +33,16 @@ inline constexpr int kPanelRows = 64;
 // Kernels may read, and ignore, this many bytes after a narrow panel.
 inline constexpr int64_t kPanelSlack = kPanelRows * sizeof(float);
 
-constexpr bool HasScales(WeightFormat format) {
-  return IsQuantized(format) || IsCoded(format);
+constexpr bool HasScales(quant::WeightFormat format) {
+  return quant::IsQuantized(format) || quant::IsCoded(format);
 }
 
-constexpr int BitsOf(WeightFormat format) {
-  if (format == WeightFormat::kInt4 || format == WeightFormat::kCoded4)
+constexpr int BitsOf(quant::WeightFormat format) {
+  if (format == quant::WeightFormat::kInt4 ||
+      format == quant::WeightFormat::kCoded4)
     return 4;
   if (HasScales(format)) return 8;
-  return format == WeightFormat::kF32 ? 32 : 16;
+  return format == quant::WeightFormat::kF32 ? 32 : 16;
 }
 
 // An FP8 code, put under an F16's sign and in the top of its fraction, reads as
@@ -77,14 +78,14 @@ struct Panel {
   int bits;
   int64_t group;  // Inputs from one header to the next.
   int64_t header_bytes;
-  Scaling scaling;
+  quant::Scaling scaling;
 };
 
 class PackedMatrix {
  public:
   // `coded` is used by coded formats only.
-  PackedMatrix(WeightFormat weight_format, int64_t row_count,
-               int64_t column_count, Scaling coded = {});
+  PackedMatrix(quant::WeightFormat weight_format, int64_t row_count,
+               int64_t column_count, quant::Scaling coded = {});
 
   int64_t panels() const { return CeilDiv(rows, kPanelRows); }
   // Slack included.
@@ -103,8 +104,8 @@ class PackedMatrix {
             scaling};
   }
 
-  const WeightFormat format;
-  const Scaling scaling;
+  const quant::WeightFormat format;
+  const quant::Scaling scaling;
   const int64_t rows;
   const int64_t columns;
   const int64_t padded_columns;

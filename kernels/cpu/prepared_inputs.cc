@@ -18,8 +18,8 @@ void PreparedInputs::Clear() {
 
 int64_t PreparedInputs::Add(const CpuMatrix& matrix, const float* x) {
   rows_.push_back({&matrix, x, bytes_});
-  const int64_t size =
-      CeilDiv(matrix.packed.columns, kQuantBlock) * matrix.kernel.block_bytes;
+  const int64_t size = CeilDiv(matrix.packed.columns, quant::kQuantBlock) *
+                       matrix.kernel.block_bytes;
   // An odd number of cache lines keeps a tile's rows in different cache sets.
   bytes_ += (CeilDiv(size, kCacheLine) | 1) * kCacheLine;
   return rows_.back().offset;
@@ -40,7 +40,7 @@ const std::byte* PreparedInputs::Prepare() {
              rows_[rows.end].matrix->ReadsAs(matrix))
         ++rows.end;
       step = RoundUp(kTransformColumns,
-                     std::lcm(matrix.transform->group(), kQuantBlock));
+                     std::lcm(matrix.transform->group(), quant::kQuantBlock));
       cost += rows.size() * columns * matrix.transform->cost();
     }
     cost += rows.size() * columns;
@@ -68,7 +68,7 @@ void PreparedInputs::Fill(const Piece& piece, Scratch& scratch,
   for (int64_t t = 0; t < count; ++t) tokens[t] = rows[t].x;
   float* transformed = scratch.Take(count * width);
   matrix.transform->Apply({tokens, tokens + count}, piece.columns, transformed);
-  out += piece.columns.begin / kQuantBlock * matrix.kernel.block_bytes;
+  out += piece.columns.begin / quant::kQuantBlock * matrix.kernel.block_bytes;
   for (int64_t t = 0; t < count; ++t)
     matrix.kernel.prepare(&transformed[t * width], width, out + rows[t].offset);
 }

@@ -13,7 +13,7 @@ namespace {
 using Key = uint64_t;
 constexpr Key kIndexMask = 0xFFFF;
 constexpr Key kKept = Key{1} << 48;
-static_assert(kMaxExperts <= kIndexMask && kMaxExperts % 16 == 0);
+static_assert(model::kMaxExperts <= kIndexMask && model::kMaxExperts % 16 == 0);
 
 Key KeyFor(float merit, int64_t index) {
   return Key{OrderOf(merit)} << 16 | (kIndexMask - index);
@@ -26,10 +26,10 @@ void BringBestToFront(Key* keys, int64_t count, int64_t best) {
   std::partial_sort(keys, keys + best, keys + count, std::greater());
 }
 
-void KeepBestGroups(const RouterSpec& router, const float* merits,
+void KeepBestGroups(const model::RouterSpec& router, const float* merits,
                     int64_t count, Key* keys) {
   const int64_t size = count / router.groups;
-  Key ratings[kMaxExperts];
+  Key ratings[model::kMaxExperts];
   for (int64_t group = 0; group < router.groups; ++group) {
     Key* members = keys + group * size;
     BringBestToFront(members, size, std::min<int64_t>(size, 2));
@@ -46,11 +46,11 @@ void KeepBestGroups(const RouterSpec& router, const float* merits,
 
 }  // namespace
 
-void RouteToken(const KernelSet& kernels, const RouterSpec& router,
+void RouteToken(const KernelSet& kernels, const model::RouterSpec& router,
                 const float* logits, const float* bias, int64_t count,
                 int32_t* experts, float* weights) {
-  ANYSHARD_CHECK(router.chosen <= count && count <= kMaxExperts);
-  float scores[kMaxExperts];
+  ANYSHARD_CHECK(router.chosen <= count && count <= model::kMaxExperts);
+  float scores[model::kMaxExperts];
   if (router.sigmoid) {
     std::fill_n(scores, count, 1.0F);
     kernels.gate(Activation::kSigmoid, logits, /*shared=*/false, count, scores);
@@ -60,8 +60,8 @@ void RouteToken(const KernelSet& kernels, const RouterSpec& router,
     for (int64_t i = 0; i < count; ++i) scores[i] /= total;
   }
 
-  float merits[kMaxExperts];
-  Key keys[kMaxExperts];
+  float merits[model::kMaxExperts];
+  Key keys[model::kMaxExperts];
   for (int64_t i = 0; i < count; ++i) {
     merits[i] = scores[i] + (bias != nullptr ? bias[i] : 0);
     keys[i] = KeyFor(merits[i], i);

@@ -29,18 +29,19 @@ class Probe {
     for (const bool narrow : {true, false}) {
       const std::unique_ptr<Backend> backend =
           MakeBackend({.kernels = &kernels, .narrow_activations = narrow});
-      for (const WeightFormat format :
-           {WeightFormat::kF32, WeightFormat::kF16, WeightFormat::kBF16,
-            WeightFormat::kInt8, WeightFormat::kInt4}) {
+      for (const quant::WeightFormat format :
+           {quant::WeightFormat::kF32, quant::WeightFormat::kF16,
+            quant::WeightFormat::kBF16, quant::WeightFormat::kInt8,
+            quant::WeightFormat::kInt4}) {
         RETURN_IF_ERROR(probe.Floats(*backend, format));
       }
-      RETURN_IF_ERROR(probe.Codes(*backend, WeightFormat::kCoded4,
-                                  {kQuantBlock, DType::kBF16, true}));
-      RETURN_IF_ERROR(
-          probe.Codes(*backend, WeightFormat::kCoded8, {0, DType::kF32, true}));
+      RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kCoded4,
+                                  {quant::kQuantBlock, DType::kBF16, true}));
+      RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kCoded8,
+                                  {0, DType::kF32, true}));
       if (narrow)
-        RETURN_IF_ERROR(probe.Codes(*backend, WeightFormat::kFp8,
-                                    {kQuantBlock, DType::kF16}));
+        RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kFp8,
+                                    {quant::kQuantBlock, DType::kF16}));
       probe.Attention(*backend, narrow ? DType::kF16 : DType::kF32);
       probe.Latent(*backend, narrow ? DType::kF16 : DType::kF32);
       if (narrow) continue;
@@ -101,10 +102,10 @@ class Probe {
     return View::Dense(&chunk, DType::kI32, 1, kWordsIn<ChunkInfo>);
   }
 
-  absl::Status Floats(Backend& backend, WeightFormat format) {
-    const DType stored = format == WeightFormat::kF16    ? DType::kF16
-                         : format == WeightFormat::kBF16 ? DType::kBF16
-                                                         : DType::kF32;
+  absl::Status Floats(Backend& backend, quant::WeightFormat format) {
+    const DType stored = format == quant::WeightFormat::kF16    ? DType::kF16
+                         : format == quant::WeightFormat::kBF16 ? DType::kBF16
+                                                                : DType::kF32;
     const View values = Random(stored, kRows, kColumns);
     const auto read = [&](Range rows, void* out) {
       backend.Download(values.Rows(rows), out);
@@ -113,13 +114,14 @@ class Probe {
     return MatMuls(backend, {kRows, kColumns, stored, format, read});
   }
 
-  absl::Status Codes(Backend& backend, WeightFormat format, Scaling scaling) {
+  absl::Status Codes(Backend& backend, quant::WeightFormat format,
+                     quant::Scaling scaling) {
     const auto read = [&](Range rows, CodedRows out) {
       const auto code = [&] {
         const auto any =
             static_cast<uint8_t>(Mix64(++draws_) >> (64 - BitsOf(format)));
         return static_cast<uint8_t>(
-            format == WeightFormat::kFp8 ? any & ~8 : any);  // Not NaN.
+            format == quant::WeightFormat::kFp8 ? any & ~8 : any);  // Not NaN.
       };
       const int64_t groups = rows.size() * scaling.Groups(kColumns);
       std::generate_n(out.codes, rows.size() * kColumns, code);
@@ -135,7 +137,7 @@ class Probe {
   }
 
   absl::Status MatMuls(Backend& backend, const MatrixSource& source) {
-    const WeightFormat format = source.format;
+    const quant::WeightFormat format = source.format;
     ASSIGN_OR_RETURN(const auto weights, backend.Load(source));
     const View one = Make(DType::kF32, 1, kRows);
     backend.MatMul(Random(DType::kF32, 1, kColumns), *weights,
@@ -143,7 +145,7 @@ class Probe {
     Keep(absl::StrCat(Name(format), " matmul"), one);
     const View many = Make(DType::kF64, 6, kRows);
     backend.PartialMatMul(Random(DType::kF32, many.rows, kColumns), *weights,
-                          kQuantBlock, many);
+                          quant::kQuantBlock, many);
     Keep(absl::StrCat(Name(format), " partial matmul"), many);
     return absl::OkStatus();
   }
@@ -151,8 +153,9 @@ class Probe {
   void Attention(Backend& backend, DType cache_dtype) {
     constexpr int32_t kPosition = kSegmentTokens - 3;
     const Heads heads{.dim = 18, .queries = {0, 2}, .group = 2};
-    const int64_t pages = CeilDiv(kPosition + kTokens, kPageTokens);
-    const View cache = Random(cache_dtype, pages, heads.dim * 2 * kPageTokens);
+    const int64_t pages = CeilDiv(kPosition + kTokens, model::kPageTokens);
+    const View cache =
+        Random(cache_dtype, pages, heads.dim * 2 * model::kPageTokens);
     const View qkv = Random(DType::kF32, kTokens, 4 * heads.dim);
     const View norm = Random(DType::kF32, 1, heads.dim);
     backend.RopeAndCache({qkv, heads, norm, norm, 1e-6F,
@@ -170,8 +173,8 @@ class Probe {
     constexpr int32_t kPosition = kSegmentTokens + 2;
     constexpr int64_t kHeads = 2, kRank = 17, kRope = 2, kDim = kRank + kRope;
     LatentOps& ops = backend.latent();
-    const int64_t pages = CeilDiv(kPosition + 1, kPageTokens);
-    const View cache = Random(cache_dtype, pages, kDim * kPageTokens);
+    const int64_t pages = CeilDiv(kPosition + 1, model::kPageTokens);
+    const View cache = Random(cache_dtype, pages, kDim * model::kPageTokens);
     const View entry = Random(DType::kF32, 1, kDim);
     ops.LayerNorm(entry, Random(DType::kF32, 1, kDim),
                   Random(DType::kF32, 1, kDim), 1e-6F, entry);

@@ -119,7 +119,7 @@ inline HWY_NOINLINE void MoveSumsToQuanta(int tokens, std::span<Tile> tiles) {
 
 // Fills the scales, and the zeros if the panel has them.
 HWY_INLINE void ReadHeader(const std::byte* header, Tile& tile) {
-  const Scaling scaling = tile.panel.scaling;
+  const quant::Scaling scaling = tile.panel.scaling;
   const auto* halves = reinterpret_cast<const uint16_t*>(header);
   if (scaling.dtype == DType::kF16) {
     ANYSHARD_UNROLL

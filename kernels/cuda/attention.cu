@@ -135,7 +135,7 @@ cudaError_t Attention(const Queue& queue, const AttentionArgs& args) {
        .key_dim = dim,
        .value_dim = dim,
        .value_offset = static_cast<int>(ValueOffset(dim)),
-       .window = static_cast<int>(std::min(args.window, kMaxPositions)),
+       .window = static_cast<int>(std::min(args.window, model::kMaxPositions)),
        .scale = static_cast<float>(std::numbers::log2e / std::sqrt(dim))});
 }
 
@@ -144,18 +144,19 @@ cudaError_t LatentAttention(const Queue& queue,
   if (args.heads == 0) return cudaSuccess;
   const auto heads = static_cast<int>(args.heads);
   return Attend(
-      queue, {.queries = args.queries,
-              .rope_queries = args.rope_queries,
-              .cache = args.cache,
-              .chunks = args.chunks,
-              .pages = args.pages,
-              .selected = args.selected,
-              .out = args.out,
-              .heads = heads,
-              .group = heads,
-              .key_dim = static_cast<int>(args.cache.columns / kPageTokens),
-              .value_dim = static_cast<int>(args.queries.columns / heads),
-              .scale = static_cast<float>(std::numbers::log2e * args.scale)});
+      queue,
+      {.queries = args.queries,
+       .rope_queries = args.rope_queries,
+       .cache = args.cache,
+       .chunks = args.chunks,
+       .pages = args.pages,
+       .selected = args.selected,
+       .out = args.out,
+       .heads = heads,
+       .group = heads,
+       .key_dim = static_cast<int>(args.cache.columns / model::kPageTokens),
+       .value_dim = static_cast<int>(args.queries.columns / heads),
+       .scale = static_cast<float>(std::numbers::log2e * args.scale)});
 }
 
 }  // namespace anyshard::cuda

@@ -12,7 +12,7 @@
 namespace anyshard::cuda {
 
 // In elements, from a head's key to its value and to the next head's key.
-constexpr int64_t ValueOffset(int64_t dim) { return kPageTokens * dim; }
+constexpr int64_t ValueOffset(int64_t dim) { return model::kPageTokens * dim; }
 constexpr int64_t HeadOffset(int64_t dim) { return 2 * ValueOffset(dim); }
 
 // Of a token's first vector, from the start of the cache.
@@ -26,8 +26,8 @@ __device__ __forceinline__ int64_t OffsetOfPosition(const CacheView& cache,
                                                     const int32_t* pages,
                                                     unsigned position,
                                                     int dim) {
-  return OffsetInCache(cache, pages[position / kPageTokens],
-                       position % kPageTokens, dim);
+  return OffsetInCache(cache, pages[position / model::kPageTokens],
+                       position % model::kPageTokens, dim);
 }
 
 // Whether vectors of `dim` channels are F16, in aligned pieces of 16 bytes.

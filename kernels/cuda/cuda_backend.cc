@@ -164,8 +164,8 @@ class Dispatcher final : public CudaBackend {
     CUDA_QUEUE(*context_, Gate, activation, gate, x);
   }
 
-  void Route(const RouterSpec& router, View logits, View bias, View experts,
-             View weights) override {
+  void Route(const model::RouterSpec& router, View logits, View bias,
+             View experts, View weights) override {
     CUDA_QUEUE(*context_, Route, router, logits, bias, experts, weights);
   }
 

@@ -8,7 +8,7 @@ namespace anyshard::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-static_assert(kStep == kQuantBlock);
+static_assert(kStep == quant::kQuantBlock);
 
 LaunchShape ThreadsFor(int64_t items) {
   return {dim3(CeilDiv(items, kThreads)), dim3(kThreads)};
@@ -75,8 +75,9 @@ __global__ void QuantizeKernel(const void* values, DType stored, Range rows,
   }
   const bool four_bits = matrix.element == Element::kCode4;
   float scale[1] = {};
-  QuantizeBlock(four_bits ? WeightFormat::kInt4 : WeightFormat::kInt8, block,
-                scale);
+  QuantizeBlock(
+      four_bits ? quant::WeightFormat::kInt4 : quant::WeightFormat::kInt8,
+      block, scale);
   uint32_t codes[kStep];
 #pragma unroll
   for (int i = 0; i < kStep; ++i)

@@ -22,9 +22,9 @@ class CachedVector {
                           int64_t offset)
       : address_(cache.address),
         narrow_(cache.dtype == DType::kF16),
-        first_(
-            OffsetInCache(cache, slot / kPageTokens, slot % kPageTokens, dim) +
-            offset) {}
+        first_(OffsetInCache(cache, slot / model::kPageTokens,
+                             slot % model::kPageTokens, dim) +
+               offset) {}
 
   __device__ void operator()(int channel, float value) const {
     if (narrow_) {

@@ -12,7 +12,7 @@ namespace {
 using Standing = uint64_t;
 constexpr Standing kIndexMask = 0xFFFF;
 constexpr Standing kEligible = Standing{1} << 48;
-static_assert(kMaxExperts < kIndexMask);
+static_assert(model::kMaxExperts < kIndexMask);
 
 __device__ __forceinline__ Standing StandingOf(float merit, int index) {
   return Standing{Ordered(merit)} << 16 | (kIndexMask - index);
@@ -41,7 +41,7 @@ __device__ __forceinline__ void Score(bool sigmoid, const float* logits,
 
 // Puts the experts of the best groups ahead of all others.
 template <typename Merit>
-__device__ __forceinline__ void KeepGroups(const RouterSpec& router,
+__device__ __forceinline__ void KeepGroups(const model::RouterSpec& router,
                                            int experts, Merit merit,
                                            Standing* standings,
                                            Standing* ratings) {
@@ -71,7 +71,7 @@ __device__ __forceinline__ void KeepGroups(const RouterSpec& router,
   __syncwarp();
 }
 
-__global__ void RouteKernel(RouterSpec router, View logits, View bias,
+__global__ void RouteKernel(model::RouterSpec router, View logits, View bias,
                             View chosen, View weights) {
   const int experts = static_cast<int>(logits.columns);
   Standing* standings = DynamicShared<Standing>();
@@ -109,8 +109,8 @@ __global__ void RouteKernel(RouterSpec router, View logits, View bias,
 
 }  // namespace
 
-cudaError_t Route(const Queue& queue, const RouterSpec& router, View logits,
-                  View bias, View experts, View weights) {
+cudaError_t Route(const Queue& queue, const model::RouterSpec& router,
+                  View logits, View bias, View experts, View weights) {
   const size_t bytes = (logits.columns + router.groups) * sizeof(Standing) +
                        logits.columns * sizeof(float);
   return Launch(RouteKernel,

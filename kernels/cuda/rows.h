@@ -27,8 +27,8 @@ cudaError_t Rotate(const Queue& queue, View x, int64_t dim, View angles,
                    bool interleaved);
 cudaError_t Store(const Queue& queue, View x, View slots, CacheView cache);
 
-cudaError_t Route(const Queue& queue, const RouterSpec& router, View logits,
-                  View bias, View experts, View weights);
+cudaError_t Route(const Queue& queue, const model::RouterSpec& router,
+                  View logits, View bias, View experts, View weights);
 
 }  // namespace anyshard::cuda
 

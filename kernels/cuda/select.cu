@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
   if (token.keeps_all || first >= token.positions) return;
-  const int dim = static_cast<int>(args.cache.columns / kPageTokens);
+  const int dim = static_cast<int>(args.cache.columns / model::kPageTokens);
   const int heads = static_cast<int>(args.weights.columns);
   const float* weights = Row(args.weights, token.row);
   float* scores = Row(args.scores, blockIdx.x);
@@ -88,13 +88,13 @@ constexpr int kQueryPitch = kTensorDim / 2 + 16;
 // keys go straight from the cache to registers.
 __global__ void __launch_bounds__(kScoreThreads, 2)
     TensorScoresKernel(SelectArgs args, int first_row) {
-  constexpr int kPages = kLanes / kPageTokens;  // Of a warp.
+  constexpr int kPages = kLanes / model::kPageTokens;  // Of a warp.
   constexpr int kLoads = kTensorDim / 32;
-  static_assert(kPageTokens == 16);
+  static_assert(model::kPageTokens == 16);
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
   if (token.keeps_all || first >= token.positions) return;
-  const int dim = static_cast<int>(args.cache.columns / kPageTokens);
+  const int dim = static_cast<int>(args.cache.columns / model::kPageTokens);
   const int heads = static_cast<int>(args.weights.columns),
             padded = (heads + 7) / 8 * 8;
   uint32_t* queries = DynamicShared<uint32_t>();
@@ -255,7 +255,7 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
 cudaError_t Select(const Queue& queue, const SelectArgs& args) {
   if (args.out.size() == 0) return cudaSuccess;
   if (args.scores.rows == 0) return cudaErrorInvalidValue;
-  const int64_t dim = args.cache.columns / kPageTokens,
+  const int64_t dim = args.cache.columns / model::kPageTokens,
                 heads = args.weights.columns;
   const bool tensor = queue.rounds() && SuitsTensorCores(args.cache, dim) &&
                       dim <= kTensorDim && heads <= kTensorHeads;

@@ -22,21 +22,21 @@ struct CudaTransform final : InputTransform {
   std::unique_ptr<Buffer> header, picks, scales, pairs, turns;
 };
 
-Element ElementOf(WeightFormat format) {
+Element ElementOf(quant::WeightFormat format) {
   switch (format) {
-    case WeightFormat::kF32:
+    case quant::WeightFormat::kF32:
       return Element::kF32;
-    case WeightFormat::kF16:
+    case quant::WeightFormat::kF16:
       return Element::kF16;
-    case WeightFormat::kBF16:
+    case quant::WeightFormat::kBF16:
       return Element::kBF16;
-    case WeightFormat::kInt8:
-    case WeightFormat::kCoded8:
+    case quant::WeightFormat::kInt8:
+    case quant::WeightFormat::kCoded8:
       return Element::kCode8;
-    case WeightFormat::kInt4:
-    case WeightFormat::kCoded4:
+    case quant::WeightFormat::kInt4:
+    case quant::WeightFormat::kCoded4:
       return Element::kCode4;
-    case WeightFormat::kFp8:
+    case quant::WeightFormat::kFp8:
       break;
   }
   return Element::kFp8;
@@ -63,7 +63,8 @@ absl::Status ReadInParts(Range rows, int64_t row_bytes,
 
 // The bytes of a row as its source gives it.
 int64_t SourceBytes(const MatrixSource& source) {
-  if (!IsCoded(source.format)) return source.columns * SizeOf(source.stored);
+  if (!quant::IsCoded(source.format))
+    return source.columns * SizeOf(source.stored);
   return source.columns +
          source.scaling.Groups(source.columns) *
              (SizeOf(DType::kF32) + (source.scaling.zeros ? 1 : 0));
@@ -74,10 +75,10 @@ int64_t SourceBytes(const MatrixSource& source) {
 absl::Status WeightLoader::Allocate(const MatrixSource& source,
                                     CudaMatrix& matrix) {
   DeviceMatrix& layout = matrix.layout;
-  const Scaling scaling =
-      IsCoded(source.format)
+  const quant::Scaling scaling =
+      quant::IsCoded(source.format)
           ? source.scaling
-          : Scaling{.group = kQuantBlock, .dtype = DType::kF16};
+          : quant::Scaling{.group = quant::kQuantBlock, .dtype = DType::kF16};
   int64_t weights = source.rows * layout.stride();
   int64_t scales = 0;
   if (!IsFloat(layout.element)) {
@@ -112,7 +113,7 @@ absl::Status WeightLoader::LoadFloats(const MatrixSource& source, Range rows,
   const View strip =
       View::Dense(pinned, source.stored, rows.size(), source.columns);
   if (IsFloat(layout.element)) {
-    ANYSHARD_CHECK(source.format == FormatOf(source.stored));
+    ANYSHARD_CHECK(source.format == quant::FormatOf(source.stored));
     const View whole = {layout.values, source.stored, source.rows,
                         source.columns, layout.stride()};
     return CopyView(strip, whole.Rows(rows), cudaMemcpyHostToDevice,
@@ -178,8 +179,9 @@ absl::StatusOr<std::unique_ptr<CudaMatrix>> WeightLoader::Load(
   if (strip > kTileRows) strip -= strip % kTileRows;
   for (int64_t first = 0; first < source.rows; first += strip) {
     const Range rows = {first, std::min(first + strip, source.rows)};
-    RETURN_IF_ERROR(IsCoded(source.format) ? LoadCodes(source, rows, layout)
-                                           : LoadFloats(source, rows, layout));
+    RETURN_IF_ERROR(quant::IsCoded(source.format)
+                        ? LoadCodes(source, rows, layout)
+                        : LoadFloats(source, rows, layout));
   }
   return matrix;
 }

@@ -27,8 +27,8 @@ Vector Attend(const AttentionArgs& args, const Vector& query, int64_t kv_head,
   std::vector<Vector> values;
   for (int64_t j = visible.begin; j < visible.end; ++j) {
     const int32_t page =
-        args.pages.Record<int32_t>(page_table + j / kPageTokens);
-    const int64_t place = j % kPageTokens;
+        args.pages.Record<int32_t>(page_table + j / model::kPageTokens);
+    const int64_t place = j % model::kPageTokens;
     const Vector key =
         GetRow(CachedKey(args.cache, args.heads, place, kv_head), page);
     scores.push_back(Dot(query, key, {0, dim}) / std::sqrt(dim));
@@ -55,8 +55,8 @@ void RopeAndCache(const RopeAndCacheArgs& args) {
       SetRow(HeadOf(args.qkv, head, heads.dim), row,
              turned(head, args.query_norm));
     }
-    const int64_t page = args.slots.Record<int32_t>(row) / kPageTokens;
-    const int64_t place = args.slots.Record<int32_t>(row) % kPageTokens;
+    const int64_t page = args.slots.Record<int32_t>(row) / model::kPageTokens;
+    const int64_t place = args.slots.Record<int32_t>(row) % model::kPageTokens;
     for (int64_t head = 0; head < kv_heads; ++head) {
       const View values =
           HeadOf(args.qkv, queries + kv_heads + head, heads.dim);

@@ -143,8 +143,8 @@ class ReferenceBackend final : public Backend {
     }
   }
 
-  void Route(const RouterSpec& router, View logits, View bias, View experts,
-             View weights) override {
+  void Route(const model::RouterSpec& router, View logits, View bias,
+             View experts, View weights) override {
     reference::Route(router, logits, bias, experts, weights);
   }
 

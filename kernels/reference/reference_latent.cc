@@ -11,13 +11,14 @@ namespace {
 
 // A page is [place][channel].
 View PlaceOf(CacheView cache, int64_t place) {
-  return HeadOf(cache, place, cache.columns / kPageTokens);
+  return HeadOf(cache, place, cache.columns / model::kPageTokens);
 }
 
 // A token of a step, and its sequence's cache.
 struct Token {
   Vector Cached(CacheView cache, int64_t at) const {
-    return GetRow(PlaceOf(cache, at % kPageTokens), pages[at / kPageTokens]);
+    return GetRow(PlaceOf(cache, at % model::kPageTokens),
+                  pages[at / model::kPageTokens]);
   }
 
   int64_t row;
@@ -74,13 +75,13 @@ class ReferenceLatentOps final : public LatentOps {
   void Store(View x, View slots, CacheView cache) override {
     for (int64_t row = 0; row < x.rows; ++row) {
       const int32_t slot = slots.Record<int32_t>(row);
-      SetRow(PlaceOf(cache, slot % kPageTokens), slot / kPageTokens,
-             GetRow(x, row));
+      SetRow(PlaceOf(cache, slot % model::kPageTokens),
+             slot / model::kPageTokens, GetRow(x, row));
     }
   }
 
   void Select(const SelectArgs& args) override {
-    const int64_t dim = args.cache.columns / kPageTokens;
+    const int64_t dim = args.cache.columns / model::kPageTokens;
     for (const Token& token : TokensOf(args.chunks, args.pages)) {
       Vector scores(token.position + 1);
       for (int64_t at = 0; at <= token.position; ++at) {

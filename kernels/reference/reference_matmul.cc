@@ -46,18 +46,18 @@ absl::StatusOr<Vector> ReadFloatRow(const MatrixSource& source, int64_t row) {
 }
 
 absl::StatusOr<Vector> ReadCodedRow(const MatrixSource& source, int64_t row) {
-  const Scaling& scaling = source.scaling;
+  const quant::Scaling& scaling = source.scaling;
   std::vector<uint8_t> codes(source.columns);
   std::vector<float> scales(scaling.Groups(source.columns));
-  std::vector<uint8_t> zeros(scales.size(),
-                             source.format == WeightFormat::kCoded4 ? 8 : 128);
+  std::vector<uint8_t> zeros(
+      scales.size(), source.format == quant::WeightFormat::kCoded4 ? 8 : 128);
   RETURN_IF_ERROR(source.read_coded(
       {row, row + 1},
       {codes.data(), scales.data(), scaling.zeros ? zeros.data() : nullptr}));
   Vector values(source.columns);
   for (int64_t k = 0; k < source.columns; ++k) {
     const int64_t group = scaling.group > 0 ? k / scaling.group : 0;
-    const double steps = source.format == WeightFormat::kFp8
+    const double steps = source.format == quant::WeightFormat::kFp8
                              ? E4m3(codes[k])
                              : codes[k] - zeros[group];
     values[k] = steps * scales[group];
@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const MatrixSource& source) {
   matrix->columns = source.columns;
   matrix->rows.resize(source.rows);
   matrix->transform = source.transform;
-  const auto read = IsCoded(source.format) ? ReadCodedRow : ReadFloatRow;
+  const auto read = quant::IsCoded(source.format) ? ReadCodedRow : ReadFloatRow;
   for (int64_t row = 0; row < source.rows && source.columns > 0; ++row) {
     ASSIGN_OR_RETURN(matrix->rows[row], read(source, row));
   }

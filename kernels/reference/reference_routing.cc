@@ -8,7 +8,8 @@ namespace anyshard::reference {
 namespace {
 
 // Whether each expert is in one of the best runs.
-std::vector<bool> Eligible(const RouterSpec& router, const Vector& merits) {
+std::vector<bool> Eligible(const model::RouterSpec& router,
+                           const Vector& merits) {
   const int64_t size = std::ssize(merits) / router.groups;
   Vector ratings;
   for (auto first = merits.begin(); first != merits.end(); first += size) {
@@ -24,8 +25,8 @@ std::vector<bool> Eligible(const RouterSpec& router, const Vector& merits) {
 
 }  // namespace
 
-void Route(const RouterSpec& router, View logits, View bias, View experts,
-           View weights) {
+void Route(const model::RouterSpec& router, View logits, View bias,
+           View experts, View weights) {
   for (int64_t row = 0; row < logits.rows; ++row) {
     Vector scores = GetRow(logits, row);
     if (router.sigmoid) {

@@ -6,8 +6,8 @@
 
 namespace anyshard::reference {
 
-void Route(const RouterSpec& router, View logits, View bias, View experts,
-           View weights);
+void Route(const model::RouterSpec& router, View logits, View bias,
+           View experts, View weights);
 
 }  // namespace anyshard::reference
 

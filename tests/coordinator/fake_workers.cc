@@ -41,7 +41,7 @@ int Length(const v1::Chunk& chunk) { return std::max(1, chunk.tokens_size()); }
 
 }  // namespace
 
-void Transcript::Append(const SequenceUpdate& update) {
+void Transcript::Append(const scheduler::SequenceUpdate& update) {
   if (update.token) tokens.push_back(*update.token);
   if (update.token_score)
     token_scores.push_back(update.token_score->token().rank());
@@ -53,8 +53,8 @@ void Transcript::Append(const SequenceUpdate& update) {
   finish = update.finish;
 }
 
-Transcript RunAlone(const SequenceRequest& request,
-                    const SchedulerOptions& options,
+Transcript RunAlone(const scheduler::SequenceRequest& request,
+                    const scheduler::SchedulerOptions& options,
                     const std::string& weights) {
   Transcript out{.finish = v1::FINISH_REASON_LENGTH};
   std::vector<int32_t> history;
@@ -96,9 +96,10 @@ Transcript RunAlone(const SequenceRequest& request,
   return out;
 }
 
-FakeWorkers::FakeWorkers(const SchedulerOptions& options, std::string weights)
+FakeWorkers::FakeWorkers(const scheduler::SchedulerOptions& options,
+                         std::string weights)
     : options_(options),
-      cache_(size_t{kPageTokens} * options.capacity.pages()),
+      cache_(size_t{model::kPageTokens} * options.capacity.pages()),
       slots_(options.capacity.slots()),
       snapshots_(options.capacity.snapshots()),
       adapters_(options.capacity.adapters()),
@@ -113,7 +114,7 @@ void FakeWorkers::Check(const v1::Step& step) const {
     const int end = chunk.position() + Length(chunk);
     tokens += Length(chunk);
     ASSERT_LE(end, capacity.context_tokens());
-    ASSERT_EQ(chunk.pages_size(), CeilDiv(end, kPageTokens));
+    ASSERT_EQ(chunk.pages_size(), CeilDiv(end, model::kPageTokens));
     for (const int page : chunk.pages())
       ASSERT_TRUE(page >= 0 && page < capacity.pages()) << page;
     ASSERT_TRUE(chunk.slot() >= 0 && chunk.slot() < capacity.slots());
@@ -147,7 +148,8 @@ std::vector<uint64_t> FakeWorkers::Forward(const v1::Chunk& chunk) {
   if (chunk.position() == 0) slot.memory = 0;
   for (int at = 0; at < chunk.position() + Length(chunk); ++at) {
     uint64_t& cell =
-        cache_[chunk.pages(at / kPageTokens) * kPageTokens + at % kPageTokens];
+        cache_[chunk.pages(at / model::kPageTokens) * model::kPageTokens +
+               at % model::kPageTokens];
     if (at >= chunk.position()) {
       const int32_t token = chunk.tokens().empty()
                                 ? slot.last_drawn.value()

@@ -27,19 +27,19 @@ struct Transcript {
   std::map<int, std::vector<uint64_t>> traces;
   v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
 
-  void Append(const SequenceUpdate& update);
+  void Append(const scheduler::SequenceUpdate& update);
 };
 
 // What the toy model answers, worked out without steps, slots or pages. Any
 // text will do as `weights`, and changes the answers.
-Transcript RunAlone(const SequenceRequest& request,
-                    const SchedulerOptions& options,
+Transcript RunAlone(const scheduler::SequenceRequest& request,
+                    const scheduler::SchedulerOptions& options,
                     const std::string& weights = "");
 
 // The last stage has the ranks that are left when each of the others has one.
 class FakeWorkers {
  public:
-  explicit FakeWorkers(const SchedulerOptions& options,
+  explicit FakeWorkers(const scheduler::SchedulerOptions& options,
                        std::string weights = "");
 
   // Queues the ranks' replies. Fails the test if real workers could not run the
@@ -69,7 +69,7 @@ class FakeWorkers {
   void SendLogits(uint64_t step, int chunk,
                   const std::vector<uint64_t>& states);
 
-  const SchedulerOptions options_;
+  const scheduler::SchedulerOptions options_;
   std::vector<uint64_t> cache_;
   std::vector<Slot> slots_;
   std::vector<uint64_t> snapshots_;

@@ -13,15 +13,15 @@
 namespace anyshard {
 
 // 7.5 GiB of BF16 weights, and 64 KiB of F16 KV cache for each token.
-inline ModelSpec TestModel() {
-  return DescribeModel({{"model_type", "llama"},
-                        {"num_hidden_layers", 16},
-                        {"hidden_size", 4096},
-                        {"num_attention_heads", 32},
-                        {"num_key_value_heads", 8},
-                        {"intermediate_size", 15360},
-                        {"vocab_size", 40960},
-                        {"max_position_embeddings", 32768}})
+inline model::ModelSpec TestModel() {
+  return model::DescribeModel({{"model_type", "llama"},
+                               {"num_hidden_layers", 16},
+                               {"hidden_size", 4096},
+                               {"num_attention_heads", 32},
+                               {"num_key_value_heads", 8},
+                               {"intermediate_size", 15360},
+                               {"vocab_size", 40960},
+                               {"max_position_embeddings", 32768}})
       .value();
 }
 

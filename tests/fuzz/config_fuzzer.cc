@@ -11,17 +11,19 @@
 bool anyshard::FuzzOne(absl::string_view input) {
   const absl::StatusOr<Json> config = ParseJson(input, "config.json");
   if (!config.ok()) return false;
-  absl::StatusOr<ModelSpec> model = DescribeModel(*config);
-  const absl::StatusOr<Scheme> scheme = ReadScheme(*config, nullptr);
+  absl::StatusOr<model::ModelSpec> model = model::DescribeModel(*config);
+  const absl::StatusOr<quant::Scheme> scheme =
+      quant::ReadScheme(*config, nullptr);
   if (!model.ok() || !scheme.ok()) return false;
-  BindTies(*model);
-  AssumeScheme(*scheme, *model);
-  ANYSHARD_CHECK(ParameterCount(*model) > 0);
+  model::BindTies(*model);
+  model::AssumeScheme(*scheme, *model);
+  ANYSHARD_CHECK(model::ParameterCount(*model) > 0);
   ANYSHARD_CHECK(!model->rope.frequencies.empty());
   ANYSHARD_CHECK(model->latent.rank > 0 ||
                  std::ssize(model->rope.frequencies) * 2 <= model->head_dim);
-  ANYSHARD_CHECK(MakePlan(*model, {.stage_widths = {3},
-                                   .ranks = std::vector<RankResources>(3)})
+  ANYSHARD_CHECK(planner::MakePlan(
+                     *model, {.stage_widths = {3},
+                              .ranks = std::vector<planner::RankResources>(3)})
                      .ok());
   return true;
 }

@@ -13,9 +13,10 @@ namespace {
 constexpr int64_t kDataBytes = 48;
 
 bool Parses(absl::string_view head, int64_t file_size) {
-  const absl::StatusOr<int64_t> end = SafetensorsHeaderEnd(head, file_size);
+  const absl::StatusOr<int64_t> end =
+      checkpoint::SafetensorsHeaderEnd(head, file_size);
   if (!end.ok() || *end > std::ssize(head)) return false;
-  const auto tensors = ParseSafetensorsHeader(head, file_size);
+  const auto tensors = checkpoint::ParseSafetensorsHeader(head, file_size);
   if (!tensors.ok()) return false;
   for (const auto& [name, tensor] : *tensors) {
     ANYSHARD_CHECK(tensor.offset >= *end && tensor.bytes >= 0 &&

@@ -9,15 +9,15 @@
 #include "tests/fuzz/fuzzer.h"
 
 bool anyshard::FuzzOne(absl::string_view input) {
-  const auto loaded = Tokenizer::FromJson(input);
+  const auto loaded = text::Tokenizer::FromJson(input);
   if (!loaded.ok()) return false;
-  const Tokenizer& tokenizer = **loaded;
+  const text::Tokenizer& tokenizer = **loaded;
   for (const absl::string_view text :
        {input, absl::string_view(" ab  abab\n<s>é 😀12 ")}) {
     const absl::StatusOr<std::vector<int32_t>> ids =
         tokenizer.Encode(text, true);
     if (!ids.ok()) return false;
-    Detokenizer stream(tokenizer, {}, false);
+    text::Detokenizer stream(tokenizer, {}, false);
     std::string streamed;
     for (const int32_t id : *ids) streamed += stream.Push(id);
     streamed += stream.Finish();

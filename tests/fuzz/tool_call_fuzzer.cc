@@ -17,16 +17,16 @@
 namespace anyshard {
 namespace {
 
-OutputDelta Parse(OutputParser parser, absl::string_view text, size_t step,
-                  bool cut_off) {
-  OutputDelta message;
-  const auto add = [&](const OutputDelta& delta) {
-    ANYSHARD_CHECK(!FindInvalidUtf8(delta.reasoning));
-    ANYSHARD_CHECK(!FindInvalidUtf8(delta.content));
-    for (const ToolCallDelta& call : delta.tool_calls) {
+chat::OutputDelta Parse(chat::OutputParser parser, absl::string_view text,
+                        size_t step, bool cut_off) {
+  chat::OutputDelta message;
+  const auto add = [&](const chat::OutputDelta& delta) {
+    ANYSHARD_CHECK(!text::FindInvalidUtf8(delta.reasoning));
+    ANYSHARD_CHECK(!text::FindInvalidUtf8(delta.content));
+    for (const chat::ToolCallDelta& call : delta.tool_calls) {
       const bool is_new = call.index == std::ssize(message.tool_calls);
       ANYSHARD_CHECK(call.name.empty() != is_new && call.id.empty() != is_new);
-      ANYSHARD_CHECK(!FindInvalidUtf8(call.arguments));
+      ANYSHARD_CHECK(!text::FindInvalidUtf8(call.arguments));
       message.Append({.tool_calls = {call}});
     }
     message.Append({.reasoning = delta.reasoning, .content = delta.content});
@@ -38,9 +38,9 @@ OutputDelta Parse(OutputParser parser, absl::string_view text, size_t step,
   return message;
 }
 
-std::vector<std::string> Fields(const OutputDelta& message) {
+std::vector<std::string> Fields(const chat::OutputDelta& message) {
   std::vector<std::string> fields = {message.reasoning, message.content};
-  for (const ToolCallDelta& call : message.tool_calls)
+  for (const chat::ToolCallDelta& call : message.tool_calls)
     fields.insert(fields.end(), {call.id, call.name, call.arguments});
   return fields;
 }
@@ -51,20 +51,21 @@ bool FuzzOne(absl::string_view input) {
   const std::vector<absl::string_view> lines =
       absl::StrSplit(input, absl::MaxSplits('\n', 2));
   if (lines.size() < 3) return false;
-  const absl::StatusOr<ToolCallFormat> format = ParseToolCallFormat(lines[0]);
+  const absl::StatusOr<chat::ToolCallFormat> format =
+      chat::ParseToolCallFormat(lines[0]);
   if (!format.ok()) return false;
-  const OutputParser parser(
-      {ReasoningFormat::kThinkTags, *format},
+  const chat::OutputParser parser(
+      {chat::ReasoningFormat::kThinkTags, *format},
       absl::StrCat(R"({"tools": [{"function": {"name": "f", "parameters": )",
                    lines[1], "}}]}"),
       "");
   const std::string text = ToValidUtf8(lines[2]);
   for (const bool cut_off : {false, true}) {
-    const OutputDelta whole = Parse(parser, text, text.size(), cut_off);
+    const chat::OutputDelta whole = Parse(parser, text, text.size(), cut_off);
     ANYSHARD_CHECK(Fields(whole) ==
                    Fields(Parse(parser, text, 1 + text.size() % 5, cut_off)));
     // Whatever is returned can be read when it comes back.
-    for (const ToolCallDelta& call : whole.tool_calls) {
+    for (const chat::ToolCallDelta& call : whole.tool_calls) {
       jinja::Arena arena;
       ANYSHARD_CHECK(absl::StartsWith(call.arguments, "{"));
       ANYSHARD_CHECK(jinja::SalvageJsonObject(call.arguments, arena).is_dict());

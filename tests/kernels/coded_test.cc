@@ -11,20 +11,20 @@ namespace anyshard {
 namespace {
 
 struct Coding {
-  WeightFormat format;
-  Scaling scaling;
+  quant::WeightFormat format;
+  quant::Scaling scaling;
 };
 
 constexpr Coding kCodings[] = {
-    {WeightFormat::kCoded4, {32, DType::kF16, false}},
-    {WeightFormat::kCoded4, {128, DType::kF16, true}},
-    {WeightFormat::kCoded4, {32, DType::kBF16, true}},
-    {WeightFormat::kCoded4, {0, DType::kF32, true}},
-    {WeightFormat::kCoded8, {96, DType::kF32, true}},
-    {WeightFormat::kCoded8, {0, DType::kBF16, false}},
-    {WeightFormat::kFp8, {128, DType::kF32}},
-    {WeightFormat::kFp8, {32, DType::kF16}},
-    {WeightFormat::kFp8, {0, DType::kBF16}}};
+    {quant::WeightFormat::kCoded4, {32, DType::kF16, false}},
+    {quant::WeightFormat::kCoded4, {128, DType::kF16, true}},
+    {quant::WeightFormat::kCoded4, {32, DType::kBF16, true}},
+    {quant::WeightFormat::kCoded4, {0, DType::kF32, true}},
+    {quant::WeightFormat::kCoded8, {96, DType::kF32, true}},
+    {quant::WeightFormat::kCoded8, {0, DType::kBF16, false}},
+    {quant::WeightFormat::kFp8, {128, DType::kF32}},
+    {quant::WeightFormat::kFp8, {32, DType::kF16}},
+    {quant::WeightFormat::kFp8, {0, DType::kBF16}}};
 
 template <typename Check>
 void ForEachMode(Check check) {
@@ -37,7 +37,7 @@ void ForEachMode(Check check) {
   }
 }
 
-int64_t AtomOf(Scaling scaling) {
+int64_t AtomOf(quant::Scaling scaling) {
   return scaling.group > 0 ? scaling.group : 64;
 }
 
@@ -61,7 +61,7 @@ TransformSource RandomTransform(Random& random, int64_t columns, int64_t picks,
 
 CodedTable Identity(int64_t size) {
   Random random(0);
-  CodedTable identity(random, size, size, WeightFormat::kCoded4, {});
+  CodedTable identity(random, size, size, quant::WeightFormat::kCoded4, {});
   identity.codes = Table(size, size, 8);
   for (int64_t i = 0; i < size; ++i) identity.codes(i, i) = 9;
   identity.scales = Table(size, 1, 1);
@@ -128,7 +128,7 @@ TEST_P(CodedTest, EmbedGivesTheStoredValues) {
 
 // The named values are from the OCP's table of 8-bit formats.
 TEST_P(CodedTest, EveryFp8CodeHasItsValue) {
-  CodedTable w(random_, 256, 1, WeightFormat::kFp8, {});
+  CodedTable w(random_, 256, 1, quant::WeightFormat::kFp8, {});
   w.scales = Table(256, 1, 1);
   for (int code = 0; code < 256; ++code) w.codes(code, 0) = code;
   const Table values = Multiply(twin_, Table(1, 1, 1), twin_.Load(w), 256);
@@ -151,7 +151,8 @@ TEST_P(CodedTest, AgreesWithTheReference) {
   struct Shape {
     int64_t tokens, outputs, inputs;
   };
-  ForEachMode([&](WeightFormat format, Scaling scaling, bool narrow) {
+  ForEachMode([&](quant::WeightFormat format, quant::Scaling scaling,
+                  bool narrow) {
     Device tested = Tested(1, narrow);
     for (const auto [tokens, outputs, inputs] : {Shape{2, 0, 32},
                                                  {2, 3, 0},
@@ -174,24 +175,26 @@ TEST_P(CodedTest, AgreesWithTheReference) {
 }
 
 TEST_P(CodedTest, ExtremeCodesDoNotSaturate) {
-  ForEachMode([&](WeightFormat format, Scaling scaling, bool narrow) {
-    if (format == WeightFormat::kFp8) return;
-    CodedTable w(random_, 2, 256, format, scaling);
-    Table x(2, 256, 127);
-    for (int64_t k = 0; k < 256; ++k) {
-      w.codes(0, k) = 0;
-      w.codes(1, k) = format == WeightFormat::kCoded4 ? 15 : 255;
-      x(1, k) = -127;
-    }
-    Device tested = Tested(1, narrow);
-    ExpectNearReference(tested, narrow, w, x, Table(2, 256));
-  });
+  ForEachMode(
+      [&](quant::WeightFormat format, quant::Scaling scaling, bool narrow) {
+        if (format == quant::WeightFormat::kFp8) return;
+        CodedTable w(random_, 2, 256, format, scaling);
+        Table x(2, 256, 127);
+        for (int64_t k = 0; k < 256; ++k) {
+          w.codes(0, k) = 0;
+          w.codes(1, k) = format == quant::WeightFormat::kCoded4 ? 15 : 255;
+          x(1, k) = -127;
+        }
+        Device tested = Tested(1, narrow);
+        ExpectNearReference(tested, narrow, w, x, Table(2, 256));
+      });
 }
 
 TEST_P(CodedTest, BitsDependOnNeitherKernelsNorThreadsNorOtherTokensNorCuts) {
   constexpr int64_t kOutputs = 70, kInputs = 299;
   const Table x = random_.Uniform(9, kInputs);
-  ForEachMode([&](WeightFormat format, Scaling scaling, bool narrow) {
+  ForEachMode([&](quant::WeightFormat format, quant::Scaling scaling,
+                  bool narrow) {
     const CodedTable w(random_, kOutputs, kInputs, format, scaling);
     const int64_t atom = AtomOf(scaling);
     Device baseline = Baseline(narrow), tested = Tested(3, narrow);
@@ -224,7 +227,7 @@ TEST_P(CodedTest, ReportsAFailedRead) {
   };
   EXPECT_THAT(Tested(3)->Load({.rows = 200,
                                .columns = 64,
-                               .format = WeightFormat::kCoded4,
+                               .format = quant::WeightFormat::kCoded4,
                                .read_coded = read}),
               FailsWith("cut short"));
 }
@@ -273,7 +276,7 @@ TEST_P(CodedTest, TransformsAgreeWithTheReference) {
 TEST_P(CodedTest, ATransformIsTheSameForAnyBatchAndAnyCut) {
   constexpr int64_t kOutputs = 5, kGroup = 128, kRounds = 2,
                     kInputs = 9 * kGroup;
-  const CodedTable w(random_, kOutputs, kInputs, WeightFormat::kCoded4,
+  const CodedTable w(random_, kOutputs, kInputs, quant::WeightFormat::kCoded4,
                      {kGroup, DType::kF16, true});
   const TransformSource steps =
       RandomTransform(random_, kInputs, 0, kRounds, kGroup);

@@ -15,13 +15,14 @@ namespace {
 
 // BF16 has 8 significant bits; int8 rounds to the nearest of 127 steps up to
 // the peak of a block.
-Table NarrowingError(const Table& x, WeightFormat format) {
-  const bool to_bf16 = format == WeightFormat::kBF16;
+Table NarrowingError(const Table& x, quant::WeightFormat format) {
+  const bool to_bf16 = format == quant::WeightFormat::kBF16;
   Table error = x.Magnitudes(to_bf16 ? 0x1p-8 : 0);
-  if (!cpu::HasScales(format) || format == WeightFormat::kFp8) return error;
+  if (!cpu::HasScales(format) || format == quant::WeightFormat::kFp8)
+    return error;
   for (int64_t t = 0; t < x.rows; ++t) {
-    for (int64_t first = 0; first < x.columns; first += kQuantBlock) {
-      const int64_t end = std::min(x.columns, first + kQuantBlock);
+    for (int64_t first = 0; first < x.columns; first += quant::kQuantBlock) {
+      const int64_t end = std::min(x.columns, first + quant::kQuantBlock);
       double peak = 0;
       for (int64_t k = first; k < end; ++k)
         peak = std::max(peak, std::fabs(x(t, k)));
@@ -32,27 +33,27 @@ Table NarrowingError(const Table& x, WeightFormat format) {
 }
 
 TEST(MatrixBytesTest, GivesTheBitsOfEachFormat) {
-  const auto bits = [](WeightFormat format) {
-    return static_cast<double>(MatrixBytes(format, 1001, 4096)) * 8 /
+  const auto bits = [](quant::WeightFormat format) {
+    return static_cast<double>(quant::MatrixBytes(format, 1001, 4096)) * 8 /
            (1001 * 4096);
   };
-  EXPECT_EQ(bits(WeightFormat::kF32), 32);
-  EXPECT_EQ(bits(WeightFormat::kF16), 16);
-  EXPECT_EQ(bits(WeightFormat::kBF16), 16);
-  EXPECT_EQ(bits(WeightFormat::kInt8), 8.5);
-  EXPECT_EQ(bits(WeightFormat::kInt4), 4.5);
-  EXPECT_EQ(MatrixBytes(WeightFormat::kInt4, 1, 33), 2 * 18);
-  EXPECT_EQ(MatrixBytes(WeightFormat::kInt8, 5, 0), 0);
+  EXPECT_EQ(bits(quant::WeightFormat::kF32), 32);
+  EXPECT_EQ(bits(quant::WeightFormat::kF16), 16);
+  EXPECT_EQ(bits(quant::WeightFormat::kBF16), 16);
+  EXPECT_EQ(bits(quant::WeightFormat::kInt8), 8.5);
+  EXPECT_EQ(bits(quant::WeightFormat::kInt4), 4.5);
+  EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kInt4, 1, 33), 2 * 18);
+  EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kInt8, 5, 0), 0);
 }
 
 TEST(PackingTest, AMatrixTakesBarelyMoreThanItsWeights) {
-  using enum WeightFormat;
-  constexpr Scaling kScaling = {128, DType::kF16, true};
-  for (const WeightFormat format :
+  using enum quant::WeightFormat;
+  constexpr quant::Scaling kScaling = {128, DType::kF16, true};
+  for (const quant::WeightFormat format :
        {kF32, kBF16, kInt4, kCoded4, kCoded8, kFp8}) {
     for (const int64_t rows : {0, 8, 16, 64, 100}) {
       EXPECT_EQ(cpu::PackedMatrix(format, rows, 1024, kScaling).bytes(),
-                MatrixBytes(format, rows, 1024, kScaling) +
+                quant::MatrixBytes(format, rows, 1024, kScaling) +
                     (rows % cpu::kPanelRows != 0 ? cpu::kPanelSlack : 0));
     }
   }

@@ -114,14 +114,14 @@ std::vector<int32_t> Random::Permutation(int64_t count) {
 }
 
 CodedTable::CodedTable(Random& random, int64_t rows, int64_t columns,
-                       WeightFormat coding, Scaling grouping)
+                       quant::WeightFormat coding, quant::Scaling grouping)
     : format(coding),
       scaling(grouping),
       codes(rows, columns),
       scales(random.Uniform(rows, scaling.Groups(columns))),
       zeros(rows, scales.columns) {
-  const int64_t levels = format == WeightFormat::kCoded4 ? 16 : 256;
-  const bool fp8 = format == WeightFormat::kFp8;
+  const int64_t levels = format == quant::WeightFormat::kCoded4 ? 16 : 256;
+  const bool fp8 = format == quant::WeightFormat::kFp8;
   for (double& code : codes.values)
     code = static_cast<double>(fp8 ? random.Below(127) + 128 * random.Below(2)
                                    : random.Below(levels));
@@ -193,7 +193,7 @@ CacheView Device::BlankCache(int64_t pages, const Heads& heads, DType dtype) {
 }
 
 CacheView Device::BlankCache(int64_t pages, int64_t width, DType dtype) {
-  return Allocate(pages, width * kPageTokens, dtype, kCacheSlack);
+  return Allocate(pages, width * model::kPageTokens, dtype, kCacheSlack);
 }
 
 View Device::PutDense(const Table& table, DType dtype) {
@@ -233,14 +233,14 @@ Table Device::Get(View view) {
   return table;
 }
 
-const Matrix& Device::Load(const Table& weights, WeightFormat format) {
+const Matrix& Device::Load(const Table& weights, quant::WeightFormat format) {
   return Load(weights, format,
-              format == WeightFormat::kF16    ? DType::kF16
-              : format == WeightFormat::kBF16 ? DType::kBF16
-                                              : DType::kF32);
+              format == quant::WeightFormat::kF16    ? DType::kF16
+              : format == quant::WeightFormat::kBF16 ? DType::kBF16
+                                                     : DType::kF32);
 }
 
-const Matrix& Device::Load(const Table& weights, WeightFormat format,
+const Matrix& Device::Load(const Table& weights, quant::WeightFormat format,
                            DType stored) {
   const std::string bytes = Encode(weights, stored);
   const auto read = [&](Range rows, void* out) {
@@ -280,7 +280,7 @@ const MatrixSet& Device::Set(const std::vector<const Matrix*>& matrices,
   return *sets_.emplace_back(backend_->MakeSet(matrices, choices).value());
 }
 
-Table Device::AsLoaded(const Table& weights, WeightFormat format) {
+Table Device::AsLoaded(const Table& weights, quant::WeightFormat format) {
   return ValuesOf(Load(weights, format), weights.rows, weights.columns);
 }
 

@@ -66,15 +66,15 @@ class Random {
 // The parts of a matrix in a coded format.
 struct CodedTable {
   // Any codes but FP8's NaN, and weights of at most 1.
-  CodedTable(Random& random, int64_t rows, int64_t columns, WeightFormat coding,
-             Scaling grouping);
+  CodedTable(Random& random, int64_t rows, int64_t columns,
+             quant::WeightFormat coding, quant::Scaling grouping);
 
   CodedTable Rows(Range range) const;
   // From the start of a group.
   CodedTable Columns(Range range) const;
 
-  WeightFormat format;
-  Scaling scaling;
+  quant::WeightFormat format;
+  quant::Scaling scaling;
   Table codes, scales, zeros;
 };
 
@@ -118,14 +118,15 @@ class Device {
 
   // A quantized matrix is read from F32.
   const Matrix& Load(const Table& weights,
-                     WeightFormat format = WeightFormat::kF32);
-  const Matrix& Load(const Table& weights, WeightFormat format, DType stored);
+                     quant::WeightFormat format = quant::WeightFormat::kF32);
+  const Matrix& Load(const Table& weights, quant::WeightFormat format,
+                     DType stored);
   const Matrix& Load(const CodedTable& weights,
                      std::shared_ptr<const InputTransform> transform = nullptr);
   const MatrixSet& Set(const std::vector<const Matrix*>& matrices,
                        int64_t choices);
   // The values that `weights` have once they are loaded.
-  Table AsLoaded(const Table& weights, WeightFormat format);
+  Table AsLoaded(const Table& weights, quant::WeightFormat format);
   Table ValuesOf(const Matrix& matrix, int64_t rows, int64_t columns);
 
  private:
@@ -156,7 +157,8 @@ struct Target {
   std::string name;
   std::function<std::unique_ptr<Backend>(Setup)> make;
   // How far a narrow matmul may move each activation.
-  std::function<Table(const Table& x, WeightFormat format)> narrowing_error;
+  std::function<Table(const Table& x, quant::WeightFormat format)>
+      narrowing_error;
   // How far, relative to its size, it may move a weight that has a scale.
   double weight_error = 0;
   bool flushes_denormals = false;

@@ -14,7 +14,7 @@ constexpr int64_t kAtom = 32;
 struct Member {
   int64_t rows;  // Negative: no matrix.
   int64_t columns;
-  WeightFormat format;
+  quant::WeightFormat format;
   bool picks = false;
 };
 
@@ -27,7 +27,7 @@ struct Usage {
 };
 
 std::vector<Usage> Usages() {
-  using enum WeightFormat;
+  using enum quant::WeightFormat;
   return {{"experts' inputs",
            {{70, 45, kBF16},
             {6, 45, kBF16},
@@ -137,12 +137,13 @@ class Problem {
 
  private:
   const Matrix& Load(Random& random, const Member& member) {
-    if (!IsCoded(member.format)) {
+    if (!quant::IsCoded(member.format)) {
       // Values that every format keeps: the first of a block is its peak.
       Table w(member.rows, member.columns);
-      const double peak = member.format == WeightFormat::kInt8 ? -127 : -8;
+      const double peak =
+          member.format == quant::WeightFormat::kInt8 ? -127 : -8;
       for (int64_t i = 0; i < std::ssize(w.values); ++i)
-        w.values[i] = (i % w.columns % kQuantBlock == 0
+        w.values[i] = (i % w.columns % quant::kQuantBlock == 0
                            ? peak
                            : static_cast<double>(random.Below(15) - 7)) /
                       128;
@@ -150,7 +151,7 @@ class Problem {
     }
     const CodedTable w(
         random, member.rows, member.columns, member.format,
-        {kAtom, DType::kF16, member.format != WeightFormat::kFp8});
+        {kAtom, DType::kF16, member.format != quant::WeightFormat::kFp8});
     if (!member.picks) return device_.Load(w);
     return device_.Load(
         w, device_

@@ -64,7 +64,8 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
   const View index_weights = steps.Put(problem.index_weights);
   const CacheView both = device.BlankCache(
       steps.pages().rows, entries.columns + problem.index_dim, problem.cache);
-  const CacheView cache = both.Columns({0, entries.columns * kPageTokens});
+  const CacheView cache =
+      both.Columns({0, entries.columns * model::kPageTokens});
   const CacheView index_cache = both.Columns({cache.columns, both.columns});
   const View scores = device.Blank(
       7, *std::max_element(problem.lengths.begin(), problem.lengths.end()));

@@ -9,16 +9,17 @@
 namespace anyshard {
 namespace {
 
-constexpr WeightFormat kQuantized[] = {WeightFormat::kInt8,
-                                       WeightFormat::kInt4};
+constexpr quant::WeightFormat kQuantized[] = {quant::WeightFormat::kInt8,
+                                              quant::WeightFormat::kInt4};
 
 // Rounds to the nearest multiple of an F16 scale that takes the value of
 // largest magnitude in each block to `peak_code`.
 Table RoundToNearest(Table w, double peak_code, double highest) {
   for (int64_t row = 0; row < w.rows; ++row) {
-    for (int64_t first = 0; first < w.columns; first += kQuantBlock) {
+    for (int64_t first = 0; first < w.columns; first += quant::kQuantBlock) {
       double* begin = &w(row, first);
-      double* end = begin + std::min<int64_t>(kQuantBlock, w.columns - first);
+      double* end =
+          begin + std::min<int64_t>(quant::kQuantBlock, w.columns - first);
       const double peak = *std::max_element(begin, end, [](double a, double b) {
         return std::fabs(a) < std::fabs(b);
       });
@@ -52,10 +53,10 @@ TEST_P(LoadingTest, QuantizationIsNoWorseThanRoundingToNearest) {
       Table w = random.Uniform(70, 205);
       for (double& x : w.values)
         x = static_cast<float>(radius * std::pow(x, power));
-      EXPECT_LE(SquaredError(tested.AsLoaded(w, WeightFormat::kInt8), w),
+      EXPECT_LE(SquaredError(tested.AsLoaded(w, quant::WeightFormat::kInt8), w),
                 SquaredError(RoundToNearest(w, 127, 127), w));
       const double int4 =
-          SquaredError(tested.AsLoaded(w, WeightFormat::kInt4), w);
+          SquaredError(tested.AsLoaded(w, quant::WeightFormat::kInt4), w);
       EXPECT_LE(int4, SquaredError(RoundToNearest(w, 7, 7), w));
       EXPECT_LE(int4, SquaredError(RoundToNearest(w, -8, 7), w));
     }
@@ -64,7 +65,7 @@ TEST_P(LoadingTest, QuantizationIsNoWorseThanRoundingToNearest) {
 
 TEST_P(LoadingTest, QuantizationKeepsZeros) {
   Device tested = Tested();
-  for (const WeightFormat format : kQuantized)
+  for (const quant::WeightFormat format : kQuantized)
     EXPECT_TRUE(SameBits(tested.AsLoaded(Table(3, 40), format).Magnitudes(),
                          Table(3, 40)));
 }
@@ -73,7 +74,7 @@ TEST_P(LoadingTest, QuantizationDependsOnValuesAndNotOnTheirStoredType) {
   Device tested = Tested();
   Table w = Random(2).Uniform(3, 45);
   for (double& x : w.values) x = std::round(x * 128) / 128;
-  for (const WeightFormat format : kQuantized) {
+  for (const quant::WeightFormat format : kQuantized) {
     for (const DType stored : {DType::kF16, DType::kBF16}) {
       const View out = tested.Blank(w.rows, w.columns);
       tested->Embed(tested.Load(w, format, stored), {0, 3},

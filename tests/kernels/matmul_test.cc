@@ -8,7 +8,7 @@ namespace anyshard {
 namespace {
 
 struct Mode {
-  WeightFormat format;
+  quant::WeightFormat format;
   bool narrow;
 };
 
@@ -27,9 +27,10 @@ constexpr Shape kShapes[] = {
 // Calls `check` in each combination of weights and activations.
 template <typename Check>
 void ForEachMode(Check check) {
-  for (const WeightFormat format :
-       {WeightFormat::kF32, WeightFormat::kF16, WeightFormat::kBF16,
-        WeightFormat::kInt8, WeightFormat::kInt4}) {
+  for (const quant::WeightFormat format :
+       {quant::WeightFormat::kF32, quant::WeightFormat::kF16,
+        quant::WeightFormat::kBF16, quant::WeightFormat::kInt8,
+        quant::WeightFormat::kInt4}) {
     for (const bool narrow : {false, true}) {
       SCOPED_TRACE(absl::StrCat(Name(format), narrow ? ", narrow" : ", wide"));
       check(Mode{format, narrow});
@@ -53,7 +54,7 @@ void ExpectNearReference(Device& tested, Mode mode, const Table& x,
   const Matrix& weights = tested.Load(w, mode.format);
   const Matrix& plain = twin.Load(loaded);
 
-  const double weight_error = mode.narrow && IsQuantized(mode.format)
+  const double weight_error = mode.narrow && quant::IsQuantized(mode.format)
                                   ? BackendTest::GetParam().weight_error
                                   : 0;
   Table slack =
@@ -101,7 +102,7 @@ TEST_P(MatMulTest, ExtremeCodesDoNotSaturate) {
   Table w(4, 64, 1), x(2, 64, 127);
   for (int64_t k = 0; k < 64; ++k) {
     w(1, k) = -1;
-    w(2, k) = k % kQuantBlock == 0 ? 1 : -1;
+    w(2, k) = k % quant::kQuantBlock == 0 ? 1 : -1;
     w(3, k) = -w(2, k);
     x(1, k) = -127;
   }
@@ -165,7 +166,8 @@ TEST_P(MatMulTest, PartialSumsAreTheSameOverAnySplitInAnyOrder) {
   }
   ForEachMode([&](Mode mode) {
     Device tested = Tested(1, mode.narrow);
-    for (const int64_t atom : {3 * InputGranule(mode.format), int64_t{32}}) {
+    for (const int64_t atom :
+         {3 * quant::InputGranule(mode.format), int64_t{32}}) {
       const Table whole =
           Partial(tested, x, tested.Load(w, mode.format), kOutputs, atom);
       for (const double sum : whole.values)

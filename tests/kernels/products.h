@@ -28,8 +28,10 @@ inline Table AlreadyNarrow(Random& random, int64_t rows, int64_t columns) {
   Table x(rows, columns);
   for (int64_t t = 0; t < rows; ++t) {
     for (int64_t k = 0; k < columns; ++k) {
-      const int64_t code = k % kQuantBlock == 0 ? 127 : random.Below(255) - 127;
-      x(t, k) = std::ldexp(code, -6 - static_cast<int>(k / kQuantBlock % 3));
+      const int64_t code =
+          k % quant::kQuantBlock == 0 ? 127 : random.Below(255) - 127;
+      x(t, k) =
+          std::ldexp(code, -6 - static_cast<int>(k / quant::kQuantBlock % 3));
     }
   }
   return x;

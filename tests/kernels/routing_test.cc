@@ -10,8 +10,8 @@ struct Routes {
   Table weights;
 };
 
-Routes Route(Device& device, const RouterSpec& router, const Table& logits,
-             const Table& bias = {}) {
+Routes Route(Device& device, const model::RouterSpec& router,
+             const Table& logits, const Table& bias = {}) {
   const View experts = device.Blank(logits.rows, router.chosen, DType::kI32);
   const View weights = device.Blank(logits.rows, router.chosen);
   device->Route(router, device.Put(logits),
@@ -21,7 +21,7 @@ Routes Route(Device& device, const RouterSpec& router, const Table& logits,
 
 struct Case {
   int64_t experts;
-  RouterSpec router;
+  model::RouterSpec router;
 };
 
 constexpr Case kCases[] = {
@@ -42,11 +42,11 @@ constexpr Case kCases[] = {
       .kept_groups = 2,
       .normalize = false}},
     {6, {.chosen = 2, .sigmoid = true, .groups = 6, .kept_groups = 3}},
-    {kMaxExperts, {.chosen = kMaxChosenExperts}}};
+    {model::kMaxExperts, {.chosen = model::kMaxChosenExperts}}};
 
 class RoutingTest : public BackendTest {
  protected:
-  void ExpectExperts(const RouterSpec& router,
+  void ExpectExperts(const model::RouterSpec& router,
                      const std::vector<double>& logits, const Table& bias,
                      const std::vector<double>& expected) {
     for (Device* device : {&tested_, &twin_})
@@ -103,7 +103,7 @@ TEST_P(RoutingTest, TiesGoToTheLowerIndexAndNanComesLast) {
 
 // Every score is a half, so the bias decides.
 TEST_P(RoutingTest, GroupsAreRatedByTheirBestTwoAndDroppedOnesAreNeverChosen) {
-  const RouterSpec router = {
+  const model::RouterSpec router = {
       .chosen = 3, .sigmoid = true, .groups = 2, .kept_groups = 1, .scale = 3};
   const Table bias = Table::Row({9, -8, -8, 1, 2, -20});
   ExpectExperts(router, std::vector<double>(6), bias, {4, 3, 5});

@@ -192,8 +192,9 @@ TEST_P(RowsTest, RopeAnglesAgreeWithTheReference) {
 }
 
 TEST_P(RowsTest, EmbedCopiesHeldRowsAndZeroesTheOthers) {
-  for (const WeightFormat format :
-       {WeightFormat::kF32, WeightFormat::kF16, WeightFormat::kBF16}) {
+  for (const quant::WeightFormat format :
+       {quant::WeightFormat::kF32, quant::WeightFormat::kF16,
+        quant::WeightFormat::kBF16}) {
     for (const Range held : {Range{10, 77}, Range{10, 10}}) {
       for (const DType dtype : {DType::kF32, DType::kF64}) {
         const Table table = random_.Uniform(held.size(), 33);

@@ -18,9 +18,9 @@ std::vector<KernelSet> BrokenSets() {
     sets.back().name = name;
     return sets.back();
   };
-  add("matmul").matmul = [](WeightFormat format, bool narrow) {
-    return kPortableKernels.matmul(format,
-                                   narrow && format != WeightFormat::kInt4);
+  add("matmul").matmul = [](quant::WeightFormat format, bool narrow) {
+    return kPortableKernels.matmul(
+        format, narrow && format != quant::WeightFormat::kInt4);
   };
   add("attend").attend = [](const AttentionTask& task, SegmentResult& result) {
     kPortableKernels.attend(task, result);

@@ -27,7 +27,7 @@ class Steps {
       : device_(device) {
     const int64_t total = std::accumulate(lengths.begin(), lengths.end(), 0);
     const std::vector<int32_t> pages = Random(chunk).Permutation(
-        total / kPageTokens + std::ssize(lengths) + 3);
+        total / model::kPageTokens + std::ssize(lengths) + 3);
     std::vector<int32_t> slots;
     for (int32_t position = 0; std::ssize(sources_) < total;
          position += chunk) {
@@ -39,12 +39,13 @@ class Steps {
         if (tokens > 0) chunks.push_back({row, tokens, position, table, slot});
         for (int32_t i = position; i < position + tokens; ++i) {
           sources_.push_back(source + i);
-          slots.push_back(pages[table + i / kPageTokens] * kPageTokens +
-                          i % kPageTokens);
+          slots.push_back(pages[table + i / model::kPageTokens] *
+                              model::kPageTokens +
+                          i % model::kPageTokens);
         }
         row += tokens;
         source += length;
-        table += static_cast<int32_t>(CeilDiv(length, kPageTokens));
+        table += static_cast<int32_t>(CeilDiv(length, model::kPageTokens));
         --slot;
       }
       steps_.push_back({{std::ssize(sources_) - row, std::ssize(sources_)},

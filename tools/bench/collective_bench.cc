@@ -14,11 +14,11 @@ namespace {
 void AllReduce(benchmark::State& state) {
   const bool shared_memory = state.range(0) != 0;
   std::vector<double> data(state.range(1) * kKiB / sizeof(double));
-  const RankProcess peer(shared_memory, std::ssize(data));
-  auto created = UcxCollective::Create(
+  const ucx::RankProcess peer(shared_memory, std::ssize(data));
+  auto created = ucx::UcxCollective::Create(
       {.interface = "lo", .shared_memory = shared_memory});
   ANYSHARD_CHECK(created.ok());
-  UcxCollective& collective = **created;
+  ucx::UcxCollective& collective = **created;
   ANYSHARD_CHECK(peer.Connect(collective).ok());
   const auto reduce = [&] {
     ANYSHARD_CHECK(
@@ -41,8 +41,8 @@ BENCHMARK(AllReduce)
 }  // namespace anyshard
 
 int main(int argc, char** argv) {
-  anyshard::ReclaimSignalsFromUcx();
-  anyshard::RankProcess::RunIfChild(argc, argv);
+  anyshard::ucx::ReclaimSignalsFromUcx();
+  anyshard::ucx::RankProcess::RunIfChild(argc, argv);
   benchmark::Initialize(&argc, argv);
   benchmark::RunSpecifiedBenchmarks();
 }

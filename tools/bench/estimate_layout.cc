@@ -23,11 +23,11 @@
 namespace anyshard {
 namespace {
 
-WorkerPool PoolOf(const Json& request) {
+planner::WorkerPool PoolOf(const Json& request) {
   v1::Link link;
   link.set_latency_seconds(request.at("link").at("latency_seconds"));
   link.set_bytes_per_second(request.at("link").at("bytes_per_second"));
-  WorkerPool pool = {.link = [link](int, int) { return link; }};
+  planner::WorkerPool pool = {.link = [link](int, int) { return link; }};
   for (int i = 0; i < request.at("workers").get<int>(); ++i) {
     v1::Registration& worker = pool.workers.emplace_back();
     worker.set_host(absl::StrCat("host ", i));
@@ -48,21 +48,21 @@ absl::Status Run(const Json& request) {
   v1::ModelSource source;
   source.set_config_json(DumpJson(request.at("config")));
   source.set_quantization(v1::QUANTIZATION_INT4);
-  ASSIGN_OR_RETURN(const ModelSpec model, EstimateModel(source));
-  const WorkerPool pool = PoolOf(request);
+  ASSIGN_OR_RETURN(const model::ModelSpec model, net::EstimateModel(source));
+  const planner::WorkerPool pool = PoolOf(request);
   if (pool.workers.empty())
     return absl::InvalidArgumentError("workers must be at least 1");
 
   // A stated context keeps room for more out of the choice.
-  DeploymentOptions options = {.max_model_len = 1024};
+  planner::DeploymentOptions options = {.max_model_len = 1024};
   const auto widths = request.at("stage_widths").get<std::vector<int>>();
   options.automatic = widths.empty();
   if (!options.automatic) options.stage_widths = widths;
-  ASSIGN_OR_RETURN(const Deployment deployment,
-                   ChooseDeployment(model, source, options, pool));
+  ASSIGN_OR_RETURN(const planner::Deployment deployment,
+                   planner::ChooseDeployment(model, source, options, pool));
   if (deployment.layout.automatic() != options.automatic)
     return absl::InvalidArgumentError("that layout does not fit the workers");
-  std::cout << DumpJson(LayoutJson(deployment.layout)) << '\n';
+  std::cout << DumpJson(net::LayoutJson(deployment.layout)) << '\n';
   return absl::OkStatus();
 }
 

@@ -24,23 +24,23 @@ enum class Extra { kNone, kPicks, kRotations };
 
 struct Weights {
   const char* name;
-  WeightFormat format;
-  Scaling scaling = {};
+  quant::WeightFormat format;
+  quant::Scaling scaling = {};
   Extra extra = Extra::kNone;
 };
 
-constexpr Scaling kAwq = {128, DType::kF16, true};
-constexpr Weights kBf16 = {"bf16", WeightFormat::kBF16};
-constexpr Weights kInt4 = {"int4", WeightFormat::kInt4};
+constexpr quant::Scaling kAwq = {128, DType::kF16, true};
+constexpr Weights kBf16 = {"bf16", quant::WeightFormat::kBF16};
+constexpr Weights kInt4 = {"int4", quant::WeightFormat::kInt4};
 constexpr Weights kAllWeights[] = {
     kBf16,
     kInt4,
-    {"int8", WeightFormat::kInt8},
-    {"awq", WeightFormat::kCoded4, kAwq},
-    {"awq32", WeightFormat::kCoded4, {32, DType::kBF16, true}},
-    {"picks", WeightFormat::kCoded4, kAwq, Extra::kPicks},
-    {"paro", WeightFormat::kCoded4, kAwq, Extra::kRotations},
-    {"fp8", WeightFormat::kFp8, {128, DType::kF32}}};
+    {"int8", quant::WeightFormat::kInt8},
+    {"awq", quant::WeightFormat::kCoded4, kAwq},
+    {"awq32", quant::WeightFormat::kCoded4, {32, DType::kBF16, true}},
+    {"picks", quant::WeightFormat::kCoded4, kAwq, Extra::kPicks},
+    {"paro", quant::WeightFormat::kCoded4, kAwq, Extra::kRotations},
+    {"fp8", quant::WeightFormat::kFp8, {128, DType::kF32}}};
 
 // The back end, and memory that lasts until the program ends.
 class Machine {
@@ -180,8 +180,8 @@ struct DenseModel {
       for (const Projection& shape : layer) {
         matrices.emplace_back(
             shape, Machine::Get().Load(weights, shape.rows, shape.columns));
-        bytes += MatrixBytes(weights.format, shape.rows, shape.columns,
-                             weights.scaling);
+        bytes += quant::MatrixBytes(weights.format, shape.rows, shape.columns,
+                                    weights.scaling);
       }
     }
   }
@@ -225,7 +225,7 @@ struct Adapters {
         const int64_t rows = i % 2 == 0 ? kRank : shape.rows;
         const int64_t columns = i % 2 == 0 ? shape.columns : kRank;
         factors[i].push_back(Machine::Get().Load(weights, rows, columns));
-        bytes += MatrixBytes(weights.format, rows, columns);
+        bytes += quant::MatrixBytes(weights.format, rows, columns);
       }
     }
     for (size_t i = 0; i < sets.size(); ++i)
@@ -317,7 +317,7 @@ void Experts(benchmark::State& state, const Weights& weights) {
   }
   state.SetBytesProcessed(
       state.iterations() * x.rows * 3 * kChosen *
-      MatrixBytes(weights.format, kWidth, x.columns, weights.scaling));
+      quant::MatrixBytes(weights.format, kWidth, x.columns, weights.scaling));
 }
 
 // DeepSeek's sizes, for the last token of a context. Items are multiply-adds.
@@ -328,8 +328,8 @@ struct LatentContext {
     Machine& machine = Machine::Get();
     chunks = machine.Put<ChunkInfo>({{.tokens = 1, .position = kLength - 1}},
                                     DType::kI32, 1);
-    cache = machine.Zeros(kLength / kPageTokens, channels * kPageTokens,
-                          DType::kF16);
+    cache = machine.Zeros(kLength / model::kPageTokens,
+                          channels * model::kPageTokens, DType::kF16);
     pages = View::Dense(machine.Choices(1, cache.rows, cache.rows).address,
                         DType::kI32, cache.rows, 1);
     machine->latent().Store(

@@ -39,15 +39,16 @@ void Sample(benchmark::State& state, const char* settings, float lead = 9) {
   constexpr float kDeviation = 2.5F;
   const std::unique_ptr<Backend> backend =
       cpu::MakeBackend({cpu::SupportedKernelSets().front()});
-  Workspace memory(*backend);
+  runner::Workspace memory(*backend);
   Alone alone;
-  ModelSpec model;
+  model::ModelSpec model;
   model.vocabulary = kVocabulary;
   v1::ShardPlan plan;
   plan.mutable_capacity()->set_slots(1);
-  Sampler sampler = Sampler::Create({model, plan, *backend, alone, {0, 1}},
-                                    {0, kVocabulary}, memory)
-                        .value();
+  runner::Sampler sampler =
+      runner::Sampler::Create({model, plan, *backend, alone, {0, 1}},
+                              {0, kVocabulary}, memory)
+          .value();
   const View last_tokens = memory.MakeRecords<int32_t>(1).value();
 
   std::mt19937 random(1);
@@ -62,8 +63,8 @@ void Sample(benchmark::State& state, const char* settings, float lead = 9) {
       settings, chunk.mutable_sampler()));
   while (state.KeepRunning()) {
     v1::ChunkResult result;
-    const LogitRow row = {&chunk, LogitRow::kDraw, &result};
-    Sampler::Answers answers;
+    const runner::LogitRow row = {&chunk, runner::LogitRow::kDraw, &result};
+    runner::Sampler::Answers answers;
     ANYSHARD_CHECK(sampler.Queue({&row, 1}, last_tokens, answers).ok());
     answers.WriteResults();
   }

@@ -47,14 +47,14 @@ class RandomRows {
   std::vector<T> values_;
 };
 
-MatrixSource RandomMatrix(WeightFormat format, int64_t rows, int64_t columns,
-                          int64_t copy) {
+MatrixSource RandomMatrix(quant::WeightFormat format, int64_t rows,
+                          int64_t columns, int64_t copy) {
   MatrixSource source = {.rows = rows,
                          .columns = columns,
                          .stored = DType::kBF16,
                          .format = format};
   const int64_t first = copy * rows;
-  if (!IsCoded(format)) {
+  if (!quant::IsCoded(format)) {
     source.read = [first, values = RandomRows<uint16_t>(
                               columns, 0x3c00, 0x81ff)](Range part, void* out) {
       values.Copy(part.Shifted(first), static_cast<uint16_t*>(out));
@@ -64,7 +64,7 @@ MatrixSource RandomMatrix(WeightFormat format, int64_t rows, int64_t columns,
   }
   source.scaling = {.group = kGroup};
   // Without the highest bit of its exponent, an FP8 code is never NaN.
-  const uint8_t mask = format == WeightFormat::kFp8 ? 0xbf : 0x0f;
+  const uint8_t mask = format == quant::WeightFormat::kFp8 ? 0xbf : 0x0f;
   source.read_coded = [first, groups = source.scaling.Groups(columns),
                        codes = RandomRows<uint8_t>(columns, 0, mask)](
                           Range part, CodedRows out) {
@@ -127,10 +127,10 @@ class Builder {
   }
 
   absl::Status LoadMatrices(int64_t count) {
-    const std::map<std::string, WeightFormat> formats = {
-        {"bf16", WeightFormat::kBF16},
-        {"fp8", WeightFormat::kFp8},
-        {"int4", WeightFormat::kCoded4}};
+    const std::map<std::string, quant::WeightFormat> formats = {
+        {"bf16", quant::WeightFormat::kBF16},
+        {"fp8", quant::WeightFormat::kFp8},
+        {"int4", quant::WeightFormat::kCoded4}};
     for (int64_t i = 0; i < count; ++i) {
       ASSIGN_OR_RETURN(
           operation_.matrices.emplace_back(),
@@ -151,7 +151,7 @@ class Builder {
                         .page_table = static_cast<int32_t>(sequences.pages)});
       sequences.tokens += tokens;
       sequences.longest = std::max<int64_t>(sequences.longest, context);
-      sequences.pages += CeilDiv(context, kPageTokens);
+      sequences.pages += CeilDiv(context, model::kPageTokens);
     }
     ASSIGN_OR_RETURN(sequences.chunks, Blank(DType::kI32, std::ssize(chunks),
                                              kWordsIn<ChunkInfo>));
@@ -227,10 +227,10 @@ class Builder {
     const int64_t width = Size("heads") * Size("dim");
     ASSIGN_OR_RETURN(args.queries,
                      Filled(DType::kF32, sequences.tokens, width, RandomF32));
-    ASSIGN_OR_RETURN(
-        args.cache,
-        Filled(DType::kF16, sequences.tables.rows,
-               2 * Size("kv_heads") * Size("dim") * kPageTokens, RandomF16));
+    ASSIGN_OR_RETURN(args.cache, Filled(DType::kF16, sequences.tables.rows,
+                                        2 * Size("kv_heads") * Size("dim") *
+                                            model::kPageTokens,
+                                        RandomF16));
     ASSIGN_OR_RETURN(args.out, Blank(DType::kF32, sequences.tokens, width));
     operation_.out = args.out;
     operation_.queue = [=](Backend& backend, const MatrixSet*,
@@ -250,8 +250,9 @@ class Builder {
         Filled(DType::kF32, tokens, Size("heads") * Size("dim"), RandomF32));
     ASSIGN_OR_RETURN(args.weights,
                      Filled(DType::kF32, tokens, Size("heads"), RandomF32));
-    ASSIGN_OR_RETURN(args.cache, Filled(DType::kF16, sequences.tables.rows,
-                                        Size("dim") * kPageTokens, RandomF16));
+    ASSIGN_OR_RETURN(args.cache,
+                     Filled(DType::kF16, sequences.tables.rows,
+                            Size("dim") * model::kPageTokens, RandomF16));
     ASSIGN_OR_RETURN(args.scores,
                      Blank(DType::kF32, tokens, sequences.longest));
     ASSIGN_OR_RETURN(args.out, Blank(DType::kI32, tokens, Size("chosen")));

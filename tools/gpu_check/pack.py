@@ -31,7 +31,7 @@ BORROWED = [
 ]
 # What a compiler's command says about this machine, and about warnings, which must not stop a try.
 DROPPED_WITH_VALUE = {"-o", "-c", "-MF", "-MT", "-ccbin", "-isystem"}
-DROPPED = re.compile(r"-I|-MD$|--?W[^l]|-Xptxas=--warn|-fuse-ld")
+DROPPED = re.compile(r"-I|-MD$|--?W[^l]|-Xptxas=--warn|-fuse-ld|-ffile-prefix-map")
 
 
 def output_of(*command: object) -> str:

@@ -13,7 +13,7 @@
 #include "common/base/units.h"
 #include "worker/adapters/factor_reader.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 namespace {
 
 // Bounds how long steps wait, and the host memory on the way.
@@ -23,7 +23,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> ToDevice(const HostMatrix& host,
                                                  Backend& backend) {
   const int64_t row_bytes = host.columns * SizeOf(host.dtype);
   return backend.Load({host.rows, host.columns, host.dtype,
-                       FormatOf(host.dtype), [&](Range rows, void* out) {
+                       quant::FormatOf(host.dtype), [&](Range rows, void* out) {
                          std::memcpy(
                              out, host.values.data() + rows.begin * row_bytes,
                              rows.size() * row_bytes);
@@ -77,11 +77,11 @@ class AdapterLoader::Job {
 
  private:
   absl::Status Open() {
-    const RankContext& rank = bank_.rank();
+    const runner::RankContext& rank = bank_.rank();
     ASSIGN_OR_RETURN(adapter_, callbacks_.open(request_.source(), rank.model));
     const int limit = rank.plan.capacity().adapter_rank();
     if (adapter_.binding.rank > limit) {
-      return RefuseAdapter(
+      return adapter::RefuseAdapter(
           request_.source().folder(),
           {absl::StrFormat("its r is %d, but --max-lora-rank is %d",
                            adapter_.binding.rank, limit)});
@@ -94,11 +94,11 @@ class AdapterLoader::Job {
   // They are small and many, so a round trip for each would be most of a load.
   void AnnounceFactors() const {
     std::set<std::string> announced;
-    for (const LoadedBlock& block : left_) {
+    for (const loader::LoadedBlock& block : left_) {
       if (block.owned.empty()) continue;
-      for (const LowRankUpdate& update :
+      for (const adapter::LowRankUpdate& update :
            adapter_.binding.updates[block.index]) {
-        for (const Factor* factor : {&update.columns, &update.rows}) {
+        for (const adapter::Factor* factor : {&update.columns, &update.rows}) {
           if (!announced.insert(factor->tensor).second) continue;
           const std::vector<int64_t>& shape =
               adapter_.weights->tensors().at(factor->tensor).shape;
@@ -124,9 +124,9 @@ class AdapterLoader::Job {
   bool cancelled_ = false;
   LoadedAdapter loaded_;
   // These three are the reading thread's while it runs.
-  OpenedAdapter adapter_;
+  adapter::OpenedAdapter adapter_;
   std::optional<FactorReader> reader_;
-  std::span<const LoadedBlock> left_;
+  std::span<const loader::LoadedBlock> left_;
   std::atomic<bool> has_read_ = false;
   // Last, as its destructor waits for that thread.
   std::future<absl::StatusOr<std::vector<HostLane>>> portion_;
@@ -163,7 +163,7 @@ void AdapterLoader::Load(const v1::LoadAdapter& request) {
   if (!Range{0, bank_.slots()}.Contains(slot) || bank_.Holds(slot) ||
       Find(slot) != nullptr) {
     Report(slot, absl::InternalError(
-                      absl::StrFormat("adapter slot %d is not free", slot)));
+                     absl::StrFormat("adapter slot %d is not free", slot)));
     return;
   }
   jobs_.push_back(std::make_unique<Job>(request, bank_, callbacks_));
@@ -193,4 +193,4 @@ absl::Status AdapterLoader::Advance() {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::lora

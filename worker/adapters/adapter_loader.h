@@ -9,7 +9,7 @@
 #include "common/adapter/opened_adapter.h"
 #include "worker/adapters/bank.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 
 // Loads adapters while steps go on, one after another. Another thread reads and
 // cuts a portion of an adapter at a time. Only moving that to the device takes
@@ -22,8 +22,8 @@ class AdapterLoader {
     // Comes once for each load, on the caller's thread.
     std::function<void(v1::AdapterLoaded)> report;
     // As WorkerFiles::OpenAdapter. Comes from the thread that reads.
-    std::function<absl::StatusOr<OpenedAdapter>(const v1::AdapterSource&,
-                                                const ModelSpec&)>
+    std::function<absl::StatusOr<adapter::OpenedAdapter>(
+        const v1::AdapterSource&, const model::ModelSpec&)>
         open;
   };
 
@@ -52,6 +52,6 @@ class AdapterLoader {
   std::deque<std::unique_ptr<Job>> jobs_;  // The first is under way.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::lora
 
 #endif  // ANYSHARD_WORKER_ADAPTERS_ADAPTER_LOADER_H_

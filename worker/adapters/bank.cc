@@ -2,10 +2,10 @@
 
 #include <utility>
 
-namespace anyshard {
+namespace anyshard::lora {
 
-AdapterBank::AdapterBank(const RankContext& rank,
-                         std::span<const LoadedBlock> blocks)
+AdapterBank::AdapterBank(const runner::RankContext& rank,
+                         std::span<const loader::LoadedBlock> blocks)
     : rank_(rank),
       blocks_(blocks),
       sites_(rank, blocks),
@@ -53,7 +53,7 @@ absl::Status AdapterBank::MakeLookup(int slot, const LaneFactors& factors) {
 absl::Status AdapterBank::Admit(int slot) {
   std::map<SiteId, SiteSets> made;
   for (const auto& [id, lanes] : slots_[slot].adapter) {
-    if (id.second == Role::kEmbedding) {
+    if (id.second == model::Role::kEmbedding) {
       RETURN_IF_ERROR(MakeLookup(slot, lanes.front()));
     } else {
       ASSIGN_OR_RETURN(made[id], MakeSets(id));
@@ -81,7 +81,7 @@ absl::Status AdapterBank::Remove(int slot) {
   // First, so that no set outlives its matrices even if making one fails.
   for (const auto& [id, lanes] : removed.adapter) sets_.erase(id);
   for (const auto& [id, lanes] : removed.adapter) {
-    if (id.second == Role::kEmbedding) continue;
+    if (id.second == model::Role::kEmbedding) continue;
     ASSIGN_OR_RETURN(sets_[id], MakeSets(id));
   }
   return absl::OkStatus();
@@ -105,4 +105,4 @@ const SiteSets* AdapterBank::sets(const SiteId& site) const {
                                                                    : nullptr;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::lora

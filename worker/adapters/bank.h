@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "worker/adapters/sites.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 
 // Both null if an adapter leaves the lane alone.
 struct LaneFactors {
@@ -44,10 +44,11 @@ class AdapterBank {
   };
 
   // Borrows both arguments.
-  AdapterBank(const RankContext& rank, std::span<const LoadedBlock> blocks);
+  AdapterBank(const runner::RankContext& rank,
+              std::span<const loader::LoadedBlock> blocks);
 
-  const RankContext& rank() const { return rank_; }
-  std::span<const LoadedBlock> blocks() const { return blocks_; }
+  const runner::RankContext& rank() const { return rank_; }
+  std::span<const loader::LoadedBlock> blocks() const { return blocks_; }
   const Sites& sites() const { return sites_; }
   int slots() const { return static_cast<int>(slots_.size()); }
 
@@ -83,14 +84,14 @@ class AdapterBank {
   absl::Status Admit(int slot);
   void DropGraphs();
 
-  const RankContext rank_;
-  const std::span<const LoadedBlock> blocks_;
+  const runner::RankContext rank_;
+  const std::span<const loader::LoadedBlock> blocks_;
   const Sites sites_;
   std::vector<Slot> slots_;
   std::map<SiteId, SiteSets> sets_;
   std::vector<SiteSets> captured_;  // Replaced, but perhaps in a graph.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::lora
 
 #endif  // ANYSHARD_WORKER_ADAPTERS_BANK_H_

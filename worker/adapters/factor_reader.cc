@@ -5,15 +5,15 @@
 
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 namespace {
 
 // The rows of the adapted matrix that the rank holds, in its order.
-std::vector<int64_t> RowIndices(const LoadedBlock& block,
-                                const Segment& location) {
+std::vector<int64_t> RowIndices(const loader::LoadedBlock& block,
+                                const model::Segment& location) {
   std::vector<int64_t> rows;
-  for (const int64_t row : HeldIndices(block, location.rows))
-    rows.push_back(StoredRows(location, {row, row + 1}).front().begin);
+  for (const int64_t row : loader::HeldIndices(block, location.rows))
+    rows.push_back(model::StoredRows(location, {row, row + 1}).front().begin);
   return rows;
 }
 
@@ -23,7 +23,7 @@ absl::StatusOr<std::shared_ptr<const HostMatrix>> FactorReader::Gather(
     const Cut& cut) {
   const int64_t count = std::ssize(cut.indices);
   if (count == 0) return nullptr;
-  const Factor& factor = cut.factor;
+  const adapter::Factor& factor = cut.factor;
   std::vector<float>& stored = tensors_[factor.tensor];
   if (stored.empty()) {
     ASSIGN_OR_RETURN(stored, adapter_.Read(factor.tensor));
@@ -53,22 +53,26 @@ absl::StatusOr<std::shared_ptr<const HostMatrix>> FactorReader::Gather(
   return std::make_shared<const HostMatrix>(std::move(matrix));
 }
 
-absl::Status FactorReader::ReadUpdate(const LoadedBlock& block,
-                                      const WeightSpec& weight,
-                                      const LowRankUpdate& update,
+absl::Status FactorReader::ReadUpdate(const loader::LoadedBlock& block,
+                                      const model::WeightSpec& weight,
+                                      const adapter::LowRankUpdate& update,
                                       std::vector<HostLane>& lanes) {
   const bool cuts_pairs =
-      weight.role == Role::kOutput &&
-      AtomInputs(*block.spec) % InputGranule(WeightFormat::kBF16) != 0;
+      weight.role == model::Role::kOutput &&
+      model::AtomInputs(*block.spec) %
+              quant::InputGranule(quant::WeightFormat::kBF16) !=
+          0;
   const DType dtype = float32_ || cuts_pairs ? DType::kF32 : DType::kBF16;
   // A look-up, and a product with the transpose, start from the weight's rows.
-  const bool lookup = weight.role == Role::kEmbedding;
-  const bool rows_first = lookup || weight.form == Form::kTransposedPerUnit;
+  const bool lookup = weight.role == model::Role::kEmbedding;
+  const bool rows_first =
+      lookup || weight.form == model::Form::kTransposedPerUnit;
 
   std::shared_ptr<const HostMatrix>& for_columns =
       column_factors_[update.columns.tensor];
   if (for_columns == nullptr) {
-    const std::vector<int32_t> columns = HeldIndices(block, *weight.columns);
+    const std::vector<int32_t> columns =
+        loader::HeldIndices(block, *weight.columns);
     ASSIGN_OR_RETURN(for_columns,
                      Gather({.factor = update.columns,
                              .indices = {columns.begin(), columns.end()},
@@ -79,7 +83,8 @@ absl::Status FactorReader::ReadUpdate(const LoadedBlock& block,
   }
 
   const std::vector<int64_t> rows = RowIndices(block, update.location);
-  const int64_t parts = weight.form == Form::kMatrix ? 1 : block.owned.size();
+  const int64_t parts =
+      weight.form == model::Form::kMatrix ? 1 : block.owned.size();
   const int64_t height = std::ssize(rows) / parts;
   for (int64_t part = 0; part < parts; ++part) {
     const auto first = rows.begin() + part * height;
@@ -100,13 +105,14 @@ absl::Status FactorReader::ReadUpdate(const LoadedBlock& block,
   return absl::OkStatus();
 }
 
-absl::Status FactorReader::Read(const LoadedBlock& block,
+absl::Status FactorReader::Read(const loader::LoadedBlock& block,
                                 std::vector<HostLane>& lanes) {
-  if (block.spec->kind != BlockKind::kExpert) tensors_.clear();
-  for (const WeightSpec& weight : block.spec->weights) {
+  if (block.spec->kind != model::BlockKind::kExpert) tensors_.clear();
+  for (const model::WeightSpec& weight : block.spec->weights) {
     if (!HasSite(block, weight)) continue;
     column_factors_.clear();
-    for (const LowRankUpdate& update : adapter_.binding.updates[block.index]) {
+    for (const adapter::LowRankUpdate& update :
+         adapter_.binding.updates[block.index]) {
       if (update.role == weight.role)
         RETURN_IF_ERROR(ReadUpdate(block, weight, update, lanes));
     }
@@ -114,4 +120,4 @@ absl::Status FactorReader::Read(const LoadedBlock& block,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::lora

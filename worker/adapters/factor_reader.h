@@ -12,7 +12,7 @@
 #include "common/adapter/opened_adapter.h"
 #include "worker/adapters/sites.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 
 // Dense, F32 or BF16.
 struct HostMatrix {
@@ -36,18 +36,19 @@ struct HostLane {
 class FactorReader {
  public:
   // Borrows `adapter`. Factors become BF16 unless `float32`.
-  FactorReader(const OpenedAdapter& adapter, bool float32)
+  FactorReader(const adapter::OpenedAdapter& adapter, bool float32)
       : adapter_(adapter), float32_(float32) {}
 
   // Appends the lanes of `block`.
-  absl::Status Read(const LoadedBlock& block, std::vector<HostLane>& lanes);
+  absl::Status Read(const loader::LoadedBlock& block,
+                    std::vector<HostLane>& lanes);
 
   // Of all that it has made.
   int64_t bytes() const { return bytes_; }
 
  private:
   struct Cut {
-    const Factor& factor;
+    const adapter::Factor& factor;
     std::vector<int64_t> indices;
     int rank;
     bool rank_is_rows;
@@ -55,12 +56,13 @@ class FactorReader {
     DType dtype;
   };
 
-  absl::Status ReadUpdate(const LoadedBlock& block, const WeightSpec& weight,
-                          const LowRankUpdate& update,
+  absl::Status ReadUpdate(const loader::LoadedBlock& block,
+                          const model::WeightSpec& weight,
+                          const adapter::LowRankUpdate& update,
                           std::vector<HostLane>& lanes);
   absl::StatusOr<std::shared_ptr<const HostMatrix>> Gather(const Cut& cut);
 
-  const OpenedAdapter& adapter_;
+  const adapter::OpenedAdapter& adapter_;
   const bool float32_;
   int64_t bytes_ = 0;
   // The tensors of the branch at hand. Stacked experts use each many times.
@@ -69,6 +71,6 @@ class FactorReader {
   std::map<std::string, std::shared_ptr<const HostMatrix>> column_factors_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::lora
 
 #endif  // ANYSHARD_WORKER_ADAPTERS_FACTOR_READER_H_

@@ -6,7 +6,7 @@
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 namespace {
 
 constexpr int32_t kNone = -1;
@@ -20,13 +20,13 @@ void GatherIntegers(Backend& backend, View x, View indices, View out) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<AdapterProducts>> AdapterProducts::Create(
-    const AdapterBank& bank, Workspace& memory) {
+    const AdapterBank& bank, runner::Workspace& memory) {
   std::unique_ptr<AdapterProducts> products(new AdapterProducts(bank));
   RETURN_IF_ERROR(products->Allocate(memory));
   return products;
 }
 
-absl::Status AdapterProducts::Allocate(Workspace& memory) {
+absl::Status AdapterProducts::Allocate(runner::Workspace& memory) {
   for (const auto& [block, room] : sites_.rooms)
     spare_words_ = std::max(spare_words_, room.words);
   int64_t experts = 0;
@@ -42,14 +42,14 @@ absl::Status AdapterProducts::Allocate(Workspace& memory) {
   for (auto& [lanes, entries] : entries_) {
     ASSIGN_OR_RETURN(entries, memory.Make(DType::kI32, tokens, lanes));
   }
-  ASSIGN_OR_RETURN(head_entries_, memory.MakeRecords<int32_t>(kLogitRows));
+  ASSIGN_OR_RETURN(head_entries_, memory.MakeRecords<int32_t>(net::kLogitRows));
   ASSIGN_OR_RETURN(head_values_,
-                   memory.Make(DType::kF32, kLogitRows, sites_.pitch));
+                   memory.Make(DType::kF32, net::kLogitRows, sites_.pitch));
   return experts > 0 ? AllocateForExperts(experts, memory) : absl::OkStatus();
 }
 
 absl::Status AdapterProducts::AllocateForExperts(int64_t experts,
-                                                 Workspace& memory) {
+                                                 runner::Workspace& memory) {
   const int64_t columns = bank_.slots() + 1;
   std::vector<int32_t> entries(experts * columns, kNone);
   for (int64_t expert = 0; expert < experts; ++expert) {
@@ -71,8 +71,8 @@ absl::Status AdapterProducts::AllocateForExperts(int64_t experts,
 void AdapterProducts::Upload(const v1::Step& step) {
   std::vector<int32_t> slots;
   for (const v1::Chunk& chunk : step.chunks()) {
-    slots.insert(slots.end(), TokenCount(chunk),
-                  chunk.has_adapter() ? chunk.adapter() : kNone);
+    slots.insert(slots.end(), net::TokenCount(chunk),
+                 chunk.has_adapter() ? chunk.adapter() : kNone);
   }
   tokens_ = std::ssize(slots);
   std::vector<int32_t> words;
@@ -80,9 +80,8 @@ void AdapterProducts::Upload(const v1::Step& step) {
     words.clear();
     for (const int32_t slot : slots) {
       for (int64_t lane = 0; lane < lanes; ++lane)
-        words.push_back(slot == kNone
-                            ? kNone
-                            : static_cast<int32_t>(slot * lanes + lane));
+        words.push_back(
+            slot == kNone ? kNone : static_cast<int32_t>(slot * lanes + lane));
     }
     backend_.Upload(words.data(), entries.Rows({0, tokens_}));
   }
@@ -95,12 +94,12 @@ void AdapterProducts::Upload(const v1::Step& step) {
                                (slot == kNone ? bank_.slots() : slot)));
     }
   }
-  UploadRecords(backend_, words, picks_);
+  runner::UploadRecords(backend_, words, picks_);
 }
 
 View AdapterProducts::Entries(const Site& site, int64_t lanes) const {
-  return Reshape(site.routed ? chosen_entries_ : entries_.at(lanes), tokens_,
-                 sites_.Used(site, lanes));
+  return runner::Reshape(site.routed ? chosen_entries_ : entries_.at(lanes),
+                         tokens_, sites_.Used(site, lanes));
 }
 
 View AdapterProducts::Room(const Site& site, int64_t offset,
@@ -110,27 +109,27 @@ View AdapterProducts::Room(const Site& site, int64_t offset,
                      sites_.Used(site, site.lanes) * sites_.pitch);
 }
 
-void AdapterProducts::Begin(const LoadedBlock& block, View sums) {
+void AdapterProducts::Begin(const loader::LoadedBlock& block, View sums) {
   sums_ = sums;
   room_ = &sites_.rooms.at(block.index);
   backend_.Zero(View::Dense(sums.Rows({tokens_, tokens_}).address, DType::kF32,
                             tokens_, room_->words));
 }
 
-void AdapterProducts::Embed(const LoadedBlock& block,
-                            const Batch& batch) const {
+void AdapterProducts::Embed(const loader::LoadedBlock& block,
+                            const runner::Batch& batch) const {
   for (int slot = 0; slot < bank_.slots(); ++slot) {
     const AdapterBank::Lookup& lookup = bank_.lookup(slot);
     if (lookup.table == nullptr) continue;
-    const Site& site = sites_.sites.at(SiteOf(block, Role::kEmbedding));
-    const View values =
-        Reshape(Room(site, site.values, DType::kF32), tokens_, lookup.rank);
+    const Site& site = sites_.sites.at(SiteOf(block, model::Role::kEmbedding));
+    const View values = runner::Reshape(Room(site, site.values, DType::kF32),
+                                        tokens_, lookup.rank);
     backend_.Embed(*lookup.table, block.owned, batch.tokens, batch.last_tokens,
                    values);
     backend_.GroupedMatMul({.x = values,
                             .weights = lookup.second.get(),
                             .choices = Entries(site, 1),
-                            .atom = RoundUp(lookup.rank, kQuantBlock),
+                            .atom = RoundUp(lookup.rank, quant::kQuantBlock),
                             .out = sums_});
   }
 }
@@ -149,8 +148,8 @@ void AdapterProducts::ApplyFirst(const SiteId& id, View x, int64_t atom,
        .out_step = sites_.pitch});
 }
 
-void AdapterProducts::Project(const LoadedBlock& block, Role role, View x,
-                              View out) const {
+void AdapterProducts::Project(const loader::LoadedBlock& block,
+                              model::Role role, View x, View out) const {
   const SiteId id = SiteOf(block, role);
   const SiteSets* sets = bank_.sets(id);
   if (sets == nullptr) return;
@@ -169,10 +168,11 @@ void AdapterProducts::Project(const LoadedBlock& block, Role role, View x,
   }
 }
 
-void AdapterProducts::Choose(const LoadedBlock& first, View experts) const {
-  const std::vector<WeightSpec>& weights = first.spec->weights;
+void AdapterProducts::Choose(const loader::LoadedBlock& first,
+                             View experts) const {
+  const std::vector<model::WeightSpec>& weights = first.spec->weights;
   if (std::none_of(weights.begin(), weights.end(),
-                   [&](const WeightSpec& weight) {
+                   [&](const model::WeightSpec& weight) {
                      return bank_.sets(SiteOf(first, weight.role)) != nullptr;
                    })) {
     return;
@@ -180,13 +180,14 @@ void AdapterProducts::Choose(const LoadedBlock& first, View experts) const {
   const Range choices = {0, experts.size()};
   const View candidates = candidates_.Rows(choices);
   GatherIntegers(backend_, entries_of_experts_,
-                 Reshape(experts, experts.size(), 1), candidates);
-  GatherIntegers(backend_, Reshape(candidates, candidates.size(), 1),
+                 runner::Reshape(experts, experts.size(), 1), candidates);
+  GatherIntegers(backend_, runner::Reshape(candidates, candidates.size(), 1),
                  picks_.Rows(choices), chosen_entries_.Rows(choices));
 }
 
-void AdapterProducts::ProjectChosen(const LoadedBlock& first, Role role, View x,
-                                    View out, int64_t out_step) const {
+void AdapterProducts::ProjectChosen(const loader::LoadedBlock& first,
+                                    model::Role role, View x, View out,
+                                    int64_t out_step) const {
   const SiteId id = SiteOf(first, role);
   const SiteSets* sets = bank_.sets(id);
   if (sets == nullptr) return;
@@ -201,12 +202,13 @@ void AdapterProducts::ProjectChosen(const LoadedBlock& first, Role role, View x,
                           .out_step = out_step});
 }
 
-void AdapterProducts::ProjectOut(const LoadedBlock& block, View x) const {
-  const SiteId id = SiteOf(block, Role::kOutput);
+void AdapterProducts::ProjectOut(const loader::LoadedBlock& block,
+                                 View x) const {
+  const SiteId id = SiteOf(block, model::Role::kOutput);
   const SiteSets* sets = bank_.sets(id);
   if (sets == nullptr || sets->firsts == nullptr) return;
   const Site& site = sites_.sites.at(id);
-  ApplyFirst(id, x, AtomInputs(*block.spec),
+  ApplyFirst(id, x, model::AtomInputs(*block.spec),
              Room(site, site.partials, sums_.dtype));
 }
 
@@ -234,9 +236,9 @@ void AdapterProducts::Finish(View total, View overflows) const {
   }
 }
 
-void AdapterProducts::ProjectHead(const LoadedBlock& head, View rows, View x,
-                                  View out) const {
-  const SiteSets* sets = bank_.sets(SiteOf(head, Role::kInput));
+void AdapterProducts::ProjectHead(const loader::LoadedBlock& head, View rows,
+                                  View x, View out) const {
+  const SiteSets* sets = bank_.sets(SiteOf(head, model::Role::kInput));
   if (sets == nullptr) return;
   const View entries = head_entries_.Rows({0, x.rows});
   const View values = head_values_.Rows({0, x.rows});
@@ -252,4 +254,4 @@ void AdapterProducts::ProjectHead(const LoadedBlock& head, View rows, View x,
                           .out = out});
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::lora

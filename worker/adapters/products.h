@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "worker/adapters/bank.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 
 // What adapters add to a step. Which adapter a token has is device data, so the
 // calls to the back end depend only on the bank and on the number of tokens.
@@ -16,7 +16,7 @@ class AdapterProducts {
  public:
   // Borrows both arguments.
   static absl::StatusOr<std::unique_ptr<AdapterProducts>> Create(
-      const AdapterBank& bank, Workspace& memory);
+      const AdapterBank& bank, runner::Workspace& memory);
 
   // The 32-bit words for each token that must be free behind a branch's sums.
   int64_t spare_words() const { return spare_words_; }
@@ -25,33 +25,36 @@ class AdapterProducts {
   void Upload(const v1::Step& step);
 
   // Starts the branch that begins with `block`. Its `sums` are dense.
-  void Begin(const LoadedBlock& block, View sums);
+  void Begin(const loader::LoadedBlock& block, View sums);
   // Adds to the sums. Only a token's owner adds anything but zeros.
-  void Embed(const LoadedBlock& block, const Batch& batch) const;
+  void Embed(const loader::LoadedBlock& block,
+             const runner::Batch& batch) const;
   // Adds to `out`, the product of `x` with this weight.
-  void Project(const LoadedBlock& block, Role role, View x, View out) const;
+  void Project(const loader::LoadedBlock& block, model::Role role, View x,
+               View out) const;
   // Notes each token's chosen `experts`, of which `first` is number 0. Products
   // with the weights of `first` are then those with the chosen experts'.
-  void Choose(const LoadedBlock& first, View experts) const;
+  void Choose(const loader::LoadedBlock& first, View experts) const;
   // Choice j adds from column j * out_step on.
-  void ProjectChosen(const LoadedBlock& first, Role role, View x, View out,
-                     int64_t out_step) const;
+  void ProjectChosen(const loader::LoadedBlock& first, model::Role role, View x,
+                     View out, int64_t out_step) const;
   // Puts partial sums of the first factor of kOutput behind the sums.
-  void ProjectOut(const LoadedBlock& block, View x) const;
+  void ProjectOut(const loader::LoadedBlock& block, View x) const;
   // How many elements behind the sums the reduction must take along.
   int64_t partials() const;
   // After the reduction, adds the products with the second factors to `total`.
   void Finish(View total, View overflows) const;
 
   // Like Project, for the head and the step's tokens in the I32 `rows`.
-  void ProjectHead(const LoadedBlock& head, View rows, View x, View out) const;
+  void ProjectHead(const loader::LoadedBlock& head, View rows, View x,
+                   View out) const;
 
  private:
   explicit AdapterProducts(const AdapterBank& bank)
       : bank_(bank), sites_(bank.sites()), backend_(bank.rank().backend) {}
 
-  absl::Status Allocate(Workspace& memory);
-  absl::Status AllocateForExperts(int64_t experts, Workspace& memory);
+  absl::Status Allocate(runner::Workspace& memory);
+  absl::Status AllocateForExperts(int64_t experts, runner::Workspace& memory);
   // The entries of a set of this many lanes that each token uses.
   View Entries(const Site& site, int64_t lanes) const;
   // Part of the room behind the sums, with r values for each lane that is used.
@@ -79,6 +82,6 @@ class AdapterProducts {
   const BranchRoom* room_ = nullptr;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::lora
 
 #endif  // ANYSHARD_WORKER_ADAPTERS_PRODUCTS_H_

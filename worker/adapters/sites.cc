@@ -3,7 +3,7 @@
 #include "common/adapter/adapter.h"
 #include "common/model/slicing.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 namespace {
 
 void AddLane(Site& site, int64_t width) {
@@ -16,46 +16,49 @@ void AddLane(Site& site, int64_t width) {
   site.runs.back().outputs.end += width;
 }
 
-Site Describe(const LoadedBlock& block, const WeightSpec& weight) {
-  Site site{.own_inputs = weight.form != Form::kMatrix};
+Site Describe(const loader::LoadedBlock& block,
+              const model::WeightSpec& weight) {
+  Site site{.own_inputs = weight.form != model::Form::kMatrix};
   if (site.own_inputs) {
-    for (const Linear::Piece& piece : block.linear(weight.role).pieces)
+    for (const loader::Linear::Piece& piece : block.linear(weight.role).pieces)
       AddLane(site, piece.rows.size());
     return site;
   }
-  for (const Segment& segment : weight.segments)
-    AddLane(site, SliceOf(*block.spec, segment.rows, block.owned).size());
+  for (const model::Segment& segment : weight.segments)
+    AddLane(site,
+            model::SliceOf(*block.spec, segment.rows, block.owned).size());
   return site;
 }
 
-Site DescribeExperts(int64_t experts, Role role) {
+Site DescribeExperts(int64_t experts, model::Role role) {
   return {.lanes = experts,
           .routed = true,
-          .own_inputs = role == Role::kOutput,
+          .own_inputs = role == model::Role::kOutput,
           .runs = {{.lanes = {0, experts}}}};
 }
 
 }  // namespace
 
-Sites::Sites(const RankContext& rank, std::span<const LoadedBlock> blocks)
+Sites::Sites(const runner::RankContext& rank,
+             std::span<const loader::LoadedBlock> blocks)
     : chosen(rank.model.router.chosen),
-      pitch(
-          RoundUp(rank.plan.capacity().adapter_rank(), kAdapterRankAlignment)) {
+      pitch(RoundUp(rank.plan.capacity().adapter_rank(),
+                    adapter::kAdapterRankAlignment)) {
   if (rank.plan.capacity().adapters() == 0) return;
   std::map<int, std::vector<SiteId>> members;
-  const LoadedBlock* leader = &blocks.front();
-  for (const LoadedBlock& block : blocks) {
-    const bool expert = block.spec->kind == BlockKind::kExpert;
-    if (!expert && block.spec->kind != BlockKind::kSharedExpert)
+  const loader::LoadedBlock* leader = &blocks.front();
+  for (const loader::LoadedBlock& block : blocks) {
+    const bool expert = block.spec->kind == model::BlockKind::kExpert;
+    if (!expert && block.spec->kind != model::BlockKind::kSharedExpert)
       leader = &block;
     std::vector<SiteId>& own = members[leader->index];
-    for (const WeightSpec& weight : block.spec->weights) {
+    for (const model::WeightSpec& weight : block.spec->weights) {
       if (expert ? block.spec->expert > 0 : !HasSite(block, weight)) continue;
       own.push_back(SiteOf(block, weight.role));
       sites[own.back()] =
-          expert
-              ? DescribeExperts(leader->linear(Role::kInput).rows, weight.role)
-              : Describe(block, weight);
+          expert ? DescribeExperts(leader->linear(model::Role::kInput).rows,
+                                   weight.role)
+                 : Describe(block, weight);
     }
   }
 
@@ -63,7 +66,7 @@ Sites::Sites(const RankContext& rank, std::span<const LoadedBlock> blocks)
   for (const auto& [branch, ids] : members) {
     BranchRoom& room = rooms[branch];
     for (const SiteId& id : ids) {
-      if (id.second != Role::kOutput) continue;
+      if (id.second != model::Role::kOutput) continue;
       Site& site = sites[id];
       room.outputs.push_back(id);
       site.partials = room.words;
@@ -78,4 +81,4 @@ Sites::Sites(const RankContext& rank, std::span<const LoadedBlock> blocks)
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::lora

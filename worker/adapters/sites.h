@@ -12,20 +12,21 @@
 #include "worker/model/batch.h"
 #include "worker/weights/loader.h"
 
-namespace anyshard {
+namespace anyshard::lora {
 
 // A block and a role. The experts of a layer share the sites of the first.
-using SiteId = std::pair<int, Role>;
+using SiteId = std::pair<int, model::Role>;
 
-inline SiteId SiteOf(const LoadedBlock& block, Role role) {
+inline SiteId SiteOf(const loader::LoadedBlock& block, model::Role role) {
   return {block.index - block.spec->expert, role};
 }
 
 // A rank without any of a block still applies its output's second factor.
-inline bool HasSite(const LoadedBlock& block, const WeightSpec& weight) {
+inline bool HasSite(const loader::LoadedBlock& block,
+                    const model::WeightSpec& weight) {
   return weight.is_matrix() &&
          (!block.owned.empty() || block.spec->owned.units == 0 ||
-          weight.role == Role::kOutput);
+          weight.role == model::Role::kOutput);
 }
 
 // A weight that adapters may add to. It has a lane for each segment, for each
@@ -60,7 +61,8 @@ struct BranchRoom {
 
 struct Sites {
   // `blocks` are all of this rank's.
-  Sites(const RankContext& rank, std::span<const LoadedBlock> blocks);
+  Sites(const runner::RankContext& rank,
+        std::span<const loader::LoadedBlock> blocks);
 
   // How many lanes of these one token uses.
   int64_t Used(const Site& site, int64_t lanes) const {
@@ -73,6 +75,6 @@ struct Sites {
   std::map<int, BranchRoom> rooms;  // By the first block of the branch.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::lora
 
 #endif  // ANYSHARD_WORKER_ADAPTERS_SITES_H_

@@ -6,14 +6,14 @@
 #include "worker/device/devices.h"
 #include "worker/net/ucx/ucx_collective.h"
 
-namespace anyshard {
+namespace anyshard::device {
 namespace {
 
 constexpr absl::Duration kConnectTimeout = absl::Seconds(20);
 
 class UcxNetwork final : public Network {
  public:
-  UcxNetwork(std::unique_ptr<UcxCollective> ucx, Topology topology)
+  UcxNetwork(std::unique_ptr<ucx::UcxCollective> ucx, Topology topology)
       : ucx_(std::move(ucx)), topology_(std::move(topology)) {}
 
   std::string address() const override { return ucx_->address(); }
@@ -43,7 +43,7 @@ class UcxNetwork final : public Network {
   void Abort(absl::Status reason) override { ucx_->Abort(std::move(reason)); }
 
  private:
-  const std::unique_ptr<UcxCollective> ucx_;
+  const std::unique_ptr<ucx::UcxCollective> ucx_;
   const Topology topology_;
 };
 
@@ -57,11 +57,11 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<DeviceSession> Open(const RankOptions& options) override {
     ASSIGN_OR_RETURN(
-        std::unique_ptr<UcxCollective> ucx,
-        UcxCollective::Create({.interface = options.interface,
-                               .timeout = options.wait_timeout,
-                               .spin = absl::FromChrono(options.spin),
-                               .ports = options.data_ports}));
+        std::unique_ptr<ucx::UcxCollective> ucx,
+        ucx::UcxCollective::Create({.interface = options.interface,
+                                    .timeout = options.wait_timeout,
+                                    .spin = absl::FromChrono(options.spin),
+                                    .ports = options.data_ports}));
     ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenBackend(options));
     return DeviceSession{
         std::move(backend),
@@ -88,4 +88,4 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpu(absl::string_view kernels) {
   return std::make_unique<CpuDevice>(*set);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::device

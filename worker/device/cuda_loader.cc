@@ -6,7 +6,7 @@
 #include "build_id.h"
 #include "worker/device/devices.h"
 
-namespace anyshard {
+namespace anyshard::device {
 namespace {
 
 namespace fs = std::filesystem;
@@ -54,4 +54,4 @@ absl::StatusOr<const CudaModule*> LoadCudaModule() {
                    "the CUDA toolkit if need be"));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::device

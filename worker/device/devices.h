@@ -8,7 +8,7 @@
 #include "kernels/cuda_module.h"
 #include "kernels/device.h"
 
-namespace anyshard {
+namespace anyshard::device {
 
 // The CPU back end, with UCX. `kernels` names a kernel set, or is empty for the
 // fastest.
@@ -18,6 +18,6 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpu(absl::string_view kernels);
 // ../lib/anyshard. NotFound means that the machine has no NVIDIA driver.
 absl::StatusOr<const CudaModule*> LoadCudaModule();
 
-}  // namespace anyshard
+}  // namespace anyshard::device
 
 #endif  // ANYSHARD_WORKER_DEVICE_DEVICES_H_

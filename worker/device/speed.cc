@@ -15,7 +15,7 @@
 #include "common/host/limits.h"
 #include "worker/model/workspace.h"
 
-namespace anyshard {
+namespace anyshard::device {
 namespace {
 
 constexpr int64_t kColumns = 4096;
@@ -47,7 +47,7 @@ class Product {
     };
     ASSIGN_OR_RETURN(weights_,
                      backend_.Load({shape_.rows, kColumns, DType::kBF16,
-                                    WeightFormat::kBF16, read}));
+                                    quant::WeightFormat::kBF16, read}));
     ASSIGN_OR_RETURN(x_, memory_.Make(DType::kF32, shape_.tokens, kColumns));
     ASSIGN_OR_RETURN(out_,
                      memory_.Make(DType::kF32, shape_.tokens, shape_.rows));
@@ -66,7 +66,7 @@ class Product {
  private:
   Backend& backend_;
   const Shape shape_;
-  Workspace memory_;
+  runner::Workspace memory_;
   std::unique_ptr<Matrix> weights_;
   View x_;
   View out_;
@@ -105,8 +105,9 @@ int64_t StreamedBytes(const DeviceInfo& device) {
   if (device.gpu) return std::clamp(device.gpu->free_bytes / 4, kLeast, kMost);
   const int64_t cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
   const int64_t wanted = cache > 0 ? std::max(2 * cache, 64 * kMiB) : kMost;
-  return std::clamp(std::min(wanted, ReadHostLimits().available_memory / 16),
-                    kLeast, kMost);
+  return std::clamp(
+      std::min(wanted, host::ReadHostLimits().available_memory / 16), kLeast,
+      kMost);
 }
 
 }  // namespace
@@ -134,4 +135,4 @@ absl::StatusOr<v1::Speed> MeasureSpeed(Device& device, int threads) {
   return speed;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::device

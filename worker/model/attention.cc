@@ -2,15 +2,15 @@
 
 #include "worker/model/branch.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
 class Attention final : public Branch {
  public:
-  Attention(const RankContext& rank, const LoadedBlock& block)
+  Attention(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
         heads_(HeadsOf(rank.model.head_dim)),
-        projected_(Reserve(block.linear(Role::kInput).rows)),
+        projected_(Reserve(block.linear(model::Role::kInput).rows)),
         attended_(Reserve(block.owned.size() * heads_.dim)) {}
 
   absl::Status Run(const Pass& pass) const override {
@@ -21,16 +21,16 @@ class Attention final : public Branch {
 
  private:
   void Attend(const Pass& pass, View out) const {
-    const ModelSpec& model = rank_.model;
+    const model::ModelSpec& model = rank_.model;
     const Batch& batch = pass.batch;
-    Project(pass, block_, Role::kInput, pass.input, projected_.In(pass));
+    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
     ColumnCursor projected(projected_.In(pass));
     const View qkv =
         projected.Take(out.columns + 2 * heads_.kv().size() * heads_.dim);
     backend_.RopeAndCache({.qkv = qkv,
                            .heads = heads_,
-                           .query_norm = block_.vector(Role::kQueryNorm),
-                           .key_norm = block_.vector(Role::kKeyNorm),
+                           .query_norm = block_.vector(model::Role::kQueryNorm),
+                           .key_norm = block_.vector(model::Role::kKeyNorm),
                            .epsilon = model.norm_epsilon,
                            .angles = batch.angles,
                            .interleaved = model.rope.interleaved,
@@ -55,8 +55,8 @@ class Attention final : public Branch {
 }  // namespace
 
 std::unique_ptr<Branch> MakeAttention(const RankContext& rank,
-                                      const LoadedBlock& block) {
+                                      const loader::LoadedBlock& block) {
   return std::make_unique<Attention>(rank, block);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

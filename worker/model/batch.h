@@ -8,13 +8,15 @@
 #include "kernels/backend.h"
 #include "kernels/collective.h"
 
-namespace anyshard {
-
+namespace anyshard::lora {
 class AdapterProducts;
+}
+
+namespace anyshard::runner {
 
 // What a rank computes with. All of it is borrowed.
 struct RankContext {
-  const ModelSpec& model;
+  const model::ModelSpec& model;
   const v1::ShardPlan& plan;
   Backend& backend;
   Collective& collective;
@@ -31,9 +33,9 @@ struct Batch {
   View pages;
   // [tokens, hidden]: each branch adds to it, alike on every rank.
   View residual;
-  AdapterProducts* adapters = nullptr;  // If any token has an adapter.
+  lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_BATCH_H_

@@ -13,7 +13,7 @@
 #include "worker/model/batch.h"
 #include "worker/weights/loader.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // The memory of one pass through a branch.
 struct Pass {
@@ -24,7 +24,7 @@ struct Pass {
 };
 
 // The product of a matrix weight.
-void Multiply(Backend& backend, const Linear& linear, View x, View bias,
+void Multiply(Backend& backend, const loader::Linear& linear, View x, View bias,
               View out);
 
 class Branch {
@@ -40,7 +40,7 @@ class Branch {
   virtual absl::Status Run(const Pass& pass) const = 0;
 
   // The one with the branch's norms and bias.
-  const LoadedBlock& block() const { return block_; }
+  const loader::LoadedBlock& block() const { return block_; }
   int64_t scratch_columns() const { return scratch_columns_; }
 
  protected:
@@ -54,17 +54,17 @@ class Branch {
     View In(const Pass& pass) const;
   };
 
-  Branch(const RankContext& rank, const LoadedBlock& block);
+  Branch(const RankContext& rank, const loader::LoadedBlock& block);
 
   // For F32 or I32.
   Room Reserve(int64_t columns, DType dtype = DType::kF32);
 
   // Applies the weight of `block` in `role` with its adapters, and the bias if
   // that is kInput.
-  void Project(const Pass& pass, const LoadedBlock& block, Role role, View x,
-               View out) const;
+  void Project(const Pass& pass, const loader::LoadedBlock& block,
+               model::Role role, View x, View out) const;
   // Overwrites the sums with the product of kOutput.
-  absl::Status ProjectOut(const Pass& pass, const LoadedBlock& block,
+  absl::Status ProjectOut(const Pass& pass, const loader::LoadedBlock& block,
                           View x) const;
 
   // The heads that this rank holds, if each has `dim` channels.
@@ -72,7 +72,7 @@ class Branch {
 
   const RankContext rank_;
   Backend& backend_;
-  const LoadedBlock& block_;
+  const loader::LoadedBlock& block_;
 
  private:
   int64_t scratch_columns_ = 0;
@@ -96,17 +96,17 @@ class ColumnCursor {
 
 // All arguments must outlive the branch.
 std::unique_ptr<Branch> MakeAttention(const RankContext& rank,
-                                      const LoadedBlock& block);
+                                      const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
-                                            const LoadedBlock& block);
+                                            const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
-                                     const LoadedBlock& block);
+                                     const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
-                                const LoadedBlock& block);
+                                const loader::LoadedBlock& block);
 // From a router and the experts that follow it.
-std::unique_ptr<Branch> MakeMixture(const RankContext& rank,
-                                    std::span<const LoadedBlock> blocks);
+std::unique_ptr<Branch> MakeMixture(
+    const RankContext& rank, std::span<const loader::LoadedBlock> blocks);
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_BRANCH_H_

@@ -2,16 +2,16 @@
 
 #include "worker/model/branch.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
 class DeltaNet final : public Branch {
  public:
-  DeltaNet(const RankContext& rank, const LoadedBlock& block)
+  DeltaNet(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
         spec_(rank.model.delta_net),
         heads_(HeadsOf(spec_.key_dim)),
-        projected_(Reserve(block.linear(Role::kInput).rows)),
+        projected_(Reserve(block.linear(model::Role::kInput).rows)),
         mixed_(Reserve(block.owned.size() * spec_.value_dim)) {}
 
   absl::Status Run(const Pass& pass) const override {
@@ -23,7 +23,7 @@ class DeltaNet final : public Branch {
  private:
   void Mix(const Pass& pass, View out) const {
     const int64_t heads = block_.owned.size();
-    Project(pass, block_, Role::kInput, pass.input, projected_.In(pass));
+    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
     ColumnCursor projected(projected_.In(pass));
     const View qkv =
         projected.Take(2 * heads_.kv().size() * spec_.key_dim + out.columns);
@@ -35,7 +35,7 @@ class DeltaNet final : public Branch {
     const View memory = state.Take(out.columns * spec_.key_dim);
     backend_.recurrent().Convolve(
         {.x = qkv,
-         .weights = block_.vector(Role::kConvolution),
+         .weights = block_.vector(model::Role::kConvolution),
          .chunks = pass.batch.chunks,
          .state = state.Take((spec_.taps - 1) * qkv.columns)});
     backend_.recurrent().DeltaRule(
@@ -44,18 +44,18 @@ class DeltaNet final : public Branch {
          .qkv = qkv,
          .a = a,
          .b = b,
-         .decay_log = block_.vector(Role::kDecayLog),
-         .decay_bias = block_.vector(Role::kDecayBias),
+         .decay_log = block_.vector(model::Role::kDecayLog),
+         .decay_bias = block_.vector(model::Role::kDecayBias),
          .chunks = pass.batch.chunks,
          .state = memory,
          .out = out});
     const View by_head = Reshape(out, out.rows * heads, spec_.value_dim);
-    backend_.RmsNorm(by_head, block_.vector(Role::kValueNorm),
+    backend_.RmsNorm(by_head, block_.vector(model::Role::kValueNorm),
                      rank_.model.norm_epsilon, by_head);
     backend_.Gate(Activation::kSilu, gate, out);
   }
 
-  const DeltaNetSpec& spec_;
+  const model::DeltaNetSpec& spec_;
   const Heads heads_;
   const Room projected_;
   const Room mixed_;
@@ -64,8 +64,8 @@ class DeltaNet final : public Branch {
 }  // namespace
 
 std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
-                                     const LoadedBlock& block) {
+                                     const loader::LoadedBlock& block) {
   return std::make_unique<DeltaNet>(rank, block);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -9,16 +9,17 @@
 #include "common/net/conversions.h"
 #include "worker/model/branch.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 absl::StatusOr<Head> Head::Create(const RankContext& rank,
-                                  const LoadedBlock& block, Workspace& memory) {
+                                  const loader::LoadedBlock& block,
+                                  Workspace& memory) {
   ASSIGN_OR_RETURN(const Sampler sampler,
                    Sampler::Create(rank, block.owned, memory));
   Head head(rank, block, sampler);
-  ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(kLogitRows));
-  ASSIGN_OR_RETURN(head.states_,
-                   memory.Make(DType::kF32, kLogitRows, rank.model.hidden));
+  ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(net::kLogitRows));
+  ASSIGN_OR_RETURN(head.states_, memory.Make(DType::kF32, net::kLogitRows,
+                                             rank.model.hidden));
   RETURN_IF_ERROR(head.CheckWeights());
   return head;
 }
@@ -31,8 +32,8 @@ absl::Status Head::CheckWeights() {
   if (logits.size() == 0) return absl::OkStatus();
   Backend& backend = rank_.backend;
   backend.Upload(std::vector<float>(states.size(), 1).data(), states);
-  Multiply(backend, block_->linear(Role::kInput), states,
-           block_->vector(Role::kInputBias), logits);
+  Multiply(backend, block_->linear(model::Role::kInput), states,
+           block_->vector(model::Role::kInputBias), logits);
   std::vector<float> values(logits.size());
   backend.Download(logits, values.data());
   RETURN_IF_ERROR(backend.Synchronize());
@@ -52,11 +53,11 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
   const View states = states_.Rows(rows);
   const View indices = UploadRecords(backend, tokens, indices_);
   backend.GatherRows(batch.residual, indices, states);
-  backend.RmsNorm(states, block_->vector(Role::kInputNorm),
+  backend.RmsNorm(states, block_->vector(model::Role::kInputNorm),
                   rank_.model.norm_epsilon, states);
   const View logits = sampler_.logits().Rows(rows);
-  Multiply(backend, block_->linear(Role::kInput), states,
-           block_->vector(Role::kInputBias), logits);
+  Multiply(backend, block_->linear(model::Role::kInput), states,
+           block_->vector(model::Role::kInputBias), logits);
   if (batch.adapters != nullptr)
     batch.adapters->ProjectHead(*block_, indices, states, logits);
   return logits;
@@ -80,20 +81,22 @@ absl::Status Head::Run(const v1::Step& step, const Batch& batch,
       }
       if (chunk.has_sampler()) {
         rows.push_back({&chunk, LogitRow::kDraw, entry});
-        tokens.push_back(first_token + TokenCount(chunk) - 1);
+        tokens.push_back(first_token + net::TokenCount(chunk) - 1);
       }
     }
-    first_token += TokenCount(chunk);
+    first_token += net::TokenCount(chunk);
   }
 
-  std::vector<Sampler::Answers> answers(CeilDiv(std::ssize(rows), kLogitRows));
+  std::vector<Sampler::Answers> answers(
+      CeilDiv(std::ssize(rows), net::kLogitRows));
   absl::Status status;
   for (int64_t first = 0; first < std::ssize(rows) && status.ok();
-       first += kLogitRows) {
-    const int64_t end = std::min(std::ssize(rows), first + kLogitRows);
+       first += net::kLogitRows) {
+    const int64_t end = std::min(std::ssize(rows), first + net::kLogitRows);
     Logits({tokens.begin() + first, tokens.begin() + end}, batch);
-    status = sampler_.Queue(std::span(rows).subspan(first, end - first),
-                            batch.last_tokens, answers[first / kLogitRows]);
+    status =
+        sampler_.Queue(std::span(rows).subspan(first, end - first),
+                       batch.last_tokens, answers[first / net::kLogitRows]);
   }
   // Even after a failure, since downloads into `answers` may be queued.
   status.Update(rank_.backend.Synchronize());
@@ -105,10 +108,10 @@ absl::Status Head::Run(const v1::Step& step, const Batch& batch,
 absl::Status Head::SendLogits(const v1::Step& step, const Batch& batch,
                               const ResultSink& sink) {
   // A message is copied several times on its way out, so it has fewer rows.
-  constexpr int kRows = kLogitRows / 4;
+  constexpr int kRows = net::kLogitRows / 4;
   int32_t first_token = 0;
   for (int index = 0; index < step.chunks_size(); ++index) {
-    const int count = TokenCount(step.chunks(index));
+    const int count = net::TokenCount(step.chunks(index));
     for (int first = 0; step.chunks(index).logits() && first < count;
          first += kRows) {
       std::vector<int32_t> tokens(std::min(kRows, count - first));
@@ -133,4 +136,4 @@ absl::Status Head::SendLogits(const v1::Step& step, const Batch& batch,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -4,10 +4,10 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "worker/weights/loader.h"
 #include "worker/model/sampler.h"
+#include "worker/weights/loader.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // Takes one message of a step's results.
 using ResultSink = std::function<void(v1::StepResult)>;
@@ -17,7 +17,7 @@ using ResultSink = std::function<void(v1::StepResult)>;
 class Head {
  public:
   static absl::StatusOr<Head> Create(const RankContext& rank,
-                                     const LoadedBlock& block,
+                                     const loader::LoadedBlock& block,
                                      Workspace& memory);
 
   // Adds to `result`. Logits themselves are large, so they go to `early` as
@@ -26,7 +26,7 @@ class Head {
                    const ResultSink& early, v1::StepResult& result);
 
  private:
-  Head(const RankContext& rank, const LoadedBlock& block,
+  Head(const RankContext& rank, const loader::LoadedBlock& block,
        const Sampler& sampler)
       : rank_(rank), block_(&block), sampler_(sampler) {}
 
@@ -37,12 +37,12 @@ class Head {
                           const ResultSink& sink);
 
   RankContext rank_;
-  const LoadedBlock* block_;
+  const loader::LoadedBlock* block_;
   Sampler sampler_;
   View indices_;
   View states_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_HEAD_H_

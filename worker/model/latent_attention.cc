@@ -7,7 +7,7 @@
 #include "common/model/slicing.h"
 #include "worker/model/branch.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
 // The norms inside the block have this one, whatever the config says.
@@ -15,27 +15,28 @@ constexpr float kInnerEpsilon = 1e-6F;
 
 class LatentAttention final : public Branch {
  public:
-  LatentAttention(const RankContext& rank, const LoadedBlock& block)
+  LatentAttention(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
         spec_(rank.model.latent),
         heads_(block.owned.size()),
         rope_dim_(2 * std::ssize(rank.model.rope.frequencies)),
-        projected_(Reserve(block.linear(Role::kInput).rows)),
-        queries_(Reserve(
-            spec_.query_rank > 0 ? block.linear(Role::kQueryUp).rows : 0)),
+        projected_(Reserve(block.linear(model::Role::kInput).rows)),
+        queries_(Reserve(spec_.query_rank > 0
+                             ? block.linear(model::Role::kQueryUp).rows
+                             : 0)),
         absorbed_(Reserve(heads_ * spec_.rank)),
         attended_(Reserve(heads_ * spec_.rank)),
         values_(Reserve(heads_ * spec_.value_dim)),
         selected_(Reserve(selects() ? spec_.index_top_k : 0, DType::kI32)),
-        scores_(Reserve(selects()
-                            ? IndexScoreColumns(capacity().context_tokens(),
-                                                capacity().step_tokens())
-                            : 0)) {}
+        scores_(Reserve(
+            selects() ? model::IndexScoreColumns(capacity().context_tokens(),
+                                                 capacity().step_tokens())
+                      : 0)) {}
 
   absl::Status Prepare(Workspace& memory) override {
     if (heads_ == 0) return absl::OkStatus();
-    ASSIGN_OR_RETURN(key_up_, SetOf(Role::kKeyUp));
-    ASSIGN_OR_RETURN(value_up_, SetOf(Role::kValueUp));
+    ASSIGN_OR_RETURN(key_up_, SetOf(model::Role::kKeyUp));
+    ASSIGN_OR_RETURN(value_up_, SetOf(model::Role::kValueUp));
     ASSIGN_OR_RETURN(
         every_head_,
         memory.Make(DType::kI32, capacity().step_tokens(), heads_));
@@ -60,15 +61,16 @@ class LatentAttention final : public Branch {
            spec_.index_top_k < capacity().context_tokens();
   }
 
-  absl::StatusOr<std::unique_ptr<MatrixSet>> SetOf(Role role) const {
+  absl::StatusOr<std::unique_ptr<MatrixSet>> SetOf(model::Role role) const {
     std::vector<const Matrix*> matrices;
-    for (const Linear::Piece& piece : block_.linear(role).pieces)
+    for (const loader::Linear::Piece& piece : block_.linear(role).pieces)
       matrices.push_back(piece.matrix.get());
     return backend_.MakeSet(matrices, heads_);
   }
 
-  void ProjectHeads(const Pass& pass, Role role, View x, View out) const {
-    const auto& weights = role == Role::kKeyUp ? key_up_ : value_up_;
+  void ProjectHeads(const Pass& pass, model::Role role, View x,
+                    View out) const {
+    const auto& weights = role == model::Role::kKeyUp ? key_up_ : value_up_;
     backend_.Zero(out);
     backend_.GroupedMatMul({.x = x,
                             .x_step = x.columns / heads_,
@@ -76,7 +78,7 @@ class LatentAttention final : public Branch {
                             .choices = every_head_.Rows({0, x.rows}),
                             .out = out,
                             .out_step = out.columns / heads_});
-    if (const AdapterProducts* adapters = pass.batch.adapters)
+    if (const lora::AdapterProducts* adapters = pass.batch.adapters)
       adapters->Project(block_, role, x, out);
   }
 
@@ -84,17 +86,17 @@ class LatentAttention final : public Branch {
     const Batch& batch = pass.batch;
     const bool interleaved = rank_.model.rope.interleaved;
     LatentOps& ops = backend_.latent();
-    Project(pass, block_, Role::kInput, pass.input, projected_.In(pass));
+    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
     ColumnCursor projected(projected_.In(pass));
     const View entry = projected.Take(spec_.rank + rope_dim_);
     const View index_key = projected.Take(spec_.index_dim);
     const View index_weights = projected.Take(spec_.index_heads);
 
     ColumnCursor caches(block_.cache);
-    const CacheView cache = caches.Take(entry.columns * kPageTokens);
+    const CacheView cache = caches.Take(entry.columns * model::kPageTokens);
     const View latent = entry.Columns({0, spec_.rank});
-    backend_.RmsNorm(latent, block_.vector(Role::kKeyNorm), kInnerEpsilon,
-                     latent);
+    backend_.RmsNorm(latent, block_.vector(model::Role::kKeyNorm),
+                     kInnerEpsilon, latent);
     ops.Rotate(entry.Columns({spec_.rank, entry.columns}), rope_dim_,
                batch.angles, interleaved);
     ops.Store(entry, batch.slots, cache);
@@ -103,7 +105,7 @@ class LatentAttention final : public Branch {
         spec_.query_rank > 0
             ? ExpandQueries(pass, projected.Take(spec_.query_rank))
             : projected;
-    ProjectHeads(pass, Role::kKeyUp,
+    ProjectHeads(pass, model::Role::kKeyUp,
                  queries.Take(heads_ * rank_.model.head_dim),
                  absorbed_.In(pass));
     const View rope_queries = queries.Take(heads_ * rope_dim_);
@@ -113,7 +115,7 @@ class LatentAttention final : public Branch {
     if (selects()) {
       selected = Select(pass, queries.Take(spec_.index_heads * spec_.index_dim),
                         index_key, index_weights,
-                        caches.Take(spec_.index_dim * kPageTokens));
+                        caches.Take(spec_.index_dim * model::kPageTokens));
     }
     ops.Attend({.heads = heads_,
                 .queries = absorbed_.In(pass),
@@ -124,13 +126,14 @@ class LatentAttention final : public Branch {
                 .selected = selected,
                 .scale = spec_.scale,
                 .out = attended_.In(pass)});
-    ProjectHeads(pass, Role::kValueUp, attended_.In(pass), values_.In(pass));
+    ProjectHeads(pass, model::Role::kValueUp, attended_.In(pass),
+                 values_.In(pass));
   }
 
   ColumnCursor ExpandQueries(const Pass& pass, View latent) const {
-    backend_.RmsNorm(latent, block_.vector(Role::kQueryNorm), kInnerEpsilon,
-                     latent);
-    Project(pass, block_, Role::kQueryUp, latent, queries_.In(pass));
+    backend_.RmsNorm(latent, block_.vector(model::Role::kQueryNorm),
+                     kInnerEpsilon, latent);
+    Project(pass, block_, model::Role::kQueryUp, latent, queries_.In(pass));
     return ColumnCursor(queries_.In(pass));
   }
 
@@ -139,8 +142,9 @@ class LatentAttention final : public Branch {
               CacheView cache) const {
     const Batch& batch = pass.batch;
     LatentOps& ops = backend_.latent();
-    ops.LayerNorm(key, block_.vector(Role::kIndexNorm),
-                  block_.vector(Role::kIndexNormBias), kInnerEpsilon, key);
+    ops.LayerNorm(key, block_.vector(model::Role::kIndexNorm),
+                  block_.vector(model::Role::kIndexNormBias), kInnerEpsilon,
+                  key);
     for (const View turned : {key, queries})
       ops.Rotate(turned, spec_.index_dim, batch.angles, /*interleaved=*/false);
     ops.Store(key, batch.slots, cache);
@@ -157,7 +161,7 @@ class LatentAttention final : public Branch {
     return selected_.In(pass);
   }
 
-  const LatentSpec& spec_;
+  const model::LatentSpec& spec_;
   const int64_t heads_;
   const int64_t rope_dim_;
   const Room projected_;
@@ -175,8 +179,8 @@ class LatentAttention final : public Branch {
 }  // namespace
 
 std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
-                                            const LoadedBlock& block) {
+                                            const loader::LoadedBlock& block) {
   return std::make_unique<LatentAttention>(rank, block);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

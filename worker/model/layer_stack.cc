@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
-bool IsExpert(const LoadedBlock& block) {
-  return block.spec->kind == BlockKind::kExpert ||
-         block.spec->kind == BlockKind::kSharedExpert;
+bool IsExpert(const loader::LoadedBlock& block) {
+  return block.spec->kind == model::BlockKind::kExpert ||
+         block.spec->kind == model::BlockKind::kSharedExpert;
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
-    const RankContext& rank, std::span<const LoadedBlock> blocks,
+    const RankContext& rank, std::span<const loader::LoadedBlock> blocks,
     int64_t spare_words, Workspace& memory) {
   std::unique_ptr<LayerStack> layers(new LayerStack(rank));
   layers->AddBranches(blocks);
@@ -21,32 +21,32 @@ absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
   return layers;
 }
 
-void LayerStack::AddBranches(std::span<const LoadedBlock> blocks) {
+void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
   for (auto block = blocks.begin(); block != blocks.end(); ++block) {
     switch (block->spec->kind) {
-      case BlockKind::kEmbedding:
+      case model::BlockKind::kEmbedding:
         embedding_ = &*block;
         break;
-      case BlockKind::kAttention:
+      case model::BlockKind::kAttention:
         branches_.push_back(MakeAttention(rank_, *block));
         break;
-      case BlockKind::kLatentAttention:
+      case model::BlockKind::kLatentAttention:
         branches_.push_back(MakeLatentAttention(rank_, *block));
         break;
-      case BlockKind::kDeltaNet:
+      case model::BlockKind::kDeltaNet:
         branches_.push_back(MakeDeltaNet(rank_, *block));
         break;
-      case BlockKind::kMlp:
+      case model::BlockKind::kMlp:
         branches_.push_back(MakeMlp(rank_, *block));
         break;
-      case BlockKind::kRouter:
+      case model::BlockKind::kRouter:
         branches_.push_back(MakeMixture(
             rank_,
             {block, std::find_if_not(block + 1, blocks.end(), IsExpert)}));
         break;
-      case BlockKind::kExpert:
-      case BlockKind::kSharedExpert:
-      case BlockKind::kHead:
+      case model::BlockKind::kExpert:
+      case model::BlockKind::kSharedExpert:
+      case model::BlockKind::kHead:
         break;
     }
   }
@@ -60,7 +60,7 @@ absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
   for (const std::unique_ptr<Branch>& branch : branches_) {
     RETURN_IF_ERROR(branch->Prepare(memory));
     scratch_columns = std::max(scratch_columns, branch->scratch_columns());
-    output_norms |= branch->block().vectors.contains(Role::kOutputNorm);
+    output_norms |= branch->block().vectors.contains(model::Role::kOutputNorm);
   }
   ASSIGN_OR_RETURN(input_, memory.Make(DType::kF32, tokens, hidden));
   ASSIGN_OR_RETURN(
@@ -78,19 +78,21 @@ absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
 
 NextNorm LayerStack::NormOf(size_t branch, View input) const {
   if (branch == branches_.size()) return {};
-  return {branches_[branch]->block().vector(Role::kInputNorm),
+  return {branches_[branch]->block().vector(model::Role::kInputNorm),
           rank_.model.norm_epsilon, input};
 }
 
-absl::Status LayerStack::Run(const Batch& batch, const Observer& observer) const {
+absl::Status LayerStack::Run(const Batch& batch,
+                             const Observer& observer) const {
   Backend& backend = rank_.backend;
   const Range tokens = {0, batch.residual.rows};
   const Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
   const NextNorm first = NormOf(0, pass.input);
   if (embedding_ != nullptr) {
     backend.Zero(batch.residual);
-    backend.Embed(embedding_->matrix(Role::kEmbedding), embedding_->owned,
-                  batch.tokens, batch.last_tokens, pass.sums);
+    backend.Embed(embedding_->matrix(model::Role::kEmbedding),
+                  embedding_->owned, batch.tokens, batch.last_tokens,
+                  pass.sums);
     if (batch.adapters != nullptr) {
       batch.adapters->Begin(*embedding_, pass.sums);
       batch.adapters->Embed(*embedding_, batch);
@@ -101,7 +103,7 @@ absl::Status LayerStack::Run(const Batch& batch, const Observer& observer) const
     backend.RmsNorm(batch.residual, first.weight, first.epsilon, first.out);
   }
   for (size_t i = 0; i < branches_.size(); ++i) {
-    const LoadedBlock& block = branches_[i]->block();
+    const loader::LoadedBlock& block = branches_[i]->block();
     if (batch.adapters != nullptr) batch.adapters->Begin(block, pass.sums);
     RETURN_IF_ERROR(branches_[i]->Run(pass));
     RETURN_IF_ERROR(Join(block, pass, NormOf(i + 1, pass.input)));
@@ -110,16 +112,16 @@ absl::Status LayerStack::Run(const Batch& batch, const Observer& observer) const
   return absl::OkStatus();
 }
 
-absl::Status LayerStack::Join(const LoadedBlock& block, const Pass& pass,
-                         const NextNorm& next) const {
+absl::Status LayerStack::Join(const loader::LoadedBlock& block,
+                              const Pass& pass, const NextNorm& next) const {
   Backend& backend = rank_.backend;
-  const AdapterProducts* adapters = pass.batch.adapters;
+  const lora::AdapterProducts* adapters = pass.batch.adapters;
   View sums = pass.sums;
-  View bias = block.vector(Role::kOutputBias);
+  View bias = block.vector(model::Role::kOutputBias);
   RETURN_IF_ERROR(rank_.collective.AllReduce(
       rank_.group, sums.dtype, sums.address,
       sums.size() + (adapters != nullptr ? adapters->partials() : 0)));
-  if (const View norm = block.vector(Role::kOutputNorm)) {
+  if (const View norm = block.vector(model::Role::kOutputNorm)) {
     const View total = total_.Rows({0, sums.rows});
     const View normed = normed_total_.Rows({0, sums.rows});
     backend.Zero(total);
@@ -135,4 +137,4 @@ absl::Status LayerStack::Join(const LoadedBlock& block, const Pass& pass,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "worker/model/branch.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // A stage's blocks but for the head: runs each branch, sums its results over
 // the ranks and adds them to the residual.
@@ -22,7 +22,7 @@ class LayerStack {
   // Borrows all arguments. Leaves `spare_words` for each token behind the sums,
   // for adapters.
   static absl::StatusOr<std::unique_ptr<LayerStack>> Create(
-      const RankContext& rank, std::span<const LoadedBlock> blocks,
+      const RankContext& rank, std::span<const loader::LoadedBlock> blocks,
       int64_t spare_words, Workspace& memory);
 
   // The observer may be empty.
@@ -34,15 +34,15 @@ class LayerStack {
  private:
   explicit LayerStack(const RankContext& rank) : rank_(rank) {}
 
-  void AddBranches(std::span<const LoadedBlock> blocks);
+  void AddBranches(std::span<const loader::LoadedBlock> blocks);
   absl::Status Allocate(int64_t spare_words, Workspace& memory);
   // What makes the input of this branch. None if it is past the last.
   NextNorm NormOf(size_t branch, View input) const;
-  absl::Status Join(const LoadedBlock& block, const Pass& pass,
+  absl::Status Join(const loader::LoadedBlock& block, const Pass& pass,
                     const NextNorm& next) const;
 
   const RankContext rank_;
-  const LoadedBlock* embedding_ = nullptr;  // On the first stage.
+  const loader::LoadedBlock* embedding_ = nullptr;  // On the first stage.
   std::vector<std::unique_ptr<Branch>> branches_;
   View input_;
   View sums_;
@@ -52,6 +52,6 @@ class LayerStack {
   View overflows_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_LAYER_STACK_H_

@@ -11,17 +11,17 @@
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
-// Each batch size is a CUDA graph, which takes device memory. A larger step runs
-// for long enough to hide the time that it takes to queue.
+// Each batch size is a CUDA graph, which takes device memory. A larger step
+// runs for long enough to hide the time that it takes to queue.
 constexpr int64_t kMostRepeatedSequences = 64;
 
 // Every rank of a stage ends with the whole residual, so the ranks of the next
 // stage take turns in whom they get it from.
 int SourceOf(const v1::ShardPlan& plan, int stage, int64_t rank) {
-  const Range before = FromWire(plan.stages(stage - 1));
+  const Range before = net::FromWire(plan.stages(stage - 1));
   return static_cast<int>(before.begin + (rank - before.end) % before.size());
 }
 
@@ -45,15 +45,15 @@ bool AllWithin(const google::protobuf::RepeatedField<int32_t>& values,
 }
 
 // Kernels trust their indices, so a wrong step must not reach them.
-bool IsValid(const v1::Step& step, const ModelSpec& model,
-             const v1::Capacity& capacity, const AdapterBank& adapters) {
+bool IsValid(const v1::Step& step, const model::ModelSpec& model,
+             const v1::Capacity& capacity, const lora::AdapterBank& adapters) {
   const Range snapshots = {0, capacity.snapshots()};
   int64_t tokens = 0;
   for (const v1::Chunk& chunk : step.chunks()) {
-    const int64_t end = int64_t{chunk.position()} + TokenCount(chunk);
-    tokens += TokenCount(chunk);
+    const int64_t end = int64_t{chunk.position()} + net::TokenCount(chunk);
+    tokens += net::TokenCount(chunk);
     if (chunk.position() < 0 || end > capacity.context_tokens() ||
-        chunk.pages_size() != CeilDiv(end, kPageTokens) ||
+        chunk.pages_size() != CeilDiv(end, model::kPageTokens) ||
         !Range{0, capacity.slots()}.Contains(chunk.slot()) ||
         (chunk.has_restore_snapshot() &&
          !snapshots.Contains(chunk.restore_snapshot())) ||
@@ -76,7 +76,7 @@ std::vector<int> PeersOf(const v1::ShardPlan& plan) {
   std::vector<int> peers = SinksOf(plan);
   if (plan.stage() > 0)
     peers.push_back(SourceOf(plan, plan.stage(), plan.rank()));
-  const Range group = FromWire(plan.stages(plan.stage()));
+  const Range group = net::FromWire(plan.stages(plan.stage()));
   for (int64_t rank = group.begin; rank < group.end; ++rank) {
     if (rank != plan.rank()) peers.push_back(static_cast<int>(rank));
   }
@@ -84,14 +84,16 @@ std::vector<int> PeersOf(const v1::ShardPlan& plan) {
 }
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
-    const ModelSpec& model, const v1::ShardPlan& plan,
-    const TensorSource& source, WeightStore& store, Backend& backend,
-    Collective& collective, Timeline* timeline) {
-  std::unique_ptr<Runner> runner(new Runner(
-      {model, plan, backend, collective, FromWire(plan.stages(plan.stage()))}));
+    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const checkpoint::TensorSource& source, loader::WeightStore& store,
+    Backend& backend, Collective& collective, profile::Timeline* timeline) {
+  std::unique_ptr<Runner> runner(
+      new Runner({model, plan, backend, collective,
+                  net::FromWire(plan.stages(plan.stage()))}));
   runner->timeline_ = timeline;
-  ASSIGN_OR_RETURN(runner->blocks_, LoadBlocks(model, plan, source, backend,
-                                               store, runner->memory_));
+  ASSIGN_OR_RETURN(
+      runner->blocks_,
+      loader::LoadBlocks(model, plan, source, backend, store, runner->memory_));
   RETURN_IF_ERROR(runner->Allocate());
   RETURN_IF_ERROR(backend.Synchronize());
   return runner;
@@ -117,23 +119,23 @@ absl::Status Runner::Allocate() {
                    memory_.Make(DType::kF32, tokens, rank_.model.hidden));
   adapters_.emplace(rank_, blocks_);
   ASSIGN_OR_RETURN(adapter_products_,
-                   AdapterProducts::Create(*adapters_, memory_));
+                   lora::AdapterProducts::Create(*adapters_, memory_));
   ASSIGN_OR_RETURN(
-      layers_,
-      LayerStack::Create(rank_, blocks_, adapter_products_->spare_words(), memory_));
-  if (blocks_.back().spec->kind == BlockKind::kHead) {
+      layers_, LayerStack::Create(rank_, blocks_,
+                                  adapter_products_->spare_words(), memory_));
+  if (blocks_.back().spec->kind == model::BlockKind::kHead) {
     ASSIGN_OR_RETURN(const Head head,
                      Head::Create(rank_, blocks_.back(), memory_));
     head_.emplace(head);
   }
-  ASSIGN_OR_RETURN(
-      room_.pages,
-      memory_.MakeRecords<int32_t>(
-          capacity.slots() * CeilDiv(capacity.context_tokens(), kPageTokens)));
+  ASSIGN_OR_RETURN(room_.pages,
+                   memory_.MakeRecords<int32_t>(
+                       capacity.slots() *
+                       CeilDiv(capacity.context_tokens(), model::kPageTokens)));
   return absl::OkStatus();
 }
 
-AdapterProducts* Runner::UploadAdapters(const v1::Step& step) {
+lora::AdapterProducts* Runner::UploadAdapters(const v1::Step& step) {
   bool any = false;
   for (const v1::Chunk& chunk : step.chunks()) {
     if (chunk.has_adapter()) adapters_->Use(chunk.adapter());
@@ -152,18 +154,19 @@ absl::StatusOr<Batch> Runner::Upload(const v1::Step& step) {
   std::vector<ChunkInfo> chunks;
   for (const v1::Chunk& chunk : step.chunks()) {
     chunks.push_back({.first_token = static_cast<int32_t>(tokens.size()),
-                      .tokens = TokenCount(chunk),
+                      .tokens = net::TokenCount(chunk),
                       .position = chunk.position(),
                       .page_table = static_cast<int32_t>(pages.size()),
                       .slot = chunk.slot()});
     pages.insert(pages.end(), chunk.pages().begin(), chunk.pages().end());
-    for (int i = 0; i < TokenCount(chunk); ++i) {
+    for (int i = 0; i < net::TokenCount(chunk); ++i) {
       const int32_t position = chunk.position() + i;
       tokens.push_back(chunk.tokens().empty() ? -1 - chunk.slot()
                                               : chunk.tokens(i));
       positions.push_back(position);
-      slots.push_back(chunk.pages(position / kPageTokens) * kPageTokens +
-                      position % kPageTokens);
+      slots.push_back(chunk.pages(position / model::kPageTokens) *
+                          model::kPageTokens +
+                      position % model::kPageTokens);
     }
   }
   Backend& backend = rank_.backend;
@@ -198,20 +201,21 @@ absl::Status Runner::Forward(const Batch& batch,
 }
 
 absl::Status Runner::RunLayers(const Batch& batch,
-                              const LayerStack::Observer& observer) {
+                               const LayerStack::Observer& observer) {
   if (timeline_ == nullptr) return layers_->Run(batch, observer);
   TimePoint start = Clock::now();
   return layers_->Run(batch, [&](int block) {
     absl::Status status = observer ? observer(block) : absl::OkStatus();
-    const BlockSpec& spec = rank_.model.blocks[block];
-    start = timeline_->Capture(Timeline::Kind::kBlock, SpanNameOf(spec.kind),
-                              start, {{{"layer", spec.layer}}});
+    const model::BlockSpec& spec = rank_.model.blocks[block];
+    start = timeline_->Record(profile::Timeline::Kind::kBlock,
+                              profile::SpanNameOf(spec.kind), start,
+                              {{{"layer", spec.layer}}});
     return status;
   });
 }
 
 void Runner::CopyState(int64_t from, int64_t to) {
-  for (const LoadedBlock& block : blocks_) {
+  for (const loader::LoadedBlock& block : blocks_) {
     if (block.state)
       rank_.backend.Copy(block.state.Rows({from, from + 1}),
                          block.state.Rows({to, to + 1}));
@@ -249,8 +253,9 @@ absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
       CopyState(chunk.slot(), first_snapshot + chunk.save_snapshot());
   }
   if (head_) {
-    const Timeline::Span span(timeline_, Timeline::Kind::kBlock,
-                              SpanNameOf(BlockKind::kHead));
+    const profile::Timeline::Span span(
+        timeline_, profile::Timeline::Kind::kBlock,
+        profile::SpanNameOf(model::BlockKind::kHead));
     RETURN_IF_ERROR(head_->Run(step, batch, sink, result));
   }
 
@@ -270,7 +275,7 @@ absl::Status Runner::Trace(const v1::Step& step, int block, View residual,
                            v1::StepResult& result) {
   Range rows;
   for (int index = 0; index < step.chunks_size(); ++index) {
-    rows = {rows.end, rows.end + TokenCount(step.chunks(index))};
+    rows = {rows.end, rows.end + net::TokenCount(step.chunks(index))};
     if (!step.chunks(index).trace()) continue;
     std::vector<float> states(residual.Rows(rows).size());
     rank_.backend.Download(residual.Rows(rows), states.data());
@@ -286,4 +291,4 @@ absl::Status Runner::Trace(const v1::Step& step, int block, View residual,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -10,9 +10,11 @@
 #include "worker/model/head.h"
 #include "worker/model/layer_stack.h"
 
-namespace anyshard {
-
+namespace anyshard::profile {
 class Timeline;
+}
+
+namespace anyshard::runner {
 
 // The ranks that the rank of `plan` exchanges data with.
 std::vector<int> PeersOf(const v1::ShardPlan& plan);
@@ -24,9 +26,10 @@ class Runner {
   // `source` must outlive the result. `timeline`, if any, gets a span for each
   // block that runs.
   static absl::StatusOr<std::unique_ptr<Runner>> Load(
-      const ModelSpec& model, const v1::ShardPlan& plan,
-      const TensorSource& source, WeightStore& store, Backend& backend,
-      Collective& collective, Timeline* timeline = nullptr);
+      const model::ModelSpec& model, const v1::ShardPlan& plan,
+      const checkpoint::TensorSource& source, loader::WeightStore& store,
+      Backend& backend, Collective& collective,
+      profile::Timeline* timeline = nullptr);
 
   ~Runner() { rank_.backend.ForgetRepeats(); }
 
@@ -36,7 +39,7 @@ class Runner {
   absl::Status Run(const v1::Step& step, const ResultSink& sink);
 
   // May change between steps.
-  AdapterBank& adapters() { return *adapters_; }
+  lora::AdapterBank& adapters() { return *adapters_; }
 
   // Sums that left the exact range in the last step.
   int64_t sum_overflows() const { return sum_overflows_; }
@@ -47,20 +50,22 @@ class Runner {
 
   absl::Status Allocate();
   // Null if the step names no adapter.
-  AdapterProducts* UploadAdapters(const v1::Step& step);
+  lora::AdapterProducts* UploadAdapters(const v1::Step& step);
   absl::StatusOr<Batch> Upload(const v1::Step& step);
-  absl::Status Forward(const Batch& batch, const LayerStack::Observer& observer);
-  absl::Status RunLayers(const Batch& batch, const LayerStack::Observer& observer);
+  absl::Status Forward(const Batch& batch,
+                       const LayerStack::Observer& observer);
+  absl::Status RunLayers(const Batch& batch,
+                         const LayerStack::Observer& observer);
   void CopyState(int64_t from, int64_t to);
   absl::Status Trace(const v1::Step& step, int block, View residual,
                      v1::StepResult& result);
 
   RankContext rank_;
   Workspace memory_;
-  Timeline* timeline_ = nullptr;
-  std::vector<LoadedBlock> blocks_;
-  std::optional<AdapterBank> adapters_;
-  std::unique_ptr<AdapterProducts> adapter_products_;
+  profile::Timeline* timeline_ = nullptr;
+  std::vector<loader::LoadedBlock> blocks_;
+  std::optional<lora::AdapterBank> adapters_;
+  std::unique_ptr<lora::AdapterProducts> adapter_products_;
   std::unique_ptr<LayerStack> layers_;
   std::optional<Head> head_;  // On the last stage.
   Batch room_;                // Each view at its largest.
@@ -69,6 +74,6 @@ class Runner {
   int64_t sum_overflows_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_RUNNER_H_

@@ -9,10 +9,10 @@
 #include "common/base/random.h"
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
-static_assert(kMaxAlternatives <= kMaxListed);
+static_assert(net::kMaxAlternatives <= kMaxListed);
 
 // Within these, kernels can divide by the temperature.
 constexpr float kMinTemperature = 1e-30F;
@@ -31,16 +31,16 @@ int AlternativesOf(const LogitRow& row) {
 
 Draw MakeDraw(const v1::Chunk& chunk, int32_t row) {
   const v1::Sampler& sampler = chunk.sampler();
-  const uint64_t key =
-      Mix64(Mix64(sampler.seed()) + chunk.position() + TokenCount(chunk) - 1);
-  return {
-      .temperature = sampler.temperature() >= kMinTemperature
-                         ? std::min(sampler.temperature(), kMaxTemperature)
-                         : 0,
-      .key = {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)},
-      .slot = chunk.slot(),
-      .row = Adjusts(sampler) ? static_cast<int32_t>(kLogitRows + row) : row,
-      .counted = sampler.has_penalties() ? 1 : 0};
+  const uint64_t key = Mix64(Mix64(sampler.seed()) + chunk.position() +
+                             net::TokenCount(chunk) - 1);
+  return {.temperature = sampler.temperature() >= kMinTemperature
+                             ? std::min(sampler.temperature(), kMaxTemperature)
+                             : 0,
+          .key = {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)},
+          .slot = chunk.slot(),
+          .row = Adjusts(sampler) ? static_cast<int32_t>(net::kLogitRows + row)
+                                  : row,
+          .counted = sampler.has_penalties() ? 1 : 0};
 }
 
 std::optional<Filter> MakeFilter(const v1::Sampler& sampler, const Draw& draw,
@@ -88,8 +88,9 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
                      kMaxId + 1, " tokens can be sampled from"));
   Sampler sampler(rank);
   // The last shard may be ragged, but cuBLAS is fastest on aligned rows.
-  ASSIGN_OR_RETURN(const View padded, memory.Make(DType::kF32, 2 * kLogitRows,
-                                                  RoundUp(held.size(), 8)));
+  ASSIGN_OR_RETURN(
+      const View padded,
+      memory.Make(DType::kF32, 2 * net::kLogitRows, RoundUp(held.size(), 8)));
   sampler.logits_ = {padded.Columns({0, held.size()}), held.begin,
                      rank.model.vocabulary};
   const struct {
@@ -97,15 +98,16 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
     int64_t rows;
     int64_t words;
   } buffers[] = {
-      {sampler.adjustments_, kLogitRows, kWordsIn<Adjustment>},
-      {sampler.filters_, kLogitRows, kWordsIn<Filter>},
-      {sampler.draws_, kLogitRows, kWordsIn<Draw>},
-      {sampler.drawn_, kLogitRows, 1},
-      {sampler.queries_, kLogitRows, kWordsIn<ListQuery>},
-      {sampler.lists_, kLogitRows, (1 + kMaxListed) * kWordsIn<TokenKey>},
+      {sampler.adjustments_, net::kLogitRows, kWordsIn<Adjustment>},
+      {sampler.filters_, net::kLogitRows, kWordsIn<Filter>},
+      {sampler.draws_, net::kLogitRows, kWordsIn<Draw>},
+      {sampler.drawn_, net::kLogitRows, 1},
+      {sampler.queries_, net::kLogitRows, kWordsIn<ListQuery>},
+      {sampler.lists_, net::kLogitRows, (1 + kMaxListed) * kWordsIn<TokenKey>},
       // No record that ranks exchange is larger than a histogram.
-      {sampler.own_, kLogitRows, kWordsIn<Histogram>},
-      {sampler.gathered_, kLogitRows * rank.group.size(), kWordsIn<Histogram>},
+      {sampler.own_, net::kLogitRows, kWordsIn<Histogram>},
+      {sampler.gathered_, net::kLogitRows * rank.group.size(),
+       kWordsIn<Histogram>},
       {sampler.biases_, held.size(), kWordsIn<Bias>},
       {sampler.seen_, rank.plan.capacity().slots(), held.size()}};
   for (const auto& buffer : buffers) {
@@ -126,8 +128,8 @@ bool Sampler::Accepts(const v1::Chunk& chunk, int64_t vocabulary) {
   for (const auto& [id, value] : sampler.bias()) {
     if (!known(id)) return false;
   }
-  constexpr Range kAlternatives = {0, kMaxAlternatives + 1};
-  return scoring.targets_size() <= TokenCount(chunk) &&
+  constexpr Range kAlternatives = {0, net::kMaxAlternatives + 1};
+  return scoring.targets_size() <= net::TokenCount(chunk) &&
          kAlternatives.Contains(scoring.alternatives()) &&
          kAlternatives.Contains(sampler.logprobs());
 }
@@ -207,7 +209,7 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
     const v1::Penalties& penalties = sampler.penalties();
     adjustments.push_back(
         {.from = i,
-         .to = static_cast<int32_t>(kLogitRows + i),
+         .to = static_cast<int32_t>(net::kLogitRows + i),
          .first_bias = first_bias,
          .biases = static_cast<int32_t>(biases.size()) - first_bias,
          .slot = sampler.has_penalties() ? chunk.slot() : -1,
@@ -323,4 +325,4 @@ void Sampler::Answers::WriteResults() const {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -9,7 +9,7 @@
 #include "worker/model/batch.h"
 #include "worker/model/workspace.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // What is wanted of one row of logits: a draw, or else the score of a target.
 struct LogitRow {
@@ -37,7 +37,7 @@ class Sampler {
   static bool Accepts(const v1::Chunk& chunk, int64_t vocabulary);
 
   // Where Run expects the logits: [kLogitRows, held].
-  View logits() const { return logits_.values.Rows({0, kLogitRows}); }
+  View logits() const { return logits_.values.Rows({0, net::kLogitRows}); }
 
   // What the device says of some rows, once the back end has been synchronized.
   struct Answers {
@@ -97,6 +97,6 @@ class Sampler {
   View gathered_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_SAMPLER_H_

@@ -9,7 +9,7 @@
 #include "common/base/status.h"
 #include "kernels/backend.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // Owns device buffers, so that their users need only keep views.
 class Workspace {
@@ -50,6 +50,6 @@ View UploadRecords(Backend& backend, const std::vector<T>& records, View room) {
   return filled;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_WORKER_MODEL_WORKSPACE_H_

@@ -14,7 +14,7 @@
 #include "common/net/peer.h"
 #include "worker/process/coordinator_channel.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 constexpr std::chrono::seconds kRedialInterval{1};
@@ -75,7 +75,9 @@ class GrpcConnection final : public Connection {
     calls_.Push(Call::kWrite);
   }
 
-  std::string peer() const override { return PeerAddress(context_.peer()); }
+  std::string peer() const override {
+    return net::PeerAddress(context_.peer());
+  }
 
   void Finish() override {
     context_.TryCancel();
@@ -120,7 +122,7 @@ class GrpcConnection final : public Connection {
   }
 
   void Beat() {
-    for (TimePoint next = Clock::now() + kHeartbeatInterval;;) {
+    for (TimePoint next = Clock::now() + net::kHeartbeatInterval;;) {
       const std::optional<Call> call = calls_.PopUntil(next);
       if (call == Call::kEnd) return;
       if (call) {
@@ -129,7 +131,7 @@ class GrpcConnection final : public Connection {
       }
       if (Clock::now() < next) continue;
       Send(callbacks_.heartbeat());
-      next = Clock::now() + kHeartbeatInterval;
+      next = Clock::now() + net::kHeartbeatInterval;
     }
   }
 
@@ -156,4 +158,4 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Dial(
   return std::make_shared<GrpcConnection>(options, std::move(channel));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

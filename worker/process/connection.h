@@ -9,7 +9,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "worker/process/worker.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // One Join call. It reads on one thread of its own and sends heartbeats on
 // another. Thread-safe.
@@ -47,6 +47,6 @@ class Connection {
   virtual absl::Status Explain() const = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_CONNECTION_H_

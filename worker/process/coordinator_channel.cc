@@ -8,7 +8,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> NewCoordinatorChannel(
     const WorkerOptions& options) {
@@ -25,7 +25,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> NewCoordinatorChannel(
     return grpc::CreateCustomChannel(
         options.coordinator, grpc::InsecureChannelCredentials(), arguments);
   }
-  ASSIGN_OR_RETURN(TlsPem pem, ReadClientTls(options.tls));
+  ASSIGN_OR_RETURN(net::TlsPem pem, net::ReadClientTls(options.tls));
   if (!options.tls.server_name.empty())
     arguments.SetSslTargetNameOverride(options.tls.server_name);
   return grpc::CreateCustomChannel(
@@ -45,9 +45,9 @@ void AddCredentials(const WorkerOptions& options,
 // The coordinator itself words the refusal of a token or a certificate.
 absl::Status ExplainFailure(const WorkerOptions& options,
                             const grpc::Status& status) {
-  return DiagnoseTls({static_cast<absl::StatusCode>(status.error_code()),
-                      status.error_message()},
-                     options.coordinator, options.tls);
+  return net::DiagnoseTls({static_cast<absl::StatusCode>(status.error_code()),
+                           status.error_message()},
+                          options.coordinator, options.tls);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

@@ -10,7 +10,7 @@
 #include "grpcpp/client_context.h"
 #include "worker/process/worker.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // A new channel, which resolves the name and reads the TLS files afresh, and
 // has no back-off to wait out. FailedPrecondition if those files are unusable.
@@ -27,6 +27,6 @@ void AddCredentials(const WorkerOptions& options, grpc::ClientContext& context);
 absl::Status ExplainFailure(const WorkerOptions& options,
                             const grpc::Status& status);
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_COORDINATOR_CHANNEL_H_

@@ -6,11 +6,11 @@
 #include "absl/strings/str_format.h"
 #include "common/base/log.h"
 #include "common/host/limits.h"
-#include "worker/process/restart.h"
 #include "worker/device/speed.h"
+#include "worker/process/restart.h"
 #include "worker/weights/weight_store.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 // An aborted epoch gets the first if it is blocked, and the second in any case.
@@ -28,12 +28,12 @@ StallLimits LimitsFor(const WorkerOptions& options) {
 }  // namespace
 
 DeviceThread::DeviceThread(const WorkerOptions& options, Device& device,
-                           Timeline* timeline)
+                           profile::Timeline* timeline)
     : options_(options),
       device_(device),
       timeline_(timeline),
       stall_detector_(LimitsFor(options)),
-      weights_(std::make_unique<WeightStore>()),
+      weights_(std::make_unique<loader::WeightStore>()),
       thread_(&DeviceThread::Main, this) {}
 
 DeviceThread::~DeviceThread() {
@@ -44,7 +44,8 @@ DeviceThread::~DeviceThread() {
 void DeviceThread::Main() {
   stall_detector_.Attach();
   const auto next = [this] {
-    const StallDetector::Pause pause(stall_detector_, StallDetector::Awaiting::kWork);
+    const StallDetector::Pause pause(stall_detector_,
+                                     StallDetector::Awaiting::kWork);
     return jobs_.Pop();
   };
   while (const std::function<void()> job = next()) {
@@ -114,7 +115,8 @@ void DeviceThread::Measure(int threads, Sender send) {
   threads = std::clamp(threads, 1, kMostThreads);
   const std::lock_guard lock(mutex_);
   Post([this, threads, send = std::move(send)] {
-    const absl::StatusOr<v1::Speed> speed = MeasureSpeed(device_, threads);
+    const absl::StatusOr<v1::Speed> speed =
+        device::MeasureSpeed(device_, threads);
     v1::WorkerMessage reply;
     if (speed.ok()) {
       *reply.mutable_speed() = *speed;
@@ -177,8 +179,8 @@ v1::WorkerMessage DeviceThread::Heartbeat() const {
   stats.set_bytes_sent(counters_.bytes_sent);
   stats.set_sum_overflows(counters_.sum_overflows);
   stats.set_graph_replays(counters_.graph_replays);
-  stats.set_resident_bytes(ResidentBytes());
-  stats.set_peak_resident_bytes(PeakResidentBytes());
+  stats.set_resident_bytes(host::ResidentBytes());
+  stats.set_peak_resident_bytes(host::PeakResidentBytes());
   stats.set_weight_bytes_loaded(weights_->bytes_loaded());
   stats.set_weight_bytes_streamed(counters_.weight_bytes_streamed);
 
@@ -192,4 +194,4 @@ v1::WorkerMessage DeviceThread::Heartbeat() const {
   return message;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

@@ -16,7 +16,7 @@
 #include "worker/process/epoch.h"
 #include "worker/process/stall_detector.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // The one thread that drives a worker's device. It runs epochs and measurements
 // in turn, and keeps the weights between them. Methods are thread-safe and do
@@ -32,7 +32,7 @@ class DeviceThread {
 
   // Borrows all arguments. `timeline` is null unless profiling.
   DeviceThread(const WorkerOptions& options, Device& device,
-               Timeline* timeline = nullptr);
+               profile::Timeline* timeline = nullptr);
   // Waits for the jobs, of which none may be a running epoch.
   ~DeviceThread();
 
@@ -64,10 +64,10 @@ class DeviceThread {
 
   const WorkerOptions& options_;
   Device& device_;
-  Timeline* const timeline_;
+  profile::Timeline* const timeline_;
   WorkerCounters counters_;
   StallDetector stall_detector_;
-  const std::unique_ptr<WeightStore> weights_;
+  const std::unique_ptr<loader::WeightStore> weights_;
   Queue<std::function<void()>> jobs_;  // An empty one ends the thread.
   int64_t loaded_seen_ = 0;            // By Watch.
 
@@ -85,6 +85,6 @@ class DeviceThread {
   std::thread thread_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_DEVICE_THREAD_H_

@@ -11,20 +11,20 @@
 #include "common/net/conversions.h"
 #include "common/net/model_source.h"
 #include "worker/adapters/adapter_loader.h"
+#include "worker/model/runner.h"
 #include "worker/process/coordinator_channel.h"
-#include "worker/weights/worker_files.h"
 #include "worker/process/metered_collective.h"
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
 #include "worker/profile/traced_backend.h"
 #include "worker/profile/traced_collective.h"
-#include "worker/model/runner.h"
 #include "worker/weights/weight_store.h"
+#include "worker/weights/worker_files.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
-using Kind = Timeline::Kind;
+using Kind = profile::Timeline::Kind;
 
 // A last resort. The coordinator notices a lost worker long before, while a
 // stage may rightly wait for minutes on a large prefill ahead of it.
@@ -38,8 +38,8 @@ RankOptions OptionsFor(const v1::ShardPlan& plan,
                        const EpochEnvironment& environment) {
   return {.topology = {.rank = plan.rank(),
                        .ranks = static_cast<int>(plan.stages().rbegin()->end()),
-                       .stage = FromWire(plan.stages(plan.stage())),
-                       .peers = PeersOf(plan)},
+                       .stage = net::FromWire(plan.stages(plan.stage())),
+                       .peers = runner::PeersOf(plan)},
           .interface = environment.interface,
           .data_ports = environment.options.data_ports,
           .wait_timeout = kWaitTimeout,
@@ -79,9 +79,9 @@ void Epoch::Abort() {
 void Epoch::Send(v1::WorkerMessage message) const {
   message.set_epoch(number_);
   const StallDetector::Pause pause(environment_.stall_detector,
-                             StallDetector::Awaiting::kCoordinator);
-  const Timeline::Span span(environment_.timeline, Kind::kWait,
-                            "send to the coordinator");
+                                   StallDetector::Awaiting::kCoordinator);
+  const profile::Timeline::Span span(environment_.timeline, Kind::kWait,
+                                     "send to the coordinator");
   // With the next step at hand, only a large result is worth waiting for.
   const bool more_to_do = message.has_result() && !inbox_.empty() &&
                           message.ByteSizeLong() <= kMaxPostedBytes;
@@ -89,22 +89,23 @@ void Epoch::Send(v1::WorkerMessage message) const {
 }
 
 v1::CoordinatorMessage Epoch::Receive() {
-  const StallDetector::Pause pause(environment_.stall_detector, StallDetector::Awaiting::kWork);
+  const StallDetector::Pause pause(environment_.stall_detector,
+                                   StallDetector::Awaiting::kWork);
   if (environment_.timeline != nullptr)
     return ReceiveTraced(*environment_.timeline);
   return inbox_.Pop();
 }
 
-v1::CoordinatorMessage Epoch::ReceiveTraced(Timeline& timeline) {
+v1::CoordinatorMessage Epoch::ReceiveTraced(profile::Timeline& timeline) {
   static constexpr char kName[] = "wait for the coordinator";
   timeline.WriteIfDue();
   const TimePoint start = Clock::now();
   std::optional<v1::CoordinatorMessage> message =
-      inbox_.PopUntil(start + Timeline::kLull);
+      inbox_.PopUntil(start + profile::Timeline::kLull);
   timeline.Record(Kind::kWait, kName, start);
   if (message) return *std::move(message);
   timeline.Write();
-  const Timeline::Span span(&timeline, Kind::kWait, kName);
+  const profile::Timeline::Span span(&timeline, Kind::kWait, kName);
   return inbox_.Pop();
 }
 
@@ -115,11 +116,12 @@ void Epoch::SetNetwork(Network* network) {
 
 void Epoch::Run() {
   if (aborted_) return;
-  Timeline* const timeline = environment_.timeline;
+  profile::Timeline* const timeline = environment_.timeline;
   if (timeline != nullptr) {
     const std::string& name = environment_.options.name;
     timeline->BeginEpoch(number_, plan_.rank(), plan_.stage(),
-                         plan_.stages_size(), name.empty() ? HostName() : name);
+                         plan_.stages_size(),
+                         name.empty() ? host::HostName() : name);
   }
   DeviceSession session;
   const absl::Status status = Serve(session);
@@ -137,26 +139,28 @@ void Epoch::Run() {
 }
 
 absl::Status Epoch::Serve(DeviceSession& session) {
-  std::optional<Timeline::Span> opening(std::in_place, environment_.timeline,
-                                        Kind::kSetup, "open");
+  std::optional<profile::Timeline::Span> opening(
+      std::in_place, environment_.timeline, Kind::kSetup, "open");
   // Not the channel of the heartbeats, which would queue behind the weights.
   const WorkerOptions& options = environment_.options;
   ASSIGN_OR_RETURN(std::shared_ptr<grpc::Channel> channel,
                    NewCoordinatorChannel(options));
-  const WorkerFiles files(
+  const loader::WorkerFiles files(
       {.channel = std::move(channel),
        .add_credentials = std::bind_front(AddCredentials, std::cref(options)),
        .aborted = aborted_,
        .bytes_streamed = environment_.counters.weight_bytes_streamed,
        .on_progress = [this] { environment_.stall_detector.Advance(); }},
       options.model_path);
-  ASSIGN_OR_RETURN(const OpenedModel model, files.OpenModel(plan_.model()));
+  ASSIGN_OR_RETURN(const net::OpenedModel model,
+                   files.OpenModel(plan_.model()));
   ASSIGN_OR_RETURN(session,
                    environment_.device.Open(OptionsFor(plan_, environment_)));
   opening.reset();
   Network& network = *session.network;
   SetNetwork(&network);
-  MeteredCollective collective(network, plan_.rank(), environment_.stall_detector);
+  MeteredCollective collective(network, plan_.rank(),
+                               environment_.stall_detector);
   absl::Status status = Connect(network, collective);
   if (status.ok()) status = LoadAndRun(files, model, session, collective);
   network_failed_ = collective.failed();
@@ -172,27 +176,27 @@ absl::Status Epoch::Connect(Network& network, MeteredCollective& collective) {
   const v1::CoordinatorMessage invitation = Receive();
   if (aborted_) return Ended();
   const auto& addresses = invitation.peers().addresses();
-  const Timeline::Span span(environment_.timeline, Kind::kSetup, "connect");
-  return collective.Meter(PeersOf(plan_), /*bytes=*/0, [&] {
+  const profile::Timeline::Span span(environment_.timeline, Kind::kSetup,
+                                     "connect");
+  return collective.Meter(runner::PeersOf(plan_), /*bytes=*/0, [&] {
     return network.Connect(std::vector(addresses.begin(), addresses.end()));
   });
 }
 
-absl::StatusOr<std::unique_ptr<Runner>> Epoch::Load(const WorkerFiles& files,
-                                                    const OpenedModel& model,
-                                                    DeviceSession& session,
-                                                    Backend& backend,
-                                                    Collective& collective) {
-  const Timeline::Span span(environment_.timeline, Kind::kSetup, "load");
-  WeightStore& store = environment_.weights;
-  const auto load = [&]() -> absl::StatusOr<std::unique_ptr<Runner>> {
+absl::StatusOr<std::unique_ptr<runner::Runner>> Epoch::Load(
+    const loader::WorkerFiles& files, const net::OpenedModel& model,
+    DeviceSession& session, Backend& backend, Collective& collective) {
+  const profile::Timeline::Span span(environment_.timeline, Kind::kSetup,
+                                     "load");
+  loader::WeightStore& store = environment_.weights;
+  const auto load = [&]() -> absl::StatusOr<std::unique_ptr<runner::Runner>> {
     RETURN_IF_ERROR(store.ForEachMatrix(session.adopt));
-    return Runner::Load(model.spec, plan_, *model.weights, store, backend,
-                        collective, environment_.timeline);
+    return runner::Runner::Load(model.spec, plan_, *model.weights, store,
+                                backend, collective, environment_.timeline);
   };
   store.NarrowTo(model.spec, plan_);
   const bool kept = !store.empty();
-  absl::StatusOr<std::unique_ptr<Runner>> runner = load();
+  absl::StatusOr<std::unique_ptr<runner::Runner>> runner = load();
   // On a GPU, what was kept may pin memory that it shared with what was freed.
   if (kept && absl::IsResourceExhausted(runner.status())) {
     store.Clear();
@@ -208,21 +212,22 @@ absl::StatusOr<std::unique_ptr<Runner>> Epoch::Load(const WorkerFiles& files,
   return runner;
 }
 
-absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
-                               const OpenedModel& model, DeviceSession& session,
+absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
+                               const net::OpenedModel& model,
+                               DeviceSession& session,
                                MeteredCollective& collective) {
   Network& network = *session.network;
-  std::optional<TracedBackend> traced_backend;
-  std::optional<TracedCollective> traced_collective;
+  std::optional<profile::TracedBackend> traced_backend;
+  std::optional<profile::TracedCollective> traced_collective;
   Backend* backend = session.backend.get();
   Collective* exchanges = &collective;
   if (environment_.timeline != nullptr) {
     backend = &traced_backend.emplace(*backend, *environment_.timeline);
     exchanges = &traced_collective.emplace(collective, *traced_backend);
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<Runner> runner,
+  ASSIGN_OR_RETURN(const std::unique_ptr<runner::Runner> runner,
                    Load(files, model, session, *backend, *exchanges));
-  AdapterLoader adapters(
+  lora::AdapterLoader adapters(
       runner->adapters(),
       {.wake = [this] { inbox_.Push({}); },
        .report =
@@ -231,33 +236,33 @@ absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
              *message.mutable_adapter_loaded() = std::move(report);
              Send(std::move(message));
            },
-       .open = std::bind_front(&WorkerFiles::OpenAdapter, &files)});
+       .open = std::bind_front(&loader::WorkerFiles::OpenAdapter, &files)});
   // Freeing a GPU's memory waits for its queue, which may wait for a peer.
   const absl::Cleanup unblock = [&] { network.Abort(Ended()); };
   LogDebug("rank %d has loaded (%s)", plan_.rank(),
            session.backend->Describe());
   v1::WorkerMessage loaded;
   auto& transports = *loaded.mutable_loaded()->mutable_transports();
-  for (const int peer : PeersOf(plan_))
+  for (const int peer : runner::PeersOf(plan_))
     transports[peer] = network.TransportTo(peer);
   Send(std::move(loaded));
 
-  const ResultSink reply = [this](v1::StepResult result) {
+  const runner::ResultSink reply = [this](v1::StepResult result) {
     v1::WorkerMessage message;
     *message.mutable_result() = std::move(result);
     Send(std::move(message));
   };
   WorkerCounters& counters = environment_.counters;
-  StepTracer steps(environment_.timeline);
+  profile::StepTracer steps(environment_.timeline);
   for (v1::CoordinatorMessage message = Receive(); !aborted_;
        message = Receive()) {
     if (!message.has_step()) {
-      const Timeline::Span span(environment_.timeline, Kind::kSetup,
-                                "adapters");
+      const profile::Timeline::Span span(environment_.timeline, Kind::kSetup,
+                                         "adapters");
       RETURN_IF_ERROR(adapters.Handle(message));
       continue;
     }
-    const Timeline::Span span = steps.Trace(message.step());
+    const profile::Timeline::Span span = steps.Trace(message.step());
     const TimePoint start = Clock::now();
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();
@@ -276,4 +281,4 @@ absl::Status Epoch::LoadAndRun(const WorkerFiles& files,
   return Ended();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

@@ -13,14 +13,26 @@
 #include "worker/process/stall_detector.h"
 #include "worker/process/worker.h"
 
-namespace anyshard {
-
-class MeteredCollective;
+namespace anyshard::runner {
 class Runner;
+}
+
+namespace anyshard::profile {
 class Timeline;
+}
+
+namespace anyshard::loader {
 class WeightStore;
 class WorkerFiles;
+}  // namespace anyshard::loader
+
+namespace anyshard::net {
 struct OpenedModel;
+}
+
+namespace anyshard::worker {
+
+class MeteredCollective;
 
 // Totals over all epochs of a worker.
 struct WorkerCounters {
@@ -39,11 +51,11 @@ using Sender = std::function<void(v1::WorkerMessage message, bool more_to_do)>;
 struct EpochEnvironment {
   const WorkerOptions& options;
   Device& device;
-  WeightStore& weights;
+  loader::WeightStore& weights;
   WorkerCounters& counters;
   StallDetector& stall_detector;
-  Timeline* timeline;     // Null unless profiling.
-  std::string interface;  // For the data plane.
+  profile::Timeline* timeline;  // Null unless profiling.
+  std::string interface;        // For the data plane.
   Sender send;
 };
 
@@ -66,19 +78,17 @@ class Epoch {
  private:
   absl::Status Serve(DeviceSession& session);
   absl::Status Connect(Network& network, MeteredCollective& collective);
-  absl::StatusOr<std::unique_ptr<Runner>> Load(const WorkerFiles& files,
-                                               const OpenedModel& model,
-                                               DeviceSession& session,
-                                               Backend& backend,
-                                               Collective& collective);
-  absl::Status LoadAndRun(const WorkerFiles& files, const OpenedModel& model,
-                          DeviceSession& session,
+  absl::StatusOr<std::unique_ptr<runner::Runner>> Load(
+      const loader::WorkerFiles& files, const net::OpenedModel& model,
+      DeviceSession& session, Backend& backend, Collective& collective);
+  absl::Status LoadAndRun(const loader::WorkerFiles& files,
+                          const net::OpenedModel& model, DeviceSession& session,
                           MeteredCollective& collective);
   void SetNetwork(Network* network);
   void Send(v1::WorkerMessage message) const;
   v1::CoordinatorMessage Receive();
   // The same, and it writes the timeline when that is least in the way.
-  v1::CoordinatorMessage ReceiveTraced(Timeline& timeline);
+  v1::CoordinatorMessage ReceiveTraced(profile::Timeline& timeline);
 
   const uint64_t number_;
   const v1::ShardPlan plan_;
@@ -90,6 +100,6 @@ class Epoch {
   Network* network_ = nullptr;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_EPOCH_H_

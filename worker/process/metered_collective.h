@@ -9,7 +9,7 @@
 #include "kernels/collective.h"
 #include "worker/process/stall_detector.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // Measures the time spent in another Collective, notes whether it failed, and
 // tells `stall_detector` whom it waits for.
@@ -69,6 +69,6 @@ class MeteredCollective final : public Collective {
   bool failed_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_METERED_COLLECTIVE_H_

@@ -16,7 +16,7 @@
 #include "common/host/limits.h"
 #include "worker/net/ucx/context.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 uint64_t Incarnation() {
@@ -42,8 +42,8 @@ bool UserAllowsSharedMemory() {
 
 // A worker that cannot use shared memory is a domain of its own.
 std::string MemoryDomain() {
-  const std::string domain =
-      Domain(Path::kSharedMemory, {.shared_memory = UserAllowsSharedMemory()});
+  const std::string domain = ucx::Domain(
+      ucx::Path::kSharedMemory, {.shared_memory = UserAllowsSharedMemory()});
   return domain.empty() ? absl::StrCat(absl::Hex(Incarnation())) : domain;
 }
 
@@ -63,18 +63,18 @@ v1::Gpu ToWire(const Gpu& gpu) {
 absl::StatusOr<v1::Registration> DescribeWorker(const WorkerOptions& options,
                                                 const Device& device) {
   ASSIGN_OR_RETURN(const DeviceInfo info, device.Describe());
-  const HostLimits limits = ReadHostLimits();
+  const host::HostLimits limits = host::ReadHostLimits();
   v1::Registration registration;
   registration.set_protocol(v1::PROTOCOL_CURRENT);
   registration.set_version(ANYSHARD_VERSION);
-  registration.set_host(HostName());
+  registration.set_host(host::HostName());
   registration.set_pid(getpid());
   registration.set_incarnation(Incarnation());
   registration.set_name(
-      ToValidUtf8(options.name.empty() ? HostName() : options.name));
+      ToValidUtf8(options.name.empty() ? host::HostName() : options.name));
   registration.set_device(info.kind);
   registration.set_kernels(info.kernels);
-  registration.set_machine_id(MachineId());
+  registration.set_machine_id(host::MachineId());
   registration.set_memory_domain(MemoryDomain());
   registration.set_cpus(limits.cpus);
   registration.set_cores(limits.physical_cores);
@@ -86,4 +86,4 @@ absl::StatusOr<v1::Registration> DescribeWorker(const WorkerOptions& options,
   return registration;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

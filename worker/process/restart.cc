@@ -22,7 +22,7 @@
 #include "common/base/log.h"
 #include "worker/process/stop_signals.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 constexpr int kMostRestarts = 5;
@@ -141,4 +141,4 @@ void StartAfresh(absl::string_view reason) {
   _exit(1);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

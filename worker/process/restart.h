@@ -5,7 +5,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // With this status a worker asks the process that started it for another.
 inline constexpr int kRestartExitStatus = 75;
@@ -24,6 +24,6 @@ bool HasRestarted();
 // after a stop signal with 0. Runs no destructors. From any thread.
 [[noreturn]] void StartAfresh(absl::string_view reason);
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_RESTART_H_

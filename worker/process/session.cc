@@ -6,7 +6,7 @@
 #include "common/base/status.h"
 #include "worker/net/ucx/interface.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 // A spare keeps its weights for this long, in case it gets its place back.
@@ -17,7 +17,7 @@ constexpr std::chrono::seconds kKeepWeights{60};
 absl::StatusOr<std::string> DataInterface(const WorkerOptions& options,
                                           const Connection& connection) {
   if (!options.interface.empty()) return options.interface;
-  absl::StatusOr<std::string> found = InterfaceTowards(connection.peer());
+  absl::StatusOr<std::string> found = ucx::InterfaceTowards(connection.peer());
   if (found.ok()) return found;
   return absl::FailedPreconditionError(absl::StrCat(
       found.status().message(), "; choose an interface with --interface"));
@@ -26,8 +26,8 @@ absl::StatusOr<std::string> DataInterface(const WorkerOptions& options,
 }  // namespace
 
 Session::Session(const WorkerOptions& options,
-               std::shared_ptr<Connection> connection, DeviceThread& device,
-               LinkMonitor& links, Remembered& remembered)
+                 std::shared_ptr<Connection> connection, DeviceThread& device,
+                 links::LinkMonitor& links, Remembered& remembered)
     : options_(options),
       connection_(std::move(connection)),
       // An epoch may outlive this object.
@@ -159,4 +159,4 @@ absl::Status Session::Receive(v1::CoordinatorMessage message) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

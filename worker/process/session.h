@@ -13,12 +13,12 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "common/base/clock.h"
 #include "common/base/queue.h"
+#include "worker/net/links/link_monitor.h"
 #include "worker/process/connection.h"
 #include "worker/process/device_thread.h"
-#include "worker/net/links/link_monitor.h"
 #include "worker/process/stop_signals.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // Measures the time in which this process has been able to run: a longer gap
 // than a few ticks means that it was stopped or starved.
@@ -48,7 +48,8 @@ class Session {
  public:
   // Borrows all that it is given by reference.
   Session(const WorkerOptions& options, std::shared_ptr<Connection> connection,
-         DeviceThread& device, LinkMonitor& links, Remembered& remembered);
+          DeviceThread& device, links::LinkMonitor& links,
+          Remembered& remembered);
 
   // OK means that the worker is to exit; an error says why the call ended.
   // Either way its epoch has been aborted, but may not have ended yet.
@@ -67,7 +68,7 @@ class Session {
   const std::shared_ptr<Connection> connection_;
   const Sender send_;
   DeviceThread& device_;
-  LinkMonitor& links_;
+  links::LinkMonitor& links_;
   Remembered& remembered_;
 
   // These two are set by the first message.
@@ -79,6 +80,6 @@ class Session {
   Clock::duration spare_for_{};
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_SESSION_H_

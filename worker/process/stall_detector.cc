@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 // The threads that it starts, such as the back end's, inherit it.
@@ -102,4 +102,4 @@ std::optional<Stall> StallDetector::Sample(Clock::duration elapsed) {
   return stall;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

@@ -14,7 +14,7 @@
 
 #include "common/base/clock.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 struct Stall {
   Clock::duration duration{};
@@ -45,7 +45,8 @@ class StallDetector {
   // While one exists the thread is rightly at rest.
   class Pause {
    public:
-    Pause(StallDetector& stall_detector, Awaiting what) : stall_detector_(stall_detector) {
+    Pause(StallDetector& stall_detector, Awaiting what)
+        : stall_detector_(stall_detector) {
       stall_detector_.Set({.awaiting = what});
     }
     Pause(const Pause&) = delete;
@@ -60,7 +61,8 @@ class StallDetector {
   // are borrowed.
   class Exchange {
    public:
-    Exchange(StallDetector& stall_detector, std::span<const int> peers, int64_t bytes)
+    Exchange(StallDetector& stall_detector, std::span<const int> peers,
+             int64_t bytes)
         : stall_detector_(stall_detector) {
       stall_detector_.Set({.peers = peers, .bytes = bytes * std::ssize(peers)});
     }
@@ -113,6 +115,6 @@ class StallDetector {
   Clock::duration since_running_{};
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_STALL_DETECTOR_H_

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <initializer_list>
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 std::atomic<bool> deferred = false;
@@ -36,4 +36,4 @@ DeferredStop::~DeferredStop() { deferred = false; }
 
 bool StopRequested() { return from_relay + from_others > 0; }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

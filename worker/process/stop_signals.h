@@ -3,7 +3,7 @@
 #ifndef ANYSHARD_WORKER_PROCESS_STOP_SIGNALS_H_
 #define ANYSHARD_WORKER_PROCESS_STOP_SIGNALS_H_
 
-namespace anyshard {
+namespace anyshard::worker {
 
 // From now on either signal ends the process at once, with status 0.
 // `relay`, unless zero, is a process that passes its own signals on to this
@@ -22,6 +22,6 @@ class DeferredStop {
 // Async-signal-safe.
 bool StopRequested();
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_STOP_SIGNALS_H_

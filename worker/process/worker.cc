@@ -12,15 +12,15 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "worker/process/connection.h"
-#include "worker/process/device_thread.h"
 #include "worker/device/devices.h"
 #include "worker/net/links/link_monitor.h"
-#include "worker/profile/timeline.h"
+#include "worker/process/connection.h"
+#include "worker/process/device_thread.h"
 #include "worker/process/registration.h"
 #include "worker/process/session.h"
+#include "worker/profile/timeline.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 constexpr std::chrono::milliseconds kRetryInterval{250};
@@ -29,8 +29,8 @@ constexpr std::chrono::seconds kExitGrace{2};
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(
     const WorkerOptions& options) {
-  if (!options.gpu) return OpenCpu(options.kernels);
-  ASSIGN_OR_RETURN(const CudaModule* cuda, LoadCudaModule());
+  if (!options.gpu) return device::OpenCpu(options.kernels);
+  ASSIGN_OR_RETURN(const CudaModule* cuda, device::LoadCudaModule());
   return cuda->OpenGpu(*options.gpu);
 }
 
@@ -41,7 +41,8 @@ bool IsRefusal(const absl::Status& status) {
 
 class Worker {
  public:
-  Worker(const WorkerOptions& options, Device& device, Timeline* timeline)
+  Worker(const WorkerOptions& options, Device& device,
+         profile::Timeline* timeline)
       : options_(options),
         device_(device),
         thread_(options, device, timeline),
@@ -89,14 +90,15 @@ class Worker {
     if (state.holding) *registration.mutable_holding() = *state.holding;
     if (remembered_.catalog)
       *registration.mutable_catalog() = *remembered_.catalog;
-    return Session(options_, std::move(connection), thread_, links_, remembered_)
+    return Session(options_, std::move(connection), thread_, links_,
+                   remembered_)
         .Run(std::move(registration));
   }
 
   const WorkerOptions& options_;
   Device& device_;
   DeviceThread thread_;
-  LinkMonitor links_;
+  links::LinkMonitor links_;
   v1::Registration description_;
   Remembered remembered_;
 };
@@ -110,9 +112,9 @@ absl::Status RunWorker(const WorkerOptions& options) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--interface: this host has no network interface ", options.interface));
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<Timeline> timeline,
-                   Timeline::Open(options.profile));
+  ASSIGN_OR_RETURN(const std::unique_ptr<profile::Timeline> timeline,
+                   profile::Timeline::Open(options.profile));
   return Worker(options, *device, timeline.get()).Run();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::worker

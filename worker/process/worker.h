@@ -12,12 +12,12 @@
 #include "kernels/cuda_module.h"
 #include "worker/profile/options.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 
 struct WorkerOptions {
   std::string coordinator;  // HOST:PORT
   std::string cluster_token;
-  TlsFiles tls;
+  net::TlsFiles tls;
   // The rest is optional.
   std::string
       interface;  // For the data plane, if not the one towards the coordinator.
@@ -30,7 +30,7 @@ struct WorkerOptions {
   // For how long a worker that is told to stop waits to be dismissed.
   Clock::duration drain_timeout = std::chrono::seconds(25);
   std::optional<GpuShare> gpu;  // If it is not to use the CPU.
-  ProfileOptions profile;
+  profile::ProfileOptions profile;
 };
 
 v1::Gpu ToWire(const Gpu& gpu);
@@ -41,6 +41,6 @@ v1::Gpu ToWire(const Gpu& gpu);
 // ends the process itself if its epoch will not end (see restart.h).
 absl::Status RunWorker(const WorkerOptions& options);
 
-}  // namespace anyshard
+}  // namespace anyshard::worker
 
 #endif  // ANYSHARD_WORKER_PROCESS_WORKER_H_

@@ -2,7 +2,7 @@
 
 #include "common/net/conversions.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 Timeline::Span StepTracer::Trace(const v1::Step& step) {
   if (timeline_ == nullptr) return {nullptr, Timeline::Kind::kStep, ""};
@@ -12,8 +12,8 @@ Timeline::Span StepTracer::Trace(const v1::Step& step) {
   for (const v1::Chunk& chunk : step.chunks()) {
     int64_t& end = ends_[chunk.slot()];
     continues |= end > 0 && end == chunk.position();
-    end = int64_t{chunk.position()} + TokenCount(chunk);
-    tokens += TokenCount(chunk);
+    end = int64_t{chunk.position()} + net::TokenCount(chunk);
+    tokens += net::TokenCount(chunk);
     context += end;
   }
   return {timeline_,
@@ -25,25 +25,25 @@ Timeline::Span StepTracer::Trace(const v1::Step& step) {
             {"continues", continues ? 1 : 0}}}};
 }
 
-const char* SpanNameOf(BlockKind kind) {
+const char* SpanNameOf(model::BlockKind kind) {
   switch (kind) {
-    case BlockKind::kEmbedding:
+    case model::BlockKind::kEmbedding:
       return "embedding";
-    case BlockKind::kAttention:
-    case BlockKind::kLatentAttention:
+    case model::BlockKind::kAttention:
+    case model::BlockKind::kLatentAttention:
       return "attention";
-    case BlockKind::kDeltaNet:
+    case model::BlockKind::kDeltaNet:
       return "DeltaNet";
-    case BlockKind::kMlp:
+    case model::BlockKind::kMlp:
       return "MLP";
-    case BlockKind::kRouter:
-    case BlockKind::kExpert:
-    case BlockKind::kSharedExpert:
+    case model::BlockKind::kRouter:
+    case model::BlockKind::kExpert:
+    case model::BlockKind::kSharedExpert:
       return "experts";
-    case BlockKind::kHead:
+    case model::BlockKind::kHead:
       break;
   }
   return "head";
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::profile

@@ -8,7 +8,7 @@
 #include "common/model/model_spec.h"
 #include "worker/profile/timeline.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 // Describes one epoch's steps for a timeline.
 class StepTracer {
@@ -26,8 +26,8 @@ class StepTracer {
   std::map<int32_t, int64_t> ends_;  // By slot: the next position.
 };
 
-const char* SpanNameOf(BlockKind kind);
+const char* SpanNameOf(model::BlockKind kind);
 
-}  // namespace anyshard
+}  // namespace anyshard::profile
 
 #endif  // ANYSHARD_WORKER_PROFILE_STEP_TRACER_H_

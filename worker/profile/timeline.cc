@@ -13,7 +13,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 namespace {
 
 constexpr const char* kCategories[] = {"setup",  "step",     "block",
@@ -193,4 +193,4 @@ void Timeline::GiveUp(absl::string_view reason) {
   std::string().swap(lines_);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::profile

@@ -13,7 +13,7 @@
 #include "worker/profile/options.h"
 #include "worker/profile/trace_file.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 // What a worker's device thread has done when, on its way to a TraceFile. Each
 // epoch is a track of its own. For that one thread.
@@ -112,6 +112,6 @@ class Timeline {
   bool blocked_ = false;  // The last Write found the file taken.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::profile
 
 #endif  // ANYSHARD_WORKER_PROFILE_TIMELINE_H_

@@ -14,7 +14,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 namespace {
 
 constexpr absl::string_view kLineEnd = ",\n";
@@ -136,4 +136,4 @@ void TraceFile::Seal() {
 
 void TraceFile::Bequeath() { fcntl(fd_, F_SETFD, 0); }
 
-}  // namespace anyshard
+}  // namespace anyshard::profile

@@ -11,7 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "common/base/clock.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 // A JSON array of trace events, one to a line, to which several processes add.
 // It is closed again after every addition, since any of them may be the last.
@@ -56,6 +56,6 @@ class TraceFile {
   const int fd_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::profile
 
 #endif  // ANYSHARD_WORKER_PROFILE_TRACE_FILE_H_

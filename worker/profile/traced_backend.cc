@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace anyshard {
+namespace anyshard::profile {
 
 using Kind = Timeline::Kind;
 
@@ -121,8 +121,8 @@ void TracedBackend::Gate(Activation activation, View gate, View x) {
   inner_.Gate(activation, gate, x);
 }
 
-void TracedBackend::Route(const RouterSpec& router, View logits, View bias,
-                          View experts, View weights) {
+void TracedBackend::Route(const model::RouterSpec& router, View logits,
+                          View bias, View experts, View weights) {
   const Operation span = Kernel("Route", logits);
   inner_.Route(router, logits, bias, experts, weights);
 }
@@ -231,4 +231,4 @@ void TracedBackend::PickTokens(View gathered, View draws, View drawn,
   inner_.sampling().PickTokens(gathered, draws, drawn, last_tokens, held, seen);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::profile

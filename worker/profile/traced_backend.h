@@ -9,7 +9,7 @@
 #include "kernels/backend.h"
 #include "worker/profile/timeline.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 // Gives each operation of another Backend a span. For that to be the time that
 // the device took, it waits for each, and never has a Repeat replayed.
@@ -61,8 +61,8 @@ class TracedBackend final : public Backend,
                      const NextNorm& next) override;
   void SiluGate(View gate_up, View out) override;
   void Gate(Activation activation, View gate, View x) override;
-  void Route(const RouterSpec& router, View logits, View bias, View experts,
-             View weights) override;
+  void Route(const model::RouterSpec& router, View logits, View bias,
+             View experts, View weights) override;
   void RopeAngles(View positions, View frequencies, float magnitude,
                   View out) override;
   void RopeAndCache(const RopeAndCacheArgs& args) override;
@@ -107,6 +107,6 @@ class TracedBackend final : public Backend,
   absl::Status failure_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::profile
 
 #endif  // ANYSHARD_WORKER_PROFILE_TRACED_BACKEND_H_

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace anyshard {
+namespace anyshard::profile {
 
 TracedBackend::Operation TracedCollective::Exchange(const char* name,
                                                     Timeline::Arg with,
@@ -40,4 +40,4 @@ void TracedCollective::Abort(absl::Status reason) {
   inner_.Abort(std::move(reason));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::profile

@@ -6,7 +6,7 @@
 #include "kernels/collective.h"
 #include "worker/profile/traced_backend.h"
 
-namespace anyshard {
+namespace anyshard::profile {
 
 // Gives a span to each call of another Collective that involves another rank.
 class TracedCollective final : public Collective {
@@ -31,6 +31,6 @@ class TracedCollective final : public Collective {
   TracedBackend& backend_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::profile
 
 #endif  // ANYSHARD_WORKER_PROFILE_TRACED_COLLECTIVE_H_

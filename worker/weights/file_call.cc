@@ -10,7 +10,7 @@
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 constexpr std::chrono::milliseconds kAbortPoll{5};
@@ -50,12 +50,12 @@ struct FileCall::State {
 };
 
 FileCall::FileCall(const FilesLink& link, const v1::WeightsFile& file,
-                   std::span<const Runs> runs)
+                   std::span<const checkpoint::Runs> runs)
     : link_(link), state_(std::make_unique<State>()) {
   State& state = *state_;
   *state.request.mutable_file() = file;
   int64_t bytes = 0;
-  for (const Runs& some : runs) {
+  for (const checkpoint::Runs& some : runs) {
     v1::FileRuns& wire = *state.request.add_runs();
     wire.set_offset(some.offset);
     wire.set_bytes(some.bytes);
@@ -92,4 +92,4 @@ absl::Status FileCall::Wait() const {
 
 const char* FileCall::data() const { return state_->reply.data().data(); }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

@@ -9,14 +9,14 @@
 #include "common/checkpoint/readable_file.h"
 #include "worker/weights/files_link.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // One request to the coordinator's Files service. Thread-safe.
 class FileCall {
  public:
   // Sends it, and does not wait. Borrows `link`.
   FileCall(const FilesLink& link, const v1::WeightsFile& file,
-           std::span<const Runs> runs);
+           std::span<const checkpoint::Runs> runs);
   // Cancels it.
   ~FileCall();
 
@@ -33,6 +33,6 @@ class FileCall {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_FILE_CALL_H_

@@ -12,31 +12,31 @@
 #include "common/base/status.h"
 #include "worker/weights/file_call.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 constexpr int64_t kChunkBytes = FileStream::kChunkBytes;
-static_assert(kChunkBytes <= kMaxFileRequestBytes);
+static_assert(kChunkBytes <= checkpoint::kMaxFileRequestBytes);
 
 // What one request asks for.
 struct Batch {
-  std::vector<Runs> runs;
+  std::vector<checkpoint::Runs> runs;
   int64_t bytes = 0;
 
-  bool HasRoomFor(const Runs& piece) const {
+  bool HasRoomFor(const checkpoint::Runs& piece) const {
     return bytes + piece.total() <= kChunkBytes &&
-           std::ssize(runs) < kMaxFileRequestRuns;
+           std::ssize(runs) < checkpoint::kMaxFileRequestRuns;
   }
-  void Add(const Runs& piece) {
+  void Add(const checkpoint::Runs& piece) {
     runs.push_back(piece);
     bytes += piece.total();
   }
 };
 
 // The same bytes in the same order, in pieces that each fit a request.
-std::vector<Runs> Cut(const Runs& runs) {
+std::vector<checkpoint::Runs> Cut(const checkpoint::Runs& runs) {
   const auto [offset, bytes, count, pitch] = runs.Joined();
-  std::vector<Runs> pieces;
+  std::vector<checkpoint::Runs> pieces;
   const int64_t at_once = std::max<int64_t>(1, kChunkBytes / bytes);
   for (int64_t run = 0; run < count; run += at_once) {
     for (int64_t at = 0; at < bytes; at += kChunkBytes) {
@@ -54,7 +54,7 @@ std::vector<Runs> Cut(const Runs& runs) {
 struct FileStream::File {
   // Announced runs, and where they will be in their chunk.
   struct Piece {
-    Runs runs;
+    checkpoint::Runs runs;
     std::shared_ptr<Chunk> chunk;
     int64_t at = 0;
   };
@@ -80,17 +80,18 @@ struct FileStream::Copy {
   int64_t bytes = 0;
 };
 
-class FileStream::RemoteFile final : public ReadableFile {
+class FileStream::RemoteFile final : public checkpoint::ReadableFile {
  public:
   RemoteFile(std::shared_ptr<FileStream> stream, File& file)
       : stream_(std::move(stream)), file_(file) {}
 
   const std::string& path() const override { return file_.path; }
   int64_t size() const override { return file_.entry.size(); }
-  absl::Status Read(std::span<const Runs> runs, void* out) const override {
+  absl::Status Read(std::span<const checkpoint::Runs> runs,
+                    void* out) const override {
     return stream_->Read(file_, runs, static_cast<char*>(out));
   }
-  void WillRead(const Runs& runs) const override {
+  void WillRead(const checkpoint::Runs& runs) const override {
     stream_->Announce(file_, runs);
   }
 
@@ -99,7 +100,8 @@ class FileStream::RemoteFile final : public ReadableFile {
   File& file_;
 };
 
-std::unique_ptr<ReadableFile> FileStream::Open(const v1::WeightsFile& entry) {
+std::unique_ptr<checkpoint::ReadableFile> FileStream::Open(
+    const v1::WeightsFile& entry) {
   const std::lock_guard lock(mutex_);
   File& file = *files_.emplace_back(std::make_shared<File>());
   file.entry = entry;
@@ -113,9 +115,9 @@ absl::Status FileStream::failure() const {
   return failure_;
 }
 
-void FileStream::Announce(File& file, const Runs& runs) {
+void FileStream::Announce(File& file, const checkpoint::Runs& runs) {
   const std::lock_guard lock(mutex_);
-  for (const Runs& piece : Cut(runs)) {
+  for (const checkpoint::Runs& piece : Cut(runs)) {
     if (file.pieces.contains(piece.offset)) continue;
     if (chunks_.empty() || chunks_.back()->file != &file ||
         chunks_.back()->last_use != 0 ||
@@ -131,7 +133,8 @@ void FileStream::Announce(File& file, const Runs& runs) {
   }
 }
 
-absl::Status FileStream::Read(File& file, std::span<const Runs> runs,
+absl::Status FileStream::Read(File& file,
+                              std::span<const checkpoint::Runs> runs,
                               char* out) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(failure_);
@@ -146,8 +149,8 @@ absl::Status FileStream::Read(File& file, std::span<const Runs> runs,
   return failure_;
 }
 
-std::vector<FileStream::Copy> FileStream::Locate(const File& file,
-                                                 std::span<const Runs> runs) {
+std::vector<FileStream::Copy> FileStream::Locate(
+    const File& file, std::span<const checkpoint::Runs> runs) {
   std::vector<Copy> copies;
   const auto add = [&](int64_t offset, int64_t end) {
     while (offset < end) {
@@ -168,7 +171,7 @@ std::vector<FileStream::Copy> FileStream::Locate(const File& file,
     }
     return true;
   };
-  for (const Runs& some : runs) {
+  for (const checkpoint::Runs& some : runs) {
     const auto [offset, bytes, count, pitch] = some.Joined();
     for (int64_t run = 0; run < count; ++run) {
       if (!add(offset + run * pitch, offset + run * pitch + bytes)) return {};
@@ -207,7 +210,7 @@ std::shared_ptr<const FileCall> FileStream::Claim(Chunk& chunk, int64_t bytes) {
   }
   chunk.unread -= bytes;
   if (chunk.unread <= 0) {
-    for (const Runs& piece : chunk.batch.runs)
+    for (const checkpoint::Runs& piece : chunk.batch.runs)
       chunk.file->pieces.erase(piece.offset);
     chunks_.erase(*chunk.place);
     chunk.place.reset();
@@ -234,11 +237,12 @@ void FileStream::GiveUpStalest() {
   --sent_;
 }
 
-absl::Status FileStream::ReadUnannounced(File& file, std::span<const Runs> runs,
+absl::Status FileStream::ReadUnannounced(File& file,
+                                         std::span<const checkpoint::Runs> runs,
                                          char* out) {
   std::vector<Batch> batches;
-  for (const Runs& some : runs) {
-    for (const Runs& piece : Cut(some)) {
+  for (const checkpoint::Runs& some : runs) {
+    for (const checkpoint::Runs& piece : Cut(some)) {
       if (batches.empty() || !batches.back().HasRoomFor(piece))
         batches.emplace_back();
       batches.back().Add(piece);
@@ -258,4 +262,4 @@ absl::Status FileStream::ReadUnannounced(File& file, std::span<const Runs> runs,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

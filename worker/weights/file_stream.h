@@ -15,7 +15,7 @@
 #include "common/checkpoint/readable_file.h"
 #include "worker/weights/files_link.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 class FileCall;
 
@@ -38,7 +38,7 @@ class FileStream : public std::enable_shared_from_this<FileStream> {
   explicit FileStream(FilesLink link) : link_(std::move(link)) {}
 
   // Makes no request. The file keeps the stream alive.
-  std::unique_ptr<ReadableFile> Open(const v1::WeightsFile& entry);
+  std::unique_ptr<checkpoint::ReadableFile> Open(const v1::WeightsFile& entry);
 
   // Of the first read that failed. All later ones fail with it.
   absl::Status failure() const;
@@ -49,15 +49,18 @@ class FileStream : public std::enable_shared_from_this<FileStream> {
   struct Chunk;
   struct Copy;
 
-  void Announce(File& file, const Runs& runs);
-  absl::Status Read(File& file, std::span<const Runs> runs, char* out);
+  void Announce(File& file, const checkpoint::Runs& runs);
+  absl::Status Read(File& file, std::span<const checkpoint::Runs> runs,
+                    char* out);
   absl::Status ReadAnnounced(std::vector<Copy> copies, char* out);
-  absl::Status ReadUnannounced(File& file, std::span<const Runs> runs,
+  absl::Status ReadUnannounced(File& file,
+                               std::span<const checkpoint::Runs> runs,
                                char* out);
 
   // These need `mutex_`.
   // Empty unless all of `runs` has been announced.
-  static std::vector<Copy> Locate(const File& file, std::span<const Runs> runs);
+  static std::vector<Copy> Locate(const File& file,
+                                  std::span<const checkpoint::Runs> runs);
   std::shared_ptr<const FileCall> Claim(Chunk& chunk, int64_t bytes);
   void Send(Chunk& chunk);
   void GiveUpStalest();
@@ -71,6 +74,6 @@ class FileStream : public std::enable_shared_from_this<FileStream> {
   absl::Status failure_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_FILE_STREAM_H_

@@ -12,7 +12,7 @@ class Channel;
 class ClientContext;
 }  // namespace grpc
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // How to reach the coordinator's Files service.
 struct FilesLink {
@@ -30,6 +30,6 @@ struct FilesLink {
   std::chrono::milliseconds timeout = std::chrono::minutes(2);
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_FILES_LINK_H_

@@ -7,25 +7,26 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/quant/input_tables.h"
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
+#include "common/quant/input_tables.h"
 #include "worker/weights/weight_slice.h"
 #include "worker/weights/weight_store.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 // Loads one block.
 class Loader {
  public:
-  Loader(const TensorSource& source, Backend& backend, WeightStore& store)
+  Loader(const checkpoint::TensorSource& source, Backend& backend,
+         WeightStore& store)
       : source_(source), backend_(backend), store_(store), memory_(backend) {}
 
   // `twin`, if there is one, lends its matrix.
   absl::Status AddToStore(LoadedBlock& block, const LoadedBlock* twin) && {
     RETURN_IF_ERROR(NumberUnits(block));
-    for (const WeightSpec& weight : block.spec->weights) {
+    for (const model::WeightSpec& weight : block.spec->weights) {
       if (weight.is_matrix() && twin != nullptr) {
         block.linears[weight.role] = twin->linears.begin()->second;
       } else {
@@ -35,29 +36,29 @@ class Loader {
     // A block may outlive this epoch, so no upload's failure may go unseen.
     RETURN_IF_ERROR(backend_.Synchronize());
     store_.Add(block, std::move(memory_),
-               WeightBytes(*block.spec, block.owned, twin != nullptr));
+               model::WeightBytes(*block.spec, block.owned, twin != nullptr));
     return absl::OkStatus();
   }
 
  private:
   // Comes before the block's weights.
   absl::Status NumberUnits(LoadedBlock& block) const {
-    const StoredLayout* layout = OrderOfUnits(*block.spec);
+    const quant::StoredLayout* layout = model::OrderOfUnits(*block.spec);
     if (layout == nullptr || block.owned.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const std::vector<int32_t> order,
-                     ReadOrder(source_, *layout));
+                     quant::ReadOrder(source_, *layout));
     block.stored_units.assign(order.begin() + block.owned.begin,
                               order.begin() + block.owned.end);
     return absl::OkStatus();
   }
 
-  absl::Status Load(const WeightSpec& weight, LoadedBlock& block) {
-    if (weight.form == Form::kVector) {
+  absl::Status Load(const model::WeightSpec& weight, LoadedBlock& block) {
+    if (weight.form == model::Form::kVector) {
       ASSIGN_OR_RETURN(block.vectors[weight.role], LoadVector(weight, block));
       return absl::OkStatus();
     }
     Linear& linear = block.linears[weight.role];
-    const bool transposed = weight.form == Form::kTransposedPerUnit;
+    const bool transposed = weight.form == model::Form::kTransposedPerUnit;
     for (const WeightSlice& slice : Pieces(weight, block)) {
       ASSIGN_OR_RETURN(
           std::shared_ptr<const Matrix> matrix,
@@ -71,14 +72,15 @@ class Loader {
     return absl::OkStatus();
   }
 
-  std::vector<WeightSlice> Pieces(const WeightSpec& weight,
+  std::vector<WeightSlice> Pieces(const model::WeightSpec& weight,
                                   const LoadedBlock& block) const {
     std::vector<WeightSlice> pieces;
-    const auto add = [&](std::span<const Segment> segments, Range owned) {
+    const auto add = [&](std::span<const model::Segment> segments,
+                         Range owned) {
       pieces.emplace_back(source_, *block.spec, weight, segments, owned,
                           block.stored_units);
     };
-    if (weight.form != Form::kMatrix) {
+    if (weight.form != model::Form::kMatrix) {
       for (int64_t unit = block.owned.begin; unit < block.owned.end; ++unit)
         add(weight.segments, {unit, unit + 1});
       return pieces;
@@ -86,7 +88,7 @@ class Loader {
     for (auto first = weight.segments.begin();
          first != weight.segments.end();) {
       const auto end = std::find_if_not(
-          first, weight.segments.end(), [&](const Segment& segment) {
+          first, weight.segments.end(), [&](const model::Segment& segment) {
             return AreEncodedAlike(*first, segment);
           });
       add({first, end}, block.owned);
@@ -95,7 +97,7 @@ class Loader {
     return pieces;
   }
 
-  absl::StatusOr<View> LoadVector(const WeightSpec& weight,
+  absl::StatusOr<View> LoadVector(const model::WeightSpec& weight,
                                   const LoadedBlock& block) {
     const WeightSlice slice(source_, *block.spec, weight, weight.segments,
                             block.owned, block.stored_units);
@@ -113,16 +115,16 @@ class Loader {
     return view;
   }
 
-  absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const WeightSlice& slice,
-                                                     const BlockSpec& block) {
-    const StoredLayout* layout = slice.encoding().layout.get();
+  absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(
+      const WeightSlice& slice, const model::BlockSpec& block) {
+    const quant::StoredLayout* layout = slice.encoding().layout.get();
     if (layout == nullptr || slice.rows() == 0 || slice.columns().empty())
       return backend_.Load(slice.AsMatrix({}));
     ASSIGN_OR_RETURN(const std::vector<int32_t> order,
-                     ReadOrder(source_, *layout));
+                     quant::ReadOrder(source_, *layout));
     MatrixSource matrix = slice.AsMatrix(order);
     // Renumbered units come in the right order by themselves.
-    if (!layout->transform.empty() && layout != OrderOfUnits(block)) {
+    if (!layout->transform.empty() && layout != model::OrderOfUnits(block)) {
       ASSIGN_OR_RETURN(matrix.transform,
                        TransformOf(*layout, slice.columns(), order));
     }
@@ -136,15 +138,15 @@ class Loader {
   }
 
   absl::StatusOr<std::shared_ptr<const InputTransform>> TransformOf(
-      const StoredLayout& layout, Range columns,
+      const quant::StoredLayout& layout, Range columns,
       std::span<const int32_t> order) {
     std::weak_ptr<const InputTransform>& known =
         store_.transform(layout.transform, columns);
     if (std::shared_ptr held = known.lock()) return held;
     TransformSource transform = {.columns = columns.size()};
     if (layout.pairs) {
-      ASSIGN_OR_RETURN(Rotation rotation,
-                       ReadRotation(source_, layout, columns));
+      ASSIGN_OR_RETURN(quant::Rotation rotation,
+                       quant::ReadRotation(source_, layout, columns));
       transform.scales = std::move(rotation.scales);
       transform.group = layout.coding.group;
       transform.pairs = std::move(rotation.pairs);
@@ -159,15 +161,15 @@ class Loader {
     return loaded;
   }
 
-  const TensorSource& source_;
+  const checkpoint::TensorSource& source_;
   Backend& backend_;
   WeightStore& store_;
-  Workspace memory_;  // Of its vectors.
+  runner::Workspace memory_;  // Of its vectors.
 };
 
-absl::StatusOr<LoadedBlock> Locate(const ModelSpec& model,
+absl::StatusOr<LoadedBlock> Locate(const model::ModelSpec& model,
                                    const v1::BlockShard& shard) {
-  const Range owned = FromWire(shard.owned());
+  const Range owned = net::FromWire(shard.owned());
   if (shard.block() < 0 || shard.block() >= std::ssize(model.blocks) ||
       owned.Intersect({0, model.blocks[shard.block()].owned.units}) != owned) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -189,17 +191,20 @@ const LoadedBlock* FindTwin(const std::vector<LoadedBlock>& loaded,
   return nullptr;
 }
 
-absl::Status MakeRoomForSequences(const v1::ShardPlan& plan, Workspace& memory,
+absl::Status MakeRoomForSequences(const v1::ShardPlan& plan,
+                                  runner::Workspace& memory,
                                   LoadedBlock& block) {
   const v1::Capacity& capacity = plan.capacity();
   if (block.spec->cache_width > 0) {
-    const int64_t width =
-        SharedUnits(*block.spec, block.owned).size() * block.spec->cache_width;
-    ASSIGN_OR_RETURN(block.cache,
-                     memory.Make(CacheDType(plan.numerics()), capacity.pages(),
-                                 width * kPageTokens, kCacheSlack));
+    const int64_t width = model::SharedUnits(*block.spec, block.owned).size() *
+                          block.spec->cache_width;
+    ASSIGN_OR_RETURN(
+        block.cache,
+        memory.Make(net::CacheDType(plan.numerics()), capacity.pages(),
+                    width * model::kPageTokens, kCacheSlack));
   }
-  if (const int64_t bytes = StateBytes(*block.spec, block.owned); bytes > 0) {
+  if (const int64_t bytes = model::StateBytes(*block.spec, block.owned);
+      bytes > 0) {
     ASSIGN_OR_RETURN(
         block.state,
         memory.Make(DType::kF32, capacity.slots() + capacity.snapshots(),
@@ -210,21 +215,20 @@ absl::Status MakeRoomForSequences(const v1::ShardPlan& plan, Workspace& memory,
 
 }  // namespace
 
-std::vector<int32_t> HeldIndices(const LoadedBlock& block, const Dim& dim) {
-  if (dim.follows == Follows::kOwnedAxis && !block.stored_units.empty())
+std::vector<int32_t> HeldIndices(const LoadedBlock& block,
+                                 const model::Dim& dim) {
+  if (dim.follows == model::Follows::kOwnedAxis && !block.stored_units.empty())
     return block.stored_units;
-  const Range held = SliceOf(*block.spec, dim, block.owned);
+  const Range held = model::SliceOf(*block.spec, dim, block.owned);
   std::vector<int32_t> indices(held.size());
   std::iota(indices.begin(), indices.end(), static_cast<int32_t>(held.begin));
   return indices;
 }
 
-absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(const ModelSpec& model,
-                                                    const v1::ShardPlan& plan,
-                                                    const TensorSource& source,
-                                                    Backend& backend,
-                                                    WeightStore& store,
-                                                    Workspace& memory) {
+absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
+    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const checkpoint::TensorSource& source, Backend& backend,
+    WeightStore& store, runner::Workspace& memory) {
   std::vector<LoadedBlock> blocks;
   for (const v1::BlockShard& shard : plan.shards()) {
     ASSIGN_OR_RETURN(LoadedBlock block, Locate(model, shard));
@@ -240,4 +244,4 @@ absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(const ModelSpec& model,
   return blocks;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

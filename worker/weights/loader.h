@@ -11,7 +11,7 @@
 #include "common/model/model_spec.h"
 #include "worker/model/workspace.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // One rank's part of a matrix weight. It has a piece for each run of segments
 // that are encoded alike, or else for each owned unit.
@@ -28,43 +28,42 @@ struct Linear {
 // One rank's part of a block, on its device.
 struct LoadedBlock {
   int index = 0;  // In ModelSpec::blocks.
-  const BlockSpec* spec = nullptr;
+  const model::BlockSpec* spec = nullptr;
   Range owned;
   // If the block has an OrderOfUnits: the checkpoint's number of each owned
   // unit.
   std::vector<int32_t> stored_units;
-  std::map<Role, Linear> linears;
-  std::map<Role, View> vectors;
+  std::map<model::Role, Linear> linears;
+  std::map<model::Role, View> vectors;
   CacheView cache;
   View state;  // A row for each slot, and then one for each snapshot.
 
-  const Linear& linear(Role role) const { return linears.at(role); }
+  const Linear& linear(model::Role role) const { return linears.at(role); }
   // Of a weight with one segment.
-  const Matrix& matrix(Role role) const {
+  const Matrix& matrix(model::Role role) const {
     return *linear(role).pieces.front().matrix;
   }
   // None if the block has no such weight.
-  View vector(Role role) const {
+  View vector(model::Role role) const {
     return vectors.contains(role) ? vectors.at(role) : View();
   }
 };
 
 // For each element of `dim` that the rank holds, in the order in which it holds
 // them, its index in the checkpoint's whole dimension.
-std::vector<int32_t> HeldIndices(const LoadedBlock& block, const Dim& dim);
+std::vector<int32_t> HeldIndices(const LoadedBlock& block,
+                                 const model::Dim& dim);
 
 class WeightStore;
 
 // Reads into `store` the slices that `plan` gives this rank and that it lacks,
 // and makes room for their KV cache and state. The store must have been
 // narrowed to this plan. The result borrows `model`, `store` and `memory`.
-absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(const ModelSpec& model,
-                                                    const v1::ShardPlan& plan,
-                                                    const TensorSource& source,
-                                                    Backend& backend,
-                                                    WeightStore& store,
-                                                    Workspace& memory);
+absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
+    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const checkpoint::TensorSource& source, Backend& backend,
+    WeightStore& store, runner::Workspace& memory);
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_LOADER_H_

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/quant/coded_reader.h"
 #include "common/model/slicing.h"
+#include "common/quant/coded_reader.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 // Copies `columns` of `values`, which has `width` of them, to the rows of
@@ -26,24 +26,25 @@ void CopyColumns(std::span<const std::byte> values, int64_t width, int64_t size,
 
 }  // namespace
 
-WeightSlice::WeightSlice(const TensorSource& source, const BlockSpec& block,
-                         const WeightSpec& weight,
-                         std::span<const Segment> segments, Range owned,
+WeightSlice::WeightSlice(const checkpoint::TensorSource& source,
+                         const model::BlockSpec& block,
+                         const model::WeightSpec& weight,
+                         std::span<const model::Segment> segments, Range owned,
                          std::span<const int32_t> units)
-    : source_(source), columns_(ColumnsHeld(block, weight, owned)) {
-  for (const Segment& segment : segments) {
+    : source_(source), columns_(model::ColumnsHeld(block, weight, owned)) {
+  for (const model::Segment& segment : segments) {
     Part& part = parts_.emplace_back(Part{&segment});
     const auto add = [&](Range rows) {
-      for (const Range run : StoredRows(segment, rows)) {
+      for (const Range run : model::StoredRows(segment, rows)) {
         for (int64_t row = run.begin; row < run.end; ++row)
           part.stored_rows.push_back(row);
       }
     };
-    if (!units.empty() && segment.rows.follows == Follows::kOwnedAxis) {
+    if (!units.empty() && segment.rows.follows == model::Follows::kOwnedAxis) {
       for (const int32_t unit : units)
-        add(SliceOf(block, segment.rows, {unit, unit + 1}));
+        add(model::SliceOf(block, segment.rows, {unit, unit + 1}));
     } else {
-      add(SliceOf(block, segment.rows, owned));
+      add(model::SliceOf(block, segment.rows, owned));
     }
     part.rows = {rows_, rows_ + std::ssize(part.stored_rows)};
     rows_ = part.rows.end;
@@ -56,8 +57,9 @@ absl::Status WeightSlice::Read(Range rows, void* out) const {
   for (const Part& part : parts_) {
     const Range wanted = rows.Intersect(part.rows).Shifted(-part.rows.begin);
     if (wanted.empty()) continue;
-    for (const Range run : RunsOf(std::span(part.stored_rows)
-                                      .subspan(wanted.begin, wanted.size()))) {
+    for (const Range run :
+         model::RunsOf(std::span(part.stored_rows)
+                           .subspan(wanted.begin, wanted.size()))) {
       RETURN_IF_ERROR(
           source_.Read(part.segment->tensor, run, columns_, dtype, next));
       next += run.size() * columns_.size() * SizeOf(dtype);
@@ -74,13 +76,13 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
                          .scaling = encoding().scaling};
   if (encoding().layout == nullptr) {
     for (const Part& part : parts_) {
-      for (const Range run : RunsOf(std::span(part.stored_rows)))
+      for (const Range run : model::RunsOf(std::span(part.stored_rows)))
         source_.WillRead(part.segment->tensor, run, columns_);
     }
     matrix.read = [this](Range rows, void* out) { return Read(rows, out); };
     return matrix;
   }
-  const auto readers = std::make_shared<std::deque<CodedReader>>();
+  const auto readers = std::make_shared<std::deque<quant::CodedReader>>();
   for (const Part& part : parts_)
     readers->emplace_back(source_, *part.segment->encoding.layout,
                           part.stored_rows, columns_, order);
@@ -101,7 +103,7 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
 }
 
 absl::StatusOr<MatrixSource> WeightSlice::AsTransposedMatrix() const {
-  ASSIGN_OR_RETURN(MatrixSource matrix, IsCoded(encoding().format)
+  ASSIGN_OR_RETURN(MatrixSource matrix, quant::IsCoded(encoding().format)
                                             ? TransposeCodes()
                                             : TransposeFloats());
   matrix.rows = columns_.size();
@@ -116,9 +118,10 @@ absl::StatusOr<MatrixSource> WeightSlice::TransposeFloats() const {
   const int64_t width = columns_.size();
   const int64_t size = SizeOf(encoding().stored);
   std::vector<std::byte> values(rows_ * width * size);
-  if (const StoredLayout* layout = encoding().layout.get()) {
-    ASSIGN_OR_RETURN(const std::vector<float> floats,
-                     Dequantize(source_, *layout, parts_.front().stored_rows));
+  if (const quant::StoredLayout* layout = encoding().layout.get()) {
+    ASSIGN_OR_RETURN(
+        const std::vector<float> floats,
+        quant::Dequantize(source_, *layout, parts_.front().stored_rows));
     std::memcpy(values.data(), floats.data(), values.size());
   } else {
     RETURN_IF_ERROR(Read({0, rows_}, values.data()));
@@ -131,15 +134,16 @@ absl::StatusOr<MatrixSource> WeightSlice::TransposeFloats() const {
 }
 
 absl::StatusOr<MatrixSource> WeightSlice::TransposeCodes() const {
-  const StoredLayout& layout = *encoding().layout;
-  const Scaling stored = layout.scaling();
+  const quant::StoredLayout& layout = *encoding().layout;
+  const quant::Scaling stored = layout.scaling();
   const int64_t width = columns_.size();
   const int64_t groups = stored.Groups(width);
   std::vector<uint8_t> codes(rows_ * width);
   std::vector<float> scales(rows_ * groups);
   std::vector<uint8_t> zeros(rows_ * groups);
   RETURN_IF_ERROR(
-      CodedReader(source_, layout, parts_.front().stored_rows, columns_, {})
+      quant::CodedReader(source_, layout, parts_.front().stored_rows, columns_,
+                         {})
           .Read({0, rows_}, codes.data(), scales.data(), zeros.data()));
   const int64_t rows = rows_;
   const int64_t group_rows =
@@ -158,9 +162,9 @@ absl::StatusOr<MatrixSource> WeightSlice::TransposeCodes() const {
   }};
 }
 
-bool AreEncodedAlike(const Segment& a, const Segment& b) {
-  const Encoding& x = a.encoding;
-  const Encoding& y = b.encoding;
+bool AreEncodedAlike(const model::Segment& a, const model::Segment& b) {
+  const model::Encoding& x = a.encoding;
+  const model::Encoding& y = b.encoding;
   // Only quantized segments have a coded format, and so both have a layout or
   // neither.
   return x.stored == y.stored && x.format == y.format &&
@@ -168,4 +172,4 @@ bool AreEncodedAlike(const Segment& a, const Segment& b) {
          (x.layout == nullptr || x.layout->transform == y.layout->transform);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

@@ -10,18 +10,21 @@
 #include "common/model/model_spec.h"
 #include "kernels/matrix.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // Some segments of a weight that are encoded alike, cut as for the owner of
 // `owned`, one below the other. It borrows all that it is given.
 class WeightSlice {
  public:
   // `units` is LoadedBlock::stored_units.
-  WeightSlice(const TensorSource& source, const BlockSpec& block,
-              const WeightSpec& weight, std::span<const Segment> segments,
-              Range owned, std::span<const int32_t> units);
+  WeightSlice(const checkpoint::TensorSource& source,
+              const model::BlockSpec& block, const model::WeightSpec& weight,
+              std::span<const model::Segment> segments, Range owned,
+              std::span<const int32_t> units);
 
-  const Encoding& encoding() const { return parts_.front().segment->encoding; }
+  const model::Encoding& encoding() const {
+    return parts_.front().segment->encoding;
+  }
   int64_t rows() const { return rows_; }
   Range columns() const { return columns_; }
 
@@ -37,7 +40,7 @@ class WeightSlice {
 
  private:
   struct Part {
-    const Segment* segment;
+    const model::Segment* segment;
     Range rows;  // In the slice.
     std::vector<int64_t> stored_rows;
   };
@@ -45,15 +48,15 @@ class WeightSlice {
   absl::StatusOr<MatrixSource> TransposeFloats() const;
   absl::StatusOr<MatrixSource> TransposeCodes() const;
 
-  const TensorSource& source_;
+  const checkpoint::TensorSource& source_;
   Range columns_;
   std::vector<Part> parts_;
   int64_t rows_ = 0;
 };
 
 // Whether two segments can be rows of one matrix.
-bool AreEncodedAlike(const Segment& a, const Segment& b);
+bool AreEncodedAlike(const model::Segment& a, const model::Segment& b);
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_

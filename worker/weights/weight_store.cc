@@ -8,18 +8,19 @@
 #include "common/net/conversions.h"
 #include "common/net/model_source.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
-void WeightStore::NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan) {
+void WeightStore::NarrowTo(const model::ModelSpec& model,
+                           const v1::ShardPlan& plan) {
   // A CPU matrix is bound to its kernel, which depends on `float32`.
-  std::string origin =
-      absl::StrCat(plan.numerics().float32(), " ", ContentHash(plan.model()));
+  std::string origin = absl::StrCat(plan.numerics().float32(), " ",
+                                    net::ContentHash(plan.model()));
   if (origin != origin_) Clear();
   origin_ = std::move(origin);
 
   std::map<int, Range> wanted;
   for (const v1::BlockShard& shard : plan.shards())
-    wanted[shard.block()] = FromWire(shard.owned());
+    wanted[shard.block()] = net::FromWire(shard.owned());
   const auto is_wanted = [&](int index, Range owned) {
     return wanted.contains(index) && wanted.at(index) == owned;
   };
@@ -52,13 +53,13 @@ void WeightStore::Clear() {
 bool WeightStore::Fill(LoadedBlock& block) const {
   const auto found = blocks_.find(block.index);
   if (found == blocks_.end()) return false;
-  const BlockSpec* spec = block.spec;
+  const model::BlockSpec* spec = block.spec;
   block = found->second.block;
   block.spec = spec;
   return true;
 }
 
-void WeightStore::Add(const LoadedBlock& block, Workspace memory,
+void WeightStore::Add(const LoadedBlock& block, runner::Workspace memory,
                       int64_t bytes) {
   Entry entry = {block, std::move(memory)};
   entry.block.spec = nullptr;
@@ -84,4 +85,4 @@ void WeightStore::NoteComplete(const v1::ShardPlan& plan) {
   *holding_->mutable_stages() = plan.stages();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "worker/weights/loader.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // The weights on a worker's device, block by block. They outlive the epoch that
 // loaded them, so that the next loads only what it lacks. For the thread that
@@ -20,14 +20,14 @@ namespace anyshard {
 class WeightStore {
  public:
   // Frees all that `plan` has no use for.
-  void NarrowTo(const ModelSpec& model, const v1::ShardPlan& plan);
+  void NarrowTo(const model::ModelSpec& model, const v1::ShardPlan& plan);
   void Clear();
   bool empty() const { return blocks_.empty(); }
 
   // Gives `block` its weights, if they are here.
   bool Fill(LoadedBlock& block) const;
   // `memory` holds the block's vectors.
-  void Add(const LoadedBlock& block, Workspace memory, int64_t bytes);
+  void Add(const LoadedBlock& block, runner::Workspace memory, int64_t bytes);
   // By StoredLayout::transform and columns, so that each is held once.
   std::weak_ptr<const InputTransform>& transform(const std::string& name,
                                                  Range columns) {
@@ -47,7 +47,7 @@ class WeightStore {
  private:
   struct Entry {
     LoadedBlock block;  // Without its spec, which is an epoch's.
-    Workspace memory;
+    runner::Workspace memory;
   };
 
   bool ShareAMatrix(int block, int twin) const;
@@ -61,6 +61,6 @@ class WeightStore {
   std::atomic<int64_t> bytes_loaded_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_WEIGHT_STORE_H_

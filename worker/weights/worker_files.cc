@@ -20,14 +20,14 @@
 #include "common/net/manifest.h"
 #include "worker/weights/file_stream.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 namespace fs = std::filesystem;
 
-class AbortableSource final : public TensorSource {
+class AbortableSource final : public checkpoint::TensorSource {
  public:
-  AbortableSource(std::unique_ptr<TensorSource> inner,
+  AbortableSource(std::unique_ptr<checkpoint::TensorSource> inner,
                   const std::atomic<bool>& aborted)
       : inner_(std::move(inner)), aborted_(aborted) {}
 
@@ -51,7 +51,7 @@ class AbortableSource final : public TensorSource {
   }
 
  private:
-  const std::unique_ptr<TensorSource> inner_;
+  const std::unique_ptr<checkpoint::TensorSource> inner_;
   const std::atomic<bool>& aborted_;
 };
 
@@ -76,23 +76,23 @@ absl::StatusOr<std::string> ModelFolder(const v1::ModelSource& source,
         model_path));
   }
   if (IsAbsolute(source.location())) return source.location();
-  if (!IsCommitHash(source.revision()) || HasZeroByte(source.location()))
+  if (!hub::IsCommitHash(source.revision()) || HasZeroByte(source.location()))
     return std::string();
-  ASSIGN_OR_RETURN(const HubEnvironment hub, HubEnvironment::Read());
-  return RepositoryCache(hub.cache, source.location())
+  ASSIGN_OR_RETURN(const hub::HubEnvironment hub, hub::HubEnvironment::Read());
+  return hub::RepositoryCache(hub.cache, source.location())
       .SnapshotFolder(source.revision());
 }
 
-absl::StatusOr<std::unique_ptr<HashedFile>> OpenOwn(
+absl::StatusOr<std::unique_ptr<checkpoint::HashedFile>> OpenOwn(
     const std::string& path, const v1::WeightsFile& entry,
     const FilesLink& link) {
-  return HashedFile::OpenAs(path, IdentityOf(entry), [&link] {
+  return checkpoint::HashedFile::OpenAs(path, net::IdentityOf(entry), [&link] {
     if (link.on_progress) link.on_progress();
     return link.aborted ? absl::CancelledError() : absl::OkStatus();
   });
 }
 
-using OwnFiles = std::map<std::string, std::unique_ptr<HashedFile>>;
+using OwnFiles = std::map<std::string, std::unique_ptr<checkpoint::HashedFile>>;
 
 // By name, the files that `folder` has, all of which match.
 absl::StatusOr<OwnFiles> OpenOwnFiles(const v1::ModelSource& source,
@@ -106,7 +106,7 @@ absl::StatusOr<OwnFiles> OpenOwnFiles(const v1::ModelSource& source,
   std::ranges::shuffle(entries, std::mt19937(std::random_device()()));
   for (const v1::WeightsFile& entry : entries) {
     if (link.aborted) return absl::CancelledError();
-    if (!IsContainedPath(entry.name())) {
+    if (!checkpoint::IsContainedPath(entry.name())) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the plan names the file %.200s, which is not within a folder",
           entry.name()));
@@ -115,7 +115,7 @@ absl::StatusOr<OwnFiles> OpenOwnFiles(const v1::ModelSource& source,
     if (folder.empty() || !absl::EndsWith(path, ".safetensors") ||
         !FileExists(path))
       continue;
-    absl::StatusOr<std::unique_ptr<HashedFile>> file =
+    absl::StatusOr<std::unique_ptr<checkpoint::HashedFile>> file =
         OpenOwn(path, entry, link);
     if (absl::IsFailedPrecondition(file.status())) {
       // Under the coordinator's own path it may be the only copy.
@@ -139,11 +139,11 @@ absl::StatusOr<T> UnlessBroken(const FileStream& stream,
   return result;
 }
 
-absl::StatusOr<OpenedModel> OpenStoredModel(const v1::ModelSource& source,
-                                            const std::string& folder,
-                                            const FilesLink& link) {
+absl::StatusOr<net::OpenedModel> OpenStoredModel(const v1::ModelSource& source,
+                                                 const std::string& folder,
+                                                 const FilesLink& link) {
   ASSIGN_OR_RETURN(OwnFiles own, OpenOwnFiles(source, folder, link));
-  WeightFiles files;
+  checkpoint::WeightFiles files;
   std::map<std::string, const v1::WeightsFile*> entries;
   for (const v1::WeightsFile& entry : source.files()) {
     files.names.insert(entry.name());
@@ -156,24 +156,24 @@ absl::StatusOr<OpenedModel> OpenStoredModel(const v1::ModelSource& source,
   }
   const auto stream = std::make_shared<FileStream>(link);
   const auto open = [&](const std::string& name)
-      -> absl::StatusOr<std::unique_ptr<ReadableFile>> {
+      -> absl::StatusOr<std::unique_ptr<checkpoint::ReadableFile>> {
     if (own.contains(name)) return std::move(own.at(name));
     return stream->Open(*entries.at(name));
   };
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<Checkpoint> checkpoint,
-      UnlessBroken(*stream, Checkpoint::Open(source.location(), files, open)));
-  return UnlessBroken(
-      *stream, BindModel(source, std::move(checkpoint), source.location()));
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+                   UnlessBroken(*stream, checkpoint::Checkpoint::Open(
+                                             source.location(), files, open)));
+  return UnlessBroken(*stream, net::BindModel(source, std::move(checkpoint),
+                                              source.location()));
 }
 
 }  // namespace
 
-absl::StatusOr<OpenedModel> WorkerFiles::OpenModel(
+absl::StatusOr<net::OpenedModel> WorkerFiles::OpenModel(
     const v1::ModelSource& source) const {
-  OpenedModel model;
+  net::OpenedModel model;
   if (source.dummy_weights()) {
-    ASSIGN_OR_RETURN(model, anyshard::OpenModel(source, ""));
+    ASSIGN_OR_RETURN(model, anyshard::net::OpenModel(source, ""));
   } else {
     ASSIGN_OR_RETURN(const std::string folder,
                      ModelFolder(source, model_path_));
@@ -191,26 +191,28 @@ absl::Status WorkerFiles::CheckUnchanged(const v1::ModelSource& source) const {
                   "the model's files changed while they were loaded");
 }
 
-absl::StatusOr<OpenedAdapter> WorkerFiles::OpenAdapter(
-    const v1::AdapterSource& source, const ModelSpec& model) const {
+absl::StatusOr<adapter::OpenedAdapter> WorkerFiles::OpenAdapter(
+    const v1::AdapterSource& source, const model::ModelSpec& model) const {
   if (source.files_size() != 1 ||
-      source.files(0).name() != kAdapterWeightsFile) {
-    return RefuseAdapter(
-        source.folder(),
-        {absl::StrCat("its manifest must list just ", kAdapterWeightsFile)});
+      source.files(0).name() != adapter::kAdapterWeightsFile) {
+    return adapter::RefuseAdapter(source.folder(),
+                                  {absl::StrCat("its manifest must list just ",
+                                                adapter::kAdapterWeightsFile)});
   }
   const v1::WeightsFile& entry = source.files(0);
-  const std::string path = fs::path(source.folder()) / kAdapterWeightsFile;
+  const std::string path =
+      fs::path(source.folder()) / adapter::kAdapterWeightsFile;
   if (model_path_.empty() && IsAbsolute(source.folder()) && FileExists(path)) {
-    ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file,
+    ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::HashedFile> file,
                      OpenOwn(path, entry, link_));
-    return anyshard::OpenAdapter(source, model,
-                                 Checkpoint::OpenOne(std::move(file)));
+    return anyshard::adapter::OpenAdapter(
+        source, model, checkpoint::Checkpoint::OpenOne(std::move(file)));
   }
   const auto stream = std::make_shared<FileStream>(link_);
   return UnlessBroken(
-      *stream, anyshard::OpenAdapter(source, model,
-                                     Checkpoint::OpenOne(stream->Open(entry))));
+      *stream,
+      anyshard::adapter::OpenAdapter(
+          source, model, checkpoint::Checkpoint::OpenOne(stream->Open(entry))));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::loader

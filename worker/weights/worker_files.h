@@ -10,7 +10,7 @@
 #include "common/net/model_source.h"
 #include "worker/weights/files_link.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 
 // Where a worker gets weights from. A file of the coordinator's manifest is
 // read on this host if it is there. Otherwise just the bytes that are read of
@@ -29,7 +29,8 @@ class WorkerFiles {
   // Hashes this host's files, unless that has been done before, and fails,
   // naming the file, if one differs from the manifest. The weights obey
   // link.aborted wherever they come from, dummy ones too.
-  absl::StatusOr<OpenedModel> OpenModel(const v1::ModelSource& source) const;
+  absl::StatusOr<net::OpenedModel> OpenModel(
+      const v1::ModelSource& source) const;
 
   // For after a load: fails if a file on this host has changed meanwhile.
   // Every read checks that too, but a network file system may show another
@@ -37,14 +38,14 @@ class WorkerFiles {
   absl::Status CheckUnchanged(const v1::ModelSource& source) const;
 
   // For AdapterLoader::Callbacks::open. The result borrows `model`.
-  absl::StatusOr<OpenedAdapter> OpenAdapter(const v1::AdapterSource& source,
-                                            const ModelSpec& model) const;
+  absl::StatusOr<adapter::OpenedAdapter> OpenAdapter(
+      const v1::AdapterSource& source, const model::ModelSpec& model) const;
 
  private:
   FilesLink link_;
   std::string model_path_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::loader
 
 #endif  // ANYSHARD_WORKER_WEIGHTS_WORKER_FILES_H_

@@ -7,7 +7,7 @@
 #include "coordinator/api/grpc/outbox.h"
 #include "coordinator/api/grpc/services.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 using AdminBase = v1::Admin::WithCallbackMethod_DrainWorker<
@@ -19,7 +19,8 @@ using AdminBase = v1::Admin::WithCallbackMethod_DrainWorker<
 // on if its caller leaves.
 class AdminService final : public AdminBase {
  public:
-  AdminService(Engine& engine, Admin& admin, const Admission& admission)
+  AdminService(engine::Engine& engine, frontend::Admin& admin,
+               const Admission& admission)
       : engine_(engine), admin_(admin), admission_(admission) {}
 
   grpc::Status GetStatus(grpc::ServerContext* context,
@@ -40,7 +41,8 @@ class AdminService final : public AdminBase {
     };
     if (const absl::Status authorized = admission_.AdmitOperator(*context);
         authorized.ok()) {
-      engine_.DrainWorker(static_cast<WorkerId>(request->id()), reply);
+      engine_.DrainWorker(static_cast<membership::WorkerId>(request->id()),
+                          reply);
     } else {
       reply(authorized);
     }
@@ -50,19 +52,19 @@ class AdminService final : public AdminBase {
   grpc::ServerUnaryReactor* LoadAdapter(grpc::CallbackServerContext* context,
                                         const v1::LoadAdapterRequest* request,
                                         v1::AdapterStatus* response) override {
-    return Call(&Admin::LoadAdapter, *context, *request, response);
+    return Call(&frontend::Admin::LoadAdapter, *context, *request, response);
   }
   grpc::ServerUnaryReactor* UnloadAdapter(
       grpc::CallbackServerContext* context,
       const v1::UnloadAdapterRequest* request,
       v1::UnloadAdapterResponse* response) override {
-    return Call(&Admin::UnloadAdapter, *context, *request, response);
+    return Call(&frontend::Admin::UnloadAdapter, *context, *request, response);
   }
   grpc::ServerUnaryReactor* UpdateWeights(
       grpc::CallbackServerContext* context,
       const v1::UpdateWeightsRequest* request,
       v1::UpdateWeightsResponse* response) override {
-    return Call(&Admin::UpdateWeights, *context, *request, response);
+    return Call(&frontend::Admin::UpdateWeights, *context, *request, response);
   }
 
  private:
@@ -85,16 +87,17 @@ class AdminService final : public AdminBase {
     return reactor;
   }
 
-  Engine& engine_;
-  Admin& admin_;
+  engine::Engine& engine_;
+  frontend::Admin& admin_;
   const Admission& admission_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeAdminService(Engine& engine, Admin& admin,
+std::unique_ptr<grpc::Service> MakeAdminService(engine::Engine& engine,
+                                                frontend::Admin& admin,
                                                 const Admission& admission) {
   return std::make_unique<AdminService>(engine, admin, admission);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

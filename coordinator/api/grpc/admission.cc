@@ -10,17 +10,17 @@
 #include "common/base/log.h"
 #include "common/net/peer.h"
 #include "common/net/tls.h"
-#include "coordinator/frontend/credentials.h"
 #include "coordinator/api/grpc/services.h"
+#include "coordinator/frontend/credentials.h"
 #include "grpc/grpc_security_constants.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr std::chrono::seconds kLogInterval{1};
 
 bool IsOnThisMachine(const grpc::ServerContextBase& call) {
-  return IsLoopback(PeerAddress(call.peer()));
+  return net::IsLoopback(net::PeerAddress(call.peer()));
 }
 
 // The caller's own certificate first, or nothing. The handshake has proved that
@@ -39,7 +39,7 @@ std::string CertificatesOf(const grpc::ServerContextBase& call) {
 }
 
 absl::Status CheckCertificate(const grpc::ServerContextBase& call,
-                              ServerTls& tls) {
+                              net::ServerTls& tls) {
   const std::string presented = CertificatesOf(call);
   if (presented.empty()) {
     return absl::UnauthenticatedError(
@@ -47,7 +47,7 @@ absl::Status CheckCertificate(const grpc::ServerContextBase& call,
         "--tls-key, signed by the coordinator's --tls-client-ca");
   }
   const absl::Status verdict =
-      VerifyClientCertificate(presented, tls.Current()->authority);
+      net::VerifyClientCertificate(presented, tls.Current()->authority);
   if (verdict.ok()) return verdict;
   return absl::UnauthenticatedError(absl::StrCat(
       "the worker's certificate is refused (", verdict.message(),
@@ -62,7 +62,7 @@ absl::Status Admission::AdmitWorker(const grpc::ServerContextBase& call) {
   if (const TimePoint now = Clock::now();
       !verdict.ok() && now >= quiet_until_.load()) {
     quiet_until_ = now + kLogInterval;
-    LogWarning("a worker at %s is refused: %s", PeerAddress(call.peer()),
+    LogWarning("a worker at %s is refused: %s", net::PeerAddress(call.peer()),
                verdict.message());
   }
   return verdict;
@@ -70,8 +70,8 @@ absl::Status Admission::AdmitWorker(const grpc::ServerContextBase& call) {
 
 absl::Status Admission::CheckWorker(const grpc::ServerContextBase& call) const {
   const absl::string_view header = AuthorizationOf(call);
-  if (Presents(header, options_.own_token) ||
-      Presents(header, options_.cluster_token))
+  if (frontend::Presents(header, options_.own_token) ||
+      frontend::Presents(header, options_.cluster_token))
     return absl::OkStatus();
 
   std::vector<std::string> reasons;
@@ -108,4 +108,4 @@ absl::Status Admission::AdmitOperator(
   return access_.AdmitOperator(IsOnThisMachine(call), AuthorizationOf(call));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -9,14 +9,14 @@
 #include "coordinator/api/grpc/grpc_server.h"
 #include "grpcpp/server_context.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // Who may call as a worker, and who as an operator: see docs/security.md. A
 // refusal is Unauthenticated, and tells the caller the cure. Thread-safe.
 class Admission {
  public:
   // `access` must outlive this.
-  Admission(GrpcOptions options, const AccessPolicy& access)
+  Admission(GrpcOptions options, const frontend::AccessPolicy& access)
       : options_(std::move(options)), access_(access) {}
 
   // Logs refusals, but at most one a second.
@@ -27,10 +27,10 @@ class Admission {
   absl::Status CheckWorker(const grpc::ServerContextBase& call) const;
 
   const GrpcOptions options_;
-  const AccessPolicy& access_;
+  const frontend::AccessPolicy& access_;
   std::atomic<TimePoint> quiet_until_ = TimePoint::min();
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_GRPC_ADMISSION_H_

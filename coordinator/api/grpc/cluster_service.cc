@@ -8,16 +8,17 @@
 #include "coordinator/api/grpc/outbox.h"
 #include "coordinator/api/grpc/services.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 using JoinReactor =
     grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>;
 
 // Keeps itself alive until gRPC is done with it; the engine may hold it longer.
-class WorkerStream final : public JoinReactor, public WorkerLink {
+class WorkerStream final : public JoinReactor, public engine::WorkerLink {
  public:
-  static WorkerStream* Start(Engine& engine, const absl::Status& authorized) {
+  static WorkerStream* Start(engine::Engine& engine,
+                             const absl::Status& authorized) {
     const auto stream = std::make_shared<WorkerStream>(engine);
     stream->self_ = stream;
     if (authorized.ok()) {
@@ -31,7 +32,7 @@ class WorkerStream final : public JoinReactor, public WorkerLink {
     return stream.get();
   }
 
-  explicit WorkerStream(Engine& engine) : engine_(engine) {}
+  explicit WorkerStream(engine::Engine& engine) : engine_(engine) {}
 
   void Send(const v1::CoordinatorMessage& message) override {
     if (!message.has_step()) return outbox_.Push(message);
@@ -57,8 +58,8 @@ class WorkerStream final : public JoinReactor, public WorkerLink {
   void OnWriteDone(bool ok) override { outbox_.OnWriteDone(ok); }
   void OnDone() override { const auto self = std::move(self_); }
 
-  Engine& engine_;
-  WorkerId id_{};
+  engine::Engine& engine_;
+  membership::WorkerId id_{};
   v1::WorkerMessage incoming_;
   Outbox<JoinReactor, v1::CoordinatorMessage> outbox_{*this};
   std::shared_ptr<WorkerStream> self_;
@@ -66,7 +67,7 @@ class WorkerStream final : public JoinReactor, public WorkerLink {
 
 class ClusterService final : public v1::Cluster::CallbackService {
  public:
-  ClusterService(Engine& engine, Admission& admission)
+  ClusterService(engine::Engine& engine, Admission& admission)
       : engine_(engine), admission_(admission) {}
 
   JoinReactor* Join(grpc::CallbackServerContext* context) override {
@@ -74,15 +75,15 @@ class ClusterService final : public v1::Cluster::CallbackService {
   }
 
  private:
-  Engine& engine_;
+  engine::Engine& engine_;
   Admission& admission_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeClusterService(Engine& engine,
+std::unique_ptr<grpc::Service> MakeClusterService(engine::Engine& engine,
                                                   Admission& admission) {
   return std::make_unique<ClusterService>(engine, admission);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

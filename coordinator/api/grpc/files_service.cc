@@ -17,7 +17,7 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr int kThreads = 8;
@@ -36,7 +36,7 @@ class FilesService final : public v1::Files::CallbackService {
   using Authorizer =
       std::function<absl::Status(const grpc::ServerContextBase&)>;
 
-  FilesService(const SharedFiles& files, Authorizer authorize)
+  FilesService(const weights::SharedFiles& files, Authorizer authorize)
       : files_(files), authorize_(std::move(authorize)) {
     for (int i = 0; i < kThreads; ++i)
       threads_.emplace_back(&FilesService::Main, this);
@@ -91,10 +91,12 @@ class FilesService final : public v1::Files::CallbackService {
   absl::Status Admit(const grpc::ServerContextBase& context,
                      const v1::FileRequest& request) const {
     RETURN_IF_ERROR(authorize_(context));
-    if (request.runs_size() > 0 && request.runs_size() <= kMaxFileRequestRuns)
+    if (request.runs_size() > 0 &&
+        request.runs_size() <= checkpoint::kMaxFileRequestRuns)
       return absl::OkStatus();
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "a request must have 1 to %d entries in runs", kMaxFileRequestRuns));
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a request must have 1 to %d entries in runs",
+                        checkpoint::kMaxFileRequestRuns));
   }
 
   // False if a thread has taken it.
@@ -140,7 +142,7 @@ class FilesService final : public v1::Files::CallbackService {
 
   absl::Status Answer(const v1::FileRequest& request,
                       v1::FileBytes& reply) const {
-    std::vector<Runs> runs;
+    std::vector<checkpoint::Runs> runs;
     for (const v1::FileRuns& some : request.runs()) {
       runs.push_back({.offset = some.offset(),
                       .bytes = some.bytes(),
@@ -153,7 +155,7 @@ class FilesService final : public v1::Files::CallbackService {
     return absl::OkStatus();
   }
 
-  const SharedFiles& files_;
+  const weights::SharedFiles& files_;
   const Authorizer authorize_;
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -167,9 +169,9 @@ class FilesService final : public v1::Files::CallbackService {
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeFilesService(
-    const SharedFiles& files,
+    const weights::SharedFiles& files,
     std::function<absl::Status(const grpc::ServerContextBase&)> authorize) {
   return std::make_unique<FilesService>(files, std::move(authorize));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

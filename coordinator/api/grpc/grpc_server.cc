@@ -23,7 +23,7 @@
 #include "grpcpp/server_builder.h"
 #include "health.pb.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr int kMaxMessageBytes = 64 * kMiB;
@@ -53,16 +53,16 @@ void LogExposure(const GrpcOptions& options,
 
 class Server final : public GrpcServer {
  public:
-  Server(const GrpcOptions& options, const AccessPolicy& access)
+  Server(const GrpcOptions& options, const frontend::AccessPolicy& access)
       : admission_(options, access) {}
   ~Server() override {
     if (server_ != nullptr)
       server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
   }
 
-  absl::Status Listen(const GrpcOptions& options, Engine& engine,
-                      Frontend& frontend, Admin& admin,
-                      const SharedFiles& files) {
+  absl::Status Listen(const GrpcOptions& options, engine::Engine& engine,
+                      frontend::Frontend& frontend, frontend::Admin& admin,
+                      const weights::SharedFiles& files) {
     grpc::EnableDefaultHealthCheckService(true);
     // Links its description in, for reflection to find.
     grpc::health::v1::HealthCheckRequest::descriptor();
@@ -132,8 +132,9 @@ bool GrpcOptions::AdmitsByCertificate() const {
 }
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
-    const GrpcOptions& options, Engine& engine, Frontend& frontend,
-    Admin& admin, const SharedFiles& files) {
+    const GrpcOptions& options, engine::Engine& engine,
+    frontend::Frontend& frontend, frontend::Admin& admin,
+    const weights::SharedFiles& files) {
   auto server = std::make_unique<Server>(options, frontend.access());
   if (absl::Status status =
           server->Listen(options, engine, frontend, admin, files);
@@ -162,4 +163,4 @@ std::string JoinHostPort(const std::string& host, int port) {
                    : absl::StrCat(host, ":", port);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

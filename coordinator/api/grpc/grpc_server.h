@@ -8,10 +8,15 @@
 #include "coordinator/frontend/admin.h"
 #include "coordinator/frontend/frontend.h"
 
-namespace anyshard {
-
+namespace anyshard::net {
 class ServerTls;
+}
+
+namespace anyshard::weights {
 class SharedFiles;
+}
+
+namespace anyshard::api {
 
 struct GrpcOptions {
   bool AdmitsByCertificate() const;
@@ -21,8 +26,8 @@ struct GrpcOptions {
   }
 
   std::string host = "127.0.0.1";
-  int port = 50051;                // Zero picks a free one.
-  std::shared_ptr<ServerTls> tls;  // Null for plain gRPC.
+  int port = 50051;                     // Zero picks a free one.
+  std::shared_ptr<net::ServerTls> tls;  // Null for plain gRPC.
 
   // With this, or an authority in `tls`, every worker needs a credential. With
   // neither, workers are admitted only from this machine, and only by a server
@@ -44,8 +49,9 @@ class GrpcServer {
   // Stop `engine` before destroying the server, and destroy all four
   // afterwards.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
-      const GrpcOptions& options, Engine& engine, Frontend& frontend,
-      Admin& admin, const SharedFiles& files);
+      const GrpcOptions& options, engine::Engine& engine,
+      frontend::Frontend& frontend, frontend::Admin& admin,
+      const weights::SharedFiles& files);
   virtual ~GrpcServer() = default;
 
   virtual int port() const = 0;
@@ -62,6 +68,6 @@ void RouteGrpcLogs();
 // "127.0.0.1:80", "[::1]:80".
 std::string JoinHostPort(const std::string& host, int port);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_GRPC_GRPC_SERVER_H_

@@ -11,7 +11,7 @@
 #include "coordinator/api/grpc/outbox.h"
 #include "coordinator/api/grpc/services.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Generation never waits for a reader, so one that has stopped must be dropped.
@@ -25,19 +25,21 @@ using GenerateReactor = grpc::ServerWriteReactor<v1::GenerateResponse>;
 
 // Keeps itself alive until gRPC is done with it; the frontend may hold it
 // longer.
-class GenerateStream final : public GenerateReactor, public ResponseSink {
+class GenerateStream final : public GenerateReactor,
+                             public frontend::ResponseSink {
  public:
   explicit GenerateStream(grpc::CallbackServerContext& context)
       : context_(context) {}
 
-  static GenerateStream* Open(Frontend& frontend,
+  static GenerateStream* Open(frontend::Frontend& frontend,
                               grpc::CallbackServerContext& context,
                               const v1::GenerateRequest& request,
-                              const absl::StatusOr<Tenant>& tenant) {
+                              const absl::StatusOr<frontend::Tenant>& tenant) {
     const auto stream = std::make_shared<GenerateStream>(context);
     stream->self_ = stream;
     if (tenant.ok()) {
-      CancelFunction cancel = frontend.Generate(request, stream, *tenant);
+      frontend::CancelFunction cancel =
+          frontend.Generate(request, stream, *tenant);
       const std::lock_guard lock(stream->mutex_);
       stream->cancel_ = std::move(cancel);
     } else {
@@ -97,7 +99,7 @@ class GenerateStream final : public GenerateReactor, public ResponseSink {
   std::optional<absl::Status> ending_;
   Outbox<GenerateReactor, v1::GenerateResponse> outbox_{*this};
   std::mutex mutex_;
-  CancelFunction cancel_;
+  frontend::CancelFunction cancel_;
   std::shared_ptr<GenerateStream> self_;
 };
 
@@ -106,7 +108,8 @@ class InferenceService final
     : public v1::Inference::WithCallbackMethod_Generate<
           v1::Inference::Service> {
  public:
-  explicit InferenceService(Frontend& frontend) : frontend_(frontend) {}
+  explicit InferenceService(frontend::Frontend& frontend)
+      : frontend_(frontend) {}
 
   GenerateReactor* Generate(grpc::CallbackServerContext* context,
                             const v1::GenerateRequest* request) override {
@@ -149,25 +152,26 @@ class InferenceService final
   }
 
  private:
-  absl::StatusOr<Tenant> Authorize(
+  absl::StatusOr<frontend::Tenant> Authorize(
       const grpc::ServerContextBase& context) const {
-    absl::StatusOr<Tenant> tenant =
+    absl::StatusOr<frontend::Tenant> tenant =
         frontend_.access().AdmitClient(AuthorizationOf(context));
     if (!tenant.ok()) {
       frontend_.metrics().OnRequestFailed(tenant.status());
-      LogInfo("a gRPC client at %s is refused: %s", PeerAddress(context.peer()),
-              tenant.status().message());
+      LogInfo("a gRPC client at %s is refused: %s",
+              net::PeerAddress(context.peer()), tenant.status().message());
     }
     return tenant;
   }
 
-  Frontend& frontend_;
+  frontend::Frontend& frontend_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Frontend& frontend) {
+std::unique_ptr<grpc::Service> MakeInferenceService(
+    frontend::Frontend& frontend) {
   return std::make_unique<InferenceService>(frontend);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -10,7 +10,7 @@
 #include "common/base/json.h"
 #include "grpcpp/support/status.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 inline grpc::Status ToGrpc(const absl::Status& status) {
   // The message travels in a header, which clients limit to 8 KiB once escaped.
@@ -85,6 +85,6 @@ class Outbox {
   bool busy_ = false;  // Writing, or finished.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_GRPC_OUTBOX_H_

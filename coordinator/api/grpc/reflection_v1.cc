@@ -4,7 +4,7 @@
 
 #include "grpcpp/generic/generic_stub.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr char kV1[] =
@@ -55,4 +55,4 @@ grpc::ServerGenericBidiReactor* ReflectionV1::CreateReactor(
   return CallbackGenericService::CreateReactor(context);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

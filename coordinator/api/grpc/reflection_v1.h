@@ -7,7 +7,7 @@
 #include "grpcpp/channel.h"
 #include "grpcpp/generic/async_generic_service.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // Serves grpc.reflection.v1, which the packaged gRPC lacks, by asking the same
 // server's v1alpha: the two differ in name alone. Being the generic service, it
@@ -25,6 +25,6 @@ class ReflectionV1 final : public grpc::CallbackGenericService {
   std::shared_ptr<grpc::Channel> channel_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_GRPC_REFLECTION_V1_H_

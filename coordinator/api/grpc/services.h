@@ -10,7 +10,7 @@
 #include "grpcpp/impl/service_type.h"
 #include "grpcpp/server_context.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 class Admission;
 
@@ -20,13 +20,15 @@ inline absl::string_view AuthorizationOf(const grpc::ServerContextBase& call) {
   return {header->second.data(), header->second.size()};
 }
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Frontend& frontend);
+std::unique_ptr<grpc::Service> MakeInferenceService(
+    frontend::Frontend& frontend);
 
-std::unique_ptr<grpc::Service> MakeClusterService(Engine& engine,
+std::unique_ptr<grpc::Service> MakeClusterService(engine::Engine& engine,
                                                   Admission& admission);
-std::unique_ptr<grpc::Service> MakeAdminService(Engine& engine, Admin& admin,
+std::unique_ptr<grpc::Service> MakeAdminService(engine::Engine& engine,
+                                                frontend::Admin& admin,
                                                 const Admission& admission);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_GRPC_SERVICES_H_

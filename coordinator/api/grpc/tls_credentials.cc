@@ -8,14 +8,14 @@
 #include "grpc/grpc.h"
 #include "grpc/grpc_security.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Only gRPC's C interface can fetch certificates through a callback. The file
 // watcher of its C++ interface would take up a key without its certificate.
 class TlsCredentials final : public grpc::ServerCredentials {
  public:
-  explicit TlsCredentials(std::shared_ptr<ServerTls> tls)
+  explicit TlsCredentials(std::shared_ptr<net::ServerTls> tls)
       : tls_(std::move(tls)) {}
 
   void SetAuthMetadataProcessor(
@@ -43,7 +43,7 @@ class TlsCredentials final : public grpc::ServerCredentials {
       void* context, grpc_ssl_server_certificate_config** config) {
     auto& self = *static_cast<TlsCredentials*>(context);
     const std::lock_guard lock(self.mutex_);
-    const std::shared_ptr<const TlsPem> pem = self.tls_->Current();
+    const std::shared_ptr<const net::TlsPem> pem = self.tls_->Current();
     if (std::exchange(self.fetched_, pem) == pem)
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair = {
@@ -57,16 +57,16 @@ class TlsCredentials final : public grpc::ServerCredentials {
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
-  const std::shared_ptr<ServerTls> tls_;
+  const std::shared_ptr<net::ServerTls> tls_;
   std::mutex mutex_;
-  std::shared_ptr<const TlsPem> fetched_;
+  std::shared_ptr<const net::TlsPem> fetched_;
 };
 
 }  // namespace
 
 std::shared_ptr<grpc::ServerCredentials> MakeTlsCredentials(
-    std::shared_ptr<ServerTls> tls) {
+    std::shared_ptr<net::ServerTls> tls) {
   return std::make_shared<TlsCredentials>(std::move(tls));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

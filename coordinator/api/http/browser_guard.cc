@@ -11,7 +11,7 @@
 #include "absl/strings/strip.h"
 #include "common/host/limits.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // "Node0.:80" gives "node0", and "[::1]:80" gives "::1".
@@ -32,7 +32,7 @@ bool IsOwnHost(absl::string_view host, const HttpOptions& options) {
   const std::string name = NameIn(host);
   return host.empty() || IsAddress(name) || name == "localhost" ||
          absl::EndsWith(name, ".localhost") || name == "host.docker.internal" ||
-         name == NameIn(options.host) || name == NameIn(HostName()) ||
+         name == NameIn(options.host) || name == NameIn(host::HostName()) ||
          std::ranges::any_of(options.allowed_hosts,
                              [&](const std::string& allowed) {
                                return allowed == "*" || NameIn(allowed) == name;
@@ -71,4 +71,4 @@ absl::Status CheckCaller(const HttpRequest& head, const HttpOptions& options,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

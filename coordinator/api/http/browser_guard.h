@@ -9,7 +9,7 @@
 #include "coordinator/api/http/http_options.h"
 #include "coordinator/api/http/message.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // PermissionDenied, naming the cure, if the request comes from a page that is
 // neither allowed nor the server's own, or has a Host that a stranger may
@@ -18,6 +18,6 @@ namespace anyshard {
 absl::Status CheckCaller(const HttpRequest& head, const HttpOptions& options,
                          bool listens_on_loopback);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_BROWSER_GUARD_H_

@@ -7,7 +7,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // A client's connection, with TLS or without. For the loop alone. One read and
 // one write may be under way at once. Each callback runs once, later, even
@@ -42,6 +42,6 @@ class ByteStream {
   virtual State state() const = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_BYTE_STREAM_H_

@@ -12,7 +12,7 @@
 #include "common/base/units.h"
 #include "coordinator/api/http/browser_guard.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr std::chrono::seconds kLinger{10};
@@ -312,4 +312,4 @@ void HttpConnection::Close() {
   site_.connections.erase(shared_from_this());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

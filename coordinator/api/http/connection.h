@@ -14,7 +14,7 @@
 #include "coordinator/api/http/http_server.h"
 #include "coordinator/api/http/request_parser.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 class HttpConnection;
 
@@ -117,6 +117,6 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   std::string backlog_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_CONNECTION_H_

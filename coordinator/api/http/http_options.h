@@ -10,9 +10,11 @@
 #include "common/base/clock.h"
 #include "common/base/units.h"
 
-namespace anyshard {
-
+namespace anyshard::net {
 class ServerTls;
+}
+
+namespace anyshard::api {
 
 struct HttpLimits {
   int64_t body_bytes = 16 * kMiB;
@@ -39,9 +41,9 @@ struct HttpOptions {
   // Names that a Host header may have, as CheckCaller describes.
   std::vector<std::string> allowed_hosts;
   HttpLimits limits;
-  std::shared_ptr<ServerTls> tls;  // Null for plain HTTP.
+  std::shared_ptr<net::ServerTls> tls;  // Null for plain HTTP.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_HTTP_OPTIONS_H_

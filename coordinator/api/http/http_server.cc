@@ -22,20 +22,20 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/tls.h"
-#include "coordinator/frontend/size_class.h"
 #include "coordinator/api/http/connection.h"
 #include "coordinator/api/http/socket_stream.h"
+#include "coordinator/frontend/size_class.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 namespace asio = boost::asio;
 using Tcp = asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
-using Pools = std::array<asio::io_context, kSizeClasses>;
+using Pools = std::array<asio::io_context, frontend::kSizeClasses>;
 
-constexpr std::array<int, kSizeClasses> kPoolThreads = {4, 2, 2};
+constexpr std::array<int, frontend::kSizeClasses> kPoolThreads = {4, 2, 2};
 // Descriptors left to gRPC and files, and to clients that are being told that
 // the server is full.
 constexpr int64_t kOtherDescriptors = 256;
@@ -71,7 +71,8 @@ class Gate final : public HttpThreads {
   }
   void PostToPool(int64_t bytes, std::function<void()> task) override {
     const std::lock_guard lock(mutex_);
-    if (open_) asio::post(pools_[SizeClassOf(bytes)], std::move(task));
+    if (open_)
+      asio::post(pools_[frontend::SizeClassOf(bytes)], std::move(task));
   }
   void Shut() {
     const std::lock_guard lock(mutex_);
@@ -127,7 +128,7 @@ class Server final : public HttpServer {
       BlockSigpipe();
       loop_.run();
     });
-    for (int i = 0; i < kSizeClasses; ++i)
+    for (int i = 0; i < frontend::kSizeClasses; ++i)
       StartPool(pools_[i], kPoolThreads[i]);
     return absl::OkStatus();
   }
@@ -137,10 +138,10 @@ class Server final : public HttpServer {
  private:
   absl::Status RenewTls() {
     if (site_.options.tls == nullptr) return absl::OkStatus();
-    std::shared_ptr<const TlsPem> pem = site_.options.tls->Current();
+    std::shared_ptr<const net::TlsPem> pem = site_.options.tls->Current();
     if (pem == pem_) return absl::OkStatus();
-    ASSIGN_OR_RETURN(tls_, NewSslContext({.certificate = pem->certificate,
-                                          .key = pem->key}));
+    ASSIGN_OR_RETURN(tls_, net::NewSslContext({.certificate = pem->certificate,
+                                               .key = pem->key}));
     pem_ = std::move(pem);
     return absl::OkStatus();
   }
@@ -233,8 +234,8 @@ class Server final : public HttpServer {
   asio::io_context loop_;
   Pools pools_;
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>(loop_, pools_);
-  std::shared_ptr<const TlsPem> pem_;  // What `tls_` was made from.
-  SslContext tls_;
+  std::shared_ptr<const net::TlsPem> pem_;  // What `tls_` was made from.
+  net::SslContext tls_;
   Tcp::acceptor acceptor_{loop_};
   asio::steady_timer timer_{loop_};
   asio::steady_timer stop_timer_{loop_};
@@ -254,4 +255,4 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(
   return server;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

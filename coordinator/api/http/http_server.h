@@ -14,7 +14,7 @@
 #include "coordinator/api/http/http_options.h"
 #include "coordinator/api/http/message.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // The way back to one request's client: either one Reply, or BeginStream, any
 // number of Sends and EndStream. Every call only queues its work, and may come
@@ -74,6 +74,6 @@ class HttpServer {
   virtual int port() const = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_HTTP_SERVER_H_

@@ -11,7 +11,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/random.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr size_t kMaxRequestIdBytes = 128;
@@ -96,4 +96,4 @@ HttpHeaders CorsHeaders(const HttpRequest& request,
   return headers;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -10,7 +10,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
@@ -57,6 +57,6 @@ bool IsAllowedOrigin(absl::string_view origin,
 HttpHeaders CorsHeaders(const HttpRequest& request,
                         std::span<const std::string> allowed_origins);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_MESSAGE_H_

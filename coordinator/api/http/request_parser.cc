@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 namespace http = boost::beast::http;
@@ -128,4 +128,4 @@ std::string ReasonPhrase(int status) {
   return std::string(http::obsolete_reason(http::int_to_status(status)));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -10,7 +10,7 @@
 
 #include "coordinator/api/http/message.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // Turns the bytes of one connection into requests. It does no input or output.
 class RequestParser {
@@ -56,6 +56,6 @@ class RequestParser {
 // "Not Found" for 404.
 std::string ReasonPhrase(int status);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_REQUEST_PARSER_H_

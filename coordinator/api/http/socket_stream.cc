@@ -9,7 +9,7 @@
 
 #include "common/base/log.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 namespace asio = boost::asio;
@@ -84,7 +84,7 @@ class PlainStream : public ByteStream {
 // buffers for each idle client. Without a session this is a plain stream.
 class TlsStream final : public PlainStream {
  public:
-  TlsStream(Tcp::socket connected, const SslContext& context)
+  TlsStream(Tcp::socket connected, const net::SslContext& context)
       : PlainStream(std::move(connected)), session_(SSL_new(context.get())) {
     ErrorCode error;
     socket().non_blocking(true, error);
@@ -199,9 +199,9 @@ class TlsStream final : public PlainStream {
 }  // namespace
 
 std::unique_ptr<ByteStream> MakeSocketStream(Tcp::socket socket,
-                                             const SslContext& tls) {
+                                             const net::SslContext& tls) {
   if (tls == nullptr) return std::make_unique<PlainStream>(std::move(socket));
   return std::make_unique<TlsStream>(std::move(socket), tls);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

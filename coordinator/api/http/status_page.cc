@@ -5,16 +5,18 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "boost/algorithm/hex.hpp"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Defines kPage, kScriptSha256 and kStyleSha256.
 #include "status_page.inc"
 
 std::string HashSource(absl::string_view hex) {
-  return absl::StrCat("'sha256-",
-                      absl::Base64Escape(absl::HexStringToBytes(hex)), "'");
+  std::string digest;
+  boost::algorithm::unhex(hex, std::back_inserter(digest));
+  return absl::StrCat("'sha256-", absl::Base64Escape(digest), "'");
 }
 
 }  // namespace
@@ -36,4 +38,4 @@ HttpResponse StatusPage() {
           .body = std::string(kPage)};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

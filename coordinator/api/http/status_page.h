@@ -5,12 +5,12 @@
 
 #include "coordinator/api/http/message.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // The same for every server and caller, so it needs no key. Its policy lets a
 // browser run the page's own script and style, and call this server only.
 HttpResponse StatusPage();
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_HTTP_STATUS_PAGE_H_

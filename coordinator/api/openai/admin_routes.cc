@@ -10,15 +10,15 @@
 #include "coordinator/api/openai/openai_reply.h"
 #include "coordinator/api/openai/openai_request.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr const char* kRelayHeaders[] = {"Origin", "Forwarded", "Via",
                                          "X-Forwarded-For", "X-Real-IP"};
 
 template <typename Result>
-Admin::Reply<Result> PlainReply(const std::shared_ptr<HttpExchange>& client,
-                                std::string text) {
+frontend::Admin::Reply<Result> PlainReply(
+    const std::shared_ptr<HttpExchange>& client, std::string text) {
   return
       [client, text = std::move(text)](const absl::StatusOr<Result>& result) {
         if (!result.ok()) return client->Reply(ErrorResponse(result.status()));
@@ -46,7 +46,7 @@ HttpResponse UpdateReply(
 }  // namespace
 
 absl::Status AuthorizeOperator(const HttpRequest& head,
-                               const AccessPolicy& access) {
+                               const frontend::AccessPolicy& access) {
   const bool relayed =
       std::any_of(std::begin(kRelayHeaders), std::end(kRelayHeaders),
                   [&](const char* name) { return !head.Header(name).empty(); });
@@ -54,7 +54,7 @@ absl::Status AuthorizeOperator(const HttpRequest& head,
                               head.Header("Authorization"));
 }
 
-absl::Status ServeLoadAdapter(Admin& admin, const std::string& body,
+absl::Status ServeLoadAdapter(frontend::Admin& admin, const std::string& body,
                               const std::shared_ptr<HttpExchange>& client) {
   ASSIGN_OR_RETURN(const v1::LoadAdapterRequest request,
                    ParseLoadAdapter(body));
@@ -64,7 +64,7 @@ absl::Status ServeLoadAdapter(Admin& admin, const std::string& body,
   return absl::OkStatus();
 }
 
-absl::Status ServeUnloadAdapter(Admin& admin, const std::string& body,
+absl::Status ServeUnloadAdapter(frontend::Admin& admin, const std::string& body,
                                 const std::shared_ptr<HttpExchange>& client) {
   ASSIGN_OR_RETURN(const v1::UnloadAdapterRequest request,
                    ParseUnloadAdapter(body));
@@ -75,7 +75,7 @@ absl::Status ServeUnloadAdapter(Admin& admin, const std::string& body,
   return absl::OkStatus();
 }
 
-absl::Status ServeUpdateWeights(Admin& admin, const std::string& body,
+absl::Status ServeUpdateWeights(frontend::Admin& admin, const std::string& body,
                                 const std::shared_ptr<HttpExchange>& client) {
   const auto reply =
       [client](const absl::StatusOr<v1::UpdateWeightsResponse>& result) {
@@ -89,4 +89,4 @@ absl::Status ServeUpdateWeights(Admin& admin, const std::string& body,
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

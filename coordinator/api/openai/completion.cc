@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "coordinator/api/openai/openai_reply.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 constexpr int64_t kMaxWholeReplyBytes = 256 * kMiB;
@@ -24,7 +24,7 @@ constexpr int64_t kBytesPerToken = 64;
 // loop or the pool, turns it into the reply.
 class Completion : public std::enable_shared_from_this<Completion> {
  public:
-  Completion(const Frontend& frontend, absl::string_view model,
+  Completion(const frontend::Frontend& frontend, absl::string_view model,
              ReplyShape shape, int prompts,
              std::shared_ptr<HttpExchange> exchange)
       : exchange_(std::move(exchange)),
@@ -56,7 +56,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   }
 
   // Calls `cancel` if the completion is cancelled, or has been.
-  void Adopt(const CancelFunction& cancel) {
+  void Adopt(const frontend::CancelFunction& cancel) {
     std::unique_lock lock(mutex_);
     if (!cancelled_) {
       cancel_ = cancel;
@@ -66,7 +66,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
     cancel();
   }
   void Cancel() {
-    if (const CancelFunction cancel = TakeCancel()) cancel();
+    if (const frontend::CancelFunction cancel = TakeCancel()) cancel();
   }
 
  private:
@@ -79,7 +79,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
     bool due = false;
   };
 
-  CancelFunction TakeCancel() {
+  frontend::CancelFunction TakeCancel() {
     const std::lock_guard lock(mutex_);
     cancelled_ = true;
     return std::exchange(cancel_, nullptr);
@@ -167,7 +167,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   News news_;
   bool draining_ = false;
   bool cancelled_ = false;
-  CancelFunction cancel_;
+  frontend::CancelFunction cancel_;
 
   // For the task that drains.
   int unstarted_;
@@ -177,7 +177,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   std::string events_;
 };
 
-class PromptSink final : public ResponseSink {
+class PromptSink final : public frontend::ResponseSink {
  public:
   PromptSink(std::shared_ptr<Completion> completion, int prompt)
       : completion_(std::move(completion)), prompt_(prompt) {}
@@ -195,7 +195,8 @@ class PromptSink final : public ResponseSink {
 
 }  // namespace
 
-void StartCompletion(Frontend& frontend, CompletionCall call, Tenant tenant,
+void StartCompletion(frontend::Frontend& frontend, CompletionCall call,
+                     frontend::Tenant tenant,
                      std::shared_ptr<HttpExchange> exchange) {
   HttpExchange& client = *exchange;
   const int prompts = static_cast<int>(call.prompts.size());
@@ -203,7 +204,7 @@ void StartCompletion(Frontend& frontend, CompletionCall call, Tenant tenant,
       std::make_shared<Completion>(frontend, call.model, std::move(call.shape),
                                    prompts, std::move(exchange));
   client.OnAbandon([completion] { completion->Cancel(); });
-  std::vector<std::shared_ptr<ResponseSink>> sinks(prompts);
+  std::vector<std::shared_ptr<frontend::ResponseSink>> sinks(prompts);
   for (int i = 0; i < prompts; ++i)
     sinks[i] = std::make_shared<PromptSink>(completion, i);
   completion->Adopt(frontend.GenerateAll(std::move(call.settings),
@@ -211,4 +212,4 @@ void StartCompletion(Frontend& frontend, CompletionCall call, Tenant tenant,
                                          std::move(sinks), tenant));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

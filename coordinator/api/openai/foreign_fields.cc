@@ -9,7 +9,7 @@
 #include "coordinator/text/json_field.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Objects whose fields count as the request's own, and replace those.
@@ -40,7 +40,7 @@ constexpr const char* kLeaveOut = "leave it out";
 
 // Parameters of OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama and Anthropic,
 // with a hint for each.
-constexpr std::pair<const char*, const char*> kUnimplemented[] = {
+constexpr std::pair<const char*, const char*> kUnimplementedFields[] = {
     {"structured_outputs", kNoConstraints},
     {"structural_tag", kNoConstraints},
     {"guided_choice", kNoConstraints},
@@ -123,8 +123,8 @@ class Body {
   }
 
   // Valid until the field is set.
-  JsonField operator[](const char* name) {
-    return JsonField(json_, error_)[name];
+  text::JsonField operator[](const char* name) {
+    return text::JsonField(json_, error_)[name];
   }
   const absl::Status& error() const { return error_; }
 
@@ -167,8 +167,8 @@ class Body {
 };
 
 // Sets our field, unless the request has it with another value.
-void SetSynonym(Body& body, const JsonField& theirs, const char* ours) {
-  const JsonField own = body[ours];
+void SetSynonym(Body& body, const text::JsonField& theirs, const char* ours) {
+  const text::JsonField own = body[ours];
   const auto is_empty = [](const Json& value) {
     return value == "" || value == Json::array();
   };
@@ -183,7 +183,7 @@ void SetSynonym(Body& body, const JsonField& theirs, const char* ours) {
 
 void TranslateSampling(Body& body) {
   for (const auto& [theirs, ours] : kSynonyms) {
-    const JsonField field = body[theirs];
+    const text::JsonField field = body[theirs];
     // llama.cpp and Ollama say -1 or -2 for no limit.
     if (absl::string_view(ours) == "max_tokens" &&
         Integer(field).value_or(0) < 0)
@@ -195,7 +195,7 @@ void TranslateSampling(Body& body) {
 
 // Reads a switch for reasoning: a flag, or an object in the manner of Anthropic
 // and Z.ai, or of OpenRouter and OpenAI.
-std::optional<bool> ReadThinking(Body& body, const JsonField& field) {
+std::optional<bool> ReadThinking(Body& body, const text::JsonField& field) {
   if (!field.is_object()) return Flag(field);
   for (const char* budget : {"budget_tokens", "max_tokens"}) {
     if (AsksForSomething(field[budget])) field[budget].Refuse(kLeaveOut);
@@ -215,7 +215,7 @@ void TranslateChat(Body& body) {
   std::optional<bool> thinks;
   for (const char* name :
        {"enable_thinking", "think", "thinking", "reasoning"}) {
-    const JsonField field = body[name];
+    const text::JsonField field = body[name];
     const std::optional<bool> flag = ReadThinking(body, field);
     if (flag && thinks && flag != thinks)
       field.Fail("contradicts another switch for reasoning: keep one");
@@ -229,7 +229,7 @@ void TranslateChat(Body& body) {
     // Templates differ in which of these they read, and the request may have
     // set one of them itself.
     for (const char* name : {"thinking", "enable_thinking"}) {
-      const JsonField own = body["chat_template_kwargs"][name];
+      const text::JsonField own = body["chat_template_kwargs"][name];
       if (own.present() && own.value()->is_boolean()) thinks = own.Bool(true);
     }
     for (const char* name : {"enable_thinking", "thinking"})
@@ -237,22 +237,22 @@ void TranslateChat(Body& body) {
   }
   // The template is stricter about types than the API.
   for (const char* name : {"add_generation_prompt", "continue_final_message"}) {
-    const JsonField field = body[name];
+    const text::JsonField field = body[name];
     if (field.present() && !field.value()->is_boolean())
       body.Set(name, Flag(field).value_or(false));
   }
 }
 
 void RefuseUnimplemented(Body& body) {
-  for (const auto& [name, hint] : kUnimplemented) {
+  for (const auto& [name, hint] : kUnimplementedFields) {
     if (AsksForSomething(body[name])) body[name].Refuse(hint);
   }
-  if (const JsonField type = body["response_format"]["type"];
+  if (const text::JsonField type = body["response_format"]["type"];
       type.present() && type.String() != "text")
     type.Refuse(kNoConstraints);
-  if (const JsonField choice = body["tool_choice"]; choice.present() &&
-                                                    *choice.value() != "auto" &&
-                                                    *choice.value() != "none")
+  if (const text::JsonField choice = body["tool_choice"];
+      choice.present() && *choice.value() != "auto" &&
+      *choice.value() != "none")
     choice.Refuse(absl::StrCat(kNoConstraints, ", so use auto or none"));
   if (Integer(body["best_of"]) > Integer(body["n"]).value_or(1))
     body["best_of"].Refuse("ask for n choices with logprobs, and pick one");
@@ -264,13 +264,13 @@ void RefuseUnimplemented(Body& body) {
     body["repeat_penalty"].Refuse("use repetition_penalty");
   if (!Flag(body["separate_reasoning"]).value_or(true))
     body["separate_reasoning"].Refuse("join reasoning and content yourself");
-  if (const JsonField tokens = body["truncate"];
+  if (const text::JsonField tokens = body["truncate"];
       tokens.present() && tokens.value()->is_number())
     tokens.Refuse("use truncate_prompt_tokens");
-  if (const JsonField side = body["truncation_side"];
+  if (const text::JsonField side = body["truncation_side"];
       side.present() && side.String() != "left")
     side.Refuse("prompts are truncated on the left");
-  const JsonField modalities = body["modalities"];
+  const text::JsonField modalities = body["modalities"];
   if (modalities.present() && !modalities.is_list())
     return modalities.Expected("a list");
   for (size_t i = 0; modalities.present() && i < modalities.value()->size();
@@ -291,4 +291,4 @@ absl::Status TranslateForeignFields(Json& body, std::string& text) {
   return both.error();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

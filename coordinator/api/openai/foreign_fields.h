@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "common/base/json.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // `body` is the object that `text` spells. Both get the fields that others
 // stand for. The text is only added to, since the order of its keys shows in a
@@ -19,6 +19,6 @@ namespace anyshard {
 // that has no equal here.
 absl::Status TranslateForeignFields(Json& body, std::string& text);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_FOREIGN_FIELDS_H_

@@ -2,15 +2,15 @@
 
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 std::string Quoted(absl::string_view text) {
   std::string out = "\"";
   while (!text.empty()) {
-    const Utf8Prefix next = ScanUtf8(text);
+    const text::Utf8Prefix next = text::ScanUtf8(text);
     const absl::string_view c = text.substr(0, next.size);
     text.remove_prefix(next.size);
-    if (next.kind != Utf8Prefix::kCharacter) {
+    if (next.kind != text::Utf8Prefix::kCharacter) {
       out += "\uFFFD";
     } else if (c == "\"" || c == "\\") {
       absl::StrAppend(&out, "\\", c);
@@ -20,8 +20,9 @@ std::string Quoted(absl::string_view text) {
                c == "\u2028" || c == "\u2029") {
       // Clients that use Python's splitlines end a line at the last three too.
       size_t at = 0;
-      absl::StrAppend(&out, "\\u",
-                      absl::Hex(uint32_t{NextChar(c, at)}, absl::kZeroPad4));
+      absl::StrAppend(
+          &out, "\\u",
+          absl::Hex(uint32_t{text::NextChar(c, at)}, absl::kZeroPad4));
     } else {
       out.append(c.data(), c.size());
     }
@@ -30,4 +31,4 @@ std::string Quoted(absl::string_view text) {
   return out;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

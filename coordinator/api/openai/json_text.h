@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // Returns a JSON string. Bytes that are not UTF-8 become U+FFFD.
 std::string Quoted(absl::string_view text);
@@ -22,6 +22,6 @@ void AppendItem(std::string& out, const Pieces&... pieces) {
   absl::StrAppend(&out, pieces...);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_JSON_TEXT_H_

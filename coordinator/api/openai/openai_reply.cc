@@ -14,7 +14,7 @@
 #include "coordinator/api/openai/json_text.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 int HttpStatus(absl::StatusCode code) {
@@ -113,7 +113,7 @@ int64_t ReplyWriter::Delta::size() const {
 }
 
 ReplyWriter::ReplyWriter(ReplyShape shape, absl::string_view model,
-                         const Tokenizer* tokenizer)
+                         const text::Tokenizer* tokenizer)
     : shape_(std::move(shape)),
       tokenizer_(tokenizer),
       opening_(Opening(shape_, model)) {}
@@ -337,7 +337,7 @@ std::string ReplyWriter::TokenText(int32_t id) const {
   const absl::string_view bytes = TokenBytes(id);
   if (shape_.tokens_as_ids || bytes.empty())
     return absl::StrCat("\"token_id:", id, "\"");
-  if (!FindInvalidUtf8(bytes)) return Quoted(bytes);
+  if (!text::FindInvalidUtf8(bytes)) return Quoted(bytes);
   std::string text = "bytes:";
   for (const char byte : bytes)
     absl::StrAppend(&text, "\\x", absl::Hex(byte & 0xFF, absl::kZeroPad2));
@@ -408,4 +408,4 @@ void ReplyWriter::WritePromptFields(const Delta& delta,
     AppendItem(out, R"("prompt_logprobs":[)", delta.prompt_logprobs, "]");
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -16,7 +16,7 @@
 #include "coordinator/api/openai/text_offsets.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // {"error": {...}}, with Retry-After if the status is worth retrying.
 HttpResponse ErrorResponse(int status, absl::string_view message);
@@ -28,7 +28,7 @@ class ReplyWriter {
  public:
   // `tokenizer` is null if the model has none, or else outlives the writer.
   ReplyWriter(ReplyShape shape, absl::string_view model,
-              const Tokenizer* tokenizer);
+              const text::Tokenizer* tokenizer);
 
   // Takes what is new in a choice of the prompt with this index. If the reply
   // is streamed, appends its event to `events`.
@@ -96,7 +96,7 @@ class ReplyWriter {
   void WritePromptFields(const Delta& delta, std::string& out) const;
 
   const ReplyShape shape_;
-  const Tokenizer* const tokenizer_;
+  const text::Tokenizer* const tokenizer_;
   std::string opening_;  // After the first Add, up to the bracket of "choices".
   bool begun_ = false;
   std::map<int64_t, Choice> choices_;  // Those that are under way.
@@ -110,6 +110,6 @@ class ReplyWriter {
   int64_t held_bytes_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_OPENAI_REPLY_H_

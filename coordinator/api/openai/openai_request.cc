@@ -8,33 +8,33 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/net/conversions.h"
-#include "coordinator/frontend/media.h"
 #include "coordinator/api/openai/foreign_fields.h"
 #include "coordinator/api/openai/request_fields.h"
+#include "coordinator/frontend/media.h"
 #include "coordinator/text/json_field.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Unlike JsonField::Items, this holds no field for each of a million items.
 template <typename Visit>
-void ForEachItem(const JsonField& list, Visit visit) {
+void ForEachItem(const text::JsonField& list, Visit visit) {
   if (!list.present()) return;
   if (!list.is_list()) return list.Expected("a list");
   for (size_t i = 0; i < list.value()->size() && list.ok(); ++i)
     visit(list.Item(i));
 }
 
-void ReadIds(const JsonField& list,
+void ReadIds(const text::JsonField& list,
              google::protobuf::RepeatedField<int32_t>& ids) {
-  ForEachItem(list, [&](const JsonField& item) {
+  ForEachItem(list, [&](const text::JsonField& item) {
     if (!item.present()) item.Expected("a whole number");
     ids.Add(Integer(item).value_or(0));
   });
 }
 
-void ReadLogitBias(const JsonField& bias, v1::SamplingParams& sampling) {
+void ReadLogitBias(const text::JsonField& bias, v1::SamplingParams& sampling) {
   if (!bias.present()) return;
   if (!bias.is_object()) return bias.Expected("an object");
   for (const auto& entry : bias.value()->items()) {
@@ -48,7 +48,7 @@ void ReadLogitBias(const JsonField& bias, v1::SamplingParams& sampling) {
   }
 }
 
-v1::SamplingParams ReadSampling(const JsonField& body) {
+v1::SamplingParams ReadSampling(const text::JsonField& body) {
   v1::SamplingParams sampling;
   if (const auto v = Real(body["temperature"])) sampling.set_temperature(*v);
   if (const auto v = Integer(body["top_k"])) sampling.set_top_k(*v);
@@ -64,9 +64,10 @@ v1::SamplingParams ReadSampling(const JsonField& body) {
 }
 
 // Reads what completions and chats have in common.
-v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
+v1::GenerateRequest ReadParameters(const text::JsonField& body,
+                                   ReplyShape& shape) {
   shape.stream = Flag(body["stream"]).value_or(false);
-  const JsonField options = body["stream_options"];
+  const text::JsonField options = body["stream_options"];
   shape.usage_at_end = Flag(options["include_usage"]).value_or(false);
   shape.usage_in_every_chunk =
       Flag(options["continuous_usage_stats"]).value_or(false) &&
@@ -86,10 +87,10 @@ v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
   }
   request.set_min_tokens(Integer(body["min_tokens"]).value_or(0));
   // An empty stop string is how some clients say that they have none.
-  const auto add_stop = [&](const JsonField& stop) {
+  const auto add_stop = [&](const text::JsonField& stop) {
     if (!stop.String().empty()) request.add_stop(Text(stop));
   };
-  if (const JsonField stop = body["stop"]; stop.is_list()) {
+  if (const text::JsonField stop = body["stop"]; stop.is_list()) {
     ForEachItem(stop, add_stop);
   } else if (stop.present()) {
     add_stop(stop);
@@ -113,7 +114,7 @@ v1::GenerateRequest ReadParameters(const JsonField& body, ReplyShape& shape) {
   return request;
 }
 
-v1::Prompt EmptyPrompt(const JsonField& body) {
+v1::Prompt EmptyPrompt(const text::JsonField& body) {
   v1::Prompt prompt;
   if (const auto v = Flag(body["add_special_tokens"]))
     prompt.set_add_special_tokens(*v);
@@ -121,16 +122,16 @@ v1::Prompt EmptyPrompt(const JsonField& body) {
 }
 
 // The text itself is passed on, which keeps the order of keys in tool schemas.
-v1::Prompt ChatPrompt(const JsonField& body, std::string text) {
+v1::Prompt ChatPrompt(const text::JsonField& body, std::string text) {
   if (!body["messages"].is_list()) body["messages"].Expected("a list");
   v1::Prompt prompt = EmptyPrompt(body);
   prompt.mutable_chat()->set_openai_json(std::move(text));
   return prompt;
 }
 
-std::vector<v1::Prompt> ReadPrompts(const JsonField& body) {
+std::vector<v1::Prompt> ReadPrompts(const text::JsonField& body) {
   std::vector<v1::Prompt> prompts;
-  const auto add = [&](const JsonField& field) {
+  const auto add = [&](const text::JsonField& field) {
     v1::Prompt& prompt = prompts.emplace_back(EmptyPrompt(body));
     if (IsString(field)) {
       prompt.set_text(Text(field));
@@ -140,7 +141,7 @@ std::vector<v1::Prompt> ReadPrompts(const JsonField& body) {
       field.Expected("a string or a list of token ids");
     }
   };
-  const JsonField field = body["prompt"];
+  const text::JsonField field = body["prompt"];
   if (!field.is_list() || field.value()->empty() ||
       field.value()->front().is_number()) {
     add(field);
@@ -162,9 +163,9 @@ absl::StatusOr<Json> ParseObject(const std::string& text) {
 
 template <typename Call, typename Reader>
 absl::StatusOr<Call> Read(const Json& json, Reader read) {
-  RETURN_IF_ERROR(RefuseMedia(json));
+  RETURN_IF_ERROR(frontend::RefuseMedia(json));
   absl::Status error;
-  const JsonField body(json, error);
+  const text::JsonField body(json, error);
   Call call;
   if constexpr (requires { call.model; }) call.model = Text(body["model"]);
   read(body, call);
@@ -186,7 +187,7 @@ absl::StatusOr<Call> ParseTranslated(std::string& text, Reader read) {
   return Read<Call>(json, read);
 }
 
-void ReadCompletion(const JsonField& body, CompletionCall& call) {
+void ReadCompletion(const text::JsonField& body, CompletionCall& call) {
   ReplyShape& shape = call.shape;
   shape.logprobs = Integer(body["logprobs"]);
   v1::GenerateRequest& settings = call.settings = ReadParameters(body, shape);
@@ -210,31 +211,31 @@ absl::StatusOr<CompletionCall> ParseCompletion(std::string body) {
 }
 
 absl::StatusOr<CompletionCall> ParseChatCompletion(std::string body) {
-  return ParseTranslated<CompletionCall>(
-      body, [&](const JsonField& root, CompletionCall& call) {
-        ReplyShape& shape = call.shape;
-        shape.chat = true;
-        shape.reasoning = Flag(root["include_reasoning"]).value_or(true);
-        shape.parallel_tool_calls =
-            Flag(root["parallel_tool_calls"]).value_or(true);
-        const int alternatives = Integer(root["top_logprobs"], 0).value_or(0);
-        if (alternatives > kMaxAlternatives) {
-          root["top_logprobs"].Fail(absl::StrFormat(
-              "must be from 0 to %d, not %d", kMaxAlternatives, alternatives));
-        } else if (Flag(root["logprobs"]).value_or(false)) {
-          shape.logprobs = alternatives;
-        } else if (alternatives > 0) {
-          root["top_logprobs"].Fail("needs logprobs to be true");
-        }
-        call.settings = ReadParameters(root, shape);
-        call.prompts.push_back(ChatPrompt(root, std::move(body)));
-        if (shape.echo) root["echo"].Refuse("only /v1/completions echoes");
-      });
+  return ParseTranslated<CompletionCall>(body, [&](const text::JsonField& root,
+                                                   CompletionCall& call) {
+    ReplyShape& shape = call.shape;
+    shape.chat = true;
+    shape.reasoning = Flag(root["include_reasoning"]).value_or(true);
+    shape.parallel_tool_calls =
+        Flag(root["parallel_tool_calls"]).value_or(true);
+    const int alternatives = Integer(root["top_logprobs"], 0).value_or(0);
+    if (alternatives > net::kMaxAlternatives) {
+      root["top_logprobs"].Fail(absl::StrFormat(
+          "must be from 0 to %d, not %d", net::kMaxAlternatives, alternatives));
+    } else if (Flag(root["logprobs"]).value_or(false)) {
+      shape.logprobs = alternatives;
+    } else if (alternatives > 0) {
+      root["top_logprobs"].Fail("needs logprobs to be true");
+    }
+    call.settings = ReadParameters(root, shape);
+    call.prompts.push_back(ChatPrompt(root, std::move(body)));
+    if (shape.echo) root["echo"].Refuse("only /v1/completions echoes");
+  });
 }
 
 absl::StatusOr<TokenizeCall> ParseTokenize(std::string body) {
   return ParseTranslated<TokenizeCall>(
-      body, [&](const JsonField& root, TokenizeCall& call) {
+      body, [&](const text::JsonField& root, TokenizeCall& call) {
         call.spellings = Flag(root["return_token_strs"]).value_or(false);
         if (root["messages"].present()) {
           call.prompt = ChatPrompt(root, std::move(body));
@@ -247,7 +248,7 @@ absl::StatusOr<TokenizeCall> ParseTokenize(std::string body) {
 
 absl::StatusOr<DetokenizeCall> ParseDetokenize(const std::string& body) {
   return Parse<DetokenizeCall>(
-      body, [](const JsonField& root, DetokenizeCall& call) {
+      body, [](const text::JsonField& root, DetokenizeCall& call) {
         if (!root["tokens"].present()) root["tokens"].Expected("a list");
         google::protobuf::RepeatedField<int32_t> ids;
         ReadIds(root["tokens"], ids);
@@ -260,7 +261,7 @@ absl::StatusOr<DetokenizeCall> ParseDetokenize(const std::string& body) {
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(
     const std::string& body) {
   return Parse<v1::LoadAdapterRequest>(
-      body, [](const JsonField& root, v1::LoadAdapterRequest& call) {
+      body, [](const text::JsonField& root, v1::LoadAdapterRequest& call) {
         call.set_name(std::string(root["lora_name"].String()));
         call.set_path(std::string(root["lora_path"].String()));
         call.set_replace(root["load_inplace"].Bool(false));
@@ -270,7 +271,7 @@ absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(
 absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(
     const std::string& body) {
   return Parse<v1::UnloadAdapterRequest>(
-      body, [](const JsonField& root, v1::UnloadAdapterRequest& call) {
+      body, [](const text::JsonField& root, v1::UnloadAdapterRequest& call) {
         call.set_name(std::string(root["lora_name"].String()));
       });
 }
@@ -278,7 +279,7 @@ absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(
 absl::StatusOr<v1::UpdateWeightsRequest> ParseUpdateWeights(
     const std::string& body) {
   return Parse<v1::UpdateWeightsRequest>(
-      body, [](const JsonField& root, v1::UpdateWeightsRequest& call) {
+      body, [](const text::JsonField& root, v1::UpdateWeightsRequest& call) {
         call.set_path(std::string(root["model_path"].String()));
         call.set_adapter(Text(root["lora_name"]));
         call.set_version(Text(root["weight_version"]));
@@ -293,4 +294,4 @@ absl::StatusOr<v1::UpdateWeightsRequest> ParseUpdateWeights(
       });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

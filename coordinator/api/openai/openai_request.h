@@ -16,7 +16,7 @@
 #include "anyshard/v1/admin.pb.h"
 #include "anyshard/v1/inference.pb.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 inline constexpr int kMaxPromptsPerRequest = 2048;
 
@@ -73,6 +73,6 @@ absl::StatusOr<v1::UnloadAdapterRequest> ParseUnloadAdapter(
 absl::StatusOr<v1::UpdateWeightsRequest> ParseUpdateWeights(
     const std::string& body);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_OPENAI_REQUEST_H_

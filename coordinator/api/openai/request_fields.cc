@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // NaN, which lies in no range, unless `value` stands for a number.
@@ -25,7 +25,7 @@ bool IsWhole(double number) { return number == std::trunc(number); }
 
 }  // namespace
 
-std::optional<int32_t> Integer(const JsonField& field, int32_t min) {
+std::optional<int32_t> Integer(const text::JsonField& field, int32_t min) {
   constexpr int32_t kMax = std::numeric_limits<int32_t>::max();
   if (!field.present()) return std::nullopt;
   const double number = NumberIn(*field.value());
@@ -37,7 +37,7 @@ std::optional<int32_t> Integer(const JsonField& field, int32_t min) {
   return std::nullopt;
 }
 
-std::optional<float> Real(const JsonField& field) {
+std::optional<float> Real(const text::JsonField& field) {
   if (!field.present()) return std::nullopt;
   const double number = NumberIn(*field.value());
   if (std::abs(number) <= std::numeric_limits<float>::max())
@@ -46,7 +46,7 @@ std::optional<float> Real(const JsonField& field) {
   return std::nullopt;
 }
 
-std::optional<bool> Flag(const JsonField& field) {
+std::optional<bool> Flag(const text::JsonField& field) {
   if (!field.present()) return std::nullopt;
   if (IsString(field)) {
     const absl::string_view text = field.String();
@@ -61,7 +61,7 @@ std::optional<bool> Flag(const JsonField& field) {
   return std::nullopt;
 }
 
-std::optional<uint64_t> Seed(const JsonField& field) {
+std::optional<uint64_t> Seed(const text::JsonField& field) {
   if (!field.present()) return std::nullopt;
   const Json& value = *field.value();
   const double number = NumberIn(value);
@@ -79,15 +79,15 @@ std::optional<uint64_t> Seed(const JsonField& field) {
   return std::nullopt;
 }
 
-std::string Text(const JsonField& field) {
+std::string Text(const text::JsonField& field) {
   return field.present() ? std::string(field.String()) : "";
 }
 
-bool IsString(const JsonField& field) {
+bool IsString(const text::JsonField& field) {
   return field.present() && field.value()->is_string();
 }
 
-bool AsksForSomething(const JsonField& field) {
+bool AsksForSomething(const text::JsonField& field) {
   const Json* value = field.value();
   if (value == nullptr) return false;
   if (value->is_structured()) return !value->empty();
@@ -98,4 +98,4 @@ bool AsksForSomething(const JsonField& field) {
   return NumberIn(*value) != 0;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -12,22 +12,23 @@
 
 #include "coordinator/text/json_field.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // Each gives nothing, or nothing of use, if the field is absent or wrong.
 std::optional<int32_t> Integer(
-    const JsonField& field, int32_t min = -std::numeric_limits<int32_t>::max());
-std::optional<float> Real(const JsonField& field);
-std::optional<bool> Flag(const JsonField& field);
+    const text::JsonField& field,
+    int32_t min = -std::numeric_limits<int32_t>::max());
+std::optional<float> Real(const text::JsonField& field);
+std::optional<bool> Flag(const text::JsonField& field);
 // -1 counts as absent, and other negative numbers wrap around.
-std::optional<uint64_t> Seed(const JsonField& field);
-std::string Text(const JsonField& field);
+std::optional<uint64_t> Seed(const text::JsonField& field);
+std::string Text(const text::JsonField& field);
 
-bool IsString(const JsonField& field);
+bool IsString(const text::JsonField& field);
 
 // Clients send false, 0, "", [] and {} to mean that they want no such thing.
-bool AsksForSomething(const JsonField& field);
+bool AsksForSomething(const text::JsonField& field);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_REQUEST_FIELDS_H_

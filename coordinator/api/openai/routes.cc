@@ -14,15 +14,15 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/cluster_json.h"
-#include "coordinator/frontend/credentials.h"
+#include "coordinator/api/http/status_page.h"
 #include "coordinator/api/openai/admin_routes.h"
 #include "coordinator/api/openai/completion.h"
 #include "coordinator/api/openai/json_text.h"
 #include "coordinator/api/openai/openai_reply.h"
 #include "coordinator/api/openai/openai_request.h"
-#include "coordinator/api/http/status_page.h"
+#include "coordinator/frontend/credentials.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // Parsing this much takes the loop a fraction of a millisecond.
@@ -31,10 +31,11 @@ constexpr int kDefaultCompletionTokens = 16;
 constexpr absl::string_view kModelPrefix = "/v1/models/";
 
 // Routes of other servers, with a hint for each.
-constexpr std::pair<absl::string_view, absl::string_view> kUnimplemented[] = {
-    {"/v1/responses", "use /v1/chat/completions"},
-    {"/v1/messages", "use /v1/chat/completions"},
-    {"/v1/embeddings", "this server only generates and scores text"},
+constexpr std::pair<absl::string_view, absl::string_view>
+    kUnimplementedRoutes[] = {
+        {"/v1/responses", "use /v1/chat/completions"},
+        {"/v1/messages", "use /v1/chat/completions"},
+        {"/v1/embeddings", "this server only generates and scores text"},
 };
 
 std::string ShellQuoted(absl::string_view text) {
@@ -57,13 +58,14 @@ absl::Status FailureOf(int http_status) {
 
 class Api final : public HttpHandler {
  public:
-  Api(Frontend& frontend, Engine& engine, Admin& admin)
+  Api(frontend::Frontend& frontend, engine::Engine& engine,
+      frontend::Admin& admin)
       : frontend_(frontend), engine_(engine), admin_(admin) {}
 
   std::optional<HttpResponse> Screen(const HttpRequest& head) override {
     const Route* route = Find(head.path);
     if (route == nullptr) {
-      for (const auto& [path, hint] : kUnimplemented) {
+      for (const auto& [path, hint] : kUnimplementedRoutes) {
         if (head.path == path ||
             absl::StartsWith(head.path, absl::StrCat(path, "/")))
           return ErrorResponse(404,
@@ -148,7 +150,7 @@ class Api final : public HttpHandler {
   }
 
   absl::Status Authorize(Access needed, const HttpRequest& head) const {
-    const AccessPolicy& access = frontend_.access();
+    const frontend::AccessPolicy& access = frontend_.access();
     const absl::string_view header = head.Header("Authorization");
     switch (needed) {
       case Access::kOpen:
@@ -174,8 +176,9 @@ class Api final : public HttpHandler {
 
   template <absl::StatusOr<CompletionCall> (*Parse)(std::string)>
   absl::Status Complete(const HttpRequest& request, const Client& client) {
-    ASSIGN_OR_RETURN(const Tenant tenant, frontend_.access().AdmitClient(
-                                              request.Header("Authorization")));
+    ASSIGN_OR_RETURN(
+        const frontend::Tenant tenant,
+        frontend_.access().AdmitClient(request.Header("Authorization")));
     ASSIGN_OR_RETURN(CompletionCall call, Parse(request.body));
     std::string id = request.id;
     if (const std::string& own = call.settings.request_id(); !own.empty()) {
@@ -200,8 +203,9 @@ class Api final : public HttpHandler {
   absl::Status Models(const HttpRequest& request, const Client& client) {
     const std::string length = MaxModelLen();
     const std::vector<std::string>& names = frontend_.options().model_names;
-    const std::shared_ptr<const AdapterMap> adapters = engine_.Adapters();
-    const ModelRef model = engine_.Model();
+    const std::shared_ptr<const weights::AdapterMap> adapters =
+        engine_.Adapters();
+    const weights::ModelRef model = engine_.Model();
     const auto card = [&](const std::string& name) {
       const auto adapter = adapters->find(name);
       const bool base = adapter == adapters->end();
@@ -224,7 +228,8 @@ class Api final : public HttpHandler {
     return Reply(client, out + "]}");
   }
 
-  template <absl::Status (*Serve)(Admin&, const std::string&, const Client&)>
+  template <absl::Status (*Serve)(frontend::Admin&, const std::string&,
+                                  const Client&)>
   absl::Status Administer(const HttpRequest& request, const Client& client) {
     return Serve(admin_, request.body, client);
   }
@@ -287,7 +292,7 @@ class Api final : public HttpHandler {
   }
 
   absl::Status Cluster(const HttpRequest& /*request*/, const Client& client) {
-    return Reply(client, ClusterJson(engine_.Report().status));
+    return Reply(client, net::ClusterJson(engine_.Report().status));
   }
 
   static absl::Status Reply(const Client& client, std::string json) {
@@ -297,9 +302,9 @@ class Api final : public HttpHandler {
 
   static const std::array<Route, 14> kRoutes;
 
-  Frontend& frontend_;
-  Engine& engine_;
-  Admin& admin_;
+  frontend::Frontend& frontend_;
+  engine::Engine& engine_;
+  frontend::Admin& admin_;
   const int64_t created_ = absl::ToUnixSeconds(absl::Now());
 };
 
@@ -327,12 +332,13 @@ const std::array<Api::Route, 14> Api::kRoutes = {{
 
 }  // namespace
 
-std::unique_ptr<HttpHandler> MakeHttpApi(Frontend& frontend, Engine& engine,
-                                         Admin& admin) {
+std::unique_ptr<HttpHandler> MakeHttpApi(frontend::Frontend& frontend,
+                                         engine::Engine& engine,
+                                         frontend::Admin& admin) {
   return std::make_unique<Api>(frontend, engine, admin);
 }
 
-std::string ExampleCurlCommand(const Frontend& frontend,
+std::string ExampleCurlCommand(const frontend::Frontend& frontend,
                                const std::string& url) {
   const v1::ModelInfo info = frontend.Info();
   const bool has_text = frontend.model().tokenizer.ok();
@@ -354,4 +360,4 @@ std::string ExampleCurlCommand(const Frontend& frontend,
                           std::min(64, info.max_model_len() / 4))));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -6,21 +6,22 @@
 #include <memory>
 #include <string>
 
+#include "coordinator/api/http/http_server.h"
 #include "coordinator/frontend/admin.h"
 #include "coordinator/frontend/frontend.h"
-#include "coordinator/api/http/http_server.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 // All three must outlive the handler.
-std::unique_ptr<HttpHandler> MakeHttpApi(Frontend& frontend, Engine& engine,
-                                         Admin& admin);
+std::unique_ptr<HttpHandler> MakeHttpApi(frontend::Frontend& frontend,
+                                         engine::Engine& engine,
+                                         frontend::Admin& admin);
 
 // A shell command that gets a completion from the server at `url`. It holds no
 // API key, but reads one, if needed, from the environment.
-std::string ExampleCurlCommand(const Frontend& frontend,
+std::string ExampleCurlCommand(const frontend::Frontend& frontend,
                                const std::string& url);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_ROUTES_H_

@@ -7,14 +7,14 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 // The most characters that normalization is taken to join into one.
 constexpr int kMaxComposed = 4;
 
 // How many tokens the tokenizer puts before a text.
-size_t CountAddedBefore(const Tokenizer& tokenizer) {
+size_t CountAddedBefore(const text::Tokenizer& tokenizer) {
   const auto with = tokenizer.Encode("a", /*add_special_tokens=*/true);
   const auto without = tokenizer.Encode("a", /*add_special_tokens=*/false);
   if (!with.ok() || !without.ok()) return 0;
@@ -35,21 +35,21 @@ struct Match {
 // Neither text is empty, and so nor is the match.
 Match NextMatch(absl::string_view given, absl::string_view decoded) {
   size_t first = 0;
-  const char32_t c = NextChar(given, first);
+  const char32_t c = text::NextChar(given, first);
   if (absl::StartsWith(decoded, given.substr(0, first))) return {first, first};
   size_t end = 0;
   for (int count = 0; count < kMaxComposed && end < given.size(); ++count) {
-    NextChar(given, end);
+    text::NextChar(given, end);
     for (const bool compatibility : {false, true}) {
-      const std::string normal =
-          ToNormalForm(given.substr(0, end),
-                       {.composed = true, .compatibility = compatibility});
+      const std::string normal = text::ToNormalForm(
+          given.substr(0, end),
+          {.composed = true, .compatibility = compatibility});
       if (absl::StartsWith(decoded, normal)) return {end, normal.size()};
     }
   }
-  if (IsWhiteSpace(c)) return {first, 0};
+  if (text::IsWhiteSpace(c)) return {first, 0};
   if (decoded.front() == ' ') return {0, 1};
-  return {first, ScanUtf8(decoded).size};
+  return {first, text::ScanUtf8(decoded).size};
 }
 
 }  // namespace
@@ -66,11 +66,11 @@ int64_t DecodedOffsets::Push(int32_t id) {
   // The piece may begin with U+FFFD for a character that others left open.
   const absl::string_view own = tokenizer_.Bytes(id);
   const bool whole =
-      !own.empty() && absl::EndsWith(piece, own) && !FindInvalidUtf8(own);
+      !own.empty() && absl::EndsWith(piece, own) && !text::FindInvalidUtf8(own);
   return whole ? end_ - CountCharacters(own) : begin;
 }
 
-std::vector<int64_t> EncodedOffsets(const Tokenizer& tokenizer,
+std::vector<int64_t> EncodedOffsets(const text::Tokenizer& tokenizer,
                                     absl::string_view text,
                                     std::span<const int32_t> ids,
                                     bool add_special_tokens) {
@@ -105,4 +105,4 @@ std::vector<int64_t> EncodedOffsets(const Tokenizer& tokenizer,
   return offsets;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::api

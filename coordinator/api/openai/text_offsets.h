@@ -13,7 +13,7 @@
 #include "coordinator/text/tokenizer/detokenizer.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::api {
 
 int64_t CountCharacters(absl::string_view text);
 
@@ -21,8 +21,9 @@ int64_t CountCharacters(absl::string_view text);
 class DecodedOffsets {
  public:
   // The text goes on from `prompt`, and its first character has `offset`.
-  DecodedOffsets(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
-                 bool skip_special_tokens, int64_t offset)
+  DecodedOffsets(const text::Tokenizer& tokenizer,
+                 std::span<const int32_t> prompt, bool skip_special_tokens,
+                 int64_t offset)
       : tokenizer_(tokenizer),
         detokenizer_(tokenizer, prompt, skip_special_tokens),
         end_(offset) {}
@@ -31,18 +32,18 @@ class DecodedOffsets {
   int64_t Push(int32_t id);
 
  private:
-  const Tokenizer& tokenizer_;
-  Detokenizer detokenizer_;
+  const text::Tokenizer& tokenizer_;
+  text::Detokenizer detokenizer_;
   int64_t end_;
 };
 
 // The offset of each of `ids` in the `text` from which they were encoded. They
 // may decode to another text, by normalization and added or stripped spaces.
-std::vector<int64_t> EncodedOffsets(const Tokenizer& tokenizer,
+std::vector<int64_t> EncodedOffsets(const text::Tokenizer& tokenizer,
                                     absl::string_view text,
                                     std::span<const int32_t> ids,
                                     bool add_special_tokens);
 
-}  // namespace anyshard
+}  // namespace anyshard::api
 
 #endif  // ANYSHARD_COORDINATOR_API_OPENAI_TEXT_OFFSETS_H_

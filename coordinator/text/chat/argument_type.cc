@@ -6,7 +6,7 @@
 #include "coordinator/text/chat/literal.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Kind;
@@ -57,4 +57,4 @@ std::string ArgumentType::ToJson(absl::string_view text,
   return quoted + '"';
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

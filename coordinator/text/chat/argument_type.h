@@ -7,7 +7,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/jinja/value.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // The JSON types that a schema allows an argument, for formats that write
 // arguments as bare text.
@@ -45,6 +45,6 @@ class ArgumentType {
   uint32_t kinds_ = UINT32_MAX;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_ARGUMENT_TYPE_H_

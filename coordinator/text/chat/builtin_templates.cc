@@ -1,6 +1,6 @@
 #include "coordinator/text/chat/builtin_templates.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 // The instructions about tools are the ones that the model was trained with,
@@ -102,4 +102,4 @@ absl::string_view BuiltinTemplate(absl::string_view model_type) {
   return model_type == "deepseek_v32" ? kDeepSeekV32 : "";
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

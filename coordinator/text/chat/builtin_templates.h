@@ -3,12 +3,12 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // The chat template for a `model_type` whose checkpoints come without one.
 // Otherwise empty.
 absl::string_view BuiltinTemplate(absl::string_view model_type);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_BUILTIN_TEMPLATES_H_

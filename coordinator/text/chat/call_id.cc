@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "common/base/random.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 constexpr size_t kShortSize = 9;
@@ -31,4 +31,4 @@ std::string ShortenCallId(absl::string_view id) {
   return MakeCallId(hash, /*is_short=*/true);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -6,7 +6,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // An id as OpenAI writes it, or if `is_short` the nine letters and digits that
 // Mistral's templates insist on.
@@ -16,6 +16,6 @@ std::string MakeCallId(uint64_t seed, bool is_short);
 // it and on nothing else.
 std::string ShortenCallId(absl::string_view id);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CALL_ID_H_

@@ -12,7 +12,7 @@
 #include "coordinator/text/chat/literal.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Value;
@@ -526,4 +526,4 @@ std::string& CallParser::arguments() {
   return delta_.tool_calls.back().arguments;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

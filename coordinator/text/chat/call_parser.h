@@ -12,7 +12,7 @@
 #include "coordinator/text/chat/tool_set.h"
 #include "coordinator/text/chat/value_delimiter.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // The half of OutputParser that tells tool calls from content. It is fed units:
 // each a whole marker or one character, and never empty.
@@ -138,6 +138,6 @@ class CallParser {
   bool at_value_start_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CALL_PARSER_H_

@@ -13,7 +13,7 @@
 #include "coordinator/text/jinja/from_json.h"
 #include "coordinator/text/jinja/strings.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Arena;
@@ -271,4 +271,4 @@ absl::StatusOr<std::string> ChatTemplate::Render(
   return Rendering(*this, &control_tokens, mark).Run(request_json);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

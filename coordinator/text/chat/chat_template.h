@@ -10,7 +10,7 @@
 #include "coordinator/text/chat/message_style.h"
 #include "coordinator/text/jinja/template.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 class ControlTokens;
 
@@ -61,6 +61,6 @@ class ChatTemplate {
   SpecialTokens special_tokens_;  // Such as {"bos_token", "<s>"}.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CHAT_TEMPLATE_H_

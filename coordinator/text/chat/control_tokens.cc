@@ -12,7 +12,7 @@
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Arena;
@@ -41,7 +41,7 @@ absl::Status TooLarge() {
 }  // namespace
 
 ControlTokens::ControlTokens(
-    const Tokenizer& tokenizer,
+    const text::Tokenizer& tokenizer,
     const std::vector<absl::string_view>& template_sources, OutputFormat format)
     : tokenizer_(tokenizer) {
   const std::vector<std::string> markers = OutputMarkers(format);
@@ -135,7 +135,7 @@ absl::StatusOr<Value> ControlTokens::MarkText(absl::string_view text,
     size_t copied = 0;
     for (size_t at = 0; at < solid.size();) {
       const absl::string_view rest = solid.substr(at);
-      NextChar(solid, at);
+      text::NextChar(solid, at);
       if (!needs_mark(rest)) continue;
       absl::StrAppend(&marked, text.substr(copied, at - copied), mark);
       copied = at;
@@ -175,4 +175,4 @@ bool ControlTokens::HasTokenOnceNormalized(absl::string_view text) const {
   });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -17,9 +17,11 @@
 #include "coordinator/text/chat/output_format.h"
 #include "coordinator/text/jinja/value.h"
 
-namespace anyshard {
-
+namespace anyshard::text {
 class Tokenizer;
+}
+
+namespace anyshard::chat {
 
 // Immutable, and so thread-safe.
 class ControlTokens {
@@ -27,7 +29,7 @@ class ControlTokens {
   // They are the special tokens, and those other added tokens that are spelled
   // like <|this|> or are tags of the templates or of `format`. `tokenizer` must
   // outlive this.
-  ControlTokens(const Tokenizer& tokenizer,
+  ControlTokens(const text::Tokenizer& tokenizer,
                 const std::vector<absl::string_view>& template_sources,
                 OutputFormat format);
 
@@ -56,12 +58,12 @@ class ControlTokens {
   bool BeginsToken(absl::string_view text) const;
   bool HasTokenOnceNormalized(absl::string_view text) const;
 
-  const Tokenizer& tokenizer_;
+  const text::Tokenizer& tokenizer_;
   std::vector<std::string> spellings_;  // Sorted, and none begins another.
   std::bitset<256> first_bytes_;
   std::vector<int32_t> ids_;  // Sorted.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CONTROL_TOKENS_H_

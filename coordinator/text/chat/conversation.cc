@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Arena;
@@ -100,4 +100,4 @@ Value WithEntry(Value dict, absl::string_view key, Value value, Arena& arena) {
   return Value::Object(copy);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -9,7 +9,7 @@
 #include "coordinator/text/chat/message_style.h"
 #include "coordinator/text/jinja/value.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 std::vector<jinja::Value> Rearrange(std::vector<jinja::Value> messages,
                                     const MessageStyle& style,
@@ -19,6 +19,6 @@ std::vector<jinja::Value> Rearrange(std::vector<jinja::Value> messages,
 jinja::Value WithEntry(jinja::Value dict, absl::string_view key,
                        jinja::Value value, jinja::Arena& arena);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_CONVERSATION_H_

@@ -13,7 +13,7 @@
 #include "common/base/json.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 class Reader {
@@ -170,4 +170,4 @@ void AppendJsonEscaped(absl::string_view text, std::string& out) {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 std::vector<absl::string_view> CallMarkers::All() const {
   std::vector<absl::string_view> all = {
@@ -69,8 +69,8 @@ size_t UnitSize(std::span<const absl::string_view> markers,
     if (absl::StartsWith(text, marker)) return marker.size();
     if (!last && absl::StartsWith(marker, text)) return 0;
   }
-  const Utf8Prefix prefix = ScanUtf8(text);
-  return prefix.kind == Utf8Prefix::kTruncated && !last ? 0 : prefix.size;
+  const text::Utf8Prefix prefix = text::ScanUtf8(text);
+  return prefix.kind == text::Utf8Prefix::kTruncated && !last ? 0 : prefix.size;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -12,7 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/chat/output_format.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 struct ReasoningMarkers {
   absl::string_view open;
@@ -42,6 +42,6 @@ CallMarkers MarkersOf(ToolCallFormat format);
 size_t UnitSize(std::span<const absl::string_view> markers,
                 absl::string_view text, bool last);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_MARKERS_H_

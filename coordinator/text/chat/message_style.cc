@@ -8,7 +8,7 @@
 #include "absl/strings/substitute.h"
 #include "coordinator/text/chat/output_format.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 constexpr absl::string_view kText = R"("Hello")";
@@ -107,4 +107,4 @@ MessageStyle ProbeMessageStyle(
   return style;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

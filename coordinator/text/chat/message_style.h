@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // Where a template departs from the usual form of messages.
 struct MessageStyle {
@@ -48,6 +48,6 @@ MessageStyle ProbeMessageStyle(
                                                   const MessageStyle& style)>
         render);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGE_STYLE_H_

@@ -12,7 +12,7 @@
 #include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Arena;
@@ -255,4 +255,4 @@ absl::StatusOr<Value> PrepareTools(Value tools) {
   return tools.size() > 0 ? tools : Value::None();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -9,7 +9,7 @@
 #include "coordinator/text/chat/message_style.h"
 #include "coordinator/text/jinja/value.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 absl::StatusOr<jinja::Value> PrepareMessages(jinja::Value messages,
                                              const MessageStyle& style,
@@ -21,6 +21,6 @@ absl::StatusOr<jinja::Value> PrepareTools(jinja::Value tools);
 // "`field` must be `what`".
 absl::Status MustBe(absl::string_view field, absl::string_view what);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGES_H_

@@ -9,7 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "coordinator/text/chat/markers.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 template <typename Format>
@@ -118,4 +118,4 @@ std::vector<std::string> OutputMarkers(OutputFormat format) {
   return markers;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 enum class ReasoningFormat {
   kNone,
@@ -47,6 +47,6 @@ absl::StatusOr<ToolCallFormat> ParseToolCallFormat(absl::string_view name);
 // be given to it even when special tokens are skipped. None ends a turn.
 std::vector<std::string> OutputMarkers(OutputFormat format);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_OUTPUT_FORMAT_H_

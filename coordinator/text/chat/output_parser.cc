@@ -9,7 +9,7 @@
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Value;
@@ -87,7 +87,8 @@ class OutputParser::Impl {
   void SeedIds(uint64_t seed) { calls_.SeedIds(seed); }
   bool has_calls() const { return calls_.has_calls(); }
   bool in_argument() const {
-    return (state_ == State::kReasoning ? reasoning_calls_ : calls_).may_be_in_value();
+    return (state_ == State::kReasoning ? reasoning_calls_ : calls_)
+        .may_be_in_value();
   }
   OutputFormat format() const { return format_; }
 
@@ -189,13 +190,15 @@ class OutputParser::Impl {
   bool EndsInCalls(bool cut_off) {
     reasoning_calls_.Finish(cut_off);
     if (!reasoning_calls_.has_complete_call()) return false;
-    const size_t close = absl::string_view(reasoning_call_text_).find(think_.close);
+    const size_t close =
+        absl::string_view(reasoning_call_text_).find(think_.close);
     if (!cut_off && close == reasoning_call_text_.npos) return true;
     if (!reasoning_calls_.Take().content.empty()) return false;
     if (close == reasoning_call_text_.npos) return true;
     // That marker was real if the answer after it has calls of its own.
     CallParser answer = calls_;
-    Parse(answer, absl::string_view(reasoning_call_text_).substr(close), cut_off);
+    Parse(answer, absl::string_view(reasoning_call_text_).substr(close),
+          cut_off);
     return !answer.has_calls();
   }
 
@@ -209,9 +212,9 @@ class OutputParser::Impl {
   std::vector<absl::string_view> markers_;
   const ReasoningMarkers think_;
   CallParser calls_;
-  CallParser reasoning_calls_;     // Looks for calls within the reasoning.
+  CallParser reasoning_calls_;       // Looks for calls within the reasoning.
   std::string reasoning_call_text_;  // The reasoning from where one may begin.
-  bool in_heading_;      // A newline would only end the heading of the message.
+  bool in_heading_;  // A newline would only end the heading of the message.
   State state_ = State::kStart;
   std::string pending_;  // The start of a marker or of a character.
   std::string space_;    // Dropped if a reasoning marker comes next.
@@ -274,4 +277,4 @@ std::vector<std::string> OutputParser::markers() const {
   return OutputMarkers(impl_->format());
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

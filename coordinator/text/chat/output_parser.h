@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/chat/output_format.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 struct ToolCallDelta {
   int index = 0;  // Counts the calls of one completion.
@@ -81,6 +81,6 @@ class OutputParser {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_OUTPUT_PARSER_H_

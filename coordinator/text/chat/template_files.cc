@@ -12,7 +12,7 @@
 #include "coordinator/text/jinja/limits.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using NamedTemplates = std::map<std::string, TemplateText>;
@@ -134,4 +134,4 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(
   return files;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

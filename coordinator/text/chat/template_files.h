@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 struct TemplateText {
   std::string text;
@@ -27,6 +27,6 @@ struct TemplateFiles {
 absl::StatusOr<TemplateFiles> ReadTemplateFiles(
     const std::string& folder, const std::string& override_path);
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_TEMPLATE_FILES_H_

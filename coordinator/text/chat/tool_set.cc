@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using jinja::Kind;
@@ -197,4 +197,4 @@ const ToolParameters& ToolSet::ParametersOf(absl::string_view name) const {
   return tool != tools_->end() ? tool->second : kAnything;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -12,7 +12,7 @@
 #include "coordinator/text/chat/argument_type.h"
 #include "coordinator/text/jinja/value.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // What a tool's schema says of its arguments.
 struct ToolParameters {
@@ -50,6 +50,6 @@ class ToolSet {
   std::shared_ptr<const Tools> tools_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_TOOL_SET_H_

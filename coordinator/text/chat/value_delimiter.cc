@@ -9,7 +9,7 @@
 #include "absl/strings/strip.h"
 #include "coordinator/text/chat/literal.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 constexpr size_t kMaxNameBytes = 256;
@@ -282,4 +282,4 @@ bool ValueDelimiter::EndsValue(const Seam& seam, size_t place) const {
          (exact == survey_->last_exact_key.end() || exact->second > place);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -12,7 +12,7 @@
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/chat/tool_set.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 
 // Finds the end of each value in the formats that write arguments between tags.
 // Their templates escape nothing, so a value may hold any of those tags.
@@ -82,6 +82,6 @@ class ValueDelimiter {
   bool tried_literal_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_CHAT_VALUE_DELIMITER_H_

@@ -67,7 +67,7 @@ Value StrftimeNow(const Call& call) {
   localtime_r(&now, &local);
   const absl::string_view date(
       text, std::strftime(text, sizeof(text), format.c_str(), &local));
-  if ((date.empty() && !format.empty()) || FindInvalidUtf8(date))
+  if ((date.empty() && !format.empty()) || text::FindInvalidUtf8(date))
     Fail("strftime_now cannot use this format");
   return call.arena.NewString(date);
 }

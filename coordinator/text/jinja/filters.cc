@@ -73,7 +73,7 @@ absl::string_view Indentation(Value width, Arena& arena) {
 // Text.
 
 template <Case kCase>
-Value ToCase(const Call& call) {
+Value CaseFilter(const Call& call) {
   call.Bind();
   return ChangeCase(SelfText(call), kCase, call.arena);
 }
@@ -89,14 +89,14 @@ Value Trim(const Call& call) {
       .AsMarkup(call.self.is_markup());
 }
 
-Value ReplaceText(const Call& call) {
+Value ReplaceFilter(const Call& call) {
   const auto [from, to, count] = call.Bind("old", "new", "count");
   return Replace(SelfText(call), ToStr(Required(from), call.arena).text(),
                  ToStr(Required(to), call.arena).text(),
                  OptionalInteger(count).value_or(-1), call.arena);
 }
 
-Value Format(const Call& call) {
+Value FormatFilter(const Call& call) {
   if (!call.named.empty()) Fail("format with named arguments is not supported");
   return FormatPercent(SelfText(call), call.positional, call.arena);
 }
@@ -360,7 +360,7 @@ Value Select(const Call& call) {
 
 constexpr Builtin kFilters[] = {
     {"abs", Abs},
-    {"capitalize", ToCase<Case::kCapitalize>},
+    {"capitalize", CaseFilter<Case::kCapitalize>},
     {"count", Count},
     {"d", Default},
     {"default", Default},
@@ -369,7 +369,7 @@ constexpr Builtin kFilters[] = {
     {"escape", Escape},
     {"first", First},
     {"float", ToFloat},
-    {"format", Format},
+    {"format", FormatFilter},
     {"indent", Indent},
     {"int", ToInt},
     {"items", Items},
@@ -377,13 +377,13 @@ constexpr Builtin kFilters[] = {
     {"last", Last},
     {"length", Count},
     {"list", List},
-    {"lower", ToCase<Case::kLower>},
+    {"lower", CaseFilter<Case::kLower>},
     {"map", Map},
     {"max", Extreme<Operator::kGreater>},
     {"min", Extreme<Operator::kLess>},
     {"reject", Select<false, false>},
     {"rejectattr", Select<false, true>},
-    {"replace", ReplaceText},
+    {"replace", ReplaceFilter},
     {"reverse", Reverse},
     {"round", Round},
     {"safe", Safe},
@@ -392,11 +392,11 @@ constexpr Builtin kFilters[] = {
     {"sort", Sort},
     {"string", String},
     {"sum", Sum},
-    {"title", ToCase<Case::kTitleFilter>},
+    {"title", CaseFilter<Case::kTitleFilter>},
     {"tojson", Json},
     {"trim", Trim},
     {"unique", Unique},
-    {"upper", ToCase<Case::kUpper>},
+    {"upper", CaseFilter<Case::kUpper>},
 };
 
 }  // namespace

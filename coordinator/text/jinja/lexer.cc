@@ -16,20 +16,18 @@
 namespace anyshard::jinja {
 namespace {
 
-constexpr size_t kNowhere = absl::string_view::npos;
-
 // If `tag` is "{% name %}", returns where its closing sign or "%}" begins.
 size_t MatchBareTag(absl::string_view tag, absl::string_view name) {
   absl::string_view rest = tag;
-  if (!absl::ConsumePrefix(&rest, "{%")) return kNowhere;
+  if (!absl::ConsumePrefix(&rest, "{%")) return absl::string_view::npos;
   if (!absl::ConsumePrefix(&rest, "-")) absl::ConsumePrefix(&rest, "+");
   rest = StripSpace(rest, kLeft);
-  if (!absl::ConsumePrefix(&rest, name)) return kNowhere;
+  if (!absl::ConsumePrefix(&rest, name)) return absl::string_view::npos;
   rest = StripSpace(rest, kLeft);
   for (const char* end : {"%}", "-%}", "+%}"}) {
     if (absl::StartsWith(rest, end)) return tag.size() - rest.size();
   }
-  return kNowhere;
+  return absl::string_view::npos;
 }
 
 class Lexer {
@@ -39,14 +37,15 @@ class Lexer {
   std::vector<Token> Run() {
     while (true) {
       size_t at = rest_.find('{');
-      while (at != kNowhere && !absl::StrContains("{%#", Peek(at + 1)))
+      while (at != absl::string_view::npos &&
+             !absl::StrContains("{%#", Peek(at + 1)))
         at = rest_.find('{', at + 1);
       LexText(std::min(at, rest_.size()));
       if (rest_.empty()) break;
       if (Peek(1) == '#') {
         SkipComment();
       } else if (const size_t end = MatchBareTag(rest_, "raw");
-                 end != kNowhere) {
+                 end != absl::string_view::npos) {
         LexRaw(end);
       } else {
         LexTag();
@@ -108,7 +107,8 @@ class Lexer {
   void SkipComment() {
     TakeOpening();
     const size_t end = rest_.find("#}");
-    if (end == kNowhere) FailAt(line_, "a comment is not closed");
+    if (end == absl::string_view::npos)
+      FailAt(line_, "a comment is not closed");
     Take(end - (end > 0 && (rest_[end - 1] == '-' || rest_[end - 1] == '+')));
     TakeClosing("#}", true);
   }
@@ -116,9 +116,10 @@ class Lexer {
   void LexRaw(size_t closing) {
     Take(closing);
     if (!TakeClosing("%}", false)) FailAt(line_, "raw cannot end in +%}");
-    for (size_t at = 0; (at = rest_.find("{%", at)) != kNowhere; ++at) {
+    for (size_t at = 0; (at = rest_.find("{%", at)) != absl::string_view::npos;
+         ++at) {
       const size_t end = MatchBareTag(rest_.substr(at), "endraw");
-      if (end == kNowhere) continue;
+      if (end == absl::string_view::npos) continue;
       LexText(at);
       Take(end);
       TakeClosing("%}", true);
@@ -158,7 +159,8 @@ class Lexer {
 
   size_t NameSize() const {
     size_t size = 0;
-    for (size_t at = 0; at < rest_.size() && IsWordChar(NextChar(rest_, at));)
+    for (size_t at = 0;
+         at < rest_.size() && text::IsWordChar(text::NextChar(rest_, at));)
       size = at;
     return size;
   }
@@ -168,7 +170,7 @@ class Lexer {
       if (absl::StartsWith(rest_, symbol)) return Add(Token::kSymbol, Take(2));
     }
     size_t size = 0;
-    NextChar(rest_, size);
+    text::NextChar(rest_, size);
     if (!absl::StrContains("+-*/%~[](){}<>=.:|,", Peek()))
       FailAt(line_, "unexpected '", rest_.substr(0, size), "'");
     Add(Token::kSymbol, Take(1));
@@ -216,7 +218,7 @@ class Lexer {
     constexpr absl::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     const char c = Peek();
     uint32_t code = 0;
-    if (const size_t at = kLetters.find(c); at != kNowhere) {
+    if (const size_t at = kLetters.find(c); at != absl::string_view::npos) {
       Take(1);
       out += kMeanings[at];
     } else if (c == '\n') {
@@ -227,7 +229,7 @@ class Lexer {
           std::from_chars(digits.data(), digits.data() + digits.size(), code, 8)
               .ptr -
           digits.data());
-      AppendChar(code, out);
+      text::AppendChar(code, out);
     } else if (c == 'x' || c == 'u' || c == 'U') {
       const int size = c == 'x' ? 2 : c == 'u' ? 4 : 8;
       const absl::string_view digits = Take(1 + size).substr(1);
@@ -238,7 +240,7 @@ class Lexer {
           (code >= 0xD800 && code <= 0xDFFF)) {
         FailAt(line_, "an escape in a string names no character");
       }
-      AppendChar(code, out);
+      text::AppendChar(code, out);
     } else if (c == 'N') {
       FailAt(line_, "the escape \\N is not supported");
     } else {

@@ -15,8 +15,6 @@
 namespace anyshard::jinja {
 namespace {
 
-constexpr size_t kNowhere = absl::string_view::npos;
-
 template <Case kCase>
 Value ToCase(const Call& call) {
   return ChangeCase(call.OnlySelf().text(), kCase, call.arena);
@@ -98,7 +96,7 @@ Value FindFrom(const Call& call) {
   const absl::string_view window = Window(call, start, end);
   const size_t at = (kFrom == kLeft ? Find : FindLast)(
       window, AsText(Required(part)), call.arena);
-  if (at == kNowhere) return Value::Int(-1);
+  if (at == absl::string_view::npos) return Value::Int(-1);
   const absl::string_view text = call.self.text();
   return Value::Int(
       CountChars(text.substr(0, window.data() - text.data() + at), call.arena));
@@ -157,11 +155,12 @@ Value Format(const Call& call) {
   absl::string_view rest = call.self.text();
   std::string out;
   size_t next = 0;
-  for (size_t at; (at = rest.find_first_of("{}")) != kNowhere;) {
+  for (size_t at; (at = rest.find_first_of("{}")) != absl::string_view::npos;) {
     const bool doubled = at + 1 < rest.size() && rest[at + 1] == rest[at];
     call.arena.Append(out, rest.substr(0, at + doubled));
     const size_t end = doubled ? at + 1 : rest.find('}', at);
-    if (end == kNowhere || end == at) Fail("the format has a lone brace");
+    if (end == absl::string_view::npos || end == at)
+      Fail("the format has a lone brace");
     call.arena.SpendOnText(end - at);
     if (!doubled)
       AppendStr(FormatField(call, rest.substr(at + 1, end - at - 1), next), out,
@@ -200,7 +199,8 @@ Value Keys(const Call& call) {
 
 Value Values(const Call& call) {
   std::vector<Value> values;
-  for (const Dict::Entry& entry : call.OnlySelf().dict().entries())
+  const Value self = call.OnlySelf();
+  for (const Dict::Entry& entry : self.dict().entries())
     values.push_back(entry.second);
   return call.arena.NewList(values);
 }

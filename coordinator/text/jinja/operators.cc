@@ -95,7 +95,7 @@ std::optional<Value> FindItem(Value object, Value key, Arena& arena) {
         OffsetOfChar(object.text(), key.integer(), arena);
     if (!start || *start == object.size()) return std::nullopt;
     size_t end = *start;
-    NextChar(object.text(), end);
+    text::NextChar(object.text(), end);
     return Value::String(object.text().substr(*start, end - *start));
   }
   return std::nullopt;

@@ -38,7 +38,7 @@ void AppendQuoted(absl::string_view text, char quote, std::string& out,
   size_t copied = 0;
   for (size_t at = 0; at < text.size();) {
     const size_t start = at;
-    const char32_t c = NextChar(text, at);
+    const char32_t c = text::NextChar(text, at);
     const bool is_syntax = c == '\\' || c == static_cast<char32_t>(quote);
     if (c >= ' ' && c <= '~' && !is_syntax) continue;
     const std::string escaped = is_syntax

@@ -12,8 +12,6 @@
 namespace anyshard::jinja {
 namespace {
 
-constexpr size_t kNowhere = absl::string_view::npos;
-
 // Takes from one side of `text` the characters for which `matches` holds.
 template <typename Predicate>
 absl::string_view TakeWhile(absl::string_view& text, Sides side,
@@ -21,7 +19,8 @@ absl::string_view TakeWhile(absl::string_view& text, Sides side,
   const absl::string_view whole = text;
   while (!text.empty()) {
     size_t at = side == kLeft ? 0 : text.size();
-    if (!matches(side == kLeft ? NextChar(text, at) : PreviousChar(text, at)))
+    if (!matches(side == kLeft ? text::NextChar(text, at)
+                               : text::PreviousChar(text, at)))
       break;
     text = side == kLeft ? text.substr(at) : text.substr(0, at);
   }
@@ -55,7 +54,9 @@ bool IsCased(char32_t c) {
 
 }  // namespace
 
-bool IsSpace(char32_t c) { return IsWhiteSpace(c) || (c >= 0x1C && c <= 0x1F); }
+bool IsSpace(char32_t c) {
+  return text::IsWhiteSpace(c) || (c >= 0x1C && c <= 0x1F);
+}
 
 bool IsPrintable(char32_t c) {
   const auto category = utf8proc_category(static_cast<int32_t>(c));
@@ -74,8 +75,8 @@ std::optional<size_t> OffsetOfChar(absl::string_view text, int64_t index,
                                    Arena& arena) {
   const size_t start = index < 0 ? text.size() : 0;
   size_t at = start;
-  for (; index > 0 && at < text.size(); --index) NextChar(text, at);
-  for (; index < 0 && at > 0; ++index) PreviousChar(text, at);
+  for (; index > 0 && at < text.size(); --index) text::NextChar(text, at);
+  for (; index < 0 && at > 0; ++index) text::PreviousChar(text, at);
   arena.SpendOnText(at > start ? at - start : start - at);
   return index == 0 ? std::optional(at) : std::nullopt;
 }
@@ -84,7 +85,7 @@ std::vector<Value> SplitChars(absl::string_view text, Arena& arena) {
   std::vector<Value> chars;
   for (size_t at = 0; at < text.size();) {
     const size_t start = at;
-    NextChar(text, at);
+    text::NextChar(text, at);
     AddPart(text.substr(start, at - start), chars, arena);
   }
   return chars;
@@ -92,13 +93,13 @@ std::vector<Value> SplitChars(absl::string_view text, Arena& arena) {
 
 size_t Find(absl::string_view text, absl::string_view part, Arena& arena) {
   if (part.empty()) return 0;
-  if (part.size() > text.size()) return kNowhere;
+  if (part.size() > text.size()) return absl::string_view::npos;
   // Unlike string_view::find, memmem takes linear time on any input.
   const auto* found = static_cast<const char*>(
       memmem(text.data(), text.size(), part.data(), part.size()));
   arena.SpendOnText(found != nullptr ? found - text.data() + part.size()
                                      : text.size());
-  return found != nullptr ? found - text.data() : kNowhere;
+  return found != nullptr ? found - text.data() : absl::string_view::npos;
 }
 
 size_t FindLast(absl::string_view text, absl::string_view part, Arena& arena) {
@@ -109,7 +110,7 @@ size_t FindLast(absl::string_view text, absl::string_view part, Arena& arena) {
     arena.SpendOnText(part.size());
     if (absl::EndsWith(text, part)) return text.size() - part.size();
   }
-  return kNowhere;
+  return absl::string_view::npos;
 }
 
 absl::string_view StripSpace(absl::string_view text, Sides sides) {
@@ -123,8 +124,8 @@ absl::string_view Strip(absl::string_view text,
     arena.Spend(1);
     if (!chars) return IsSpace(c);
     std::string encoded;
-    AppendChar(c, encoded);
-    return Find(*chars, encoded, arena) != kNowhere;
+    text::AppendChar(c, encoded);
+    return Find(*chars, encoded, arena) != absl::string_view::npos;
   });
 }
 
@@ -137,7 +138,7 @@ std::vector<Value> Split(absl::string_view text,
     for (; cuts != 0; cuts -= cuts > 0) {
       const size_t at =
           (from == kLeft ? Find : FindLast)(text, *separator, arena);
-      if (at == kNowhere) break;
+      if (at == absl::string_view::npos) break;
       const absl::string_view before = text.substr(0, at);
       const absl::string_view after = text.substr(at + separator->size());
       AddPart(from == kLeft ? before : after, parts, arena);
@@ -165,7 +166,7 @@ std::vector<Value> SplitLines(absl::string_view text, bool keep_ends,
     const absl::string_view line =
         TakeWhile(text, kLeft, [](char32_t c) { return !IsLineBreak(c); });
     size_t end = absl::StartsWith(text, "\r\n") ? 1 : 0;
-    if (!text.empty()) NextChar(text, end);
+    if (!text.empty()) text::NextChar(text, end);
     AddPart({line.data(), line.size() + (keep_ends ? end : 0)}, lines, arena);
     text.remove_prefix(end);
   }
@@ -177,7 +178,7 @@ Value Replace(absl::string_view text, absl::string_view from,
   std::string out;
   for (; count != 0; count -= count > 0) {
     const size_t at = Find(text, from, arena);
-    if (at == kNowhere) break;
+    if (at == absl::string_view::npos) break;
     arena.Append(out, text.substr(0, at));
     arena.Append(out, to);
     text.remove_prefix(at + from.size());
@@ -185,7 +186,7 @@ Value Replace(absl::string_view text, absl::string_view from,
     // The empty string is found before each character, and at the end.
     if (text.empty()) break;
     size_t size = 0;
-    NextChar(text, size);
+    text::NextChar(text, size);
     arena.Append(out, text.substr(0, size));
     text.remove_prefix(size);
   }
@@ -199,15 +200,15 @@ Value ChangeCase(absl::string_view text, Case to, Arena& arena) {
   std::string out;
   bool raise = to != Case::kLower;
   for (size_t at = 0; at < text.size();) {
-    const char32_t c = NextChar(text, at);
+    const char32_t c = text::NextChar(text, at);
     if (raise && c == U'ß') {
       out += to == Case::kUpper || to == Case::kTitleFilter ? "SS" : "Ss";
     } else if (!raise && c == U'İ') {
       out += "i\u0307";
     } else {
-      AppendChar((raise ? utf8proc_toupper
-                        : utf8proc_tolower)(static_cast<int32_t>(c)),
-                 out);
+      text::AppendChar((raise ? utf8proc_toupper
+                              : utf8proc_tolower)(static_cast<int32_t>(c)),
+                       out);
     }
     if (to == Case::kCapitalize) raise = false;
     if (to == Case::kTitle) raise = !IsCased(c);

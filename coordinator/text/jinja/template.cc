@@ -22,7 +22,7 @@ absl::StatusOr<Template> Template::Parse(absl::string_view source) {
         absl::StrFormat("the template has %d bytes, more than the limit of %d",
                         source.size(), kMaxTemplateBytes));
   }
-  if (const std::optional<size_t> at = FindInvalidUtf8(source)) {
+  if (const std::optional<size_t> at = text::FindInvalidUtf8(source)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "line %d: the text is not UTF-8: save it as UTF-8",
         1 + std::count(source.begin(), source.begin() + *at, '\n')));

@@ -4,7 +4,7 @@
 
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 bool TouchesWord(absl::string_view text, size_t begin, size_t end) {
@@ -79,4 +79,4 @@ std::vector<AddedTokens::Segment> AddedTokens::Split(
   return segments;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

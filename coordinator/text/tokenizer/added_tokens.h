@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 inline constexpr size_t kMaxAddedTokenBytes = 1024;
 
@@ -48,6 +48,6 @@ class AddedTokens {
   std::bitset<256> first_bytes_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_ADDED_TOKENS_H_

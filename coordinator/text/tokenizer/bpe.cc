@@ -8,7 +8,7 @@
 #include "common/base/status.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 void CheckIsPlainBpe(const JsonField& model) {
@@ -108,30 +108,30 @@ absl::Status Bpe::AppendCharacters(absl::string_view word,
                                    std::vector<int32_t>& ids) const {
   // As in `tokenizers`, an unknown token waits for the next known character,
   // even if fallback bytes overtake it.
-  std::optional<int32_t> waiting;
+  int32_t waiting = -1;
   for (size_t at = 0; at < word.size();) {
     const size_t start = at;
     const auto known = characters_.find(NextChar(word, at));
     const absl::string_view bytes = word.substr(start, at - start);
     if (known != characters_.end()) {
-      if (waiting) ids.push_back(*waiting);
-      waiting.reset();
+      if (waiting >= 0) ids.push_back(waiting);
+      waiting = -1;
       ids.push_back(known->second);
     } else if (std::all_of(bytes.begin(), bytes.end(), [this](uint8_t byte) {
                  return fallback_bytes_[byte].has_value();
                })) {
       for (const uint8_t byte : bytes) ids.push_back(*fallback_bytes_[byte]);
     } else if (unknown_) {
-      if (waiting && !fuse_unknown_) ids.push_back(*waiting);
-      waiting = IdOf(*unknown_);
-      if (!waiting) {
+      if (waiting >= 0 && !fuse_unknown_) ids.push_back(waiting);
+      waiting = IdOf(*unknown_).value_or(-1);
+      if (waiting < 0) {
         return absl::InvalidArgumentError(
             absl::StrCat("tokenizer.json has no token for \"", bytes,
                          "\", and model.vocab lacks its model.unk_token"));
       }
     }
   }
-  if (waiting) ids.push_back(*waiting);
+  if (waiting >= 0) ids.push_back(waiting);
   return absl::OkStatus();
 }
 
@@ -173,4 +173,4 @@ void Bpe::MergeSymbols(Scratch& scratch) const {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

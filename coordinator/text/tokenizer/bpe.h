@@ -14,7 +14,7 @@
 #include "coordinator/text/json_field.h"
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The byte-pair encoding model: one word in, token ids out.
 class Bpe {
@@ -66,6 +66,6 @@ class Bpe {
   bool ignore_merges_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_BPE_H_

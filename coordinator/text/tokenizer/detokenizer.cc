@@ -7,7 +7,7 @@
 #include "coordinator/text/tokenizer/tokenizer_parts.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 Detokenizer::Detokenizer(const Tokenizer& tokenizer,
                          std::span<const int32_t> prompt,
@@ -77,4 +77,4 @@ std::string Detokenizer::StripStart(std::string text) {
   return text;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

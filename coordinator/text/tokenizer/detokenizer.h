@@ -7,7 +7,7 @@
 
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // Turns the tokens of one completion into text as they arrive, in constant time
 // per token. Every chunk is valid UTF-8, and together they are what
@@ -45,6 +45,6 @@ class Detokenizer {
   std::string pending_;  // The start of a character.
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_DETOKENIZER_H_

@@ -7,7 +7,7 @@
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 Normalizer::Normalizer(const JsonField& config) {
   double growth = 1;
@@ -57,4 +57,4 @@ std::string ReadReplacePattern(const JsonField& step) {
   return " ";
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

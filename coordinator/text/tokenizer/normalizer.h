@@ -8,7 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/json_field.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The most that Prepend and Replace steps together may multiply a length by.
 // Llama 2's come to 12.
@@ -30,6 +30,6 @@ class Normalizer {
 // Reads the pattern of a Replace step, which the decoder has as well.
 std::string ReadReplacePattern(const JsonField& step);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_NORMALIZER_H_

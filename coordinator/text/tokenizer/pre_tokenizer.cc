@@ -11,7 +11,7 @@
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 using Piece = PreTokenizer::Piece;
@@ -179,4 +179,4 @@ PrependScheme ReadPrependScheme(const JsonField& step) {
   return PrependScheme::kAlways;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/json_field.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The "pre_tokenizer" stage of tokenizer.json: cuts text into the words within
 // which the model merges, and spells them as its vocabulary does.
@@ -42,6 +42,6 @@ enum class PrependScheme { kAlways, kFirst, kNever };
 // Reads the scheme of a Metaspace step, which the decoder has as well.
 PrependScheme ReadPrependScheme(const JsonField& step);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_PRE_TOKENIZER_H_

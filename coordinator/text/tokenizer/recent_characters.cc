@@ -5,7 +5,7 @@
 
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 struct Recent {
@@ -103,4 +103,4 @@ std::optional<std::string> ReplaceRecentCharacters(absl::string_view text) {
   return replaced;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

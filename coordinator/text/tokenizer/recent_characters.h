@@ -6,7 +6,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The regexes of `tokenizers` know Unicode 16 and PCRE2 10.42 knows 14, so they
 // would split differently around recent emoji and letters. This returns `text`
@@ -14,6 +14,6 @@ namespace anyshard {
 // category and length, to match against; or nothing if `text` has none.
 std::optional<std::string> ReplaceRecentCharacters(absl::string_view text);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_RECENT_CHARACTERS_H_

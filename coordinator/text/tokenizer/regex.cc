@@ -16,7 +16,7 @@
 #include "coordinator/text/tokenizer/recent_characters.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 absl::Status Unsupported(absl::string_view syntax) {
@@ -185,4 +185,4 @@ absl::Status Regex::ForEachMatch(
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

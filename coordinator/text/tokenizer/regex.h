@@ -11,7 +11,7 @@
 
 struct pcre2_real_code_8;
 
-namespace anyshard {
+namespace anyshard::text {
 
 // A pattern from tokenizer.json. Those are written for Oniguruma; this class
 // runs them on PCRE2 with the same meaning. Thread-safe.
@@ -37,6 +37,6 @@ class Regex {
   bool has_properties_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_REGEX_H_

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -13,7 +12,7 @@
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 bool SpellsByte(absl::string_view token) {
@@ -72,11 +71,12 @@ TokenDecoder::Decoded TokenDecoder::Decode(absl::string_view spelling,
     absl::StrReplaceAll({{space_mark_, drop ? "" : " "}}, &text);
   }
   if (byte_fallback_ && SpellsByte(text)) {
-    return {absl::HexStringToBytes(text.substr(3, 2)), true};
+    const int byte = std::stoi(text.substr(3, 2), nullptr, 16);
+    return {std::string(1, static_cast<char>(byte)), true};
   }
   // Added tokens are stored as plain text, and may lie outside the alphabet.
   if (byte_level_) return {FromByteLevel(text).value_or(text)};
   return {std::move(text)};
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -6,7 +6,7 @@
 #include "absl/strings/string_view.h"
 #include "coordinator/text/json_field.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The "decoder" stage of tokenizer.json, as a rule for one token at a time so
 // that it can stream.
@@ -37,6 +37,6 @@ class TokenDecoder {
   int strip_count_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_TOKEN_DECODER_H_

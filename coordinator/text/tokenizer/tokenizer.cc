@@ -15,7 +15,7 @@
 #include "coordinator/text/tokenizer/tokenizer_parts.h"
 #include "coordinator/text/unicode.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 absl::Status MissingTokenizer(const std::string& folder) {
@@ -205,4 +205,4 @@ int32_t Tokenizer::size() const {
 
 int64_t Tokenizer::max_token_bytes() const { return parts_->max_token_bytes; }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

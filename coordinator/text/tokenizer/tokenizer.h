@@ -19,7 +19,7 @@
 #include "absl/strings/string_view.h"
 #include "common/base/units.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 inline constexpr int64_t kMaxTokenizerBytes = 256 * kMiB;  // Of the file.
 inline constexpr int32_t kMaxTokenId = (1 << 22) - 1;
@@ -92,6 +92,6 @@ class Tokenizer {
   std::unique_ptr<const TokenizerParts> parts_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_H_

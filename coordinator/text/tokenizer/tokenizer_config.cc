@@ -16,7 +16,7 @@
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 // kPlain takes tokenizer.json as it is.
@@ -262,4 +262,4 @@ absl::Status ApplyTokenizerConfig(const std::string& folder, Json& settings) {
   return absl::OkStatus();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

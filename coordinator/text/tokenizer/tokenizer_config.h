@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "common/base/json.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // Changes `settings`, the object of tokenizer.json, as AutoTokenizer does when
 // it loads `folder`. It adds the tokens that only tokenizer_config.json,
@@ -16,6 +16,6 @@ namespace anyshard {
 // of Llama and Qwen put their own stages in place of those of the file.
 absl::Status ApplyTokenizerConfig(const std::string& folder, Json& settings);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_CONFIG_H_

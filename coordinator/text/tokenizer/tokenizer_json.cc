@@ -10,7 +10,7 @@
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 class Reader final : public nlohmann::json_sax<Json> {
@@ -191,4 +191,4 @@ std::vector<JsonField> PipelineSteps(const JsonField& stage,
   return steps;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -14,7 +14,7 @@
 #include "common/base/json.h"
 #include "coordinator/text/json_field.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 // The most steps in a normalizer, pre-tokenizer, post-processor or decoder.
 inline constexpr size_t kMaxPipelineSteps = 32;
@@ -57,6 +57,6 @@ absl::StatusOr<TokenizerJson> ReadTokenizerJson(const std::string& path);
 std::vector<JsonField> PipelineSteps(const JsonField& stage,
                                      absl::string_view list_key);
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_JSON_H_

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 constexpr size_t kMaxTemplateTokens = 1024;
@@ -137,4 +137,4 @@ TokenDecoder::Decoded TokenizerParts::Decode(const Token& token,
              : decoder.Decode(token.spelling, is_first);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -9,15 +9,15 @@
 
 #include "absl/container/node_hash_map.h"
 #include "absl/strings/string_view.h"
+#include "coordinator/text/json_field.h"
 #include "coordinator/text/tokenizer/added_tokens.h"
 #include "coordinator/text/tokenizer/bpe.h"
-#include "coordinator/text/json_field.h"
 #include "coordinator/text/tokenizer/normalizer.h"
 #include "coordinator/text/tokenizer/pre_tokenizer.h"
 #include "coordinator/text/tokenizer/token_decoder.h"
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 
-namespace anyshard {
+namespace anyshard::text {
 
 struct TokenizerParts {
   struct Token {
@@ -54,6 +54,6 @@ struct TokenizerParts {
   int64_t max_token_bytes = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 #endif  // ANYSHARD_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_PARTS_H_

@@ -18,7 +18,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -406,4 +406,4 @@ TEST(WriterTest, RefusesABadPathAtOnce) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint

@@ -10,7 +10,7 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors_writer.h"
 
-namespace anyshard {
+namespace anyshard::checkpoint {
 namespace {
 
 absl::Status CopyBox(const std::vector<std::string>& args) {
@@ -30,10 +30,11 @@ absl::Status CopyBox(const std::vector<std::string>& args) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::checkpoint
 
 int main(int argc, char** argv) {
-  const absl::Status status = anyshard::CopyBox({argv, argv + argc});
+  const absl::Status status =
+      anyshard::checkpoint::CopyBox({argv, argv + argc});
   std::cerr << status.message();
   return status.ok() ? 0 : 1;
 }

@@ -11,7 +11,7 @@
 #include "gtest/gtest.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::host {
 namespace {
 
 // A machine with 4 cores of 2 threads each, and 600 of 692 GiB available.
@@ -155,4 +155,4 @@ TEST(RealHostTest, ThePeakOutlastsTheMemory) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::host

@@ -8,7 +8,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::host {
 namespace {
 
 using ::testing::ElementsAre;
@@ -120,4 +120,4 @@ TEST(NumaTest, ThreadsThatWouldCrowdANodeStayUnbound) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::host

@@ -11,7 +11,7 @@
 #include "common/base/status.h"
 #include "common/hub/client.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 absl::Status FetchFile(const std::vector<std::string>& args) {
@@ -29,10 +29,10 @@ absl::Status FetchFile(const std::vector<std::string>& args) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 int main(int argc, char** argv) {
-  const absl::Status status = anyshard::FetchFile({argv, argv + argc});
+  const absl::Status status = anyshard::hub::FetchFile({argv, argv + argc});
   std::cerr << status.message();
   return status.ok() ? 0 : 1;
 }

@@ -10,7 +10,7 @@
 #include "common/base/status.h"
 #include "common/hub/model_files.h"
 
-namespace anyshard {
+namespace anyshard::hub {
 namespace {
 
 absl::Status FetchModel(const std::vector<std::string>& args) {
@@ -25,10 +25,10 @@ absl::Status FetchModel(const std::vector<std::string>& args) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::hub
 
 int main(int argc, char** argv) {
-  const absl::Status status = anyshard::FetchModel({argv, argv + argc});
+  const absl::Status status = anyshard::hub::FetchModel({argv, argv + argc});
   std::cerr << status.message();
   return status.ok() ? 0 : 1;
 }

@@ -4,7 +4,7 @@
 #include "tests/common/model/small_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 using ::testing::AllOf;
@@ -227,12 +227,13 @@ TEST(DescribeModelTest, CountsTheParametersOfPublishedModels) {
 
 TEST(QuantizeTest, ChangesTheFormatOfMatricesOnly) {
   ASSERT_OK_AND_ASSIGN(ModelSpec model, SmallModel(R"("mlp_bias": true)"));
-  Quantize(model, WeightFormat::kInt4);
+  Quantize(model, quant::WeightFormat::kInt4);
   for (const BlockSpec& block : model.blocks) {
     for (const WeightSpec& weight : block.weights) {
       for (const Segment& segment : weight.segments) {
-        EXPECT_EQ(segment.encoding.format,
-                  weight.columns ? WeightFormat::kInt4 : WeightFormat::kF32);
+        EXPECT_EQ(segment.encoding.format, weight.columns
+                                               ? quant::WeightFormat::kInt4
+                                               : quant::WeightFormat::kF32);
         EXPECT_EQ(segment.encoding.stored,
                   weight.columns ? DType::kBF16 : DType::kF32);
       }
@@ -241,4 +242,4 @@ TEST(QuantizeTest, ChangesTheFormatOfMatricesOnly) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -8,7 +8,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 using ::testing::AllOf;
@@ -49,7 +49,8 @@ class BindingTest : public testing::Test {
         "model.safetensors",
         std::string(reinterpret_cast<const char*>(&length), 8) + header + data);
     model_ = SmallModel(R"("num_hidden_layers": 1)" + changes).value();
-    return BindCheckpoint(*Checkpoint::Open(folder.path()).value(), model_);
+    return BindCheckpoint(*checkpoint::Checkpoint::Open(folder.path()).value(),
+                          model_);
   }
 
   const WeightSpec& Weight(int block, Role role) const {
@@ -85,9 +86,9 @@ TEST_F(BindingTest, MatricesTakeTheirStoredTypes) {
   tensors_[kKeys].dtype = tensors_[kDown].dtype = "BF16";
   ASSERT_OK(Bind());
   EXPECT_EQ(Weight(1, Role::kOutput).segments[0].encoding.format,
-            WeightFormat::kF16);
+            quant::WeightFormat::kF16);
   EXPECT_EQ(Weight(2, Role::kOutput).segments[0].encoding.format,
-            WeightFormat::kBF16);
+            quant::WeightFormat::kBF16);
   EXPECT_EQ(Weight(1, Role::kInput).segments[0].encoding.stored, DType::kF16);
   EXPECT_EQ(Weight(1, Role::kInput).segments[1].encoding.stored, DType::kBF16);
   EXPECT_EQ(Weight(1, Role::kInputNorm).segments[0].encoding.stored,
@@ -169,4 +170,4 @@ TEST_F(BindingTest, BindsATieWithoutACheckpoint) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::model

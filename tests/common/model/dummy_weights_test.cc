@@ -7,7 +7,7 @@
 #include "tests/common/model/small_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::model {
 namespace {
 
 using ::testing::Each;
@@ -95,4 +95,4 @@ TEST(DummyWeightsTest, RefusesAnUnknownTensor) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::model {
 
 absl::StatusOr<ModelSpec> SmallModel(absl::string_view changes) {
   Json config = Json::parse(R"({
@@ -15,4 +15,4 @@ absl::StatusOr<ModelSpec> SmallModel(absl::string_view changes) {
   return DescribeModel(config);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::model

@@ -14,10 +14,10 @@
 #include "gtest/gtest.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::quant {
 namespace {
 
-class MadeUp final : public TensorSource {
+class MadeUp final : public checkpoint::TensorSource {
  public:
   explicit MadeUp(const StoredLayout& layout) : layout_(layout) {}
 
@@ -193,4 +193,4 @@ INSTANTIATE_TEST_SUITE_P(
     });
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::quant

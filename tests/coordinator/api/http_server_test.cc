@@ -21,7 +21,7 @@
 #include "gtest/gtest.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::api {
 namespace {
 
 using std::chrono_literals::operator""ms;
@@ -92,7 +92,7 @@ class Client {
 };
 
 // A key and a certificate that it has signed itself, in one file.
-std::shared_ptr<ServerTls> SelfSigned(const std::string& path) {
+std::shared_ptr<net::ServerTls> SelfSigned(const std::string& path) {
   EVP_PKEY* const key = EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256");
   X509* const certificate = X509_new();
   X509_gmtime_adj(X509_getm_notBefore(certificate), 0);
@@ -105,13 +105,13 @@ std::shared_ptr<ServerTls> SelfSigned(const std::string& path) {
   BIO_free(file);
   X509_free(certificate);
   EVP_PKEY_free(key);
-  return ServerTls::Open({.certificate = path, .key = path}).value();
+  return net::ServerTls::Open({.certificate = path, .key = path}).value();
 }
 
 class HttpServerTest : public testing::Test {
  protected:
   void Start(const HttpLimits& limits,
-             std::shared_ptr<ServerTls> tls = nullptr) {
+             std::shared_ptr<net::ServerTls> tls = nullptr) {
     server_ =
         HttpServer::Start({.port = 0, .limits = limits, .tls = std::move(tls)},
                           std::make_unique<Relay>(exchanges_))
@@ -286,4 +286,4 @@ TEST_F(HttpServerTest, AnExchangeMayOutliveTheServer) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::api

@@ -3,30 +3,31 @@
 #include "absl/strings/str_cat.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 using ::testing::ElementsAre;
 
 constexpr std::optional<int> kWaits;
 
-AdapterRef Named(const std::string& name) {
-  Adapter adapter{.name = name};
+weights::AdapterRef Named(const std::string& name) {
+  weights::Adapter adapter{.name = name};
   adapter.source.set_folder(name);
-  return std::make_shared<Adapter>(adapter);
+  return std::make_shared<weights::Adapter>(adapter);
 }
 
 // Two slots on one rank, holding a and b, of which b was loaded last.
 class AdapterSlotsTest : public testing::Test {
  protected:
   AdapterSlotsTest() {
-    for (const AdapterRef& adapter : {a_, b_, c_}) slots_.Preload(adapter);
+    for (const weights::AdapterRef& adapter : {a_, b_, c_})
+      slots_.Preload(adapter);
     EXPECT_THAT(Obey(), ElementsAre("a in 0", "b in 1"));
     Assign({});
   }
 
   std::vector<std::optional<int>> Assign(
-      const std::vector<AdapterRef>& wanted) {
+      const std::vector<weights::AdapterRef>& wanted) {
     return slots_.Assign(wanted);
   }
 
@@ -38,14 +39,13 @@ class AdapterSlotsTest : public testing::Test {
         continue;
       }
       const v1::LoadAdapter& load = order.load_adapter();
-      done.push_back(
-          absl::StrCat(load.source().folder(), " in ", load.slot()));
+      done.push_back(absl::StrCat(load.source().folder(), " in ", load.slot()));
       EXPECT_OK(slots_.OnLoaded(load.slot(), ""));
     }
     return done;
   }
 
-  AdapterRef a_ = Named("a"), b_ = Named("b"), c_ = Named("c");
+  weights::AdapterRef a_ = Named("a"), b_ = Named("b"), c_ = Named("c");
   AdapterSlots slots_{2, 1};
 };
 
@@ -97,4 +97,4 @@ TEST_F(AdapterSlotsTest, RefusesAnAnswerThatIsNotDue) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::engine

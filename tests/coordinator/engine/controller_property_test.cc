@@ -9,7 +9,7 @@
 #include "tests/coordinator/engine/fake_cluster.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 constexpr int kSeeds = 100;
@@ -52,7 +52,7 @@ class Simulation {
 
  private:
   struct Asked {
-    SequenceRequest request;
+    scheduler::SequenceRequest request;
     std::string adapter;
     // Versions that had been replaced when it was submitted.
     std::set<std::string> outdated;
@@ -63,8 +63,8 @@ class Simulation {
     return std::string(1, static_cast<char>('a' + Below(4)));
   }
 
-  SchedulerOptions RandomOptions() {
-    SchedulerOptions options{
+  scheduler::SchedulerOptions RandomOptions() {
+    scheduler::SchedulerOptions options{
         .stages = 1 + Below(2),
         .vocabulary = 50,
         .recurrent = Below(2) == 0,
@@ -94,18 +94,18 @@ class Simulation {
     const std::string content = absl::StrCat("v", ++last_version_);
     const std::string name = Below(4) == 0 ? "" : AnyName();
     if (!name.empty() && Below(8) == 0) {
-      changes_[cluster_.Apply(DropAdapter{name})] = {name, ""};
+      changes_[cluster_.Apply(weights::DropAdapter{name})] = {name, ""};
       return;
     }
     const std::string in_place = name.empty() ? "first" : name;
     const std::string folder = troubled_ && Below(2) == 0 ? in_place : content;
     const bool abort_running = troubled_ && Below(4) == 0;
-    const Change change =
-        name.empty() ? Change(SwitchModel{cluster_.WriteModel(folder, content),
-                                          abort_running})
-                     : PutAdapter{.adapter = cluster_.WriteAdapter(name, folder,
-                                                                   content),
-                                  .abort_running = abort_running};
+    const weights::Change change =
+        name.empty() ? weights::Change(weights::SwitchModel{
+                           cluster_.WriteModel(folder, content), abort_running})
+                     : weights::PutAdapter{.adapter = cluster_.WriteAdapter(
+                                               name, folder, content),
+                                           .abort_running = abort_running};
     if (Below(4) == 0) cluster_.disk[folder] = "spoilt";
     changes_[cluster_.Apply(change)] = {name, content};
   }
@@ -146,12 +146,12 @@ class Simulation {
 
   void CheckRecoversAndLeaksNothing() {
     while (cluster_.workers() < options_.ranks) cluster_.AddWorker();
-    const ChangeId cure =
-        cluster_.Apply(SwitchModel{cluster_.WriteModel("last", "last")});
+    const weights::ChangeId cure = cluster_.Apply(
+        weights::SwitchModel{cluster_.WriteModel("last", "last")});
     cluster_.Finish();
     EXPECT_OK(cluster_.outcomes.at(cure));
     for (const char* name : {"a", "b", "c", "d"})
-      cluster_.Apply(DropAdapter{name});
+      cluster_.Apply(weights::DropAdapter{name});
     EXPECT_THAT(cluster_.HeldAdapters(), testing::IsEmpty());
     const v1::SchedulerStatus left =
         cluster_.controller().Report({}).status.scheduler();
@@ -160,13 +160,13 @@ class Simulation {
 
   std::mt19937_64 random_;
   Coverage& coverage_;
-  const SchedulerOptions options_ = RandomOptions();
+  const scheduler::SchedulerOptions options_ = RandomOptions();
   // Workers die, folders are overwritten in place, and requests aborted.
   const bool troubled_ = Below(2) == 0;
   FakeCluster cluster_{options_, {"a", "b", "c"}};
-  std::map<SequenceId, Asked> asked_;
+  std::map<scheduler::SequenceId, Asked> asked_;
   // An adapter's name, or none for the model, and a version.
-  std::map<ChangeId, std::pair<std::string, std::string>> changes_;
+  std::map<weights::ChangeId, std::pair<std::string, std::string>> changes_;
   std::map<std::string, std::string> current_ = {
       {"", "v0"}, {"a", "a"}, {"b", "b"}, {"c", "c"}};
   std::map<std::string, std::string> owners_ = {
@@ -191,4 +191,4 @@ TEST(ControllerPropertyTest, NoSequenceSeesAMixtureOrAnOutdatedVersion) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::engine

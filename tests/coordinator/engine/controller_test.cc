@@ -4,14 +4,14 @@
 #include "tests/coordinator/engine/fake_cluster.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 
-SchedulerOptions TwoRanks() {
-  SchedulerOptions options{.ranks = 2, .vocabulary = 100};
+scheduler::SchedulerOptions TwoRanks() {
+  scheduler::SchedulerOptions options{.ranks = 2, .vocabulary = 100};
   options.capacity.set_pages(64);
   options.capacity.set_slots(8);
   options.capacity.set_step_tokens(64);
@@ -22,42 +22,44 @@ SchedulerOptions TwoRanks() {
 
 class ControllerTest : public testing::Test {
  protected:
-  SequenceId Ask(const std::string& adapter = "", int max_tokens = 5) {
+  scheduler::SequenceId Ask(const std::string& adapter = "",
+                            int max_tokens = 5) {
     return cluster_.Submit(
         {.prompt = std::vector<int32_t>(40, 7), .max_tokens = max_tokens},
         adapter);
   }
   // Lets everything finish first.
-  const FakeCluster::Heard& Answer(SequenceId id) {
+  const FakeCluster::Heard& Answer(scheduler::SequenceId id) {
     cluster_.Finish();
     return cluster_.heard.at(id);
   }
-  std::string VersionOf(SequenceId id) {
+  std::string VersionOf(scheduler::SequenceId id) {
     const FakeCluster::Heard& heard = Answer(id);
     if (!heard.end) return "no answer";
     return heard.end->ok()
                ? heard.versions->model + " " + heard.versions->adapter
                : heard.end->ToString();
   }
-  absl::Status Outcome(ChangeId id) {
+  absl::Status Outcome(weights::ChangeId id) {
     cluster_.Finish();
     return cluster_.outcomes.at(id);
   }
-  ChangeId Switch(const std::string& folder, const std::string& content,
-                  bool abort_running = false) {
-    return cluster_.Apply(
-        SwitchModel{cluster_.WriteModel(folder, content), abort_running});
+  weights::ChangeId Switch(const std::string& folder,
+                           const std::string& content,
+                           bool abort_running = false) {
+    return cluster_.Apply(weights::SwitchModel{
+        cluster_.WriteModel(folder, content), abort_running});
   }
-  ChangeId Put(const std::string& name, const std::string& content,
-               PutAdapter put = {}) {
+  weights::ChangeId Put(const std::string& name, const std::string& content,
+                        weights::PutAdapter put = {}) {
     put.adapter = cluster_.WriteAdapter(name, name, content);
     return cluster_.Apply(put);
   }
   // Has the workers find other files than the coordinator did.
-  ChangeId SwitchInVain(const std::string& folder) {
-    const ModelRef model = cluster_.WriteModel(folder, "v1");
+  weights::ChangeId SwitchInVain(const std::string& folder) {
+    const weights::ModelRef model = cluster_.WriteModel(folder, "v1");
     cluster_.disk[folder] = "half written";
-    return cluster_.Apply(SwitchModel{model});
+    return cluster_.Apply(weights::SwitchModel{model});
   }
   bool Accepting() { return cluster_.controller().capacity().ok(); }
 
@@ -65,9 +67,9 @@ class ControllerTest : public testing::Test {
 };
 
 TEST_F(ControllerTest, RunningRequestsFinishAndNewOnesWaitWhileItStaysHealthy) {
-  const SequenceId before = Ask();
-  const ChangeId change = Switch("second", "v1");
-  const SequenceId after = Ask();
+  const scheduler::SequenceId before = Ask();
+  const weights::ChangeId change = Switch("second", "v1");
+  const scheduler::SequenceId after = Ask();
   while (cluster_.Advance()) EXPECT_TRUE(Accepting());
   EXPECT_OK(Outcome(change));
   EXPECT_EQ(VersionOf(before), "v0 ");
@@ -78,7 +80,7 @@ TEST_F(ControllerTest, RunningRequestsFinishAndNewOnesWaitWhileItStaysHealthy) {
 
 TEST_F(ControllerTest, UpdateReturnsOnlyOnceNoFileIsBeingRead) {
   cluster_.adapters_stall = true;
-  const ChangeId change = Switch("second", "v1");
+  const weights::ChangeId change = Switch("second", "v1");
   EXPECT_EQ(VersionOf(Ask()), "v1 ");
   EXPECT_FALSE(cluster_.outcomes.contains(change));
   cluster_.adapters_stall = false;
@@ -86,14 +88,14 @@ TEST_F(ControllerTest, UpdateReturnsOnlyOnceNoFileIsBeingRead) {
 }
 
 TEST_F(ControllerTest, UpdateCanAbortWhatRuns) {
-  const SequenceId running = Ask();
+  const scheduler::SequenceId running = Ask();
   EXPECT_OK(Outcome(Switch("second", "v1", /*abort_running=*/true)));
   EXPECT_TRUE(absl::IsAborted(*Answer(running).end));
 }
 
 TEST_F(ControllerTest, FailedUpdateGoesBackAndLosesNoRequest) {
-  const ChangeId change = SwitchInVain("second");
-  const SequenceId waiting = Ask("c");
+  const weights::ChangeId change = SwitchInVain("second");
+  const scheduler::SequenceId waiting = Ask("c");
   while (cluster_.Advance()) EXPECT_TRUE(Accepting());
   EXPECT_THAT(Outcome(change),
               AllOf(FailsWith("v0 serves again"), FailsWith("second differs")));
@@ -101,8 +103,8 @@ TEST_F(ControllerTest, FailedUpdateGoesBackAndLosesNoRequest) {
 }
 
 TEST_F(ControllerTest, WithoutOldFilesItSaysSoAndWaitsForAnotherUpdate) {
-  const ChangeId change = SwitchInVain("first");
-  const SequenceId waiting = Ask();
+  const weights::ChangeId change = SwitchInVain("first");
+  const scheduler::SequenceId waiting = Ask();
   EXPECT_THAT(Outcome(change), FailsWith("v0 could not be loaded again"));
   EXPECT_TRUE(absl::IsUnavailable(*Answer(waiting).end));
   EXPECT_FALSE(Accepting());
@@ -116,11 +118,13 @@ TEST_F(ControllerTest, RefusesAtOnceWhatCannotWork) {
   EXPECT_EQ(cluster_.controller().membership().epoch(), 1);
   Switch("second", "v1");
   EXPECT_THAT(Outcome(Switch("third", "v2")), FailsWith("v1 is under way"));
-  EXPECT_THAT(Outcome(Put("a", "a2", {.name = PutAdapter::Name::kNew})),
-              FailsWith("loaded already"));
-  EXPECT_THAT(Outcome(Put("z", "z", {.name = PutAdapter::Name::kInUse})),
-              FailsWith("no adapter named z"));
-  EXPECT_THAT(Outcome(cluster_.Apply(DropAdapter{"z"})),
+  EXPECT_THAT(
+      Outcome(Put("a", "a2", {.name = weights::PutAdapter::Name::kNew})),
+      FailsWith("loaded already"));
+  EXPECT_THAT(
+      Outcome(Put("z", "z", {.name = weights::PutAdapter::Name::kInUse})),
+      FailsWith("no adapter named z"));
+  EXPECT_THAT(Outcome(cluster_.Apply(weights::DropAdapter{"z"})),
               FailsWith("no adapter named z"));
   cluster_.KillWorker(0);
   EXPECT_THAT(Outcome(Switch("third", "v2")), FailsWith("does not fit"));
@@ -128,9 +132,9 @@ TEST_F(ControllerTest, RefusesAtOnceWhatCannotWork) {
 
 TEST_F(ControllerTest, AdapterSwapPausesNoOtherRequest) {
   cluster_.adapters_stall = true;
-  const SequenceId before = Ask("a");
-  const ChangeId change = Put("a", "a2");
-  const SequenceId after = Ask("a");
+  const scheduler::SequenceId before = Ask("a");
+  const weights::ChangeId change = Put("a", "a2");
+  const scheduler::SequenceId after = Ask("a");
   EXPECT_EQ(VersionOf(Ask()), "v0 ");
   EXPECT_EQ(VersionOf(before), "v0 a");
   EXPECT_EQ(VersionOf(after), "no answer");
@@ -142,7 +146,7 @@ TEST_F(ControllerTest, AdapterSwapPausesNoOtherRequest) {
 }
 
 TEST_F(ControllerTest, AdapterUpdateAbortsOnlyItsOwn) {
-  const SequenceId own = Ask("a"), other = Ask("b"), plain = Ask();
+  const scheduler::SequenceId own = Ask("a"), other = Ask("b"), plain = Ask();
   EXPECT_OK(Outcome(Put("a", "a2", {.abort_running = true})));
   EXPECT_TRUE(absl::IsAborted(*Answer(own).end));
   EXPECT_EQ(VersionOf(other), "v0 b");
@@ -161,7 +165,7 @@ TEST_F(ControllerTest, PrefixCacheGoesByContentAndNotByName) {
 TEST_F(ControllerTest, EndlessDemandForHeldAdaptersStarvesNoOther) {
   Ask("a");
   Ask("b");
-  const SequenceId third = Ask("c");
+  const scheduler::SequenceId third = Ask("c");
   for (uint64_t turn = 0; turn < 300; ++turn) {
     Ask(turn % 2 == 0 ? "a" : "b");
     cluster_.Advance(turn);
@@ -171,7 +175,7 @@ TEST_F(ControllerTest, EndlessDemandForHeldAdaptersStarvesNoOther) {
 
 TEST_F(ControllerTest, AdapterWhoseFilesChangedFailsOnlyItsOwnRequests) {
   cluster_.disk["c"] = "overwritten";
-  const SequenceId own = Ask("c"), other = Ask("b");
+  const scheduler::SequenceId own = Ask("c"), other = Ask("b");
   EXPECT_THAT(*Answer(own).end, FailsWith("c differs"));
   EXPECT_EQ(VersionOf(other), "v0 b");
 }
@@ -187,22 +191,23 @@ TEST_F(ControllerTest, AdaptersOutliveAnEpoch) {
 
 TEST_F(ControllerTest, SpareTakesOverFromAWorkerThatCouldNotLoad) {
   cluster_.AddWorker();
-  const std::vector<WorkerId> before =
+  const std::vector<membership::WorkerId> before =
       cluster_.controller().membership().ranks();
   EXPECT_THAT(Outcome(SwitchInVain("second")), FailsWith("v0 serves again"));
   EXPECT_NE(cluster_.controller().membership().ranks(), before);
 }
 
 TEST_F(ControllerTest, StoppingAnswersEveryone) {
-  const SequenceId running = Ask();
-  const ChangeId model = Switch("second", "v1"), adapter = Put("d", "d");
-  const SequenceId waiting = Ask();
+  const scheduler::SequenceId running = Ask();
+  const weights::ChangeId model = Switch("second", "v1"),
+                          adapter = Put("d", "d");
+  const scheduler::SequenceId waiting = Ask();
   cluster_.controller().Stop();
-  for (const SequenceId id : {running, waiting, Ask()})
+  for (const scheduler::SequenceId id : {running, waiting, Ask()})
     EXPECT_THAT(*Answer(id).end, FailsWith("stopping"));
-  for (const ChangeId id : {model, adapter, Put("e", "e")})
+  for (const weights::ChangeId id : {model, adapter, Put("e", "e")})
     EXPECT_THAT(Outcome(id), FailsWith("stopping"));
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -8,7 +8,7 @@
 #include "gtest/gtest.h"
 #include "tests/coordinator/test_model.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 using std::chrono::milliseconds;
@@ -24,11 +24,11 @@ struct CountingLink final : WorkerLink {
 };
 
 TEST(EngineTest, BacklogCostsNoWorkerItsLease) {
-  Engine engine(
-      std::make_shared<ModelWeights>(ModelWeights{.spec = TestModel()}),
-      {.worker_timeout = milliseconds(1000), .workers = 2});
+  Engine engine(std::make_shared<weights::ModelWeights>(
+                    weights::ModelWeights{.spec = TestModel()}),
+                {.worker_timeout = milliseconds(1000), .workers = 2});
   const auto link = std::make_shared<CountingLink>();
-  const WorkerId worker = engine.Connect(link);
+  const membership::WorkerId worker = engine.Connect(link);
   v1::WorkerMessage message;
   *message.mutable_registration() = WorkerOn("a");
   engine.Receive(worker, message);
@@ -36,7 +36,7 @@ TEST(EngineTest, BacklogCostsNoWorkerItsLease) {
   // Each takes little time, and all take longer than a lease lasts. The last
   // ends only when the worker has heard something.
   std::atomic<bool> caught_up = false;
-  const WorkerId nobody{1000};
+  const membership::WorkerId nobody{1000};
   for (int i = 0; i < 15; ++i) {
     engine.DrainWorker(nobody, [](const absl::Status& /*outcome*/) {
       std::this_thread::sleep_for(milliseconds(100));
@@ -60,4 +60,4 @@ TEST(EngineTest, BacklogCostsNoWorkerItsLease) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -5,12 +5,12 @@
 
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
-Deployment DeploymentOf(const SchedulerOptions& options,
-                        const ModelWeights& model) {
-  Deployment deployment{.capacity = options.capacity};
+planner::Deployment DeploymentOf(const scheduler::SchedulerOptions& options,
+                                 const weights::ModelWeights& model) {
+  planner::Deployment deployment{.capacity = options.capacity};
   deployment.plan.stages.resize(options.stages);
   deployment.plan.ranks.resize(options.ranks);
   for (int rank = 0; rank < options.ranks; ++rank) {
@@ -23,7 +23,7 @@ Deployment DeploymentOf(const SchedulerOptions& options,
 
 }  // namespace
 
-FakeCluster::FakeCluster(const SchedulerOptions& options,
+FakeCluster::FakeCluster(const scheduler::SchedulerOptions& options,
                          const std::vector<std::string>& adapters)
     : options_(options),
       controller_(
@@ -32,8 +32,9 @@ FakeCluster::FakeCluster(const SchedulerOptions& options,
                           .is_worth_moving = [](auto&&...) { return false; }},
            .prefix_caching = options.prefix_caching,
            .recovery_timeout = std::chrono::seconds(0),
-           .plan = [this](const ModelWeights& model, const WorkerPool& pool)
-               -> absl::StatusOr<Deployment> {
+           .plan = [this](const weights::ModelWeights& model,
+                          const planner::WorkerPool& pool)
+               -> absl::StatusOr<planner::Deployment> {
              if (model.version == "huge" ||
                  std::ssize(pool.workers) < options_.ranks)
                return absl::ResourceExhaustedError("it does not fit");
@@ -44,67 +45,68 @@ FakeCluster::FakeCluster(const SchedulerOptions& options,
   Finish();
 }
 
-ModelRef FakeCluster::WriteModel(const std::string& folder,
-                                 const std::string& content) {
+weights::ModelRef FakeCluster::WriteModel(const std::string& folder,
+                                          const std::string& content) {
   disk[folder] = content;
-  ModelWeights model{.version = content, .folder = folder};
+  weights::ModelWeights model{.version = content, .folder = folder};
   model.source.set_location(folder);
   model.source.set_config_json(content);
   model.spec.vocabulary = options_.vocabulary;
   model.spec.max_positions = options_.capacity.context_tokens();
-  model.spec.blocks = {{.kind = BlockKind::kDeltaNet,
+  model.spec.blocks = {{.kind = model::BlockKind::kDeltaNet,
                         .owned_state = options_.recurrent ? 1 : 0}};
-  return std::make_shared<ModelWeights>(std::move(model));
+  return std::make_shared<weights::ModelWeights>(std::move(model));
 }
 
-AdapterRef FakeCluster::WriteAdapter(const std::string& name,
-                                     const std::string& folder,
-                                     const std::string& content) {
+weights::AdapterRef FakeCluster::WriteAdapter(const std::string& name,
+                                              const std::string& folder,
+                                              const std::string& content) {
   disk[folder] = content;
-  Adapter adapter{.name = name, .version = content, .digest = content};
+  weights::Adapter adapter{.name = name, .version = content, .digest = content};
   adapter.source.set_folder(folder);
   adapter.source.set_config_json(content);
-  return std::make_shared<Adapter>(std::move(adapter));
+  return std::make_shared<weights::Adapter>(std::move(adapter));
 }
 
-std::vector<AdapterRef> FakeCluster::WriteAdapters(
+std::vector<weights::AdapterRef> FakeCluster::WriteAdapters(
     const std::vector<std::string>& names) {
-  std::vector<AdapterRef> adapters;
+  std::vector<weights::AdapterRef> adapters;
   adapters.reserve(names.size());
   for (const std::string& name : names)
     adapters.push_back(WriteAdapter(name, name, name));
   return adapters;
 }
 
-SequenceId FakeCluster::Submit(const SequenceRequest& request,
-                               const std::string& adapter) {
-  const SequenceId id{++last_id_};
+scheduler::SequenceId FakeCluster::Submit(
+    const scheduler::SequenceRequest& request, const std::string& adapter) {
+  const scheduler::SequenceId id{++last_id_};
   heard[id] = {};
   controller_.Submit(id, request, adapter);
   Settle();
   return id;
 }
 
-void FakeCluster::Cancel(SequenceId id) {
+void FakeCluster::Cancel(scheduler::SequenceId id) {
   controller_.Cancel(id);
   Settle();
 }
 
-ChangeId FakeCluster::Apply(const Change& change) {
-  const ChangeId id{++last_id_};
+weights::ChangeId FakeCluster::Apply(const weights::Change& change) {
+  const weights::ChangeId id{++last_id_};
   controller_.Apply(id, change, now_);
   Settle();
   return id;
 }
 
 void FakeCluster::KillWorker(int index) {
-  const WorkerId id = mail_.extract(std::next(mail_.begin(), index)).key();
+  const membership::WorkerId id =
+      mail_.extract(std::next(mail_.begin(), index)).key();
   controller_.OnDisconnect(id, now_);
   Settle();
 }
 
 void FakeCluster::AddWorker() {
-  const WorkerId id{++last_id_};
+  const membership::WorkerId id{++last_id_};
   mail_[id] = {};
   v1::WorkerMessage message;
   message.mutable_registration()->set_protocol(v1::PROTOCOL_CURRENT);
@@ -121,7 +123,7 @@ void FakeCluster::Pass(Clock::duration time) {
   Settle();
 }
 
-void FakeCluster::Hear(WorkerId worker, v1::WorkerMessage message) {
+void FakeCluster::Hear(membership::WorkerId worker, v1::WorkerMessage message) {
   controller_.OnMessage(worker, std::move(message), now_);
   Settle();
 }
@@ -152,8 +154,10 @@ void FakeCluster::Settle() {
 }
 
 // One FakeWorkers stands for all ranks, so it follows the orders of the first.
-void FakeCluster::Obey(WorkerId worker, const v1::CoordinatorMessage& order) {
-  const std::vector<WorkerId>& ranks = controller_.membership().ranks();
+void FakeCluster::Obey(membership::WorkerId worker,
+                       const v1::CoordinatorMessage& order) {
+  const std::vector<membership::WorkerId>& ranks =
+      controller_.membership().ranks();
   const bool first = !ranks.empty() && worker == ranks.front();
   v1::WorkerMessage answer;
   answer.set_epoch(order.epoch());
@@ -188,7 +192,8 @@ void FakeCluster::Obey(WorkerId worker, const v1::CoordinatorMessage& order) {
 }
 
 bool FakeCluster::PassMail(uint64_t luck) {
-  std::vector<std::pair<WorkerId, std::deque<v1::WorkerMessage>*>> queues;
+  std::vector<std::pair<membership::WorkerId, std::deque<v1::WorkerMessage>*>>
+      queues;
   for (auto& [id, mail] : mail_) {
     if (!mail.progress.empty()) queues.emplace_back(id, &mail.progress);
     if (!mail.loads.empty() && !adapters_stall)
@@ -265,4 +270,4 @@ std::vector<std::string> FakeCluster::HeldAdapters() const {
   return held;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

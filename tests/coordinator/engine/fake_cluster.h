@@ -14,31 +14,33 @@
 #include "coordinator/engine/controller.h"
 #include "tests/coordinator/fake_workers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class FakeCluster {
  public:
   struct Heard {
     Transcript transcript;
-    std::optional<Versions> versions;
+    std::optional<scheduler::Versions> versions;
     int cached_tokens = 0;
     std::optional<absl::Status> end;
   };
 
   // The model starts as "v0" in the folder "first". Each of `adapters` is a
   // name, a folder and a content at once.
-  explicit FakeCluster(const SchedulerOptions& options,
+  explicit FakeCluster(const scheduler::SchedulerOptions& options,
                        const std::vector<std::string>& adapters = {});
 
   // Each writes `content`, which is also the version, to a folder.
-  ModelRef WriteModel(const std::string& folder, const std::string& content);
-  AdapterRef WriteAdapter(const std::string& name, const std::string& folder,
-                          const std::string& content);
+  weights::ModelRef WriteModel(const std::string& folder,
+                               const std::string& content);
+  weights::AdapterRef WriteAdapter(const std::string& name,
+                                   const std::string& folder,
+                                   const std::string& content);
 
-  SequenceId Submit(const SequenceRequest& request,
-                    const std::string& adapter = "");
-  void Cancel(SequenceId id);
-  ChangeId Apply(const Change& change);
+  scheduler::SequenceId Submit(const scheduler::SequenceRequest& request,
+                               const std::string& adapter = "");
+  void Cancel(scheduler::SequenceId id);
+  weights::ChangeId Apply(const weights::Change& change);
   void KillWorker(int index);
   void AddWorker();
   void Pass(Clock::duration time);
@@ -53,8 +55,8 @@ class FakeCluster {
   std::vector<std::string> HeldAdapters() const;
 
   std::map<std::string, std::string> disk;
-  std::map<SequenceId, Heard> heard;
-  std::map<ChangeId, absl::Status> outcomes;
+  std::map<scheduler::SequenceId, Heard> heard;
+  std::map<weights::ChangeId, absl::Status> outcomes;
   bool adapters_stall = false;  // No load ends while this is set.
 
  private:
@@ -64,23 +66,24 @@ class FakeCluster {
     std::deque<v1::WorkerMessage> loads;
   };
 
-  std::vector<AdapterRef> WriteAdapters(const std::vector<std::string>& names);
-  void Hear(WorkerId worker, v1::WorkerMessage message);
+  std::vector<weights::AdapterRef> WriteAdapters(
+      const std::vector<std::string>& names);
+  void Hear(membership::WorkerId worker, v1::WorkerMessage message);
   void Settle();
-  void Obey(WorkerId worker, const v1::CoordinatorMessage& order);
+  void Obey(membership::WorkerId worker, const v1::CoordinatorMessage& order);
   bool PassMail(uint64_t luck);
   bool PassResult(uint64_t luck);
   bool Step();
 
-  const SchedulerOptions options_;
+  const scheduler::SchedulerOptions options_;
   Controller controller_;
   TimePoint now_;
-  std::map<WorkerId, Mail> mail_;
+  std::map<membership::WorkerId, Mail> mail_;
   std::optional<FakeWorkers> ranks_;
 
   uint64_t last_id_ = 0;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_TESTS_COORDINATOR_ENGINE_FAKE_CLUSTER_H_

@@ -13,7 +13,7 @@
 #include "tests/coordinator/engine/simulated_cluster.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 using std::chrono::milliseconds;
@@ -24,7 +24,7 @@ using ::testing::HasSubstr;
 using Cluster = SimulatedCluster;
 
 // A stream that has failed must be right as far as it came.
-void ExpectUnchanged(const Cluster& cluster, SequenceId id) {
+void ExpectUnchanged(const Cluster& cluster, scheduler::SequenceId id) {
   const Cluster::Client& client = cluster.clients().at(id);
   ASSERT_TRUE(client.end) << "a request is stuck: "
                           << cluster.Status().reason();
@@ -42,16 +42,16 @@ void ExpectUnchanged(const Cluster& cluster, SequenceId id) {
   EXPECT_EQ(got.prompt_scores, expected.prompt_scores);
 }
 
-void ExpectServed(Cluster& cluster, SequenceId id) {
+void ExpectServed(Cluster& cluster, scheduler::SequenceId id) {
   cluster.Finish(minutes(5));
   ASSERT_NO_FATAL_FAILURE(ExpectUnchanged(cluster, id));
   EXPECT_OK(*cluster.clients().at(id).end);
 }
 
 // Returns in the middle of its answer.
-SequenceId StartStream(Cluster& cluster, int max_tokens = 40,
-                       const std::string& adapter = "") {
-  const SequenceId id = cluster.Submit(
+scheduler::SequenceId StartStream(Cluster& cluster, int max_tokens = 40,
+                                  const std::string& adapter = "") {
+  const scheduler::SequenceId id = cluster.Submit(
       {.prompt = std::vector<int32_t>(20, 3), .max_tokens = max_tokens},
       adapter);
   while (cluster.clients().at(id).transcript.tokens.size() < 3)
@@ -61,7 +61,7 @@ SequenceId StartStream(Cluster& cluster, int max_tokens = 40,
 
 TEST(RecoveryTest, StreamGoesOnWithTheSurvivors) {
   Cluster cluster({});
-  const SequenceId id = StartStream(cluster, 40, "c");
+  const scheduler::SequenceId id = StartStream(cluster, 40, "c");
   cluster.Kill(1);
   EXPECT_THAT(cluster.controller().health(), FailsWith("is gone"));
   ExpectServed(cluster, id);
@@ -85,7 +85,7 @@ TEST(RecoveryTest, RanksOfAHostCauseOnePlanHoweverTheyGo) {
 
 TEST(RecoveryTest, JammedWorkerIsNamedWithinTheTimeout) {
   Cluster cluster({});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.Jam(2);
   cluster.Pass(Cluster::kTimeout - milliseconds(250));
   EXPECT_OK(cluster.controller().health());
@@ -114,7 +114,7 @@ TEST(RecoveryTest, DropsTheOneWorkerThatAllBrokenLinksHaveInCommon) {
 
 TEST(RecoveryTest, FindsALinkThatLetsOnlyProbesThrough) {
   Cluster cluster({.workers = 4, .ranks = 4});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.CutData(1, 3);
   ExpectServed(cluster, id);
   EXPECT_EQ(cluster.Ranked().size(), 3);
@@ -125,7 +125,7 @@ TEST(RecoveryTest, FindsALinkThatLetsOnlyProbesThrough) {
 
 TEST(RecoveryTest, LinkThatTheModelNeedsIsTriedAgainAtOnce) {
   Cluster cluster({.least_ranks = 3});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.CutData(0, 1);
   cluster.Pass(minutes(20));
   cluster.Heal();
@@ -135,9 +135,10 @@ TEST(RecoveryTest, LinkThatTheModelNeedsIsTriedAgainAtOnce) {
 
 TEST(RecoveryTest, HoldsRequestsUntilAWorkerJoins) {
   Cluster cluster({.least_ranks = 3, .recovery_timeout = minutes(1)});
-  const SequenceId running = StartStream(cluster);
+  const scheduler::SequenceId running = StartStream(cluster);
   cluster.Kill(0);
-  const SequenceId later = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+  const scheduler::SequenceId later =
+      cluster.Submit({.prompt = {1}, .max_tokens = 3});
   cluster.Pass(seconds(55));
   EXPECT_THAT(cluster.controller().health(), FailsWith("does not fit"));
   EXPECT_EQ(cluster.Status().recovery().held(), 2);
@@ -148,7 +149,7 @@ TEST(RecoveryTest, HoldsRequestsUntilAWorkerJoins) {
 
 TEST(RecoveryTest, GivesUpAtTheDeadlineAndServesAgainAfterIt) {
   Cluster cluster({.least_ranks = 3, .recovery_timeout = minutes(1)});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.Kill(0);
   ASSERT_TRUE(cluster.Finish(seconds(61)));
   EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("does not fit"));
@@ -160,7 +161,7 @@ TEST(RecoveryTest, GivesUpAtTheDeadlineAndServesAgainAfterIt) {
 TEST(RecoveryTest, StreamRunsAsFarAsAShorterContextLetsIt) {
   for (const bool worker_returns : {true, false}) {
     Cluster cluster({.recovery_timeout = minutes(1)});
-    const SequenceId id = StartStream(cluster, 100);
+    const scheduler::SequenceId id = StartStream(cluster, 100);
     cluster.Kill(0);
     cluster.Pass(seconds(30));
     EXPECT_EQ(cluster.clients().at(id).transcript.tokens.size(),
@@ -187,7 +188,8 @@ TEST(RecoveryTest, LossChangesNoLimitThatAnswersDependOn) {
     EXPECT_EQ(cluster.controller().capacity()->context_tokens(),
               Cluster::kLongContext);
   }
-  const SequenceId id = StartStream(cluster, Cluster::kRestOfContext);
+  const scheduler::SequenceId id =
+      StartStream(cluster, Cluster::kRestOfContext);
   cluster.Pass(seconds(30));
   cluster.Restart(0);
   ExpectServed(cluster, id);
@@ -199,12 +201,12 @@ TEST(RecoveryTest, ManyHeldSequencesHangUpAndAnotherIsServed) {
   Cluster cluster({});
   cluster.Kill(0);
   cluster.Pass(seconds(4));
-  std::vector<SequenceId> ids(16000);
-  for (SequenceId& id : ids)
+  std::vector<scheduler::SequenceId> ids(16000);
+  for (scheduler::SequenceId& id : ids)
     id = cluster.Submit({.prompt = std::vector<int32_t>(70), .max_tokens = 1});
   EXPECT_EQ(cluster.Status().recovery().held(), ids.size());
-  const SequenceId other = StartStream(cluster);
-  for (const SequenceId id : ids) cluster.Cancel(id);
+  const scheduler::SequenceId other = StartStream(cluster);
+  for (const scheduler::SequenceId id : ids) cluster.Cancel(id);
   EXPECT_EQ(cluster.Status().recovery().held(), 0);
   ExpectServed(cluster, other);
 }
@@ -216,13 +218,13 @@ TEST(RecoveryTest, FlappingWorkerStarvesNoRequestAndGetsNoneBlamed) {
     for (const int prompts : {1, 12}) {
       Cluster cluster({.ticks_per_step = 32});
       cluster.Flap(2, how);
-      std::vector<SequenceId> ids(prompts);
+      std::vector<scheduler::SequenceId> ids(prompts);
       for (int i = 0; i < prompts; ++i) {
         ids[i] = cluster.Submit(
             {.prompt = std::vector<int32_t>(40, i), .max_tokens = 1});
       }
       EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * prompts)));
-      for (const SequenceId id : ids) ExpectServed(cluster, id);
+      for (const scheduler::SequenceId id : ids) ExpectServed(cluster, id);
     }
   }
 }
@@ -231,7 +233,7 @@ TEST(RecoveryTest, FlappingWorkerWaitsForAReplayThatOutlastsItsProbation) {
   Cluster cluster({.ticks_per_step = 32, .step_tokens = 4});
   cluster.Flap(2, Cluster::Flapping::kUnderItsName);
   // Twelve steps for the prompt, and nine more.
-  const SequenceId id =
+  const scheduler::SequenceId id =
       cluster.Submit({.prompt = std::vector<int32_t>(48, 3), .max_tokens = 10});
   EXPECT_TRUE(cluster.Finish(seconds(10 + 4 * 21)));
   ExpectServed(cluster, id);
@@ -248,7 +250,8 @@ TEST(RecoveryTest, FlappingWorkerIsLeftOutEvenIfOthersAreOnProbationToo) {
     cluster.Pass(seconds(2));
   }
   cluster.Flap(2, Cluster::Flapping::kUnderFreshNames);
-  const SequenceId id = cluster.Submit({.prompt = {1, 2}, .max_tokens = 1});
+  const scheduler::SequenceId id =
+      cluster.Submit({.prompt = {1, 2}, .max_tokens = 1});
   ExpectServed(cluster, id);
 }
 
@@ -256,8 +259,9 @@ TEST(UpdateTest, GoesOnWhenAWorkerDiesWhileItLoads) {
   for (const int least_ranks : {2, 3}) {
     Cluster cluster({.least_ranks = least_ranks});
     cluster.Save("next");
-    const ChangeId update = cluster.Update("next");
-    const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+    const weights::ChangeId update = cluster.Update("next");
+    const scheduler::SequenceId waiting =
+        cluster.Submit({.prompt = {1}, .max_tokens = 3});
     cluster.Kill(1);
     cluster.Pass(seconds(20));
     EXPECT_EQ(cluster.outcomes().contains(update), least_ranks == 2);
@@ -270,10 +274,11 @@ TEST(UpdateTest, GoesOnWhenAWorkerDiesWhileItLoads) {
 
 TEST(UpdateTest, GoesOnAtOnceWhenTheOldWeightsCannotBeLoadedAgain) {
   Cluster cluster({});
-  const SequenceId running = StartStream(cluster);
+  const scheduler::SequenceId running = StartStream(cluster);
   cluster.Save(Cluster::kFirstFolder);
-  const ChangeId update = cluster.Update(Cluster::kFirstFolder);
-  const SequenceId waiting = cluster.Submit({.prompt = {1}, .max_tokens = 3});
+  const weights::ChangeId update = cluster.Update(Cluster::kFirstFolder);
+  const scheduler::SequenceId waiting =
+      cluster.Submit({.prompt = {1}, .max_tokens = 3});
   cluster.Kill(1);
   ASSERT_TRUE(cluster.Finish(seconds(5)));
   ExpectUnchanged(cluster, running);
@@ -287,7 +292,7 @@ TEST(UpdateTest, GoesOnAtOnceWhenTheOldWeightsCannotBeLoadedAgain) {
 TEST(UpdateTest, NoWorkerIsTakenInWhileTheFolderIsOverwritten) {
   Cluster cluster({});
   cluster.Kill(1);
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.Save(Cluster::kFirstFolder);
   cluster.Restart(1);
   ExpectServed(cluster, id);
@@ -299,7 +304,7 @@ TEST(UpdateTest, NoWorkerIsTakenInWhileTheFolderIsOverwritten) {
 
 TEST(UpdateTest, WorkerThatDrainsFromAnOverwrittenFolderFinishesFirst) {
   Cluster cluster({});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.Save(Cluster::kFirstFolder);
   cluster.Pass(milliseconds(500));
   cluster.Terminate(1);
@@ -309,10 +314,10 @@ TEST(UpdateTest, WorkerThatDrainsFromAnOverwrittenFolderFinishesFirst) {
 TEST(UpdateTest, IsNotHeldUpForLongByARequestThatWaitsForContext) {
   Cluster cluster({});
   cluster.Kill(0);
-  const SequenceId id = StartStream(cluster, 100);
+  const scheduler::SequenceId id = StartStream(cluster, 100);
   cluster.Pass(seconds(30));
   cluster.Save("next");
-  const ChangeId update = cluster.Update("next");
+  const weights::ChangeId update = cluster.Update("next");
   cluster.Pass(seconds(3));
   EXPECT_OK(cluster.outcomes().at(update));
   EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("context of 64"));
@@ -320,24 +325,26 @@ TEST(UpdateTest, IsNotHeldUpForLongByARequestThatWaitsForContext) {
 
 TEST(RecoveryTest, FailsOnlyTheRequestThatKillsWorkers) {
   Cluster cluster({});
-  const SequenceId before = StartStream(cluster);
-  const SequenceId beside = cluster.Submit({.prompt = {1, 2}, .max_tokens = 9});
-  const SequenceId poison =
+  const scheduler::SequenceId before = StartStream(cluster);
+  const scheduler::SequenceId beside =
+      cluster.Submit({.prompt = {1, 2}, .max_tokens = 9});
+  const scheduler::SequenceId poison =
       cluster.Submit({.prompt = {1, Cluster::kPoison}, .max_tokens = 9});
-  const SequenceId behind = cluster.Submit({.prompt = {2, 2}, .max_tokens = 9});
-  std::vector<SequenceId> others = {before, beside, behind};
+  const scheduler::SequenceId behind =
+      cluster.Submit({.prompt = {2, 2}, .max_tokens = 9});
+  std::vector<scheduler::SequenceId> others = {before, beside, behind};
   while (!cluster.clients().at(poison).end && others.size() < 200) {
     others.push_back(cluster.Submit({.prompt = {4}, .max_tokens = 2}));
     cluster.Pass(milliseconds(500));
   }
-  for (const SequenceId id : others) ExpectServed(cluster, id);
+  for (const scheduler::SequenceId id : others) ExpectServed(cluster, id);
   EXPECT_THAT(*cluster.clients().at(poison).end, FailsWith("keep failing"));
   EXPECT_EQ(cluster.Status().recovery().workers_lost(), 5);
 }
 
 TEST(RecoveryTest, FailsARequestWhoseReplayKeepsKillingWorkers) {
   Cluster cluster({.least_ranks = 3});
-  const SequenceId id = cluster.Submit(
+  const scheduler::SequenceId id = cluster.Submit(
       {.prompt = std::vector<int32_t>(140, 3), .max_tokens = 20});
   const Cluster::Client& client = cluster.clients().at(id);
   while (client.transcript.tokens.empty()) cluster.Pass(Cluster::kTick);
@@ -356,10 +363,12 @@ TEST(RecoveryTest, FindsAKillerThatOnlyTheWholeClusterHasRoomFor) {
   Cluster cluster({});
   std::vector<int32_t> prompt(Cluster::kShortContext, 1);
   prompt.push_back(Cluster::kPoison);
-  const SequenceId first = cluster.Submit({.prompt = prompt, .max_tokens = 1});
-  const SequenceId second = cluster.Submit({.prompt = prompt, .max_tokens = 1});
+  const scheduler::SequenceId first =
+      cluster.Submit({.prompt = prompt, .max_tokens = 1});
+  const scheduler::SequenceId second =
+      cluster.Submit({.prompt = prompt, .max_tokens = 1});
   ASSERT_TRUE(cluster.Finish(minutes(10)));
-  for (const SequenceId id : {first, second})
+  for (const scheduler::SequenceId id : {first, second})
     EXPECT_THAT(*cluster.clients().at(id).end, FailsWith("keep failing"));
 }
 
@@ -378,7 +387,7 @@ TEST(RecoveryTest, WorkerThatKeepsFailingWaitsLongerEachTime) {
 
 TEST(RecoveryTest, DrainingAndJoiningAreNoFaults) {
   Cluster cluster({});
-  const SequenceId id = StartStream(cluster, 100);
+  const scheduler::SequenceId id = StartStream(cluster, 100);
   cluster.Terminate(1);
   for (int tick = 0; tick < 60; ++tick) {
     cluster.Pass(Cluster::kTick);
@@ -395,7 +404,7 @@ TEST(RecoveryTest, DrainingAndJoiningAreNoFaults) {
 
 TEST(RecoveryTest, WorkerThatCannotBeSparedFinishesItsRequestsFirst) {
   Cluster cluster({.least_ranks = 3});
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.Terminate(1);
   cluster.Pass(milliseconds(500));
   EXPECT_THAT(cluster.controller().health(), FailsWith("draining"));
@@ -407,7 +416,7 @@ TEST(RecoveryTest, WorkerThatCannotBeSparedFinishesItsRequestsFirst) {
 
 TEST(RecoveryTest, WorkerThatDrainsDuringARecoveryFinishesWhatIsReplayed) {
   Cluster cluster({.least_ranks = 2});
-  const SequenceId id = StartStream(cluster, 40, "a");
+  const scheduler::SequenceId id = StartStream(cluster, 40, "a");
   cluster.Kill(0);
   while (cluster.Status().epoch() == 1) cluster.Pass(Cluster::kTick);
   cluster.Terminate(1);
@@ -419,7 +428,7 @@ TEST(RecoveryTest, WorkerThatDrainsDuringARecoveryFinishesWhatIsReplayed) {
 TEST(RecoveryTest, RestartedCoordinatorDoesNotWaitForWorkersLostBefore) {
   Cluster cluster({});
   cluster.Kill(1);
-  const SequenceId id = StartStream(cluster);
+  const scheduler::SequenceId id = StartStream(cluster);
   cluster.RestartCoordinator();
   cluster.Pass(seconds(4));
   EXPECT_THAT(cluster.Ranked(), ElementsAre(0, 2));
@@ -446,7 +455,7 @@ TEST(VertexCoverTest, IsAsSmallAsTheBestOfAllSubsets) {
       if (std::popcount(set) < best && covers(set)) best = std::popcount(set);
     }
     uint32_t found = 0;
-    for (const bool marked : SmallestVertexCover(vertices, edges))
+    for (const bool marked : membership::SmallestVertexCover(vertices, edges))
       found = found >> 1 | uint32_t{marked} << (vertices - 1);
     EXPECT_TRUE(covers(found));
     EXPECT_EQ(std::popcount(found), best) << "round " << round;
@@ -460,14 +469,14 @@ TEST(VertexCoverTest, KeepsTheLargerHalfOfASplitNetwork) {
   }
   std::vector<bool> smaller(127, true);
   smaller.resize(256);
-  EXPECT_EQ(SmallestVertexCover(256, edges), smaller);
+  EXPECT_EQ(membership::SmallestVertexCover(256, edges), smaller);
 }
 
-using Coverage = std::map<std::string, int64_t>;
+using EventCounts = std::map<std::string, int64_t>;
 
 class Schedule {
  public:
-  Schedule(int seed, Coverage& coverage)
+  Schedule(int seed, EventCounts& coverage)
       : random_(seed), coverage_(coverage), options_(RandomOptions(seed)) {}
 
   void Run() {
@@ -517,11 +526,12 @@ class Schedule {
 
   void Request() {
     if (Chance(12) && !cluster_.clients().empty()) {
-      const SequenceId id = cluster_.clients().rbegin()->first;
+      const scheduler::SequenceId id = cluster_.clients().rbegin()->first;
       cancelled_.insert(id);
       return cluster_.Cancel(id);
     }
-    SequenceRequest request{.max_tokens = 1 + Below(40), .priority = Below(2)};
+    scheduler::SequenceRequest request{.max_tokens = 1 + Below(40),
+                                       .priority = Below(2)};
     request.prompt.assign(Below(Chance(4) ? 100 : 30), Below(2));
     request.prompt.push_back(Chance(150) ? Cluster::kPoison : Below(50));
     request.sampler.set_seed(random_());
@@ -532,7 +542,7 @@ class Schedule {
     request.min_tokens = Below(10);
     const bool open_ended = Chance(10);
     if (open_ended) request.max_tokens = Cluster::kRestOfContext;
-    const SequenceId id =
+    const scheduler::SequenceId id =
         cluster_.Submit(request, std::array{"", "", "a", "b", "c"}[Below(5)]);
     if (open_ended) open_ended_.insert(id);
   }
@@ -622,7 +632,7 @@ class Schedule {
            left.running() + left.waiting() + left.pages_in_use() == 0;
   }
 
-  void Judge(SequenceId id, const Cluster::Client& client) {
+  void Judge(scheduler::SequenceId id, const Cluster::Client& client) {
     ASSERT_NO_FATAL_FAILURE(ExpectUnchanged(cluster_, id));
     const absl::Status& end = *client.end;
     ++coverage_[absl::StatusCodeToString(end.code())];
@@ -649,15 +659,15 @@ class Schedule {
   }
 
   std::mt19937_64 random_;
-  Coverage& coverage_;
+  EventCounts& coverage_;
   const Cluster::Options options_;
   Cluster cluster_{options_};
   const Trainer trainer_ =
       std::array{Trainer::kNone, Trainer::kNone, Trainer::kUsesNewFolders,
                  Trainer::kOverwrites}[Below(4)];
   bool restarted_ = false;
-  std::set<SequenceId> cancelled_;
-  std::set<SequenceId> open_ended_;
+  std::set<scheduler::SequenceId> cancelled_;
+  std::set<scheduler::SequenceId> open_ended_;
 };
 
 int Setting(const char* name, int otherwise) {
@@ -669,7 +679,7 @@ int Setting(const char* name, int otherwise) {
 TEST(RecoveryPropertyTest, NoRequestIsLostChangedOrStuckAndNoPageLeaks) {
   const int first = Setting("ANYSHARD_FIRST_SCHEDULE", 0);
   const int end = first + Setting("ANYSHARD_SCHEDULES", 100);
-  Coverage coverage;
+  EventCounts coverage;
   for (int seed = first; seed < end && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Schedule(seed, coverage).Run();
@@ -684,4 +694,4 @@ TEST(RecoveryPropertyTest, NoRequestIsLostChangedOrStuckAndNoPageLeaks) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::engine

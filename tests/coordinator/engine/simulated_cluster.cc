@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 namespace {
 
 constexpr int kVocabulary = 50;
@@ -22,11 +22,11 @@ SimulatedCluster::SimulatedCluster(const Options& options)
   while (!controller_->membership().ready()) Tick();
 }
 
-SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
-  SchedulerOptions out{.stages = std::min(options_.stages, ranks),
-                       .ranks = ranks,
-                       .vocabulary = kVocabulary,
-                       .recurrent = options_.recurrent};
+scheduler::SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
+  scheduler::SchedulerOptions out{.stages = std::min(options_.stages, ranks),
+                                  .ranks = ranks,
+                                  .vocabulary = kVocabulary,
+                                  .recurrent = options_.recurrent};
   const bool whole = ranks == options_.ranks;
   out.capacity.set_context_tokens(whole ? kLongContext : kShortContext);
   out.capacity.set_pages(whole ? 24 : 9);
@@ -37,14 +37,14 @@ SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
   return out;
 }
 
-absl::StatusOr<Deployment> SimulatedCluster::Plan(
-    const ModelWeights& model, const WorkerPool& pool) const {
+absl::StatusOr<planner::Deployment> SimulatedCluster::Plan(
+    const weights::ModelWeights& model, const planner::WorkerPool& pool) const {
   const int ranks =
       std::min(options_.ranks, static_cast<int>(pool.workers.size()));
   if (ranks < options_.least_ranks)
     return absl::ResourceExhaustedError("the model does not fit");
-  const SchedulerOptions shape = OptionsFor(ranks);
-  Deployment deployment{.capacity = shape.capacity};
+  const scheduler::SchedulerOptions shape = OptionsFor(ranks);
+  planner::Deployment deployment{.capacity = shape.capacity};
   deployment.plan.stages.resize(shape.stages);
   for (int rank = 0; rank < ranks; ++rank) {
     deployment.workers.push_back(rank);
@@ -58,37 +58,38 @@ absl::StatusOr<Deployment> SimulatedCluster::Plan(
   return deployment;
 }
 
-ModelRef SimulatedCluster::ModelIn(const std::string& folder,
-                                   const std::string& content) const {
-  ModelWeights model{.version = content, .folder = folder};
+weights::ModelRef SimulatedCluster::ModelIn(const std::string& folder,
+                                            const std::string& content) const {
+  weights::ModelWeights model{.version = content, .folder = folder};
   model.source.set_location(folder);
   model.source.set_config_json(content);
   model.spec.vocabulary = kVocabulary;
   model.spec.max_positions = kLongContext;
-  model.spec.blocks = {{.kind = BlockKind::kDeltaNet,
+  model.spec.blocks = {{.kind = model::BlockKind::kDeltaNet,
                         .owned_state = options_.recurrent ? 1 : 0}};
-  return std::make_shared<ModelWeights>(std::move(model));
+  return std::make_shared<weights::ModelWeights>(std::move(model));
 }
 
 void SimulatedCluster::Save(const std::string& folder) {
   disk_[folder] = absl::StrCat("v", ++last_id_);
 }
 
-ChangeId SimulatedCluster::Update(const std::string& folder) {
-  const ChangeId id{++last_id_};
-  controller_->Apply(id, SwitchModel{ModelIn(folder, disk_.at(folder))}, now_);
+weights::ChangeId SimulatedCluster::Update(const std::string& folder) {
+  const weights::ChangeId id{++last_id_};
+  controller_->Apply(
+      id, weights::SwitchModel{ModelIn(folder, disk_.at(folder))}, now_);
   Settle();
   return id;
 }
 
 bool SimulatedCluster::ServesWhatIsOnDisk() const {
-  const ModelRef& model = controller_->model();
+  const weights::ModelRef& model = controller_->model();
   return disk_.at(model->folder) == model->version;
 }
 
 void SimulatedCluster::Restore(const v1::Catalog& catalog) {
   const v1::Catalog::Entry& entry = catalog.model();
-  Inventory inventory{ModelIn(entry.folder(), entry.version())};
+  weights::Inventory inventory{ModelIn(entry.folder(), entry.version())};
   for (const auto& [name, adapter] : *controller_->adapters())
     inventory.adapters.push_back(adapter);
   if (disk_.at(entry.folder()) != entry.version())
@@ -97,11 +98,11 @@ void SimulatedCluster::Restore(const v1::Catalog& catalog) {
 }
 
 void SimulatedCluster::StartCoordinator() {
-  std::vector<AdapterRef> adapters;
+  std::vector<weights::AdapterRef> adapters;
   for (const char* name : {"a", "b", "c"}) {
-    Adapter adapter{.name = name, .version = name, .digest = name};
+    weights::Adapter adapter{.name = name, .version = name, .digest = name};
     adapter.source.set_folder(name);
-    adapters.push_back(std::make_shared<Adapter>(std::move(adapter)));
+    adapters.push_back(std::make_shared<weights::Adapter>(std::move(adapter)));
   }
   controller_.emplace(
       Controller::Options{
@@ -109,12 +110,16 @@ void SimulatedCluster::StartCoordinator() {
                          .timeout = kTimeout,
                          .files_may_change = true,
                          .is_worth_moving =
-                             [](const Deployment& now, const Deployment& next) {
+                             [](const planner::Deployment& now,
+                                const planner::Deployment& next) {
                                return next.workers.size() > now.workers.size();
                              }},
           .recovery_timeout = options_.recovery_timeout,
-          .plan = [this](const ModelWeights& model,
-                         const WorkerPool& pool) { return Plan(model, pool); }},
+          .plan =
+              [this](const weights::ModelWeights& model,
+                     const planner::WorkerPool& pool) {
+                return Plan(model, pool);
+              }},
       ModelIn(kFirstFolder, disk_.at(kFirstFolder)), adapters);
 }
 
@@ -132,25 +137,25 @@ void SimulatedCluster::RestartCoordinator() {
   }
 }
 
-SequenceId SimulatedCluster::Submit(const SequenceRequest& request,
-                                    const std::string& adapter) {
-  const SequenceId id{++last_id_};
+scheduler::SequenceId SimulatedCluster::Submit(
+    const scheduler::SequenceRequest& request, const std::string& adapter) {
+  const scheduler::SequenceId id{++last_id_};
   clients_[id] = {request, adapter};
   to_resume_.push_back(id);
   Settle();
   return id;
 }
 
-void SimulatedCluster::Cancel(SequenceId id) {
+void SimulatedCluster::Cancel(scheduler::SequenceId id) {
   if (std::erase(to_resume_, id) > 0)
     clients_.at(id).end = absl::CancelledError();
   controller_->Cancel(id);
   Settle();
 }
 
-Transcript SimulatedCluster::Expected(SequenceId id) const {
+Transcript SimulatedCluster::Expected(scheduler::SequenceId id) const {
   const Client& client = clients_.at(id);
-  SequenceRequest request = client.request;
+  scheduler::SequenceRequest request = client.request;
   if (!client.adapter.empty()) request.adapter = {.digest = client.adapter};
   return RunAlone(request, OptionsFor(1),
                   client.versions ? client.versions->model : "");
@@ -159,14 +164,14 @@ Transcript SimulatedCluster::Expected(SequenceId id) const {
 void SimulatedCluster::Settle() {
   // Clients keep trying until the coordinator takes requests.
   if (!to_resume_.empty() && controller_->capacity().ok()) {
-    for (const SequenceId id : std::exchange(to_resume_, {})) {
+    for (const scheduler::SequenceId id : std::exchange(to_resume_, {})) {
       Client& client = clients_.at(id);
       if (client.request.max_tokens == kRestOfContext) {
         client.request.max_tokens =
             std::max(1, controller_->capacity()->context_tokens() -
                             static_cast<int>(client.request.prompt.size()));
       }
-      SequenceRequest request = client.request;
+      scheduler::SequenceRequest request = client.request;
       request.resumes = client.versions;
       request.output = client.transcript.tokens;
       if (const auto scores = std::ssize(client.transcript.prompt_scores))
@@ -175,7 +180,8 @@ void SimulatedCluster::Settle() {
     }
   }
   Controller::Output output = controller_->Settle(now_);
-  for (Membership::Order& order : output.orders) Route(std::move(order));
+  for (membership::Membership::Order& order : output.orders)
+    Route(std::move(order));
   for (const auto& [id, update] : output.updates) {
     Client& client = clients_.at(id);
     ASSERT_FALSE(client.end) << "an update after the end";
@@ -188,8 +194,8 @@ void SimulatedCluster::Settle() {
   outcomes_.insert(output.outcomes.begin(), output.outcomes.end());
 }
 
-void SimulatedCluster::Route(Membership::Order order) {
-  const Membership& membership = controller_->membership();
+void SimulatedCluster::Route(membership::Membership::Order order) {
+  const membership::Membership& membership = controller_->membership();
   const int index = owners_.at(order.worker);
   if (const auto* message =
           std::get_if<v1::CoordinatorMessage>(&order.action)) {
@@ -197,9 +203,9 @@ void SimulatedCluster::Route(Membership::Order order) {
         membership.deployment() &&
         (!data_ || data_->epoch != message->epoch())) {
       std::vector<int> ranked;
-      for (const WorkerId id : membership.ranks())
+      for (const membership::WorkerId id : membership.ranks())
         ranked.push_back(owners_.at(id));
-      const SchedulerOptions shape =
+      const scheduler::SchedulerOptions shape =
           OptionsFor(static_cast<int>(ranked.size()));
       data_.emplace(
           DataPlane{message->epoch(), ranked,
@@ -246,7 +252,7 @@ v1::WorkerMessage& SimulatedCluster::Say(Worker& worker) {
 
 void SimulatedCluster::Connect(int index) {
   Worker& worker = workers_[index];
-  worker.id = WorkerId{++last_id_};
+  worker.id = membership::WorkerId{++last_id_};
   worker.last_lease = now_;
   owners_[*worker.id] = index;
   v1::Registration& self = *Say(worker).mutable_registration();
@@ -266,7 +272,7 @@ void SimulatedCluster::Connect(int index) {
 
 void SimulatedCluster::Disconnect(int index) {
   Worker& worker = workers_[index];
-  const std::optional<WorkerId> id = worker.id;
+  const std::optional<membership::WorkerId> id = worker.id;
   worker = {.running = !worker.leaving,
             .incarnation = worker.incarnation,
             .holding = worker.holding,
@@ -288,7 +294,8 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
   } else if (order.has_watch()) {
     auto before = std::exchange(worker.watched, {});
     for (const v1::Watch::Peer& peer : order.watch().peers())
-      worker.watched[WorkerId{peer.worker()}] = before[WorkerId{peer.worker()}];
+      worker.watched[membership::WorkerId{peer.worker()}] =
+          before[membership::WorkerId{peer.worker()}];
   } else if (order.has_plan() || order.has_abort()) {
     worker.epoch = order.has_plan() ? order.epoch() : 0;
     worker.connecting_since.reset();
@@ -307,8 +314,7 @@ void SimulatedCluster::Obey(int index, const v1::CoordinatorMessage& order) {
   } else if (order.has_peers()) {
     worker.connecting_since = now_;
   } else if (order.has_load_adapter()) {
-    Say(worker).mutable_adapter_loaded()->set_slot(
-        order.load_adapter().slot());
+    Say(worker).mutable_adapter_loaded()->set_slot(order.load_adapter().slot());
   }
 }
 
@@ -397,7 +403,7 @@ void SimulatedCluster::Run(int index) {
     Connect(index);
   }
   while (in_touch && !worker.inbox.empty()) {
-    const Membership::Order order = std::move(worker.inbox.front());
+    const membership::Membership::Order order = std::move(worker.inbox.front());
     worker.inbox.pop_front();
     if (const auto* message =
             std::get_if<v1::CoordinatorMessage>(&order.action)) {
@@ -512,10 +518,10 @@ bool SimulatedCluster::Finish(Clock::duration limit) {
 
 std::vector<int> SimulatedCluster::Ranked() const {
   std::vector<int> ranked;
-  for (const WorkerId id : controller_->membership().ranks())
+  for (const membership::WorkerId id : controller_->membership().ranks())
     ranked.push_back(owners_.at(id));
   std::sort(ranked.begin(), ranked.end());
   return ranked;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::engine

@@ -18,7 +18,7 @@
 #include "coordinator/engine/controller.h"
 #include "tests/coordinator/fake_workers.h"
 
-namespace anyshard {
+namespace anyshard::engine {
 
 class SimulatedCluster {
  public:
@@ -47,25 +47,27 @@ class SimulatedCluster {
   };
 
   struct Client {
-    SequenceRequest request;
+    scheduler::SequenceRequest request;
     std::string adapter;
     Transcript transcript;
-    std::optional<Versions> versions;
+    std::optional<scheduler::Versions> versions;
     std::optional<absl::Status> end;
   };
 
   // There are adapters "a", "b" and "c", and two places for them.
   explicit SimulatedCluster(const Options& options);
 
-  SequenceId Submit(const SequenceRequest& request,
-                    const std::string& adapter = "");
-  void Cancel(SequenceId id);
-  Transcript Expected(SequenceId id) const;
+  scheduler::SequenceId Submit(const scheduler::SequenceRequest& request,
+                               const std::string& adapter = "");
+  void Cancel(scheduler::SequenceId id);
+  Transcript Expected(scheduler::SequenceId id) const;
 
   // Gives the folder a content that there has not been before.
   void Save(const std::string& folder);
-  ChangeId Update(const std::string& folder);
-  const std::map<ChangeId, absl::Status>& outcomes() const { return outcomes_; }
+  weights::ChangeId Update(const std::string& folder);
+  const std::map<weights::ChangeId, absl::Status>& outcomes() const {
+    return outcomes_;
+  }
   bool ServesWhatIsOnDisk() const;
 
   // Faults. A worker is an index, which stays the same when it is restarted.
@@ -92,7 +94,9 @@ class SimulatedCluster {
 
   const Controller& controller() const { return *controller_; }
   v1::ClusterStatus Status() const { return controller_->Report(now_).status; }
-  const std::map<SequenceId, Client>& clients() const { return clients_; }
+  const std::map<scheduler::SequenceId, Client>& clients() const {
+    return clients_;
+  }
   int HostOf(int worker) const { return worker / options_.workers_per_host; }
   bool IsRunning(int worker) const { return workers_[worker].running; }
   // The workers that have a rank, in ascending order.
@@ -109,13 +113,13 @@ class SimulatedCluster {
     std::optional<v1::Catalog> catalog;
 
     // Of its connection.
-    std::optional<WorkerId> id;
+    std::optional<membership::WorkerId> id;
     TimePoint last_lease;
-    std::deque<Membership::Order> inbox;
+    std::deque<membership::Membership::Order> inbox;
     std::deque<v1::WorkerMessage> outbox;
     // The peers that it probes, and since when each is silent.
-    std::map<WorkerId, std::optional<TimePoint>> watched;
-    std::set<WorkerId> reported_broken;
+    std::map<membership::WorkerId, std::optional<TimePoint>> watched;
+    std::set<membership::WorkerId> reported_broken;
 
     // Of its epoch.
     uint64_t epoch = 0;
@@ -139,15 +143,17 @@ class SimulatedCluster {
   bool IsCut(int host, int other) const {
     return cuts_.contains(std::minmax(host, other));
   }
-  SchedulerOptions OptionsFor(int ranks) const;
-  absl::StatusOr<Deployment> Plan(const ModelWeights& model,
-                                  const WorkerPool& pool) const;
-  ModelRef ModelIn(const std::string& folder, const std::string& content) const;
+  scheduler::SchedulerOptions OptionsFor(int ranks) const;
+  absl::StatusOr<planner::Deployment> Plan(
+      const weights::ModelWeights& model,
+      const planner::WorkerPool& pool) const;
+  weights::ModelRef ModelIn(const std::string& folder,
+                            const std::string& content) const;
   void Restore(const v1::Catalog& catalog);
 
   void StartCoordinator();
   void Settle();
-  void Route(Membership::Order order);
+  void Route(membership::Membership::Order order);
   void Tick();
 
   void Connect(int index);
@@ -168,17 +174,18 @@ class SimulatedCluster {
   int64_t ticks_ = 0;
   uint64_t last_id_ = 0;
   std::map<std::string, std::string> disk_ = {{kFirstFolder, "v0"}};
-  std::map<ChangeId, absl::Status> outcomes_;
+  std::map<weights::ChangeId, absl::Status> outcomes_;
   std::map<int, Flapping> flapping_;
   std::optional<Controller> controller_;
   std::vector<Worker> workers_;
-  std::map<WorkerId, int> owners_;  // Of every connection that there has been.
+  std::map<membership::WorkerId, int>
+      owners_;  // Of every connection that there has been.
   std::set<std::pair<int, int>> cuts_, data_cuts_;
   std::optional<DataPlane> data_;
-  std::map<SequenceId, Client> clients_;
-  std::vector<SequenceId> to_resume_;
+  std::map<scheduler::SequenceId, Client> clients_;
+  std::vector<scheduler::SequenceId> to_resume_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::engine
 
 #endif  // ANYSHARD_TESTS_COORDINATOR_ENGINE_SIMULATED_CLUSTER_H_

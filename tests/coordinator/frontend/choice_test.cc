@@ -3,7 +3,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 constexpr absl::string_view kTokenizer = R"({
@@ -22,16 +22,16 @@ constexpr absl::string_view kToolRequest =
 class ChoiceTest : public testing::Test {
  protected:
   ChoiceTest() {
-    model_.tokenizer = Tokenizer::FromJson(kTokenizer);
+    model_.tokenizer = text::Tokenizer::FromJson(kTokenizer);
     model_.generation.stop_ids = {*model_.tokenizer.value()->IdOf("</s>")};
   }
 
   Choice Make(bool chat) {
-    std::vector<std::optional<OutputParser>> parsers(1);
+    std::vector<std::optional<chat::OutputParser>> parsers(1);
     if (chat) {
-      parsers[0].emplace(
-          OutputFormat{ReasoningFormat::kMistral, ToolCallFormat::kMistral},
-          kToolRequest, "a");
+      parsers[0].emplace(chat::OutputFormat{chat::ReasoningFormat::kMistral,
+                                            chat::ToolCallFormat::kMistral},
+                         kToolRequest, "a");
     }
     const std::vector<int32_t> prompt = {0, 1, 2};
     return std::move(
@@ -60,7 +60,7 @@ class ChoiceTest : public testing::Test {
     return all;
   }
 
-  ServedModel model_;
+  weights::ServedModel model_;
   v1::GenerateRequest request_;
 };
 
@@ -155,12 +155,13 @@ TEST_F(ChoiceTest, AReplayAtAnyPointLeavesTheSameMessagesToCome) {
     EXPECT_TRUE(cut == 0 || choice.Replay(std::span(ids).first(cut)));
     std::vector<std::string> messages;
     for (const int32_t token : std::span(ids).subspan(cut)) {
-      messages.push_back(choice
-                             .Take({.token = token,
-                                    .versions = std::make_shared<Versions>(
-                                        Versions{.model = "w"})})
-                             .value()
-                             .ShortDebugString());
+      messages.push_back(
+          choice
+              .Take({.token = token,
+                     .versions = std::make_shared<scheduler::Versions>(
+                         scheduler::Versions{.model = "w"})})
+              .value()
+              .ShortDebugString());
     }
     return messages;
   };
@@ -187,4 +188,4 @@ TEST_F(ChoiceTest, CallsGetOtherIdsWithAnotherSeed) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::frontend

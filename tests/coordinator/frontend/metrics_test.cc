@@ -14,7 +14,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 using ::testing::HasSubstr;
@@ -26,8 +26,9 @@ struct Member {
   int bytes = 0;  // Both sent and loaded.
 };
 
-std::string RenderWith(Metrics& metrics, const std::vector<Member>& members) {
-  ClusterReport report;
+std::string RenderWith(metrics::Metrics& metrics,
+                       const std::vector<Member>& members) {
+  engine::ClusterReport report;
   for (const Member& member : members) {
     v1::WorkerStatus& worker = *report.status.add_workers();
     worker.mutable_registration()->set_incarnation(member.incarnation);
@@ -52,7 +53,7 @@ auto RankZeroSent(int bytes) {
 }
 
 TEST(MetricsTest, ARanksCountersSurviveReplanningAndANewWorker) {
-  Metrics metrics({.model_name = "m"});
+  metrics::Metrics metrics({.model_name = "m"});
   EXPECT_THAT(RenderWith(metrics, {{1, 0, 100}}), RankZeroSent(100));
   EXPECT_THAT(RenderWith(metrics, {{1, std::nullopt, 100}}),
               Not(HasSubstr("anyshard_rank_")));
@@ -61,7 +62,7 @@ TEST(MetricsTest, ARanksCountersSurviveReplanningAndANewWorker) {
 }
 
 TEST(MetricsTest, AWorkerThatReturnsIsNotCountedTwice) {
-  Metrics metrics({.model_name = "m"});
+  metrics::Metrics metrics({.model_name = "m"});
   RenderWith(metrics, {{1, 0, 100}});
   RenderWith(metrics, {});
   EXPECT_THAT(RenderWith(metrics, {{1, 0, 0}}), RankZeroSent(100));
@@ -71,7 +72,7 @@ TEST(MetricsTest, AWorkerThatReturnsIsNotCountedTwice) {
 }
 
 TEST(MetricsTest, NothingRemainsOfWorkersAndRanksThatAreGone) {
-  Metrics metrics({.model_name = "m"});
+  metrics::Metrics metrics({.model_name = "m"});
   const auto lines = std::ranges::count(RenderWith(metrics, {{1, 0, 7}}), '\n');
   // More than are remembered, while the first one stays.
   std::vector<Member> members = {{1, 0, 7}, {0, 1, 1}};
@@ -91,7 +92,7 @@ TEST(MetricsTest, NothingRemainsOfWorkersAndRanksThatAreGone) {
 }
 
 TEST(MetricsTest, ExportsEachFigureOfRecoveryUnderItsOwnName) {
-  ClusterReport report;
+  engine::ClusterReport report;
   v1::RecoveryStatus& recovery = *report.status.mutable_recovery();
   recovery.set_workers_lost(1);
   recovery.set_recoveries(2);
@@ -103,7 +104,7 @@ TEST(MetricsTest, ExportsEachFigureOfRecoveryUnderItsOwnName) {
   recovery.set_held(8);
   recovery.set_broken_links(9);
   const std::string text =
-      Metrics({.model_name = "m"}).Render([&] { return report; });
+      metrics::Metrics({.model_name = "m"}).Render([&] { return report; });
   int value = 0;
   for (const char* name :
        {"workers_lost_total", "recoveries_total", "moves_total",
@@ -114,11 +115,11 @@ TEST(MetricsTest, ExportsEachFigureOfRecoveryUnderItsOwnName) {
 
 TEST(MetricsTest, ExportsUnderVllmsNamesOnlyWhenAsked) {
   const auto render = [](bool vllm_names) {
-    ClusterReport report;
+    engine::ClusterReport report;
     report.status.mutable_capacity()->set_pages(4);
     report.status.mutable_scheduler()->set_pages_in_use(4);
     report.status.mutable_scheduler()->set_waiting(3);
-    Metrics metrics({.model_name = "m", .vllm_names = vllm_names});
+    metrics::Metrics metrics({.model_name = "m", .vllm_names = vllm_names});
     return metrics.Render([&] { return report; });
   };
   EXPECT_THAT(render(false), Not(HasSubstr("vllm:")));
@@ -131,18 +132,19 @@ TEST(MetricsTest, ExportsUnderVllmsNamesOnlyWhenAsked) {
 }
 
 TEST(MetricsTest, SplitsAChoicesTimeIntoPhases) {
-  Metrics metrics({.model_name = "m"});
+  metrics::Metrics metrics({.model_name = "m"});
   const auto at = [](int seconds) {
     return TimePoint(std::chrono::seconds(seconds));
   };
-  const ChoiceRecord choice{.generated_tokens = 5,
-                            .arrived = at(100),
-                            .started = at(101),
-                            .first_output = at(104),
-                            .last_output = at(112)};
+  const metrics::ChoiceRecord choice{.generated_tokens = 5,
+                                     .arrived = at(100),
+                                     .started = at(101),
+                                     .first_output = at(104),
+                                     .last_output = at(112)};
   metrics.OnPromptDone(choice);
   metrics.OnChoiceDone(choice, v1::FINISH_REASON_STOP);
-  const std::string text = metrics.Render([] { return ClusterReport(); });
+  const std::string text =
+      metrics.Render([] { return engine::ClusterReport(); });
   for (const auto& [name, sum] : {std::pair{"time_to_first_token", "4"},
                                   {"e2e_request_latency", "12"},
                                   {"request_queue_time", "1"},
@@ -157,4 +159,4 @@ TEST(MetricsTest, SplitsAChoicesTimeIntoPhases) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::frontend

@@ -7,7 +7,7 @@
 #include "gtest/gtest.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 using ::testing::ElementsAre;
@@ -24,17 +24,18 @@ class RequestRulesTest : public testing::Test {
                          .repetition_penalty = 1.5};
   }
 
-  absl::StatusOr<std::vector<SequenceRequest>> Make(int context_tokens = 8) {
+  absl::StatusOr<std::vector<scheduler::SequenceRequest>> Make(
+      int context_tokens = 8) {
     const int32_t prompt[] = {1, 2, 3, 4, 5};
-    ASSIGN_OR_RETURN(const SequenceRequest settings,
+    ASSIGN_OR_RETURN(const scheduler::SequenceRequest settings,
                      SharedSettings(request_, Tenant::kAnonymous, model_));
     ASSIGN_OR_RETURN(
-        const SequenceRequest first,
+        const scheduler::SequenceRequest first,
         WithPrompt(settings, request_, prompt, model_, context_tokens));
     return ForEachChoice(first, request_);
   }
 
-  ServedModel model_;
+  weights::ServedModel model_;
   v1::GenerateRequest request_;
 };
 
@@ -74,7 +75,7 @@ TEST_F(RequestRulesTest, NeighbouringSeedsShareNoChoice) {
   for (int seed = 0; seed < 4; ++seed) {
     request_.mutable_sampling()->set_seed(seed);
     ASSERT_OK_AND_ASSIGN(const auto sequences, Make());
-    for (const SequenceRequest& sequence : sequences)
+    for (const scheduler::SequenceRequest& sequence : sequences)
       seeds.insert(sequence.sampler.seed());
   }
   EXPECT_EQ(seeds.size(), 4 * kMaxChoices);
@@ -118,4 +119,4 @@ TEST_F(RequestRulesTest, RefusesAMinimumThatCannotBeMet) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::frontend

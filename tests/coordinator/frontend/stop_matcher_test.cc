@@ -4,7 +4,7 @@
 
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 TEST(StopMatcherTest, HoldsBackOnlyWhatMayBeginAStopString) {
@@ -66,4 +66,4 @@ TEST(StopMatcherTest, AgreesWithAPlainSearchHoweverTheTextIsCut) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::frontend

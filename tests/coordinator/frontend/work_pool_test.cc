@@ -4,7 +4,7 @@
 
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::frontend {
 namespace {
 
 TEST(WorkPoolTest, RefusesWorkPastItsLimitAndFinishesTheRest) {
@@ -30,4 +30,4 @@ TEST(WorkPoolTest, AFinishedTaskMakesRoom) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::frontend

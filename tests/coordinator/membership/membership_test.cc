@@ -9,7 +9,7 @@
 #include "tests/coordinator/test_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::membership {
 namespace {
 
 using std::chrono::milliseconds;
@@ -106,7 +106,7 @@ class MembershipTest : public testing::Test {
   }
 
   const bool elastic_;
-  const ModelSpec model_ = TestModel();
+  const model::ModelSpec model_ = TestModel();
   TimePoint now_;
   int epochs_behind_ = 0;
   int plans_made_ = 0;
@@ -116,20 +116,22 @@ class MembershipTest : public testing::Test {
        .timeout = seconds(5),
        .files_may_change = elastic_,
        .exact_on_gpus = true,
-       .plan = [this](const WorkerPool& pool) -> absl::StatusOr<Deployment> {
+       .plan = [this](const planner::WorkerPool& pool)
+           -> absl::StatusOr<planner::Deployment> {
          ++plans_made_;
          if (pool.workers.size() < 2)
            return absl::ResourceExhaustedError("it takes two");
          std::vector<int> used(elastic_ ? pool.workers.size() : 2);
          std::iota(used.begin(), used.end(), 0);
-         absl::StatusOr<Deployment> deployment = PlanDeployment(
-             model_, {}, {.stage_widths = {static_cast<int>(used.size())}},
-             std::span(pool.workers).first(used.size()));
+         absl::StatusOr<planner::Deployment> deployment =
+             planner::PlanDeployment(
+                 model_, {}, {.stage_widths = {static_cast<int>(used.size())}},
+                 std::span(pool.workers).first(used.size()));
          if (deployment.ok()) deployment->workers = used;
          return deployment;
        },
        .is_worth_moving =
-           [](const Deployment& from, const Deployment& to) {
+           [](const planner::Deployment& from, const planner::Deployment& to) {
              return to.workers.size() > from.workers.size();
            },
        .threads_to_measure_with =
@@ -405,4 +407,4 @@ TEST_F(ElasticMembershipTest, NewcomerThatCannotLoadIsTriedEverMoreRarely) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::membership

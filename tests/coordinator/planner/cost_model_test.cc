@@ -6,11 +6,11 @@
 #include "tests/coordinator/planner/shapes.h"
 #include "worker/net/ucx/ucx_collective.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
-static_assert(CostModel::kOneRoundBytes == UcxCollective::kOneRoundBytes);
-static_assert(CostModel::kPieceBytes == UcxCollective::kPieceBytes);
+static_assert(CostModel::kOneRoundBytes == ucx::UcxCollective::kOneRoundBytes);
+static_assert(CostModel::kPieceBytes == ucx::UcxCollective::kPieceBytes);
 
 constexpr Shape kShape = {.layers = 64,
                           .hidden = 4096,
@@ -78,4 +78,4 @@ TEST(CostModelTest, StagesOverlapOnOnePromptButNotOnOneToken) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

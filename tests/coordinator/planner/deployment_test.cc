@@ -6,7 +6,7 @@
 #include "tests/coordinator/test_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 using ::testing::AllOf;
@@ -29,8 +29,8 @@ std::vector<int> Threads(const absl::StatusOr<Deployment>& deployment) {
 
 int64_t BytesOf(const Deployment& deployment, int rank) {
   const RankPlan& plan = deployment.plan.ranks[rank];
-  return plan.weight_bytes +
-         plan.kv_bytes_per_token * kPageTokens * deployment.capacity.pages();
+  return plan.weight_bytes + plan.kv_bytes_per_token * model::kPageTokens *
+                                 deployment.capacity.pages();
 }
 
 TEST(DeploymentTest, RanksShareTheCoresOfTheirMachine) {
@@ -44,10 +44,10 @@ TEST(DeploymentTest, RanksShareTheCoresOfTheirMachine) {
 }
 
 TEST(DeploymentTest, RecurrentStateSharesMemoryWithTheCache) {
-  ModelSpec model = TestModel();
-  BlockSpec& block = model.blocks[2];
+  model::ModelSpec model = TestModel();
+  model::BlockSpec& block = model.blocks[2];
   block.owned_state = (16 << 20) / block.owned.units;
-  const int64_t state = StateBytes(block, {0, block.owned.units});
+  const int64_t state = model::StateBytes(block, {0, block.owned.units});
   const auto deploy = [&](int64_t states, DeploymentOptions options) {
     v1::Registration worker = WorkerOn("a");
     worker.set_memory_bytes(
@@ -182,4 +182,4 @@ TEST(DeploymentTest, SuggestsTheMildestQuantizationThatFits) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

@@ -5,7 +5,7 @@
 #include "tests/coordinator/test_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 v1::Registration GpuWorker(const std::string& uuid, int64_t total, int64_t free,
@@ -89,4 +89,4 @@ TEST(MachineSharesTest, RefusesMixedDevicesAndOneGpuTwice) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

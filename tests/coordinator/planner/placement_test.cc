@@ -12,7 +12,7 @@
 #include "tests/coordinator/test_model.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 using ::testing::AllOf;
@@ -60,7 +60,7 @@ WorkerPool Machines(int count, int64_t memory = 64 * kGiB) {
 
 Deployment Choose(const WorkerPool& pool,
                   const DeploymentOptions& options = kAutomatic,
-                  const ModelSpec& model = TestModel()) {
+                  const model::ModelSpec& model = TestModel()) {
   return ChooseDeployment(model, {}, options, pool).value();
 }
 
@@ -110,15 +110,15 @@ std::string Reasons(const Deployment& deployment) {
   return absl::StrJoin(deployment.layout.reasons(), " ");
 }
 
-ModelSpec TinyModel() {
-  return DescribeModel({{"model_type", "llama"},
-                        {"num_hidden_layers", 3},
-                        {"hidden_size", 64},
-                        {"num_attention_heads", 4},
-                        {"num_key_value_heads", 2},
-                        {"intermediate_size", 512},
-                        {"vocab_size", 256},
-                        {"max_position_embeddings", 512}})
+model::ModelSpec TinyModel() {
+  return model::DescribeModel({{"model_type", "llama"},
+                               {"num_hidden_layers", 3},
+                               {"hidden_size", 64},
+                               {"num_attention_heads", 4},
+                               {"num_key_value_heads", 2},
+                               {"intermediate_size", 512},
+                               {"vocab_size", 256},
+                               {"max_position_embeddings", 512}})
       .value();
 }
 
@@ -218,7 +218,7 @@ TEST(PlacementTest, LocalGpusFormOneStage) {
     workers[i].mutable_gpu()->set_free_bytes(80 * kGiB);
     workers[i].mutable_gpu()->set_bytes_per_second(3000 * kGiB);
   }
-  for (const ModelSpec& model : {TestModel(), TinyModel()}) {
+  for (const model::ModelSpec& model : {TestModel(), TinyModel()}) {
     const Deployment deployment = Choose({workers}, kAutomatic, model);
     EXPECT_THAT(Widths(deployment), ElementsAre(8));
     EXPECT_THAT(deployment.workers, ElementsAre(7, 6, 5, 4, 3, 2, 1, 0));
@@ -294,7 +294,7 @@ TEST(PlacementTest, NeverOscillatesAndPlacesEveryWorkerOnce) {
     return low *
            std::pow(high / low, static_cast<double>(random() % 1000) / 1000);
   };
-  const ModelSpec model = TestModel();
+  const model::ModelSpec model = TestModel();
   int moves = 0;
   for (int trial = 0; trial < 25; ++trial) {
     WorkerPool pool = Pool({Measured("first", between(0.3, 2))},
@@ -380,4 +380,4 @@ TEST(PlacementTest, MeasuresOnlyWhereThereIsAChoice) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

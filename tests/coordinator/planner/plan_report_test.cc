@@ -8,7 +8,7 @@
 #include "tests/coordinator/planner/shapes.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 using ::testing::ContainsRegex;
@@ -23,7 +23,7 @@ constexpr int64_t kWeightBytes = 2 * kMatrixWeights + 4 * kNormWeights;
 constexpr int64_t kCacheBytes = 512;
 
 std::string TableFor(const PlanRequest& request) {
-  const ModelSpec model = ModelOf({});
+  const model::ModelSpec model = ModelOf({});
   return PlanTable(model, AuditedPlan(model, request));
 }
 
@@ -56,7 +56,7 @@ TEST(PlanTableTest, CountsManyShortfalls) {
 }
 
 TEST(PlanJsonTest, HasTheDocumentedFields) {
-  const ModelSpec model = ModelOf({});
+  const model::ModelSpec model = ModelOf({});
   PlanRequest request = Layout({1});
   Json json = PlanJson(model, AuditedPlan(model, request));
   EXPECT_EQ(json.at("fits"), true);
@@ -80,4 +80,4 @@ TEST(PlanJsonTest, HasTheDocumentedFields) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

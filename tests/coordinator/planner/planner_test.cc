@@ -13,7 +13,7 @@
 #include "tests/coordinator/planner/shapes.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
 using ::testing::AllOf;
@@ -93,7 +93,7 @@ PlanRequest WithGiB(const std::vector<int>& widths,
 }
 
 // The context if `gib` were the memory of a single rank: no plan can beat it.
-double PooledContext(const ModelSpec& model, double gib) {
+double PooledContext(const model::ModelSpec& model, double gib) {
   return *AuditedPlan(model, WithGiB({1}, {gib}, 0)).context_tokens;
 }
 
@@ -116,7 +116,7 @@ TEST(PlannerTest, MixtralSizesEvenOutOnThreeFiveAndSevenRanks) {
 }
 
 TEST(PlannerTest, KeepsGroupsWholeOnlyWhereTheyBalanceNearlyAsWell) {
-  const ModelSpec model = ModelOf(kMixtral);
+  const model::ModelSpec model = ModelOf(kMixtral);
   const Plan on_three = AuditedPlan(model, Layout({3}));
   EXPECT_THAT(Counts(on_three, kFirstAttention),
               UnorderedElementsAre(18, 18, 12));
@@ -128,7 +128,7 @@ TEST(PlannerTest, KeepsGroupsWholeOnlyWhereTheyBalanceNearlyAsWell) {
 }
 
 TEST(PlannerTest, CopiesKvHeadsWhenRanksOutnumberThem) {
-  const ModelSpec model = ModelOf(kGlm);
+  const model::ModelSpec model = ModelOf(kGlm);
   for (const int ranks : {4, 8}) {
     const Plan plan = AuditedPlan(model, Layout({ranks}));
     EXPECT_THAT(Counts(plan, kFirstAttention), Each(48 / ranks));
@@ -155,8 +155,8 @@ TEST(PlannerTest, RanksMayHoldNoHead) {
 }
 
 TEST(PlannerTest, InventsNoRowsOrChannels) {
-  ModelSpec model = ModelOf({.width = 29568, .vocabulary = 32001});
-  Quantize(model, WeightFormat::kInt4);
+  model::ModelSpec model = ModelOf({.width = 29568, .vocabulary = 32001});
+  model::Quantize(model, quant::WeightFormat::kInt4);
   const Plan plan = AuditedPlan(model, Layout({2}));
   EXPECT_THAT(Counts(plan, 0), UnorderedElementsAre(16000, 16001));
   EXPECT_THAT(Counts(plan, kFirstMlp),
@@ -164,7 +164,7 @@ TEST(PlannerTest, InventsNoRowsOrChannels) {
 }
 
 TEST(PlannerTest, VocabularyShardsAreAlignedForCublas) {
-  const ModelSpec model = ModelOf({.vocabulary = 151936});
+  const model::ModelSpec model = ModelOf({.vocabulary = 151936});
   const Plan plan = AuditedPlan(model, Layout({3}));
   EXPECT_THAT(Counts(plan, static_cast<int>(model.blocks.size()) - 1),
               UnorderedElementsAre(791 * 64, 791 * 64, 792 * 64));
@@ -185,13 +185,13 @@ TEST(PlannerTest, TenLayersOnThreeStages) {
 TEST(PlannerTest, HeadTakesTimeAndEmbeddingNone) {
   // A layer has 1728 rows of 64 weights and reads 1024 cached tokens of the
   // same size as a row, so either end is as large as four layers.
-  const ModelSpec model = ModelOf({.layers = 12, .vocabulary = 11008});
+  const model::ModelSpec model = ModelOf({.layers = 12, .vocabulary = 11008});
   EXPECT_THAT(LayerCounts(AuditedPlan(model, Layout({1, 1}))),
               ElementsAre(8, 4));
 }
 
 TEST(PlannerTest, LayersFollowTheWidthAndSpeedOfStages) {
-  const ModelSpec model = ModelOf({.layers = 20});
+  const model::ModelSpec model = ModelOf({.layers = 20});
   PlanRequest request = Layout({3, 2});
   EXPECT_THAT(LayerCounts(AuditedPlan(model, request)), ElementsAre(12, 8));
   request.ranks[4].speed = 6;
@@ -215,7 +215,7 @@ TEST(PlannerTest, VerySlowRankHoldsNoLayerUp) {
 }
 
 TEST(PlannerTest, TiedMatrixIsHeldOncePerStage) {
-  const ModelSpec model = ModelOf({.vocabulary = 101, .tied = true});
+  const model::ModelSpec model = ModelOf({.vocabulary = 101, .tied = true});
   const double one_stage =
       Total(AuditedPlan(model, Layout({1})), &RankPlan::weight_bytes);
   EXPECT_EQ(Total(AuditedPlan(model, Layout({1, 1})), &RankPlan::weight_bytes),
@@ -223,7 +223,7 @@ TEST(PlannerTest, TiedMatrixIsHeldOncePerStage) {
 }
 
 TEST(PlannerTest, UnequalMemoryIsUsedAlmostAsIfPooled) {
-  const ModelSpec model = ModelOf(kLarge);
+  const model::ModelSpec model = ModelOf(kLarge);
   for (const std::vector<int>& widths : {std::vector{3}, {2, 1}, {1, 2}}) {
     SCOPED_TRACE(testing::PrintToString(widths));
     const Plan tight =
@@ -241,7 +241,7 @@ TEST(PlannerTest, UnequalMemoryIsUsedAlmostAsIfPooled) {
 }
 
 TEST(PlannerTest, SharesShiftNoFurtherThanTheWantedContextNeeds) {
-  const ModelSpec model = ModelOf(kLarge);
+  const model::ModelSpec model = ModelOf(kLarge);
   const Plan plan = AuditedPlan(model, WithGiB({3}, {80, 80, 16}, 8192));
   EXPECT_THAT(*plan.context_tokens, AllOf(Ge(8192), Le(2 * 8192)));
   const Plan ample = AuditedPlan(model, WithGiB({2}, {80, 40}, 8192));
@@ -249,7 +249,7 @@ TEST(PlannerTest, SharesShiftNoFurtherThanTheWantedContextNeeds) {
 }
 
 TEST(PlannerTest, GivesUpCopiesWhenContextIsShort) {
-  const ModelSpec model = ModelOf(kMixtral);
+  const model::ModelSpec model = ModelOf(kMixtral);
   const Plan plan =
       AuditedPlan(model, WithGiB({7}, std::vector<double>(7, 8), 1 << 20));
   EXPECT_THAT(Counts(plan, kFirstAttention), Contains(12));
@@ -265,7 +265,7 @@ TEST(PlannerTest, ShortageIsSpreadWhenNothingFits) {
 }
 
 TEST(PlannerTest, RefusesImpossibleRequests) {
-  const ModelSpec model = ModelOf({.layers = 2});
+  const model::ModelSpec model = ModelOf({.layers = 2});
   EXPECT_THAT(MakePlan(model, Layout({})), FailsWith("at least one stage"));
   EXPECT_THAT(MakePlan(model, Layout({2, 0})), FailsWith("at least one rank"));
   EXPECT_THAT(MakePlan(model, Layout({1, 1, 1})),
@@ -292,7 +292,7 @@ TEST(PlannerTest, TakesExtremeResources) {
 }
 
 TEST(CheckOwnershipTest, FindsGapsOverlapsAndCutAtoms) {
-  const ModelSpec model = ModelOf({.width = 512});
+  const model::ModelSpec model = ModelOf({.width = 512});
   const auto check = [&](Range first, Range second) {
     Plan plan = AuditedPlan(model, Layout({2}));
     plan.ranks[0].shards[kFirstMlp].owned = first;
@@ -312,26 +312,27 @@ class PlannerPropertyTest : public testing::Test {
     return least + static_cast<int>(random_() % (most - least + 1));
   }
 
-  ModelSpec RandomModel() {
+  model::ModelSpec RandomModel() {
     constexpr const char* kFamilies[] = {"llama", "mistral", "qwen2", "qwen3"};
-    constexpr WeightFormat kFormats[] = {
-        WeightFormat::kF32, WeightFormat::kF16, WeightFormat::kBF16,
-        WeightFormat::kInt8, WeightFormat::kInt4};
+    constexpr quant::WeightFormat kFormats[] = {
+        quant::WeightFormat::kF32, quant::WeightFormat::kF16,
+        quant::WeightFormat::kBF16, quant::WeightFormat::kInt8,
+        quant::WeightFormat::kInt4};
     const int64_t kv_heads = Between(1, 13);
-    ModelSpec model = ModelOf({.layers = Between(1, 24),
-                               .hidden = Between(1, 700),
-                               .heads = kv_heads * Between(1, 9),
-                               .kv_heads = kv_heads,
-                               .head_dim = int64_t{2} * Between(1, 64),
-                               .width = Between(1, 9000),
-                               .vocabulary = Between(1, 3000),
-                               .tied = Between(0, 1) == 1,
-                               .family = kFamilies[Between(0, 3)]});
-    Quantize(model, kFormats[Between(0, 4)]);
+    model::ModelSpec model = ModelOf({.layers = Between(1, 24),
+                                      .hidden = Between(1, 700),
+                                      .heads = kv_heads * Between(1, 9),
+                                      .kv_heads = kv_heads,
+                                      .head_dim = int64_t{2} * Between(1, 64),
+                                      .width = Between(1, 9000),
+                                      .vocabulary = Between(1, 3000),
+                                      .tied = Between(0, 1) == 1,
+                                      .family = kFamilies[Between(0, 3)]});
+    model::Quantize(model, kFormats[Between(0, 4)]);
     return model;
   }
 
-  PlanRequest RandomLayout(const ModelSpec& model, int ranks) {
+  PlanRequest RandomLayout(const model::ModelSpec& model, int ranks) {
     std::vector<int> widths(Between(1, std::min({ranks, model.layers, 5})), 1);
     for (size_t r = widths.size(); r < static_cast<size_t>(ranks); ++r)
       ++widths[random_() % widths.size()];
@@ -346,7 +347,7 @@ TEST_F(PlannerPropertyTest, EveryAtomIsOwnedOnce) {
   int rescued = 0;
   for (int trial = 0; trial < 256 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
-    const ModelSpec model = RandomModel();
+    const model::ModelSpec model = RandomModel();
     const int ranks = 1 + trial % 64;
     PlanRequest request = RandomLayout(model, ranks);
     request.cache_dtype = Between(0, 1) == 0 ? DType::kF16 : DType::kF32;
@@ -371,21 +372,22 @@ TEST_F(PlannerPropertyTest, EveryAtomIsOwnedOnce) {
 TEST_F(PlannerPropertyTest, EqualRanksGetEqualSharesOfEachBlockAndOfTheWhole) {
   for (int trial = 0; trial < 256 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
-    const ModelSpec model = RandomModel();
+    const model::ModelSpec model = RandomModel();
     const Plan plan = AuditedPlan(model, Layout({1 + trial % 64}));
     int64_t largest_piece = 0;
     for (int b = 0; b < std::ssize(model.blocks); ++b) {
-      const BlockSpec& block = model.blocks[b];
+      const model::BlockSpec& block = model.blocks[b];
       const int64_t group =
           block.shared.units == 0 ? 1 : block.owned.units / block.shared.units;
       const int64_t piece =
-          std::min(block.owned.units, std::lcm(AtomUnits(block), group));
+          std::min(block.owned.units, std::lcm(model::AtomUnits(block), group));
       const std::vector<int64_t> counts = Counts(plan, b);
       const auto [least, most] =
           std::minmax_element(counts.begin(), counts.end());
-      EXPECT_LE(*most - *least, piece) << Describe(block);
-      largest_piece = std::max(
-          largest_piece, WeightBytes(block, {0, piece}, /*tie_held=*/false));
+      EXPECT_LE(*most - *least, piece) << model::Describe(block);
+      largest_piece =
+          std::max(largest_piece,
+                   model::WeightBytes(block, {0, piece}, /*tie_held=*/false));
     }
     // However many layers there are, the excess does not add up.
     const double mean =
@@ -396,4 +398,4 @@ TEST_F(PlannerPropertyTest, EqualRanksGetEqualSharesOfEachBlockAndOfTheWhole) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::planner

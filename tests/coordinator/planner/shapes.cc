@@ -9,10 +9,10 @@
 #include "gtest/gtest.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::planner {
 namespace {
 
-void AuditLayers(const ModelSpec& model, const PlanRequest& request,
+void AuditLayers(const model::ModelSpec& model, const PlanRequest& request,
                  const Plan& plan) {
   ASSERT_EQ(plan.ranks.size(), request.ranks.size());
   ASSERT_EQ(plan.stages.size(), request.stage_widths.size());
@@ -42,11 +42,11 @@ void AuditLayers(const ModelSpec& model, const PlanRequest& request,
   ASSERT_EQ(layer, model.layers);
 }
 
-void AuditOwners(const ModelSpec& model, const Plan& plan) {
+void AuditOwners(const model::ModelSpec& model, const Plan& plan) {
   std::vector<std::vector<int>> owners;
   std::vector<int64_t> atoms;
-  for (const BlockSpec& block : model.blocks) {
-    atoms.push_back(AtomUnits(block));
+  for (const model::BlockSpec& block : model.blocks) {
+    atoms.push_back(model::AtomUnits(block));
     owners.emplace_back(CeilDiv(block.owned.units, atoms.back()));
   }
   for (const RankPlan& rank : plan.ranks) {
@@ -63,11 +63,11 @@ void AuditOwners(const ModelSpec& model, const Plan& plan) {
   for (size_t b = 0; b < owners.size(); ++b) {
     ASSERT_EQ(std::count(owners[b].begin(), owners[b].end(), 1),
               std::ssize(owners[b]))
-        << Describe(model.blocks[b]);
+        << model::Describe(model.blocks[b]);
   }
 }
 
-void AuditMemory(const ModelSpec& model, const PlanRequest& request,
+void AuditMemory(const model::ModelSpec& model, const PlanRequest& request,
                  const Plan& plan) {
   const auto has_room = [&](int64_t tokens) {
     return std::all_of(
@@ -81,41 +81,41 @@ void AuditMemory(const ModelSpec& model, const PlanRequest& request,
     int64_t weights = 0;
     int64_t cache = 0;
     for (const auto& [b, owned] : rank.shards) {
-      const BlockSpec& block = model.blocks[b];
+      const model::BlockSpec& block = model.blocks[b];
       const bool tie_held = block.tied_to == rank.shards.front().block;
       if (tie_held) {
         ASSERT_EQ(owned, rank.shards.front().owned);
       }
-      weights += WeightBytes(block, owned, tie_held);
-      cache += CacheBytesPerToken(block, owned, request.cache_dtype);
+      weights += model::WeightBytes(block, owned, tie_held);
+      cache += model::CacheBytesPerToken(block, owned, request.cache_dtype);
     }
     ASSERT_EQ(rank.weight_bytes, weights);
     ASSERT_EQ(rank.kv_bytes_per_token, cache);
   }
-  ASSERT_EQ(plan.fits(), has_room(kPageTokens));
+  ASSERT_EQ(plan.fits(), has_room(model::kPageTokens));
   if (!plan.context_tokens) {
     ASSERT_TRUE(has_room(int64_t{1} << 36));
   } else if (plan.fits()) {
-    ASSERT_EQ(*plan.context_tokens % kPageTokens, 0);
+    ASSERT_EQ(*plan.context_tokens % model::kPageTokens, 0);
     ASSERT_TRUE(has_room(*plan.context_tokens));
-    ASSERT_FALSE(has_room(*plan.context_tokens + kPageTokens));
+    ASSERT_FALSE(has_room(*plan.context_tokens + model::kPageTokens));
   }
 }
 
 }  // namespace
 
-ModelSpec ModelOf(const Shape& shape) {
-  return DescribeModel({{"model_type", shape.family},
-                        {"num_hidden_layers", shape.layers},
-                        {"hidden_size", shape.hidden},
-                        {"num_attention_heads", shape.heads},
-                        {"num_key_value_heads", shape.kv_heads},
-                        {"head_dim", shape.head_dim},
-                        {"intermediate_size", shape.width},
-                        {"vocab_size", shape.vocabulary},
-                        {"tie_word_embeddings", shape.tied},
-                        {"max_position_embeddings", 4096},
-                        {"dtype", "bfloat16"}})
+model::ModelSpec ModelOf(const Shape& shape) {
+  return model::DescribeModel({{"model_type", shape.family},
+                               {"num_hidden_layers", shape.layers},
+                               {"hidden_size", shape.hidden},
+                               {"num_attention_heads", shape.heads},
+                               {"num_key_value_heads", shape.kv_heads},
+                               {"head_dim", shape.head_dim},
+                               {"intermediate_size", shape.width},
+                               {"vocab_size", shape.vocabulary},
+                               {"tie_word_embeddings", shape.tied},
+                               {"max_position_embeddings", 4096},
+                               {"dtype", "bfloat16"}})
       .value();
 }
 
@@ -126,7 +126,7 @@ PlanRequest Layout(const std::vector<int>& stage_widths) {
           .ranks = std::vector<RankResources>(ranks)};
 }
 
-Plan AuditedPlan(const ModelSpec& model, const PlanRequest& request) {
+Plan AuditedPlan(const model::ModelSpec& model, const PlanRequest& request) {
   Plan plan = MakePlan(model, request).value();
   AuditLayers(model, request, plan);
   AuditOwners(model, plan);
@@ -134,4 +134,4 @@ Plan AuditedPlan(const ModelSpec& model, const PlanRequest& request) {
   return plan;
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::planner

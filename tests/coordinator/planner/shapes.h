@@ -9,7 +9,7 @@
 #include "common/model/model_spec.h"
 #include "coordinator/planner/planner.h"
 
-namespace anyshard {
+namespace anyshard::planner {
 
 // The sizes of a dense BF16 decoder.
 struct Shape {
@@ -24,15 +24,15 @@ struct Shape {
   const char* family = "llama";
 };
 
-ModelSpec ModelOf(const Shape& shape);
+model::ModelSpec ModelOf(const Shape& shape);
 
 // Equal ranks without a memory limit.
 PlanRequest Layout(const std::vector<int>& stage_widths);
 
 // Plans a valid request, and fails the test unless the plan is sound: each
 // layer has one stage, each unit one owner, and the totals are right.
-Plan AuditedPlan(const ModelSpec& model, const PlanRequest& request);
+Plan AuditedPlan(const model::ModelSpec& model, const PlanRequest& request);
 
-}  // namespace anyshard
+}  // namespace anyshard::planner
 
 #endif  // ANYSHARD_TESTS_COORDINATOR_PLANNER_SHAPES_H_

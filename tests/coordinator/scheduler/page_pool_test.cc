@@ -5,11 +5,11 @@
 
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 namespace {
 
-std::array<int32_t, kPageTokens> PageOf(int32_t token) {
-  std::array<int32_t, kPageTokens> tokens;
+std::array<int32_t, model::kPageTokens> PageOf(int32_t token) {
+  std::array<int32_t, model::kPageTokens> tokens;
   tokens.fill(token);
   return tokens;
 }
@@ -108,4 +108,4 @@ TEST(PagePoolTest, OldPrefixesDoNotCommitTheWholeCache) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

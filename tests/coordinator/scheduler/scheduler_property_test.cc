@@ -10,7 +10,7 @@
 #include "tests/coordinator/fake_workers.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 namespace {
 
 constexpr int kSeeds = 500;
@@ -95,14 +95,15 @@ class Simulation {
     capacity.set_context_tokens(Between(options.recurrent ? 70 : 20, 120));
     capacity.set_adapters(2);
     capacity.set_pages(
-        static_cast<int>(CeilDiv(capacity.context_tokens(), kPageTokens)) +
+        static_cast<int>(
+            CeilDiv(capacity.context_tokens(), model::kPageTokens)) +
         Between(0, Chance(options.recurrent ? 35 : 70) ? 4 : 60));
     capacity.set_slots(Between(1, 8));
     capacity.set_step_tokens(Between(1, Chance(30) ? 4 : 100));
     if (options.recurrent)
       capacity.set_snapshots(Between(0, Chance(50) ? 3 : 16));
-    options.spacing = {.min_gain = kPageTokens * (Chance(75) ? 1 : 2),
-                       .answer_interval = kPageTokens * Between(1, 2)};
+    options.spacing = {.min_gain = model::kPageTokens * (Chance(75) ? 1 : 2),
+                       .answer_interval = model::kPageTokens * Between(1, 2)};
     return options;
   }
 
@@ -287,4 +288,4 @@ TEST(SchedulerPropertyTest, EverySequenceGetsWhatItWouldGetAlone) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

@@ -9,7 +9,7 @@
 #include "tests/coordinator/fake_workers.h"
 #include "tests/support/status_matchers.h"
 
-namespace anyshard {
+namespace anyshard::scheduler {
 namespace {
 
 using ::testing::ElementsAre;
@@ -32,7 +32,7 @@ SchedulerOptions OptionsOf(const Sizes& sizes) {
   options.capacity.set_pages(sizes.pages);
   options.capacity.set_slots(sizes.slots);
   options.capacity.set_step_tokens(sizes.step_tokens);
-  options.capacity.set_context_tokens(sizes.pages * kPageTokens);
+  options.capacity.set_context_tokens(sizes.pages * model::kPageTokens);
   options.recurrent = sizes.snapshots.has_value();
   options.capacity.set_snapshots(sizes.snapshots.value_or(0));
   return options;
@@ -271,4 +271,4 @@ TEST(SchedulerTest, RefusesRepliesThatDoNotAnswerTheStep) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::scheduler

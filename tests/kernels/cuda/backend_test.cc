@@ -20,7 +20,7 @@ Device Gpu(const BackendOptions& options = {}) {
   return Device(MakeBackend(options).value());
 }
 
-MatrixSource Zeros(int64_t rows, int64_t columns, WeightFormat format) {
+MatrixSource Zeros(int64_t rows, int64_t columns, quant::WeightFormat format) {
   return {.rows = rows,
           .columns = columns,
           .stored = DType::kBF16,
@@ -59,11 +59,11 @@ TEST(LoadTest, ReadsOnSeveralThreads) {
   Table w(600, 512);
   std::iota(w.values.begin(), w.values.end(), 0);
   Device gpu = Gpu();
-  EXPECT_TRUE(SameBits(gpu.AsLoaded(w, WeightFormat::kF32), w));
+  EXPECT_TRUE(SameBits(gpu.AsLoaded(w, quant::WeightFormat::kF32), w));
 }
 
 TEST(LoadTest, StatesItsLimits) {
-  EXPECT_THAT(Gpu()->Load(Zeros(1, 600000, WeightFormat::kBF16)),
+  EXPECT_THAT(Gpu()->Load(Zeros(1, 600000, quant::WeightFormat::kBF16)),
               FailsWith("524288 columns"));
 }
 
@@ -96,7 +96,8 @@ TEST(WatchdogTest, FailsAWaitAndDropsItsDownloads) {
 class Step {
  public:
   explicit Step(Device& gpu) : gpu_(gpu) {
-    for (const WeightFormat format : {WeightFormat::kBF16, WeightFormat::kInt4})
+    for (const quant::WeightFormat format :
+         {quant::WeightFormat::kBF16, quant::WeightFormat::kInt4})
       matrices_.push_back(&gpu.Load(random_.Uniform(kWidth, kWidth), format));
     set_ = &gpu.Set(matrices_, 2);
   }
@@ -165,7 +166,7 @@ TEST(RepeatTest, SurvivesTheScratchMoving) {
   step.Change();
   for (int i = 0; i < 2; ++i) ASSERT_OK(step.Repeat());
   const Table before = gpu.Get(step.out());
-  gpu.Load(Table(1, 4096), WeightFormat::kBF16);
+  gpu.Load(Table(1, 4096), quant::WeightFormat::kBF16);
   ASSERT_OK(step.Repeat());
   EXPECT_EQ(step.queued(), 2);
   EXPECT_TRUE(SameBits(gpu.Get(step.out()), before));
@@ -283,7 +284,7 @@ TEST(CountedTest, ManyMatricesShareAllocationsAndGiveThemBack) {
   const Counters before = CurrentCounters();
   std::vector<std::unique_ptr<Matrix>> matrices(kMatrices);
   const auto load = [&] {
-    return gpu->Load(Zeros(8, 32, WeightFormat::kBF16)).value();
+    return gpu->Load(Zeros(8, 32, quant::WeightFormat::kBF16)).value();
   };
   for (std::unique_ptr<Matrix>& matrix : matrices) matrix = load();
   const Counters loaded = CurrentCounters();
@@ -299,21 +300,22 @@ TEST(CountedTest, ManyMatricesShareAllocationsAndGiveThemBack) {
 }
 
 TEST(CountedTest, MatricesTakeWhatThePlannerExpects) {
-  using enum WeightFormat;
+  using enum quant::WeightFormat;
   Device gpu = Gpu();
   Random random(3);
-  const auto expect = [&](WeightFormat format, Scaling scaling = {}) {
+  const auto expect = [&](quant::WeightFormat format,
+                          quant::Scaling scaling = {}) {
     const int64_t before = CurrentCounters().allocated_bytes;
-    if (IsCoded(format)) {
+    if (quant::IsCoded(format)) {
       gpu.Load(CodedTable(random, 128, 256, format, scaling));
     } else {
       gpu.Load(Table(128, 256), format);
     }
     EXPECT_EQ(CurrentCounters().allocated_bytes - before,
-              MatrixBytes(format, 128, 256, scaling))
+              quant::MatrixBytes(format, 128, 256, scaling))
         << Name(format);
   };
-  for (const WeightFormat format : {kF32, kF16, kBF16, kInt8, kInt4})
+  for (const quant::WeightFormat format : {kF32, kF16, kBF16, kInt8, kInt4})
     expect(format);
   expect(kCoded4, {128, DType::kF16, true});
   expect(kCoded8, {0, DType::kBF16, false});

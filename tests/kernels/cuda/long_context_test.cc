@@ -31,7 +31,8 @@ using Runs = std::vector<Range>;
 // A step's chunks, with scattered pages of which some stay blank.
 struct Step {
   Step(Device& device, const Runs& runs) {
-    for (const Range run : runs) page_count += CeilDiv(run.end, kPageTokens);
+    for (const Range run : runs)
+      page_count += CeilDiv(run.end, model::kPageTokens);
     const std::vector<int32_t> order = Random(5).Permutation(page_count);
     std::vector<ChunkInfo> records;
     std::vector<int32_t> places;
@@ -40,10 +41,11 @@ struct Step {
       records.push_back({tokens, static_cast<int32_t>(run.size()),
                          static_cast<int32_t>(run.begin), table});
       for (int32_t i = 0; i < run.end; ++i)
-        places.push_back(order[table + i / kPageTokens] * kPageTokens +
-                         i % kPageTokens);
+        places.push_back(order[table + i / model::kPageTokens] *
+                             model::kPageTokens +
+                         i % model::kPageTokens);
       tokens += records.back().tokens;
-      table += static_cast<int32_t>(CeilDiv(run.end, kPageTokens));
+      table += static_cast<int32_t>(CeilDiv(run.end, model::kPageTokens));
     }
     chunks = device.PutRecords(records);
     slots = device.PutRecords(places);

@@ -14,10 +14,10 @@
 namespace anyshard::cuda {
 namespace {
 
-using enum WeightFormat;
+using enum quant::WeightFormat;
 
-constexpr WeightFormat kFormats[] = {kF32,  kF16,    kBF16,   kInt8,
-                                     kInt4, kCoded8, kCoded4, kFp8};
+constexpr quant::WeightFormat kFormats[] = {kF32,  kF16,    kBF16,   kInt8,
+                                            kInt4, kCoded8, kCoded4, kFp8};
 
 // With `tight`, there is no more scratch than one token needs.
 Device Gpu(BackendOptions options, bool tight = false) {
@@ -31,17 +31,18 @@ Device Gpu(BackendOptions options, bool tight = false) {
 // A random matrix that can be loaded on any device.
 class Weights {
  public:
-  Weights(Random& random, int64_t rows, int64_t columns, WeightFormat format)
+  Weights(Random& random, int64_t rows, int64_t columns,
+          quant::WeightFormat format)
       : format_(format), values_(random.Uniform(rows, columns)) {
     if (format == kCoded4)
       codes_.emplace(random, rows, columns, format,
-                     Scaling{96, DType::kF16, true});
+                     quant::Scaling{96, DType::kF16, true});
     if (format == kCoded8)
       codes_.emplace(random, rows, columns, format,
-                     Scaling{0, DType::kBF16, true});
+                     quant::Scaling{0, DType::kBF16, true});
     if (format == kFp8)
       codes_.emplace(random, rows, columns, format,
-                     Scaling{128, DType::kF32, false});
+                     quant::Scaling{128, DType::kF32, false});
   }
 
   const Matrix& On(
@@ -52,7 +53,7 @@ class Weights {
   }
 
  private:
-  WeightFormat format_;
+  quant::WeightFormat format_;
   Table values_;
   std::optional<CodedTable> codes_;
 };
@@ -111,7 +112,7 @@ TransformSource RandomTransform(Random& random, int64_t columns, int64_t group,
   return source;
 }
 
-class FormatTest : public testing::TestWithParam<WeightFormat> {};
+class FormatTest : public testing::TestWithParam<quant::WeightFormat> {};
 INSTANTIATE_TEST_SUITE_P(Cuda, FormatTest, testing::ValuesIn(kFormats));
 
 // Few tokens, many in slices, and many that fill the emulated GPU.
@@ -174,7 +175,7 @@ TEST_P(FormatTest, FastModeAgreesWithTheReference) {
                                 float32 ? ", float32" : ""));
       const bool rounds_weights =
           !float32 && tokens > 64 &&
-          (IsQuantized(GetParam()) || IsCoded(GetParam()));
+          (quant::IsQuantized(GetParam()) || quant::IsCoded(GetParam()));
       const Table x = float32 ? random.Uniform(tokens, columns)
                               : Activations(random, tokens, columns);
       ExpectNearReference(gpu,
@@ -187,7 +188,7 @@ TEST_P(FormatTest, FastModeAgreesWithTheReference) {
 TEST(MatMulTest, HeadsOfAnySizeAreAtoms) {
   Random random(4);
   Device gpu = Gpu({.exact = true});
-  for (const WeightFormat format : {kF16, kBF16}) {
+  for (const quant::WeightFormat format : {kF16, kBF16}) {
     for (const int64_t atom : {8, 20, 80}) {
       const Table w = random.Uniform(66, 5 * atom);
       const Table x = Activations(random, 9, w.columns);
@@ -229,7 +230,7 @@ TEST(MatMulTest, EveryCodeHasItsValue) {
   Random random(6);
   Device gpu = Gpu({});
   Device twin = Device::Reference();
-  for (const WeightFormat format : {kCoded4, kCoded8, kFp8}) {
+  for (const quant::WeightFormat format : {kCoded4, kCoded8, kFp8}) {
     // Row r has the zero r, and every code.
     const int64_t size = format == kCoded4 ? 16 : 256;
     CodedTable w(random, size, size, format, {0, DType::kF32, format != kFp8});
@@ -252,7 +253,7 @@ TEST(MatMulTest, QuantizesAsTheCpuDoes) {
   w(2, 204) = kNaN;
   Device cpu(cpu::MakeBackend({.kernels = &cpu::kPortableKernels}));
   Device gpu = Gpu({});
-  for (const WeightFormat format : {kInt8, kInt4})
+  for (const quant::WeightFormat format : {kInt8, kInt4})
     EXPECT_TRUE(SameBits(gpu.AsLoaded(w, format), cpu.AsLoaded(w, format)));
 }
 
@@ -274,7 +275,7 @@ TEST(MatMulTest, TransformsComeBeforeCublasToo) {
 }
 
 struct Member {
-  WeightFormat format;
+  quant::WeightFormat format;
   int64_t rows;
   int64_t columns;
   bool transformed = false;

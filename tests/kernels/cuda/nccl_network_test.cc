@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "kernels/cuda/nccl_environment.h"
-#include "tools/cuda_emulator/emulator.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
+#include "tools/cuda_emulator/emulator.h"
 
 namespace anyshard::cuda {
 namespace {

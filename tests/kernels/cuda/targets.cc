@@ -20,8 +20,8 @@ std::unique_ptr<Backend> Make(Target::Setup setup) {
 }
 
 // BF16 has 8 significant bits.
-Table NarrowingError(const Table& x, WeightFormat format) {
-  return x.Magnitudes(format == WeightFormat::kF32 ? 0 : 0x1p-8);
+Table NarrowingError(const Table& x, quant::WeightFormat format) {
+  return x.Magnitudes(format == quant::WeightFormat::kF32 ? 0 : 0x1p-8);
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ TEST(TuningTest, ChoosesTheKernel) {
     Random random(1);
     Device gpu(MakeBackend({.tuning = ParseTuning(tuning).value()}).value());
     const Matrix& weights =
-        gpu.Load(random.Uniform(rows, 32), WeightFormat::kBF16);
+        gpu.Load(random.Uniform(rows, 32), quant::WeightFormat::kBF16);
     const View x = gpu.PutDense(random.Uniform(2, 32));
     const View out = gpu.PutDense(Table(2, 72, 0)).Columns({0, rows});
     const int64_t before = emulator::CurrentCounters().cublas_calls;

@@ -13,7 +13,7 @@
 #include "kernels/reference/reference_backend.h"
 #include "tests/worker/model/stage.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 namespace {
 
 using Logits = std::vector<float>;
@@ -414,4 +414,4 @@ TEST(SamplerAcceptsTest, RefusesIdsAndCountsThatAreOutOfRange) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::runner

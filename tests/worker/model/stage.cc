@@ -9,7 +9,7 @@
 #include "tests/support/status_matchers.h"
 #include "worker/model/sampler.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // A Collective for all ranks at once. The sampler needs only AllGather: it must
 // not count on AllReduce, which may round its totals.
@@ -61,7 +61,7 @@ struct Stage::Rank {
                       sampler->logits().Rows({row, row + 1}));
       rows.push_back(
           {&chunk, chunk.has_sampler() ? LogitRow::kDraw : 0, &results[i]});
-      if (row + 1 == kLogitRows || i + 1 == questions.size()) {
+      if (row + 1 == net::kLogitRows || i + 1 == questions.size()) {
         Sampler::Answers answers;
         EXPECT_OK(sampler->Queue(rows, last_tokens, answers));
         EXPECT_OK(backend->Synchronize());
@@ -75,7 +75,7 @@ struct Stage::Rank {
   Range held;
   std::unique_ptr<Backend> backend;
   Workspace memory{*backend};
-  ModelSpec model;
+  model::ModelSpec model;
   v1::ShardPlan plan;
   std::optional<Sampler> sampler;
   View last_tokens;
@@ -119,4 +119,4 @@ std::vector<v1::ChunkResult> Stage::Ask(
 
 int Stage::exchanges() const { return exchange_->count; }
 
-}  // namespace anyshard
+}  // namespace anyshard::runner

@@ -9,7 +9,7 @@
 #include "common/base/range.h"
 #include "kernels/backend.h"
 
-namespace anyshard {
+namespace anyshard::runner {
 
 // A row of logits for the whole vocabulary, and a chunk that asks for one draw
 // or one target's score.
@@ -42,6 +42,6 @@ class Stage {
   std::vector<std::unique_ptr<Rank>> ranks_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::runner
 
 #endif  // ANYSHARD_TESTS_WORKER_MODEL_STAGE_H_

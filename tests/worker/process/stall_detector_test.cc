@@ -8,7 +8,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
-namespace anyshard {
+namespace anyshard::worker {
 namespace {
 
 using std::chrono::seconds;
@@ -20,7 +20,8 @@ constexpr StallDetector::Awaiting kWork = StallDetector::Awaiting::kWork;
 // Runs `work` on a watched thread, and tells it when the test is over.
 class Watched {
  public:
-  Watched(StallDetector& stall_detector, const std::function<void(Watched&)>& work)
+  Watched(StallDetector& stall_detector,
+          const std::function<void(Watched&)>& work)
       : thread_([this, &stall_detector, work] {
           stall_detector.Attach();
           { const StallDetector::Pause pause(stall_detector, kWork); }
@@ -111,7 +112,8 @@ TEST(StallDetectorTest, ExchangeStallsOnceItsBytesHaveHadTheirTime) {
   StallDetector stall_detector({.least_bytes_per_second = 100});
   const Watched thread(stall_detector, [&](Watched& self) {
     const int peers[] = {2, 5};
-    const StallDetector::Exchange exchange(stall_detector, peers, /*bytes=*/400);
+    const StallDetector::Exchange exchange(stall_detector, peers,
+                                           /*bytes=*/400);
     self.Spin();  // Polling is no progress.
   });
   stall_detector.Sample(seconds(1));
@@ -122,10 +124,14 @@ TEST(StallDetectorTest, ExchangeStallsOnceItsBytesHaveHadTheirTime) {
 }
 
 TEST(StallDetectorTest, ThreadIsBusyUntilItsLastBytesMustHaveArrived) {
-  StallDetector stall_detector({.least_bytes_per_second = 100, .echo = seconds(2)});
+  StallDetector stall_detector(
+      {.least_bytes_per_second = 100, .echo = seconds(2)});
   const Watched thread(stall_detector, [&](Watched& self) {
     const int peers[] = {1};
-    { const StallDetector::Exchange exchange(stall_detector, peers, /*bytes=*/400); }
+    {
+      const StallDetector::Exchange exchange(stall_detector, peers,
+                                             /*bytes=*/400);
+    }
     const StallDetector::Pause pause(stall_detector, kWork);
     self.Block();
   });
@@ -142,4 +148,4 @@ TEST(StallDetectorTest, WaitingForADeviceIsProgressUpToALimit) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::worker

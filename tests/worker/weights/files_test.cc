@@ -26,7 +26,7 @@
 #include "worker/weights/file_stream.h"
 #include "worker/weights/worker_files.h"
 
-namespace anyshard {
+namespace anyshard::loader {
 namespace {
 
 namespace fs = std::filesystem;
@@ -94,8 +94,8 @@ void FlipBits(const std::string& path, int64_t offset, int bits = 1) {
   fs::last_write_time(path, before);
 }
 
-absl::StatusOr<std::vector<float>> Box(const TensorSource& source, Range rows,
-                                       Range columns) {
+absl::StatusOr<std::vector<float>> Box(const checkpoint::TensorSource& source,
+                                       Range rows, Range columns) {
   std::vector<float> box(rows.size() * columns.size());
   RETURN_IF_ERROR(
       source.Read(kEmbedding, rows, columns, DType::kF32, box.data()));
@@ -130,17 +130,17 @@ class FilesTest : public testing::Test {
     folder_.Write(kSmall, SmallFile(1));
     source_.set_config_json(kConfig);
     for (const char* name : {kLarge, kSmall}) {
-      ASSERT_OK_AND_ASSIGN(const auto file,
-                           HashedFile::Open(folder_.path() + "/" + name));
-      *source_.add_files() = ManifestEntry(name, file->identity());
+      ASSERT_OK_AND_ASSIGN(const auto file, checkpoint::HashedFile::Open(
+                                                folder_.path() + "/" + name));
+      *source_.add_files() = net::ManifestEntry(name, file->identity());
     }
-    ASSERT_OK_AND_ASSIGN(local_, OpenModel(source_, folder_.path()));
+    ASSERT_OK_AND_ASSIGN(local_, net::OpenModel(source_, folder_.path()));
     source_.set_location(own_.path());
-    model_ = std::make_shared<ModelWeights>(
-        ModelWeights{.folder = folder_.path(), .source = source_});
+    model_ = std::make_shared<weights::ModelWeights>(
+        weights::ModelWeights{.folder = folder_.path(), .source = source_});
     shared_.Add(model_);
-    Serve(
-        MakeFilesService(shared_, [this](const grpc::ServerContextBase& call) {
+    Serve(api::MakeFilesService(
+        shared_, [this](const grpc::ServerContextBase& call) {
           ++requests_;
           return call.client_metadata().count("key") > 0
                      ? absl::OkStatus()
@@ -165,19 +165,21 @@ class FilesTest : public testing::Test {
   }
 
   // Counts from zero afterwards.
-  absl::StatusOr<OpenedModel> Open(const std::string& model_path = "") {
-    absl::StatusOr<OpenedModel> model =
+  absl::StatusOr<net::OpenedModel> Open(const std::string& model_path = "") {
+    absl::StatusOr<net::OpenedModel> model =
         WorkerFiles(link_, model_path).OpenModel(source_);
     header_bytes_ = streamed_.exchange(0);
     requests_ = 0;
     return model;
   }
 
-  absl::Status Ask(const v1::WeightsFile& file, std::vector<Runs> runs) {
+  absl::Status Ask(const v1::WeightsFile& file,
+                   std::vector<checkpoint::Runs> runs) {
     return FileCall(link_, file, runs).Wait();
   }
 
-  void ExpectSame(const TensorSource& source, Range rows, Range columns) const {
+  void ExpectSame(const checkpoint::TensorSource& source, Range rows,
+                  Range columns) const {
     ASSERT_OK_AND_ASSIGN(const auto box, Box(source, rows, columns));
     EXPECT_TRUE(box == Box(*local_.weights, rows, columns).value())
         << rows.begin << " " << columns.begin;
@@ -188,9 +190,9 @@ class FilesTest : public testing::Test {
   TempDir folder_;  // The coordinator's.
   TempDir own_;     // Where the worker looks.
   v1::ModelSource source_;
-  OpenedModel local_;
-  ModelRef model_;
-  SharedFiles shared_;
+  net::OpenedModel local_;
+  weights::ModelRef model_;
+  weights::SharedFiles shared_;
   std::atomic<int> requests_ = 0;
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
@@ -205,7 +207,7 @@ class FilesTest : public testing::Test {
 };
 
 TEST_F(FilesTest, StreamsHeadersAndJustTheBytesOfEachBox) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   EXPECT_LT(header_bytes_, 4096);
   for (const Range rows : {Range{0, kRows}, Range{77, 78}, Range{5, 4000}}) {
     for (const Range columns :
@@ -217,7 +219,7 @@ TEST_F(FilesTest, StreamsHeadersAndJustTheBytesOfEachBox) {
 }
 
 TEST_F(FilesTest, AnnouncedStripsShareRequests) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   for (const Range columns : {Range{0, kColumns}, Range{9, 200}}) {
     model.weights->WillRead(kEmbedding, {192, kRows}, columns);
     std::vector<std::thread> threads;
@@ -235,7 +237,7 @@ TEST_F(FilesTest, AnnouncedStripsShareRequests) {
 }
 
 TEST_F(FilesTest, ScatteredRowsShareARequest) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   const auto row = [](int64_t i) {
     return Range{0, 1}.Shifted(i * 77 % kRows);
   };
@@ -247,7 +249,7 @@ TEST_F(FilesTest, ScatteredRowsShareARequest) {
 }
 
 TEST_F(FilesTest, WrongAnnouncementsChangeNoByte) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   std::mt19937 random(1);
   const auto draw = [&](int64_t size, int64_t step) {
     const int64_t a = random() % (size / step);
@@ -263,11 +265,11 @@ TEST_F(FilesTest, WrongAnnouncementsChangeNoByte) {
 TEST_F(FilesTest, HoldsALimitedNumberOfUnfinishedChunks) {
   // A chunk is of one file, so taking turns makes one for each announcement.
   const auto stream = std::make_shared<FileStream>(link_);
-  const std::unique_ptr<ReadableFile> files[] = {stream->Open(large()),
-                                                 stream->Open(large())};
+  const std::unique_ptr<checkpoint::ReadableFile> files[] = {
+      stream->Open(large()), stream->Open(large())};
   const std::string content = LargeFile(1);
   const auto read = [&](int64_t chunk, int64_t at) {
-    const Runs one = {.offset = chunk * 3 + at, .bytes = 1};
+    const checkpoint::Runs one = {.offset = chunk * 3 + at, .bytes = 1};
     char byte = 0;
     ASSERT_OK(files[chunk % 2]->Read({&one, 1}, &byte));
     EXPECT_EQ(byte, content[one.offset]);
@@ -286,9 +288,9 @@ TEST_F(FilesTest, HoldsALimitedNumberOfUnfinishedChunks) {
 
 TEST_F(FilesTest, UsesTheFilesThatItHasAndStreamsTheRest) {
   own_.Write(kLarge, LargeFile(1));
-  own_.Write(kWeightsIndexFile, "never read");
+  own_.Write(checkpoint::kWeightsIndexFile, "never read");
   fs::create_symlink("nowhere", fs::path(own_.path()) / kSmall);
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   ExpectSame(*model.weights, {0, 100}, {0, kColumns});
   EXPECT_EQ(streamed_, 0);
   float norm[kColumns];
@@ -377,26 +379,27 @@ TEST_F(FilesTest, RefusesBadRuns) {
   constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
   const int64_t size = large().size();
   EXPECT_OK(Ask(large(), {{size - 12, 2, 2, 10}, {0, 1, 1, -kHuge}}));
-  for (const Runs& runs : std::vector<Runs>{{-1, 1},
-                                            {size, 1},
-                                            {0, 0},
-                                            {1, kHuge},
-                                            {kHuge, kHuge},
-                                            {0, 1, -1, 1},
-                                            {0, 2, 2, 1},
-                                            {0, 1, 2, 0},
-                                            {8, 1, 2, -4},
-                                            {size - 11, 2, 2, 10},
-                                            {0, 1, 3, kHuge},
-                                            {0, 1, kHuge, 2}}) {
+  for (const checkpoint::Runs& runs :
+       std::vector<checkpoint::Runs>{{-1, 1},
+                                     {size, 1},
+                                     {0, 0},
+                                     {1, kHuge},
+                                     {kHuge, kHuge},
+                                     {0, 1, -1, 1},
+                                     {0, 2, 2, 1},
+                                     {0, 1, 2, 0},
+                                     {8, 1, 2, -4},
+                                     {size - 11, 2, 2, 10},
+                                     {0, 1, 3, kHuge},
+                                     {0, 1, kHuge, 2}}) {
     EXPECT_EQ(Ask(large(), {runs}).code(), Code::kOutOfRange)
         << runs.offset << " " << runs.bytes << " " << runs.count;
   }
-  EXPECT_OK(Ask(large(), {{0, kMaxFileRequestBytes}}));
-  EXPECT_THAT(Ask(large(), {{0, kMaxFileRequestBytes}, {0, 1}}),
+  EXPECT_OK(Ask(large(), {{0, checkpoint::kMaxFileRequestBytes}}));
+  EXPECT_THAT(Ask(large(), {{0, checkpoint::kMaxFileRequestBytes}, {0, 1}}),
               FailsWith("1048576 bytes at most"));
-  for (const int count : {0, kMaxFileRequestRuns + 1}) {
-    EXPECT_THAT(Ask(large(), std::vector<Runs>(count, {0, 1})),
+  for (const int count : {0, checkpoint::kMaxFileRequestRuns + 1}) {
+    EXPECT_THAT(Ask(large(), std::vector<checkpoint::Runs>(count, {0, 1})),
                 FailsWith("1 to 4096"));
   }
 }
@@ -407,7 +410,7 @@ TEST_F(FilesTest, NeedsTheCredential) {
 }
 
 TEST_F(FilesTest, CancelledRequestsLeaveRoomForOthers) {
-  const Runs runs = {0, 64 * kKiB};
+  const checkpoint::Runs runs = {0, 64 * kKiB};
   for (int round = 0; round < 10; ++round) {
     std::deque<FileCall> calls;
     for (int i = 0; i < 60; ++i)
@@ -437,8 +440,8 @@ TEST_F(FilesTest, NoticesOneFlippedByteAnywhereInAWorkersCopy) {
 TEST_F(FilesTest, NoticesAByteThatFlipsAfterTheFileWasOpened) {
   const std::string own = own_.Write(kLarge, LargeFile(1));
   const TempDir empty;
-  ASSERT_OK_AND_ASSIGN(const OpenedModel copied, Open());
-  ASSERT_OK_AND_ASSIGN(const OpenedModel streamed, Open(empty.path()));
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel copied, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel streamed, Open(empty.path()));
   FlipBits(own, kMiB);
   EXPECT_THAT(Box(*copied.weights, {0, 1}, {0, 1}), FailsWith("changed while"));
   FlipBits(folder_.path() + "/" + kLarge, kMiB);
@@ -464,7 +467,7 @@ TEST_F(FilesTest, ServesNoOtherFileInThePlaceOfOne) {
 }
 
 TEST_F(FilesTest, ABrokenConnectionIsUnavailable) {
-  ASSERT_OK_AND_ASSIGN(const OpenedModel model, Open());
+  ASSERT_OK_AND_ASSIGN(const net::OpenedModel model, Open());
   server_.reset();
   EXPECT_EQ(Box(*model.weights, {0, 1}, {0, 1}).status().code(),
             Code::kUnavailable);
@@ -494,26 +497,27 @@ TEST_F(FilesTest, AnAdapterIsHeldToEveryByteOfItsFactors) {
   const std::string module = "base_model.model.model.layers.0.self_attn.q_proj";
   const std::string factor = module + ".lora_B.weight";
   const std::string path = folder_.Write(
-      std::string("lora/") + kAdapterWeightsFile,
+      std::string("lora/") + adapter::kAdapterWeightsFile,
       Safetensors({{module + ".lora_A.weight", {64, 256}}, {factor, {256, 64}}},
                   1));
   folder_.Write("lora/adapter_config.json",
                 R"({"peft_type": "LORA", "r": 64, "lora_alpha": 8,
                     "target_modules": ["q_proj"]})");
   ASSERT_OK_AND_ASSIGN(
-      const AdapterSummary summary,
-      InspectAdapter(folder_.path() + "/lora", local_.spec,
-                     [] { return std::unique_ptr<TensorSource>(); }));
-  const AdapterRef held =
-      std::make_shared<Adapter>(Adapter{.source = summary.source});
+      const adapter::AdapterSummary summary,
+      adapter::InspectAdapter(folder_.path() + "/lora", local_.spec, [] {
+        return std::unique_ptr<checkpoint::TensorSource>();
+      }));
+  const weights::AdapterRef held = std::make_shared<weights::Adapter>(
+      weights::Adapter{.source = summary.source});
   shared_.Add(held);
 
   ASSERT_OK_AND_ASSIGN(
-      const OpenedAdapter own,
+      const adapter::OpenedAdapter own,
       WorkerFiles(link_, "").OpenAdapter(held->source, local_.spec));
   EXPECT_EQ(streamed_, 0);
   ASSERT_OK_AND_ASSIGN(
-      const OpenedAdapter streamed,
+      const adapter::OpenedAdapter streamed,
       WorkerFiles(link_, own_.path()).OpenAdapter(held->source, local_.spec));
   EXPECT_TRUE(streamed.Read(factor).value() == own.Read(factor).value());
   EXPECT_GT(streamed_, 256 * 64 * 2);
@@ -526,4 +530,4 @@ TEST_F(FilesTest, AnAdapterIsHeldToEveryByteOfItsFactors) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::loader

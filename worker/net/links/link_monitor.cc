@@ -17,7 +17,7 @@
 #include "worker/net/links/socket.h"
 #include "worker/net/ucx/interface.h"
 
-namespace anyshard {
+namespace anyshard::links {
 namespace {
 
 uint64_t DrawKey() {
@@ -46,10 +46,10 @@ class LinkMonitor::Impl {
           "cannot watch links: raise the limit on open files");
     }
     Close();
-    ASSIGN_OR_RETURN(const std::string ip, InterfaceAddress(interface));
+    ASSIGN_OR_RETURN(const std::string ip, ucx::InterfaceAddress(interface));
     const std::lock_guard lock(mutex_);
     if (ip != contact_.host()) {
-      ASSIGN_OR_RETURN(links::Listener listener, links::Listen(ip, ports_));
+      ASSIGN_OR_RETURN(Listener listener, Listen(ip, ports_));
       contact_.set_host(ip);
       contact_.set_port(listener.port);
       new_listener_ = std::move(listener.socket);
@@ -82,13 +82,13 @@ class LinkMonitor::Impl {
   }
 
   void Run() {
-    links::Responder responder(poller_, key_);
-    links::Prober prober(poller_);
+    Responder responder(poller_, key_);
+    Prober prober(poller_);
     poller_.Set(wake_, EPOLLIN);
     TimePoint ticked = Clock::now();
     while (Exchange(responder, prober)) {
       const Clock::duration period =
-          prober.idle() ? std::chrono::seconds(1) : links::Prober::kTick;
+          prober.idle() ? std::chrono::seconds(1) : Prober::kTick;
       for (const epoll_event& event :
            poller_.Wait(ticked + period - Clock::now())) {
         eventfd_t count = 0;
@@ -97,14 +97,14 @@ class LinkMonitor::Impl {
         prober.OnReady(event.data.fd);
       }
       const TimePoint now = Clock::now();
-      if (now - ticked < links::Prober::kTick) continue;
+      if (now - ticked < Prober::kTick) continue;
       responder.Tick();
       prober.Tick(now - std::exchange(ticked, now));
     }
   }
 
   // Takes what callers have asked for, and gives the news. False to stop.
-  bool Exchange(links::Responder& responder, links::Prober& prober) {
+  bool Exchange(Responder& responder, Prober& prober) {
     const std::lock_guard lock(mutex_);
     if (new_listener_) responder.Adopt(std::move(new_listener_));
     if (std::exchange(closed_, false)) {
@@ -119,13 +119,13 @@ class LinkMonitor::Impl {
 
   const Range ports_;
   const uint64_t key_ = DrawKey();
-  const links::Fd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  links::Poller poller_;  // The thread's alone.
+  const Fd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  Poller poller_;  // The thread's alone.
 
   std::mutex mutex_;  // Guards this group.
   v1::Contact contact_;
   ReportFn report_;
-  links::Fd new_listener_;
+  Fd new_listener_;
   std::optional<v1::Watch> new_watch_;
   bool closed_ = false;  // Since the thread last looked.
   bool stopping_ = false;
@@ -146,4 +146,4 @@ void LinkMonitor::Watch(const v1::Watch& watch) { impl_->Watch(watch); }
 
 void LinkMonitor::Close() { impl_->Close(); }
 
-}  // namespace anyshard
+}  // namespace anyshard::links

@@ -9,7 +9,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::links {
 
 // Measures and watches the network between this worker and others, on a thread
 // of its own. Keep one for the life of the process: it remembers measurements
@@ -50,6 +50,6 @@ class LinkMonitor {
   const std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::links
 
 #endif  // ANYSHARD_WORKER_NET_LINKS_LINK_MONITOR_H_

@@ -18,13 +18,13 @@ namespace anyshard::links {
 namespace {
 
 // Accepted sockets inherit these options.
-Fd OpenSocket(const SocketAddress& address) {
+Fd OpenSocket(const ucx::SocketAddress& address) {
   Fd fd(socket(address.storage.ss_family,
                SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!fd) return fd;
   const int on = 1;
   setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-  ResetOnClose(fd.get());
+  ucx::ResetOnClose(fd.get());
   return fd;
 }
 
@@ -38,7 +38,7 @@ absl::StatusOr<Listener> Listen(const std::string& ip, Range ports) {
   const Range candidates = ports.empty() ? Range{0, 1} : ports;
   // From the top, since UCX begins at the bottom.
   for (int64_t port = candidates.end - 1; port >= candidates.begin; --port) {
-    std::optional<SocketAddress> address = ToSocketAddress(ip, port);
+    std::optional<ucx::SocketAddress> address = ucx::ToSocketAddress(ip, port);
     if (!address) {
       return absl::InvalidArgumentError(
           absl::StrCat("cannot listen on ", ip, ", port ", port));
@@ -55,11 +55,11 @@ absl::StatusOr<Listener> Listen(const std::string& ip, Range ports) {
                        std::system_category().message(cause)));
     }
   }
-  return NoFreePortError(ports);
+  return ucx::NoFreePortError(ports);
 }
 
 Fd Dial(const std::string& ip, int port) {
-  std::optional<SocketAddress> address = ToSocketAddress(ip, port);
+  std::optional<ucx::SocketAddress> address = ucx::ToSocketAddress(ip, port);
   if (!address) return Fd();
   Fd fd = OpenSocket(*address);
   if (fd && connect(fd.get(), address->get(), address->size) != 0 &&

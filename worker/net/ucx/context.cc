@@ -29,7 +29,7 @@
 #include "worker/net/ucx/interface.h"
 #include "worker/net/ucx/ports.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 // UCX's variables, without their "UCX_".
@@ -318,4 +318,4 @@ absl::StatusOr<ucp_worker_h> CreateWorker(Path path,
 QuietUcx::QuietUcx() { ++quiet_depth; }
 QuietUcx::~QuietUcx() { --quiet_depth; }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

@@ -15,7 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "worker/net/ucx/options.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 // A way to reach a peer. Each has a UCP context and worker of its own, because
 // one UCP worker would choose shared memory across network namespaces, where
@@ -52,6 +52,6 @@ class QuietUcx {
   QuietUcx& operator=(const QuietUcx&) = delete;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_CONTEXT_H_

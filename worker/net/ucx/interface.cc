@@ -16,7 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 // The bytes that identify a host address. An IPv4 address has the same ones as
@@ -102,4 +102,4 @@ absl::StatusOr<std::string> InterfaceAddress(const std::string& interface) {
                    "\" with an address: choose one that `ip address` lists"));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

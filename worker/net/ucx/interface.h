@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 // Names the local interface whose address this host would use to reach `ip`, a
 // numeric IPv4 or IPv6 address (brackets and a "%zone" are allowed). Sends
@@ -16,6 +16,6 @@ absl::StatusOr<std::string> InterfaceTowards(const std::string& ip);
 // or else its first IPv6 one that is not link-local.
 absl::StatusOr<std::string> InterfaceAddress(const std::string& interface);
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_INTERFACE_H_

@@ -19,7 +19,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -452,4 +452,4 @@ void Messenger::Close() {
   }
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

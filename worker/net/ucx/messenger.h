@@ -22,7 +22,7 @@
 #include "worker/net/ucx/context.h"
 #include "worker/net/ucx/options.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 // Messages between two ranks on one channel are matched in order.
 enum class Channel : uint32_t { kHello, kCollective, kDirect, kReady };
@@ -116,6 +116,6 @@ class Messenger {
   std::atomic<bool> aborted_ = false;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_MESSENGER_H_

@@ -6,7 +6,7 @@
 #include "absl/time/time.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 // UCX_* environment variables win over the settings that follow from these.
 struct UcxOptions {
@@ -25,6 +25,6 @@ struct UcxOptions {
   Range ports;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_OPTIONS_H_

@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 int SocketAddress::port() const {
   if (storage.ss_family == AF_INET) {
@@ -80,4 +80,4 @@ absl::Status NoFreePortError(Range ports) {
       ports.begin, ports.end - 1));
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "common/base/range.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 struct SocketAddress {
   sockaddr_storage storage = {};
@@ -39,6 +39,6 @@ void ResetOnCloseAtPort(int64_t port);
 
 absl::Status NoFreePortError(Range ports);
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_PORTS_H_

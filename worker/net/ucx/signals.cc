@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "worker/net/ucx/ucx_collective.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 bool IsInUcx(void* function) {
@@ -39,4 +39,4 @@ void ReclaimSignalsFromUcx() {
   });
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

@@ -10,7 +10,7 @@
 #include "common/base/status.h"
 #include "worker/net/ucx/messenger.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 // Loops of this constant length, on a local array, vectorize even at -O2.
@@ -228,4 +228,4 @@ absl::Status UcxCollective::Receive(int peer, void* data, int64_t bytes) {
   return messenger_->Wait();
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

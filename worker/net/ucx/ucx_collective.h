@@ -16,7 +16,7 @@
 #include "kernels/collective.h"
 #include "worker/net/ucx/options.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 class Messenger;
 
@@ -95,6 +95,6 @@ class UcxCollective final : public Collective {
   std::unique_ptr<Messenger> messenger_;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_WORKER_NET_UCX_UCX_COLLECTIVE_H_

@@ -14,6 +14,7 @@ constexpr absl::string_view kScriptSha256 = "@script_sha256@";
 constexpr absl::string_view kPage = R"page(@page@)page";
 ]])
 
-anyshard_library(status_page SOURCES ../status_page.cc PUBLIC anyshard_base)
+anyshard_library(status_page SOURCES ../status_page.cc PUBLIC anyshard_base
+  PRIVATE Boost::headers)
 target_include_directories(anyshard_status_page
   PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

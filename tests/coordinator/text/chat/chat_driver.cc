@@ -14,7 +14,7 @@
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/jinja/from_json.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using Fields = std::vector<std::string>;
@@ -48,14 +48,14 @@ absl::StatusOr<Fields> Run(const std::string& line) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::chat
 
 int main() {
   for (std::string line; std::getline(std::cin, line);) {
-    const auto fields = anyshard::Run(line);
+    const auto fields = anyshard::chat::Run(line);
     std::cout << fields.status().raw_code();
     for (const std::string& field : fields.value_or(
-             anyshard::Fields{std::string(fields.status().message())})) {
+             anyshard::chat::Fields{std::string(fields.status().message())})) {
       std::cout << ':' << absl::BytesToHexString(field);
     }
     std::cout << '\n';

@@ -7,7 +7,7 @@
 #include "gtest/gtest.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using ::testing::AllOf;
@@ -221,4 +221,4 @@ TEST_F(ChatTemplateTest, FailuresOfTheTemplateAreInvalidArgument) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -10,7 +10,7 @@
 #include "gtest/gtest.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 // Merges lead to <s>, and <e> is looked for after normalizing.
@@ -25,7 +25,7 @@ constexpr absl::string_view kTokenizer = R"({
 
 // The spellings of the prompt's tokens, or the error.
 std::string Encode(const std::string& source, const std::string& fields) {
-  const auto tokenizer = Tokenizer::FromJson(kTokenizer).value();
+  const auto tokenizer = text::Tokenizer::FromJson(kTokenizer).value();
   TempDir folder;
   folder.Write("chat_template.jinja", source);
   const ChatTemplate chat = ChatTemplate::Load(folder.path(), "").value();
@@ -86,4 +86,4 @@ TEST(ControlTokensTest, AnErrorQuotesTheTextAsItCame) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::chat

@@ -14,7 +14,7 @@
 #include "gtest/gtest.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::chat {
 namespace {
 
 using ::testing::ElementsAre;
@@ -47,10 +47,10 @@ std::string ParseInPieces(const Scene& scene, absl::string_view text,
   OutputParser parser = scene.NewParser();
   OutputDelta message;
   const auto add = [&](const OutputDelta& delta) {
-    EXPECT_FALSE(FindInvalidUtf8(delta.reasoning) ||
-                 FindInvalidUtf8(delta.content));
+    EXPECT_FALSE(text::FindInvalidUtf8(delta.reasoning) ||
+                 text::FindInvalidUtf8(delta.content));
     for (const ToolCallDelta& call : delta.tool_calls) {
-      EXPECT_FALSE(FindInvalidUtf8(call.arguments));
+      EXPECT_FALSE(text::FindInvalidUtf8(call.arguments));
       const bool is_new = call.index >= std::ssize(message.tool_calls);
       EXPECT_TRUE(call.id.empty() != is_new && call.name.empty() != is_new);
     }
@@ -509,4 +509,4 @@ TEST(OutputFormatTest, KnowsTheNamesOfBothEngines) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::chat

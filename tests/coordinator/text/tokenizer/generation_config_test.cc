@@ -3,7 +3,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 using ::testing::ElementsAre;
@@ -78,4 +78,4 @@ TEST(GenerationConfigTest, NamesTheFileAndTheField) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -15,7 +15,7 @@
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "nlohmann/json.hpp"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 absl::StatusOr<Json> Answer(const Tokenizer& tokenizer, const Json& request) {
@@ -52,7 +52,7 @@ absl::Status Run(const std::string& folder) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::text
 
 int main(int argc, char** argv) {
   if (argc != 2) {
@@ -61,7 +61,7 @@ int main(int argc, char** argv) {
   }
   std::ios::sync_with_stdio(false);
   try {
-    const absl::Status status = anyshard::Run(argv[1]);
+    const absl::Status status = anyshard::text::Run(argv[1]);
     if (status.ok()) return 0;
     std::cerr << status << '\n';
   } catch (const std::exception& error) {

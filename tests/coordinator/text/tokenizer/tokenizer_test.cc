@@ -13,7 +13,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
-namespace anyshard {
+namespace anyshard::text {
 namespace {
 
 using ::testing::ElementsAre;
@@ -259,4 +259,4 @@ TEST(DetokenizerTest, SendsByteTokensAsSoonAsTheyFormACharacter) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::text

@@ -121,7 +121,7 @@ std::optional<char> AnswerTo(const Fd& socket, ProbeHeader header) {
 Range FreePorts(int count) {
   for (int64_t first = 10000 + getpid() % 2000 * 8;; first += count) {
     bool free = true;
-    for (int i = 0; i < count; ++i) free &= !PortInUse(kHost, first + i);
+    for (int i = 0; i < count; ++i) free &= !ucx::PortInUse(kHost, first + i);
     if (free) return {first, first + count};
   }
 }
@@ -345,8 +345,8 @@ TEST_F(ProberTest, ItsOwnPausesAreNotSilence) {
   EXPECT_TRUE(prober_.TakeNews().links().empty());
 }
 
-UcxOptions TcpWithin(Range ports) {
-  UcxOptions options = Loopback(/*shared_memory=*/false);
+ucx::UcxOptions TcpWithin(Range ports) {
+  ucx::UcxOptions options = ucx::Loopback(/*shared_memory=*/false);
   options.ports = ports;
   return options;
 }
@@ -355,14 +355,14 @@ TEST(DataPortsTest, AWorkerTakesTwoAndAFullRangeIsAnError) {
   const Range ports = FreePorts(4);
   const Node first(ports);
   const Node second(ports);
-  const ThreadRanks ranks(2, TcpWithin(ports));
+  const ucx::ThreadRanks ranks(2, TcpWithin(ports));
   for (int64_t port = ports.begin; port < ports.end; ++port) {
-    EXPECT_TRUE(PortInUse(kHost, port)) << port;
+    EXPECT_TRUE(ucx::PortInUse(kHost, port)) << port;
   }
-  UcxOptions with_memory = TcpWithin(ports);
+  ucx::UcxOptions with_memory = TcpWithin(ports);
   with_memory.shared_memory = true;
   for (const absl::Status& status :
-       {UcxCollective::Create(with_memory).status(),
+       {ucx::UcxCollective::Create(with_memory).status(),
         LinkMonitor(ports).Open("lo", [](const auto&) {}).status()}) {
     EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
     EXPECT_THAT(std::string(status.message()), HasSubstr("--data-ports"));
@@ -372,9 +372,9 @@ TEST(DataPortsTest, AWorkerTakesTwoAndAFullRangeIsAnError) {
 TEST(DataPortsTest, EpochsLeaveTheirPortsFree) {
   const Range ports = FreePorts(3);
   for (int epoch = 0; epoch < 10; ++epoch) {
-    ThreadRanks ranks(3, TcpWithin(ports));
+    ucx::ThreadRanks ranks(3, TcpWithin(ports));
     ranks.ConnectAll();
-    ranks.Run([](int rank, UcxCollective& member) {
+    ranks.Run([](int rank, ucx::UcxCollective& member) {
       double sum = rank;
       EXPECT_OK(member.AllReduce({0, 3}, DType::kF64, &sum, 1));
       EXPECT_EQ(sum, 3);

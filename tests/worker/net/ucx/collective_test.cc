@@ -14,7 +14,7 @@
 #include "worker/net/ucx/context.h"
 #include "worker/net/ucx/interface.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 using testing::HasSubstr;
@@ -256,4 +256,4 @@ TEST(InterfaceTest, TakesEverySpellingOfIpv6) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::ucx

@@ -5,7 +5,7 @@
 #include "tests/worker/net/ucx/rank_process.h"
 #include "tests/worker/net/ucx/thread_ranks.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 constexpr absl::Duration kShort = absl::Milliseconds(100);
@@ -181,4 +181,4 @@ TEST(UcxMisuseTest, IsRefusedByName) {
 }
 
 }  // namespace
-}  // namespace anyshard
+}  // namespace anyshard::ucx

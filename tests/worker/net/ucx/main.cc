@@ -3,8 +3,8 @@
 #include "worker/net/ucx/ucx_collective.h"
 
 int main(int argc, char** argv) {
-  anyshard::ReclaimSignalsFromUcx();
-  anyshard::RankProcess::RunIfChild(argc, argv);
+  anyshard::ucx::ReclaimSignalsFromUcx();
+  anyshard::ucx::RankProcess::RunIfChild(argc, argv);
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();
 }

@@ -13,7 +13,7 @@
 
 #include "common/base/status.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 namespace {
 
 constexpr const char* kChildName = "anyshard-test-rank";
@@ -83,4 +83,4 @@ void RankProcess::RunIfChild(int argc, char** argv) {
   std::_Exit(1);
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx

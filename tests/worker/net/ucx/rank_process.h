@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "worker/net/ucx/ucx_collective.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 // Rank 1 of two, on loopback. The child is this executable started afresh,
 // since UCX has a thread that a bare fork would lose. It makes all-reduces of
@@ -37,6 +37,6 @@ class RankProcess {
   int socket_ = -1;
 };
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_TESTS_WORKER_NET_UCX_RANK_PROCESS_H_

@@ -12,7 +12,7 @@
 #include "tests/support/status_matchers.h"
 #include "worker/net/ucx/ucx_collective.h"
 
-namespace anyshard {
+namespace anyshard::ucx {
 
 inline constexpr absl::Duration kPatience = absl::Seconds(30);
 
@@ -64,6 +64,6 @@ inline std::string TransportName(const testing::TestParamInfo<bool>& info) {
   return info.param ? "sysv" : "tcp";
 }
 
-}  // namespace anyshard
+}  // namespace anyshard::ucx
 
 #endif  // ANYSHARD_TESTS_WORKER_NET_UCX_THREAD_RANKS_H_
