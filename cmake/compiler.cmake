@@ -6,10 +6,19 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Most of a file's time goes into the libraries' headers, so a target's sources
+# are compiled together. Their private names must therefore differ.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile several sources at a time")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+# GCC then takes each source for a header.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+
 # Equal bits on every machine need every rounding to be written in the source,
 # so the compiler may not fuse a multiply and an add by itself.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow
                     -Wno-missing-field-initializers)
+# Nothing in an object names the checkout, so that checkouts can share a cache.
+add_compile_options(-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(ANYSHARD_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -36,7 +36,8 @@ function(anyshard_cuda_test name)
     anyshard_nvcc_sources(${name}_gpu ${arg_SOURCES})
     target_link_libraries(${name}_gpu PRIVATE
       anyshard_cuda_module anyshard_test_support GTest::gtest_main ${arg_DEPS})
-    set_target_properties(${name}_gpu PROPERTIES EXPORT_COMPILE_COMMANDS OFF LINKER_LANGUAGE CXX)
+    set_target_properties(${name}_gpu PROPERTIES
+      EXPORT_COMPILE_COMMANDS OFF LINKER_LANGUAGE CXX UNITY_BUILD OFF)
   endif()
 endfunction()
 

@@ -7,6 +7,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND kernel_sets kernels_neon.cc)
 endif()
 
+set_source_files_properties(${kernel_sets} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 anyshard_library(cpu_backend
   SOURCES arena.cc cpu_attention.cc cpu_backend.cc cpu_latent.cc cpu_matrix.cc
           cpu_recurrent.cc cpu_sampling.cc kernel_set.cc multiplier.cc

@@ -1,3 +1,6 @@
+# The GPU check rebuilds these one by one.
+set(CMAKE_UNITY_BUILD OFF)
+
 anyshard_cuda_backend(
   SOURCES
     attention.cu

@@ -1,5 +1,7 @@
 # The CUDA back end, built by the host compiler to run on emulated GPUs.
 
+add_compile_options(-O0)  # Unless a target says otherwise.
+
 # Code that runs on the emulator gets AddressSanitizer even in a plain build.
 # The alignment check stands in for the GPU's, which faults.
 if(ANYSHARD_SANITIZE MATCHES "thread")
@@ -33,6 +35,8 @@ set_property(GLOBAL PROPERTY ANYSHARD_EMULATOR_CHECKS ${checks})
 function(anyshard_emulated_sources target)
   get_property(checks GLOBAL PROPERTY ANYSHARD_EMULATOR_CHECKS)
   target_link_libraries(${target} PUBLIC anyshard_emulator)
+  # The GPU check rebuilds these one by one.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   # First, so that the twins hide kernels/cuda/intrinsics.cuh.
   target_include_directories(${target} BEFORE PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include")
   target_compile_options(${target} PRIVATE ${checks} -g1 -Wno-unknown-pragmas)

@@ -102,7 +102,7 @@ struct Operation {
 };
 
 thread_local int group_depth = 0;
-thread_local std::vector<Operation> group;
+thread_local std::vector<Operation> open_group;
 
 // The operations of a group make progress together.
 ncclResult_t Launch(std::vector<Operation> operations) {
@@ -178,7 +178,7 @@ ncclResult_t Call(size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
 
   device.Count(&Counters::nccl_calls);
   if (group_depth == 0) return Launch({std::move(operation)});
-  group.push_back(std::move(operation));
+  open_group.push_back(std::move(operation));
   return ncclSuccess;
 }
 
@@ -200,7 +200,7 @@ ncclResult_t ncclGroupEnd() {
     return emulator::Reject(ncclInvalidUsage, "no group was started");
   return --emulator::group_depth > 0
              ? ncclSuccess
-             : emulator::Launch(std::exchange(emulator::group, {}));
+             : emulator::Launch(std::exchange(emulator::open_group, {}));
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count,

@@ -40,7 +40,7 @@ AnyshardSwitchStack:
 namespace anyshard::emulator {
 namespace {
 
-constexpr size_t kGuardBytes = 64 << 10;
+constexpr size_t kStackGuardBytes = 64 << 10;
 // A sanitizer prints its report on this stack.
 constexpr size_t kStackBytes = 256 << 10;
 
@@ -50,26 +50,28 @@ constexpr size_t kStackBytes = 256 << 10;
 
 Fiber::Fiber(void (*entry)()) : entry_(entry) {
   void* mapping =
-      mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
+      mmap(nullptr, kStackGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (mapping == MAP_FAILED || mprotect(mapping, kGuardBytes, PROT_NONE) != 0) {
+  if (mapping == MAP_FAILED ||
+      mprotect(mapping, kStackGuardBytes, PROT_NONE) != 0) {
     std::perror("emulator: no memory for a thread's stack");
     std::abort();
   }
   mapping_ = static_cast<std::byte*>(mapping);
-  stack_ = mapping_ + kGuardBytes;
+  stack_ = mapping_ + kStackGuardBytes;
   // Tops at one offset in their pages would compete for the same cache sets.
   static thread_local size_t stagger = 0;
   stagger = (stagger + 576) % 4096;
   stack_bytes_ = kStackBytes - stagger;
 #ifdef __x86_64__
   // Six zeroed registers, Start, and a null address for Start to return to.
-  auto* top = reinterpret_cast<void**>(mapping_ + kGuardBytes + stack_bytes_);
+  auto* top =
+      reinterpret_cast<void**>(mapping_ + kStackGuardBytes + stack_bytes_);
   top[-2] = reinterpret_cast<void*>(&Start);
   stack_pointer_ = top - 8;
 #else
   getcontext(&context_);
-  context_.uc_stack = {.ss_sp = mapping_ + kGuardBytes,
+  context_.uc_stack = {.ss_sp = mapping_ + kStackGuardBytes,
                        .ss_size = stack_bytes_};
   context_.uc_link = nullptr;
   makecontext(&context_, &Start, 0);
@@ -79,7 +81,7 @@ Fiber::Fiber(void (*entry)()) : entry_(entry) {
 Fiber::~Fiber() {
   if (mapping_ == nullptr) return;
   Unpoison(stack_, stack_bytes_);
-  munmap(mapping_, kGuardBytes + kStackBytes);
+  munmap(mapping_, kStackGuardBytes + kStackBytes);
 }
 
 void Fiber::SwitchTo(Fiber& next) {

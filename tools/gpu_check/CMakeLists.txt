@@ -1,5 +1,7 @@
 # The programs that scripts/gpu-check packs, for the emulator and for GPUs.
 
+set(CMAKE_UNITY_BUILD OFF)  # pack.py goes by the source of each object.
+
 get_property(tests GLOBAL PROPERTY ANYSHARD_KERNEL_TESTS)
 file(CONFIGURE OUTPUT kernel_tests.txt CONTENT "${tests}")
 
