@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -76,6 +77,16 @@ std::string Cleaned(const std::string& source, absl::string_view text) {
   return std::string(text);
 }
 
+// Whether a line may be a note, a heading or a key that was switched off.
+bool MayBeNoSecret(absl::string_view line) {
+  constexpr size_t kMinRandomKeyBytes = 16;
+  if (std::string key; absl::StartsWith(line, "//"))
+    return !absl::Base64Unescape(line, &key) || absl::StrContains(line, ' ') ||
+           key.size() < kMinRandomKeyBytes;
+  return line.front() == ';' || line.front() == '[' ||
+         absl::StrContains(line, ' ');
+}
+
 // One for each line that has more than blanks and a comment.
 std::vector<std::string> SecretsIn(const std::string& flag,
                                    const std::string& path) {
@@ -84,11 +95,20 @@ std::vector<std::string> SecretsIn(const std::string& flag,
     throw CLI::ValidationError(flag, std::string(text.status().message()));
   const std::string source = absl::StrCat(flag, " ", path);
   std::vector<std::string> secrets;
+  int number = 0;
   for (const absl::string_view line :
        absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
+    ++number;
     const absl::string_view secret = WithoutComment(line);
-    if (!absl::StripAsciiWhitespace(secret).empty())
-      secrets.push_back(Cleaned(source, secret));
+    if (absl::StripAsciiWhitespace(secret).empty()) continue;
+    if (MayBeNoSecret(secrets.emplace_back(Cleaned(source, secret)))) {
+      throw CLI::ValidationError(
+          source,
+          absl::StrCat("line ", number,
+                       " may be a note: put \" # \" before a note, and use "
+                       "secrets that have no space and do not begin with ;, [ "
+                       "or //"));
+    }
   }
   if (secrets.empty()) {
     throw CLI::ValidationError(source,

@@ -57,7 +57,7 @@ def test_secrets_from_files_work_and_show_nowhere(dummy, ours, tmp_path):
 
 def test_comments_are_no_secrets(dummy, tmp_path):
     comments = ["# production", "#sk-old", "  # indented", "// staging", "; spare", "# für Tests"]
-    keys = ["sk-1", "sk-2", "sk#3", "//base64+"]
+    keys = ["sk-1", "sk-2", "sk#3", "//8AESIzRFVmd4iZqrvM3e7/"]
     lines = [*comments, "sk-1  # note", "sk-2\t#note", *keys[2:]]
     (tmp_path / "keys").write_text("\n".join(lines), encoding="utf-8")
     (tmp_path / "admin").write_text("# Ask the operators.\nadmin # since May\n")
@@ -86,6 +86,10 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
         (b"\xef\xbb\xbf \r\n", "the file is empty"),
         (f"# {SECRET}\n".encode(), "the file is empty, or has only comments"),
         (SECRET.encode("utf-16"), "a secret is one line"),
+        *[
+            (f"\n{line}\n".encode(), "line 2 may be a note")
+            for line in [f";{SECRET}", f"//{SECRET}", "[prod]", f"{SECRET}# a", f"{SECRET} alice"]
+        ],
         (SECRET.encode() * 1000, "a secret is one line of at most 4096"),
     ] + (name != "api-key") * [(f"{SECRET}\n{SECRET}".encode(), "it has more than one line")]:
         file.write_bytes(content)
