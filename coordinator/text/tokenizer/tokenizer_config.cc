@@ -20,11 +20,25 @@ namespace anyshard::text {
 namespace {
 
 // kPlain takes tokenizer.json as it is.
-enum class TokenizerClass { kPlain, kLlama, kQwen2, kQwen35 };
+enum class TokenizerClass {
+  kPlain,
+  kLlama,
+  kCodeLlama,
+  kGpt2,
+  kQwen2,
+  kQwen35
+};
 
 constexpr const char* kNamedTokens[] = {"bos_token", "eos_token", "unk_token",
                                         "sep_token", "pad_token", "cls_token",
                                         "mask_token"};
+
+constexpr std::pair<const char*, const char*> kInfillTokens[] = {
+    {"prefix_token", "▁<PRE>"},
+    {"middle_token", "▁<MID>"},
+    {"suffix_token", "▁<SUF>"},
+    {"eot_token", "▁<EOT>"},
+    {"fill_token", "<FILL_ME>"}};
 
 constexpr char kQwen2Pattern[] =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
@@ -62,32 +76,38 @@ TokenizerClass ClassOf(const Json& config, const Json& model,
   if (type == "mistral" || type == "mixtral" || absl::StartsWith(type, "glm4"))
     return TokenizerClass::kPlain;
   if (!IsByteLevel(settings)) {
+    if (name == "CodeLlamaTokenizer") return TokenizerClass::kCodeLlama;
     return name == "LlamaTokenizer" ? TokenizerClass::kLlama
                                     : TokenizerClass::kPlain;
   }
-  if (name != "Qwen2Tokenizer" && name != "Qwen3_5Tokenizer")
-    return TokenizerClass::kPlain;
-  const bool is_qwen35 = type == "qwen3_5" ||
-                         absl::StartsWith(type, "qwen3_5_moe") ||
-                         (name == "Qwen3_5Tokenizer" && type != "qwen2");
-  return is_qwen35 ? TokenizerClass::kQwen35 : TokenizerClass::kQwen2;
+  const bool type_decides = name.empty() || type == "qwen2" ||
+                            type == "qwen3_5" ||
+                            absl::StartsWith(type, "qwen3_5_moe");
+  if (type_decides ? absl::StartsWith(type, "qwen3_5")
+                   : name == "Qwen3_5Tokenizer")
+    return TokenizerClass::kQwen35;
+  if (type_decides ? absl::StartsWith(type, "qwen") : name == "Qwen2Tokenizer")
+    return TokenizerClass::kQwen2;
+  return name == "GPT2Tokenizer" ? TokenizerClass::kGpt2
+                                 : TokenizerClass::kPlain;
 }
 
-void UseLlamaStages(const JsonField& config, Json& settings) {
+void UseLlamaStages(const JsonField& config, bool for_code, Json& settings) {
+  const bool is_legacy = !for_code && config["legacy"].Bool(false);
   const bool adds_space = config["add_prefix_space"].Bool(true);
   settings["normalizer"] = nullptr;
-  settings["pre_tokenizer"] = {
-      {"type", "Metaspace"},
-      {"replacement", "▁"},
-      {"split", false},
-      {"prepend_scheme", !adds_space                    ? "never"
-                         : config["legacy"].Bool(false) ? "always"
-                                                        : "first"}};
+  settings["pre_tokenizer"] = {{"type", "Metaspace"},
+                               {"replacement", "▁"},
+                               {"split", false},
+                               {"prepend_scheme", !adds_space ? "never"
+                                                  : is_legacy ? "always"
+                                                              : "first"}};
   settings["decoder"] = Json::parse(R"({"type": "Sequence", "decoders": [
       {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
       {"type": "ByteFallback"}, {"type": "Fuse"},
       {"type": "Strip", "content": " ", "start": 1, "stop": 0}]})");
-  if (!adds_space) settings["decoder"]["decoders"].back()["start"] = 0;
+  if (!adds_space && !for_code)
+    settings["decoder"]["decoders"].back()["start"] = 0;
 }
 
 void UseQwenStages(const JsonField& config, const char* pattern,
@@ -105,20 +125,38 @@ void UseQwenStages(const JsonField& config, const char* pattern,
   settings["decoder"] = {{"type", "ByteLevel"}};
 }
 
+void UseGpt2Stages(const JsonField& config, Json& settings) {
+  settings["normalizer"] = nullptr;
+  settings["pre_tokenizer"] = {
+      {"type", "ByteLevel"},
+      {"add_prefix_space", config["add_prefix_space"].Bool(false)},
+      {"use_regex", true}};
+  settings["decoder"] = {{"type", "ByteLevel"}};
+}
+
 // Also gives `config` the class's defaults for the named tokens.
 void UseClass(TokenizerClass kind, const JsonField& fields, Json& config,
               Json& settings) {
   if (kind == TokenizerClass::kPlain || !settings["model"].is_object()) return;
-  const bool is_llama = kind == TokenizerClass::kLlama;
+  const bool for_code = kind == TokenizerClass::kCodeLlama;
+  const bool is_llama = kind == TokenizerClass::kLlama || for_code;
   settings["model"].update({{"unk_token", nullptr},
                             {"byte_fallback", is_llama},
                             {"ignore_merges", false},
                             {"dropout", nullptr}});
   if (is_llama) {
-    UseLlamaStages(fields, settings);
+    UseLlamaStages(fields, for_code, settings);
     config.emplace("bos_token", "<s>");
     config.emplace("eos_token", "</s>");
     config.emplace("unk_token", "<unk>");
+    if (!for_code) return;
+    for (const auto& [key, token] : kInfillTokens) config.emplace(key, token);
+    return;
+  }
+  if (kind == TokenizerClass::kGpt2) {
+    UseGpt2Stages(fields, settings);
+    for (const char* key : {"bos_token", "eos_token", "unk_token"})
+      config.emplace(key, "<|endoftext|>");
     return;
   }
   UseQwenStages(fields,
@@ -246,6 +284,8 @@ absl::Status ApplyTokenizerConfig(const std::string& folder, Json& settings) {
   }
   absl::Status error;
   const JsonField fields(config, error);
+  if (const JsonField split = fields["split_special_tokens"]; split.Bool(false))
+    split.Fail("is not supported, since a chat could then have no turns");
   const TokenizerClass kind = ClassOf(config, model, settings);
   UseClass(kind, fields, config, settings);
 

@@ -14,6 +14,7 @@ CASES = [
     "<s>[INST] Hello [/INST] Hi</s><s>[INST]  two",
     " <s> a</s> b<unk>c",
     "<|im_start|>user\nHi <|im_end|> \n<|im_start|> a <tool> b[PAD]<image><|endoftext|>",
+    "x\n 10 e\u0301 12345",
     *texts("folders", 40),
 ]
 
@@ -104,6 +105,13 @@ def test_tokens_named_beside_the_file(tmp_path, family, model_type, name, layout
         ("qwen", "qwen3_5", "Qwen2Tokenizer", {}),
         ("qwen3.5", "qwen3_5_text", "Qwen3_5Tokenizer", {}),
         ("gpt2", "qwen3", "Qwen2TokenizerFast", {}),
+        ("deepseek", "llama", "GPT2Tokenizer", {}),
+        ("qwen", "llama", "GPT2TokenizerFast", {"add_prefix_space": True}),
+        ("llama2", "llama", "CodeLlamaTokenizer", {"legacy": True}),
+        ("deepseek", "qwen2", "LlamaTokenizerFast", {}),
+        ("gpt2", "qwen3_5", "PreTrainedTokenizerFast", {}),
+        ("gpt2", "qwen3", "PreTrainedTokenizerFast", {}),
+        ("gpt2", "qwen3", None, {}),
     ],
 )
 def test_the_class_chooses_the_stages(tmp_path, family, model_type, name, settings):
