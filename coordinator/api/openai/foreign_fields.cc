@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/api/openai/request_fields.h"
 #include "coordinator/text/json_field.h"
@@ -14,13 +15,15 @@ namespace {
 
 // Objects whose fields count as the request's own, and replace those.
 constexpr const char* kWrappers[] = {"extra_body", "sampling_params",
-                                     "parameters", "options"};
+                                     "parameters", "options",
+                                     "generation_config"};
 
 // Their name, and ours.
 constexpr std::pair<const char*, const char*> kSynonyms[] = {
     {"max_new_tokens", "max_tokens"},
     {"max_output_tokens", "max_tokens"},
     {"max_tokens_to_sample", "max_tokens"},
+    {"max_gen_len", "max_tokens"},
     {"n_predict", "max_tokens"},
     {"num_predict", "max_tokens"},
     {"min_new_tokens", "min_tokens"},
@@ -166,6 +169,16 @@ class Body {
   absl::Status error_;
 };
 
+// One spelling for those that the readers of fields take as the same.
+Json Normalized(const Json& value) {
+  if (value.is_array() && value.size() == 1) return Normalized(value.front());
+  double number = 0;
+  return value.is_string() &&
+                 absl::SimpleAtod(value.get<std::string>(), &number)
+             ? Json(number)
+             : value;
+}
+
 // Sets our field, unless the request has it with another value.
 void SetSynonym(Body& body, const text::JsonField& theirs, const char* ours) {
   const text::JsonField own = body[ours];
@@ -175,7 +188,7 @@ void SetSynonym(Body& body, const text::JsonField& theirs, const char* ours) {
   if (!theirs.present() || is_empty(*theirs.value())) return;
   if (!own.present() || is_empty(*own.value()))
     return body.Set(ours, *theirs.value());
-  if (*own.value() != *theirs.value())
+  if (Normalized(*own.value()) != Normalized(*theirs.value()))
     theirs.Fail(
         absl::StrCat("means ", ours,
                      ", but the request has another value for that: keep one"));
@@ -184,11 +197,12 @@ void SetSynonym(Body& body, const text::JsonField& theirs, const char* ours) {
 void TranslateSampling(Body& body) {
   for (const auto& [theirs, ours] : kSynonyms) {
     const text::JsonField field = body[theirs];
+    const bool is_length = absl::string_view(ours) == "max_tokens";
     // llama.cpp and Ollama say -1 or -2 for no limit.
-    if (absl::string_view(ours) == "max_tokens" &&
-        Integer(field).value_or(0) < 0)
-      continue;
-    SetSynonym(body, field, ours);
+    if (is_length && Integer(field).value_or(0) < 0) continue;
+    constexpr const char* kNewerLength = "max_completion_tokens";
+    SetSynonym(body, field,
+               is_length && body[kNewerLength].present() ? kNewerLength : ours);
   }
   if (!Flag(body["do_sample"]).value_or(true)) body.Set("temperature", 0);
 }

@@ -30,6 +30,9 @@ HOT = {"temperature": 1000, "max_tokens": 4}
         ({}, {"n_predict": 3, "max_tokens": 3}, {"max_tokens": 3}),
         ({}, {"stop_sequences": ["cities"], "stop": []}, {"stop": "cities"}),
         ({"stop": "cities"}, {"min_new_tokens": 5}, {"min_tokens": 5}),
+        ({}, {"max_gen_len": "3", "max_completion_tokens": 3}, {"max_tokens": 3}),
+        ({}, {"generation_config": {"max_new_tokens": 3}}, {"max_tokens": 3}),
+        ({}, {"stop_sequences": ["cities"], "stop": "cities"}, {"stop": "cities"}),
         ({}, {"num_return_sequences": 2}, {"n": 2}),
         ({}, {"max_tokens": 9, "extra_body": {"max_tokens": 3}}, {"max_tokens": 3}),
         ({}, {"extra_body": {"options": {"num_predict": 3}}}, {"max_tokens": 3}),
@@ -47,6 +50,7 @@ def test_another_name_means_the_same(web, path, common, theirs, ours):
     ("fields", "words"),
     [
         ({"max_new_tokens": 3, "max_tokens": 4}, "max_new_tokens means max_tokens"),
+        ({"max_new_tokens": 3, "max_completion_tokens": 4}, "means max_completion_tokens"),
         ({"enable_thinking": True, "thinking": {"type": "disabled"}}, "contradicts"),
         ({"thinking": {"type": "enabled", "budget_tokens": 99}}, "thinking.budget_tokens"),
         ({"thinking": {"type": "sometimes"}}, "thinking.type"),
