@@ -166,14 +166,18 @@ void Choice::AddText(const scheduler::SequenceUpdate& update, Text& text,
   if (!parser_) return response.set_text(std::move(piece));
 
   chat::OutputDelta delta = parser_->Push(piece);
+  const bool stopped = response.finish_reason() == v1::FINISH_REASON_STOP;
   if (last) {
-    delta.Append(parser_->Finish(
-        /*cut_off=*/response.finish_reason() != v1::FINISH_REASON_STOP));
+    // Some clients end the turn themselves, by stopping at a closing tag.
+    const std::string* match = text.stops.match();
+    const bool ended_turn =
+        stopped && (match == nullptr || parser_->ClosesCall(*match));
+    delta.Append(parser_->Finish(/*cut_off=*/!ended_turn));
   }
   AddDelta(std::move(delta), response);
-  // A call that the length limit cut off is not one to be carried out.
-  if (response.finish_reason() == v1::FINISH_REASON_STOP &&
-      parser_->has_tool_calls())
+  // A call that was cut off is not one to be carried out.
+  if (stopped && parser_->has_tool_calls() &&
+      (text.stops.match() == nullptr || !parser_->ended_in_call()))
     response.set_finish_reason(v1::FINISH_REASON_TOOL_CALLS);
 }
 

@@ -50,6 +50,9 @@ std::string ArgumentType::ToJson(absl::string_view text,
     if (kind != Kind::kUndefined && kind != Kind::kString && Allows(kind))
       return std::string(json);
   } else if (const std::optional<std::string> json = ReadFreely(text)) {
+    if (Allows(Kind::kBool) && !Allows(Kind::kInt) &&
+        (*json == "0" || *json == "1"))
+      return *json == "1" ? "true" : "false";
     return *json;
   }
   std::string quoted = "\"";

@@ -83,9 +83,11 @@ void CallParser::Finish(bool cut_off) {
     if (!value_type_.is_only_string()) arguments() += '"';
     AppendJsonEscaped(std::exchange(held_, ""), arguments());
   }
-  const bool ends_in_call = state_ > State::kEnvelope;
+  const bool is_announced = state_ > State::kEnvelope;
+  ended_in_call_ = is_announced && state_ != State::kEnvelopeEnd &&
+                   state_ != State::kTrailer;
   Release();
-  if (!ends_in_call) delta_.content += space_;
+  if (!is_announced) delta_.content += space_;
   space_.clear();
 }
 
@@ -169,8 +171,11 @@ void CallParser::Dispatch(absl::string_view unit) {
 }
 
 void CallParser::OnContent(absl::string_view unit) {
-  if (Opens(unit) || (format_ == ToolCallFormat::kGlm4 && at_line_start_ &&
-                      tools_.HasNameStartingWith(unit))) {
+  const bool in_code_span = backticks_ % 2 == 1;
+  if ((Opens(unit) && !in_code_span) ||
+      (format_ == ToolCallFormat::kGlm4 && at_line_start_ &&
+       tools_.HasNameStartingWith(unit))) {
+    in_sentence_ = has_content_ && space_ == " ";
     return Enter(State::kHead, unit);
   }
   if (format_ == ToolCallFormat::kLlama3 && !has_content_ && unit == "{")
@@ -235,7 +240,9 @@ void CallParser::OnHead(absl::string_view unit) {
 
 void CallParser::OnNamed(absl::string_view unit) {
   if (Trim(unit).empty()) return absl::StrAppend(&held_, unit);
-  if (unit == markers_.open_key || Closes(unit)) return OpenPairs(name_, unit);
+  if (unit == markers_.open_key ||
+      (Closes(unit) && tools_.ParametersOf(name_).required.empty()))
+    return OpenPairs(name_, unit);
   Release();
   Dispatch(unit);
 }
@@ -407,14 +414,18 @@ void CallParser::OnKey(absl::string_view unit) {
   absl::string_view key =
       Trim(absl::StripSuffix(Trim(part()), markers_.close_key));
   const bool is_dsml = format_ == ToolCallFormat::kDsml;
+  ArgumentType stated;
   if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="true")")) {
-    value_type_ = ArgumentType::Only(jinja::Kind::kString);
+    stated = ArgumentType::Only(jinja::Kind::kString);
   } else if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="false")")) {
-    value_type_ = ArgumentType::AllBut(jinja::Kind::kString);
-  } else {
-    if (is_dsml) absl::ConsumeSuffix(&key, "\"");
-    value_type_ = tools_.ParametersOf(name_).TypeOf(key);
+    stated = ArgumentType::AllBut(jinja::Kind::kString);
+  } else if (is_dsml) {
+    absl::ConsumeSuffix(&key, "\"");
   }
+  // What the model states only chooses among the schema's types.
+  value_type_ = tools_.ParametersOf(name_).TypeOf(key);
+  if ((value_type_ & stated) != ArgumentType::Nothing())
+    value_type_ = value_type_ & stated;
   delimiter_.BeginValue(key, value_type_);
   arguments() += std::exchange(has_pairs_, true) ? ", \"" : "\"";
   AppendJsonEscaped(key, arguments());
@@ -471,8 +482,8 @@ bool CallParser::BreaksJson(absl::string_view unit) const {
 bool CallParser::IsName(absl::string_view name) const {
   if (tools_.Has(name)) return true;
   // Without a marker, only the name tells a call from an answer. With one, a
-  // call to an unknown tool is the client's to answer.
-  if (format_ == ToolCallFormat::kGlm4 ||
+  // call to an unknown tool is the client's to answer, unless prose has it.
+  if (in_sentence_ || format_ == ToolCallFormat::kGlm4 ||
       (format_ == ToolCallFormat::kLlama3 && part_start_ == 0))
     return false;
   return !name.empty() && std::all_of(name.begin(), name.end(), [](char c) {
@@ -499,6 +510,11 @@ void CallParser::Release() {
 }
 
 void CallParser::AddContent(absl::string_view text) {
+  for (const char c : text) {
+    backtick_run_ = c == '`' ? backtick_run_ + 1 : 0;
+    if (c == '`') backticks_ += backtick_run_ == 3 ? -2 : backtick_run_ < 3;
+    if (c == '\n') backticks_ = 0;
+  }
   const absl::string_view solid = absl::StripTrailingAsciiWhitespace(text);
   if (!solid.empty()) {
     absl::StrAppend(&delta_.content, std::exchange(space_, ""), solid);

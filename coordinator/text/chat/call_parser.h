@@ -30,6 +30,9 @@ class CallParser {
 
   bool has_calls() const { return calls_ > 0; }
   bool has_complete_call() const { return has_complete_call_; }
+  // After Finish: whether the last call's arguments were left open.
+  bool ended_in_call() const { return ended_in_call_; }
+  bool Closes(absl::string_view unit) const;
   // Whether all the text so far is content.
   bool is_idle() const { return state_ == State::kContent && calls_ == 0; }
   // Whether the next unit will be part of an argument's value, and whether it
@@ -82,7 +85,6 @@ class CallParser {
   // Whether names and keys stand in tags, which ">" ends.
   bool HasTags() const;
   bool Opens(absl::string_view unit) const;
-  bool Closes(absl::string_view unit) const;
   bool BreaksJson(absl::string_view unit) const;
   bool IsName(absl::string_view name) const;
   bool FitsGlm4Head(absl::string_view unit) const;
@@ -119,7 +121,10 @@ class CallParser {
   int calls_ = 0;
   bool has_complete_call_ = false;
   bool has_content_ = false;
+  bool ended_in_call_ = false;
   bool at_line_start_ = true;
+  int backticks_ = 0;      // In this line of content, fences aside.
+  int backtick_run_ = 0;   // At the end of the content.
   std::string space_;      // Content only if no call comes next.
   std::string ahead_;      // From where the current value may end.
   std::string held_;       // Text whose meaning is still open.
@@ -127,6 +132,7 @@ class CallParser {
 
   // Of the current call.
   std::string name_;
+  bool in_sentence_ = false;  // It began after a word and a space.
   bool is_closed_ = false;
   JsonScanner json_;
   std::string json_arguments_;

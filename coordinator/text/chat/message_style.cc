@@ -98,6 +98,12 @@ MessageStyle ProbeMessageStyle(
       !DropsEither(chat({first, Say("user", kSecond)})) &&
       (DropsEither(chat({first, second, user})) ||
        DropsEither(chat({first, user, answer, second, user})));
+  // Some templates know this role only in the first message.
+  const std::string developer = Say("developer", kSecond);
+  for (const absl::StatusOr<std::string>& prompt :
+       {chat({first, developer, user}),
+        chat({first, user, answer, developer, user})})
+    style.has_developer_role &= prompt.ok() && !DropsEither(prompt);
   style.no_empty_answers = !chat({user, Say("assistant", "null"), user}).ok();
   if (chat({user, Calls({kId})}).ok()) {
     style.short_call_ids = !chat({user, Calls({"call_123456789"})}).ok();

@@ -85,7 +85,7 @@ class OutputParser::Impl {
   }
 
   void SeedIds(uint64_t seed) { calls_.SeedIds(seed); }
-  bool has_calls() const { return calls_.has_calls(); }
+  const CallParser& calls() const { return calls_; }
   bool in_argument() const {
     return (state_ == State::kReasoning ? reasoning_calls_ : calls_)
         .may_be_in_value();
@@ -271,7 +271,16 @@ OutputDelta OutputParser::Finish(bool cut_off) {
 
 bool OutputParser::in_argument() const { return impl_->in_argument(); }
 
-bool OutputParser::has_tool_calls() const { return impl_->has_calls(); }
+bool OutputParser::has_tool_calls() const { return impl_->calls().has_calls(); }
+
+bool OutputParser::ended_in_call() const {
+  return impl_->calls().ended_in_call();
+}
+
+bool OutputParser::ClosesCall(absl::string_view text) const {
+  text = absl::StripAsciiWhitespace(text);
+  return !text.empty() && impl_->calls().Closes(text);
+}
 
 std::vector<std::string> OutputParser::markers() const {
   return OutputMarkers(impl_->format());

@@ -73,6 +73,12 @@ class OutputParser {
   // Whether any call has been announced, for the finish_reason "tool_calls".
   bool has_tool_calls() const;
 
+  // After Finish: whether the last call's arguments were left open.
+  bool ended_in_call() const;
+
+  // Whether `text` is a call's closing marker, white space aside.
+  bool ClosesCall(absl::string_view text) const;
+
   // Those of OutputMarkers that matter to this request.
   std::vector<std::string> markers() const;
 

@@ -183,6 +183,10 @@ void ValueDelimiter::EndTurn(absl::string_view value, absl::string_view ahead,
       ahead.remove_prefix(1);
       continue;
     }
+    // Prose after a whole call may end by mentioning the tag.
+    if (seam.kind == Seam::kTurnEnd && !cut_off && last_end &&
+        !survey.ends_before_a_call.contains(*last_end))
+      break;
     last_end = seam.closes_call ? std::optional(place) : std::nullopt;
     if (seam.is_exact) survey.last_exact_seam = place;
     if (seam.is_exact && seam.kind == Seam::kKey)

@@ -87,6 +87,15 @@ TEST_F(ChoiceTest, ACallThatIsCutOffEndsWithLength) {
   EXPECT_EQ(all.finish_reason(), v1::FINISH_REASON_LENGTH);
 }
 
+TEST_F(ChoiceTest, AStopStringInsideACallDoesNotCompleteIt) {
+  request_.add_stop("b");
+  const auto finish = [&](absl::string_view text) {
+    return Run(text, v1::FINISH_REASON_LENGTH, /*chat=*/true).finish_reason();
+  };
+  EXPECT_EQ(finish("[TOOL_CALLS]f[ARGS]{ab}"), v1::FINISH_REASON_STOP);
+  EXPECT_EQ(finish("[TOOL_CALLS]f[ARGS]{}ba"), v1::FINISH_REASON_TOOL_CALLS);
+}
+
 TEST_F(ChoiceTest, SpecialTokensAndTheStopShowOnlyIfAskedFor) {
   const auto text = [&] {
     return Run("[THINK]a</s>", v1::FINISH_REASON_STOP).text();

@@ -113,6 +113,15 @@ TEST_F(ChatTemplateTest, PreparesMessages) {
   }
 }
 
+TEST_F(ChatTemplateTest, KeepsInstructionsThatTheTemplateReadsOnlyFirst) {
+  Use("{% for m in messages %}{% if loop.first or m.role not in ['system', "
+      "'developer'] %}[{{ m.content }}]{% endif %}{% endfor %}");
+  EXPECT_EQ(Render(With(R"({"role": "system", "content": "a"},
+                           {"role": "developer", "content": "b"},
+                           {"role": "user", "content": "c"})")),
+            "[a\n\nb][c]");
+}
+
 TEST_F(ChatTemplateTest, AdaptsCallsToTheTemplate) {
   Use("{{ 'call ' + messages[0].tool_calls[0].function.arguments }}");
   EXPECT_EQ(Render(With(kCall)), R"(call {"b":1,"a":2})");

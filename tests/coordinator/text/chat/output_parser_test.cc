@@ -198,6 +198,7 @@ TEST(OutputParserTest, QwenXml) {
           {call("n", "12") + "\n" + call("b", "True"),
            R"(||f {"n": 12}|f {"b": true})"},
           {call("n", "many"), R"(||f {"n": "many"})"},
+          {call("b", "1"), R"(||f {"b": true})"},
           {call("l", "[1, {}]"), R"(||f {"l": [1, {}]})"},
           {call("maybe", "12"), R"(||f {"maybe": "12"})"},
           {call("maybe", "null"), R"(||f {"maybe": null})"},
@@ -276,6 +277,20 @@ TEST(OutputParserTest, AMentionOfATagIsNoCall) {
   ExpectContent({kDsml}, {"It is <｜DSML｜invoke name=\"g\"> or so"});
   ExpectParses({kQwenXml},
                {{"<tool_call>\n<function=g>\n</function>", "||g {}"}});
+  ExpectContent({kQwenXml},
+                {"Write `<tool_call><function=now></function></tool_call>`.",
+                 "As in <tool_call><function=name></function></tool_call>"});
+  ExpectContent(WithParameters(kQwenXml, R"({"required": ["a"]})"),
+                {"Put it between\n<function=f></function>"});
+  ExpectContent({kHermes}, {R"(Say `a <tool_call>{"name": "now"}`)",
+                            R"(Say <tool_call>{"name": "g"}</tool_call>)"});
+  ExpectContent({kGlm45}, {"Write <tool_call>name</tool_call> for a call."});
+  ExpectParses(
+      {kGlm45},
+      {{"`a`\n```\nb\n```<tool_call>g</tool_call>", "|`a`\n```\nb\n```|g {}"},
+       {"<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value></tool_call>"
+        "It ends in </arg_value>",
+        R"(|It ends in </arg_value>|f {"s": "a"})"}});
 }
 
 TEST(OutputParserTest, ACallCountsIfTheReasoningIsNeverClosed) {
@@ -374,7 +389,10 @@ TEST(OutputParserTest, Dsml) {
       {
           {"So:\n\n" + call(R"(name="n" string="true")", "\n12 >"),
            R"(|So:|f {"n": "\n12 >"})"},
-          {call(R"(name="s" string="false")", "[1]"), R"(||f {"s": [1]})"},
+          {call(R"(name="s" string="false")", "[1]"), R"(||f {"s": "[1]"})"},
+          {call(R"(name="n" string="true")", "12"), R"(||f {"n": 12})"},
+          {call(R"(name="maybe" string="true")", "null"),
+           R"(||f {"maybe": "null"})"},
           {call(R"(name="n" string="false")", "many"), R"(||f {"n": "many"})"},
           {call(R"(name="s")", "12"), R"(||f {"s": "12"})"},
       });
