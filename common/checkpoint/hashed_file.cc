@@ -1,7 +1,9 @@
 #include "common/checkpoint/hashed_file.h"
 
+#include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 #include <xxhash.h>
 // Where the library has it, this makes XXH3 use the widest vectors of the CPU.
 #if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
@@ -14,7 +16,9 @@
 #include <chrono>
 #include <fstream>
 #include <optional>
+#include <random>
 #include <thread>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
@@ -35,6 +39,18 @@ constexpr int64_t kRunBytes = 64 * kPieceBytes;
 // file's inode number and times alike.
 constexpr int64_t kNetworkFileSystems[] = {0x6969, 0x0BD00BD0, 0x47504653,
                                            0x00C36400, 0x19830326};
+// In these, a write through a mapping never changes a file's times.
+constexpr int64_t kMemoryFileSystems[] = {TMPFS_MAGIC, RAMFS_MAGIC,
+                                          HUGETLBFS_MAGIC};
+
+int64_t FileSystemOf(const LocalFile& file) {
+  struct statfs system = {};
+  return fstatfs(file.descriptor(), &system) == 0 ? system.f_type : 0;
+}
+
+bool IsInMemory(const LocalFile& file) {
+  return std::ranges::count(kMemoryFileSystems, FileSystemOf(file)) > 0;
+}
 
 absl::StatusOr<struct stat> Stat(const LocalFile& file) {
   struct stat info = {};
@@ -55,11 +71,13 @@ uint64_t LocalStampOf(const struct stat& info) {
 
 // Stands for the disk. Hosts that were cloned from one image have equal inodes
 // and times, but each has a copy of its own.
-uint64_t PlaceOf(const LocalFile& file, const struct stat& info) {
-  struct statfs system = {};
-  if (fstatfs(file.descriptor(), &system) == 0 &&
-      std::ranges::count(kNetworkFileSystems, system.f_type) > 0)
-    return system.f_type;
+uint64_t DiskOf(const LocalFile& file, const struct stat& info) {
+  if (const int64_t system = FileSystemOf(file);
+      std::ranges::count(kNetworkFileSystems, system) > 0)
+    return system;
+  // No other process may take this one's word for such a file.
+  static const uint64_t kProcess = std::random_device()();
+  if (IsInMemory(file)) return Mix64(kProcess + info.st_dev);
   static const uint64_t kBoot = [] {
     std::string id;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
@@ -121,7 +139,9 @@ absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::OpenStamped(
   self->local_stamp_ = LocalStampOf(info);
   self->identity_ = {
       .size = self->size(),
-      .stamp = Mix64(self->local_stamp_ + PlaceOf(*self->file_, info))};
+      .stamp = Mix64(self->local_stamp_ + DiskOf(*self->file_, info)),
+      .modified_ns =
+          info.st_mtim.tv_sec * 1'000'000'000 + info.st_mtim.tv_nsec};
   return self;
 }
 
@@ -149,12 +169,16 @@ absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::OpenAs(
 }
 
 absl::Status HashedFile::FindHash(const Progress& progress) {
-  if (const std::optional<uint64_t> hash = FindCachedHash(identity_.stamp)) {
+  if (const std::optional<uint64_t> hash = FindCachedHash(identity_.stamp);
+      hash && !IsInMemory(*file_)) {
     identity_.hash = *hash;
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const struct stat info, Stat(*file_));
   AwaitNextFileTime(info);
+  // A write through a mapping changes the times only if its page was clean. A
+  // file that cannot be flushed is read-only, and has no such writer.
+  std::ignore = fdatasync(file_->descriptor());
   ASSIGN_OR_RETURN(identity_.hash, HashOf(*this, progress));
   CacheHash(identity_.stamp, identity_.hash);
   return absl::OkStatus();

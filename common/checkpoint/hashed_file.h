@@ -2,7 +2,7 @@
 //
 // A file's stamp stands for its inode, size and times, and so changes with any
 // write. A file is read for its hash only if its stamp has not been seen
-// before.
+// before, or if it is in memory, as in /dev/shm, where a write can miss it.
 
 #ifndef ANYSHARD_COMMON_CHECKPOINT_HASHED_FILE_H_
 #define ANYSHARD_COMMON_CHECKPOINT_HASHED_FILE_H_
@@ -24,6 +24,7 @@ struct FileIdentity {
   // Of the file that was hashed. Hosts agree on it only for a file that they
   // share over a network.
   uint64_t stamp = 0;
+  int64_t modified_ns = 0;
 };
 
 // Changes whenever the file at `path` is written to, replaced or removed. It

@@ -56,8 +56,10 @@ bool IsRepositoryId(absl::string_view id) {
 
 absl::StatusOr<std::string> LocalFolder(const std::string& model) {
   std::error_code error;
-  const fs::path folder = fs::absolute(model, error);
-  const fs::file_status status = fs::status(folder, error);
+  // One folder has one name, however it was typed, and stays that folder when a
+  // link to it is moved.
+  const fs::path folder = fs::canonical(model, error);
+  const fs::file_status status = fs::status(model, error);
   if (status.type() == fs::file_type::not_found) {
     return absl::NotFoundError(
         absl::StrFormat("there is no folder \"%s\", nor is that a Hugging Face "

@@ -17,6 +17,7 @@ inline v1::WeightsFile ManifestEntry(const std::string& name,
   entry.set_size(identity.size);
   entry.set_hash(identity.hash);
   entry.set_stamp(identity.stamp);
+  entry.set_modified_ns(identity.modified_ns);
   return entry;
 }
 

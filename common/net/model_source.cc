@@ -110,8 +110,12 @@ absl::StatusOr<OpenedModel> BindModel(
 
 uint64_t ContentHash(v1::ModelSource source) {
   source.clear_location();
+  source.clear_alias();
   source.clear_revision();
-  for (v1::WeightsFile& file : *source.mutable_files()) file.clear_stamp();
+  for (v1::WeightsFile& file : *source.mutable_files()) {
+    file.clear_stamp();
+    file.clear_modified_ns();
+  }
   // Without maps, equal messages give equal bytes.
   const std::string bytes = source.SerializeAsString();
   return XXH3_64bits(bytes.data(), bytes.size());

@@ -163,9 +163,9 @@ void Controller::OnMessage(membership::WorkerId worker,
   // The restart of a coordinator does not make up for a loss before it.
   if (const v1::Catalog::Limits& before =
           message.registration().catalog().limits();
-      membership_.epoch() == 0 && before.ranks() > promise_.ranks() &&
+      membership_.epoch() == 0 && before.context_tokens() > 0 &&
       before.basis() == BasisOfLimits())
-    promise_ = before;
+    RaisePromise(before.context_tokens(), before.slots());
   membership_.OnMessage(worker, message, now);
   if (const v1::Catalog& catalog = message.registration().catalog();
       catalog.origin() == origin_ && catalog.changes() > changes_ &&
@@ -350,15 +350,19 @@ uint64_t Controller::BasisOfLimits() const {
   return weights::BasisOf(model()->source, options_.flags);
 }
 
+bool Controller::RaisePromise(int context_tokens, int slots) {
+  if (context_tokens <= promise_.context_tokens() && slots <= promise_.slots())
+    return false;
+  promise_.set_context_tokens(
+      std::max(context_tokens, promise_.context_tokens()));
+  promise_.set_slots(std::max(slots, promise_.slots()));
+  return true;
+}
+
 void Controller::SetLimits(const planner::Deployment& deployment) {
-  const int ranks = static_cast<int>(deployment.plan.ranks.size());
-  if (ranks > promise_.ranks() ||
-      (switch_.loads_candidate() && switch_alters_context_)) {
-    promise_.set_ranks(ranks);
-    promise_.set_context_tokens(deployment.capacity.context_tokens());
-    promise_.set_slots(deployment.capacity.slots());
-    limits_outdated_ = true;
-  }
+  if (switch_.loads_candidate() && switch_alters_context_) promise_.Clear();
+  limits_outdated_ |= RaisePromise(deployment.capacity.context_tokens(),
+                                   deployment.capacity.slots());
   limits_ = deployment.capacity;
   limits_->set_context_tokens(promise_.context_tokens());
   limits_->set_slots(promise_.slots());
@@ -376,8 +380,10 @@ void Controller::BeginEpoch(TimePoint now) {
                      .prefix_caching = options_.prefix_caching,
                      .recurrent = IsRecurrent(spec)},
                  now);
-  epoch_->fingerprint =
-      weights::FingerprintOf(deployment.shard_plans.front(), options_.settings);
+  epoch_->fingerprint = weights::FingerprintOf(
+      deployment.shard_plans.front(),
+      membership_.RegistrationOf(membership_.ranks().front()),
+      options_.settings);
   SetLimits(deployment);
   held_.SetContext(epoch_->context_tokens);
   // What is to be replayed comes first.

@@ -168,6 +168,8 @@ class Controller {
   void GiveUpIfOverdue(TimePoint now);
   void RefuseAll(const absl::Status& why);
   uint64_t BasisOfLimits() const;
+  // Returns whether it has risen.
+  bool RaisePromise(int context_tokens, int slots);
   void SetLimits(const planner::Deployment& deployment);
   void PublishCatalog();
 

@@ -111,6 +111,9 @@ class Membership {
   // Those that an epoch could get now. Unavailable if there are none.
   absl::StatusOr<planner::WorkerPool> NextWorkers(TimePoint now) const;
   std::string NameOf(WorkerId id) const { return roster_.NameOf(id); }
+  const v1::Registration& RegistrationOf(WorkerId id) const {
+    return roster_.at(id).registration;
+  }
 
   // Leaves out the model, the scheduler and what only requests tell of
   // recoveries.

@@ -33,11 +33,15 @@ std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
   return origin;
 }
 
-uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings) {
+uint64_t FingerprintOf(const v1::ShardPlan& plan,
+                       const v1::Registration& worker, uint64_t settings) {
   const v1::Numerics& numerics = plan.numerics();
+  // Only in exact mode are all GPUs of a plan known to compute alike.
+  const std::string device =
+      worker.device() + (numerics.exact() ? worker.gpu().arithmetic() : "");
   return HashOf(absl::StrCat(net::ContentHash(plan.model()), " ",
                              numerics.exact(), " ", numerics.float32(), " ",
-                             settings));
+                             device, " ", settings));
 }
 
 uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {

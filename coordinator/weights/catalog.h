@@ -26,8 +26,9 @@ std::string DigestOf(const v1::ModelSource& source);
 std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters);
 
 // As in Versions. `settings` stands for whatever shapes an answer and is not in
-// the plan.
-uint64_t FingerprintOf(const v1::ShardPlan& plan, uint64_t settings);
+// the plan. `worker` is any of the plan's.
+uint64_t FingerprintOf(const v1::ShardPlan& plan,
+                       const v1::Registration& worker, uint64_t settings);
 uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model);
 
 // As in v1::Catalog::Limits.

@@ -5,10 +5,9 @@
 #ifndef ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_
 #define ANYSHARD_COORDINATOR_WEIGHTS_FOLDER_HISTORY_H_
 
-#include <cstdint>
 #include <deque>
+#include <map>
 #include <mutex>
-#include <set>
 #include <string>
 
 #include "absl/status/status.h"
@@ -21,14 +20,14 @@ class FolderHistory {
   void NoteLoaded(const std::string& folder, const v1::ModelSource& source);
 
   // InvalidArgument if some of the files are untouched since the folder was
-  // last loaded, and others are not.
+  // last loaded, and others hold something new.
   absl::Status CheckWhole(const std::string& folder,
                           const v1::ModelSource& source) const;
 
  private:
   struct Load {
     std::string folder;
-    std::set<uint64_t> stamps;
+    std::map<std::string, v1::WeightsFile> files;  // By name.
   };
 
   mutable std::mutex mutex_;

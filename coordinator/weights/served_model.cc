@@ -1,6 +1,7 @@
 #include "coordinator/weights/served_model.h"
 
 #include <atomic>
+#include <filesystem>
 #include <future>
 #include <utility>
 #include <vector>
@@ -91,6 +92,8 @@ absl::StatusOr<ServedModel> OpenServedModel(
       ReadJsonObject(model.folder + "/config.json", kMaxConfigBytes));
   model.source.set_location(files.commit().empty() ? model.folder
                                                    : options.model);
+  if (std::error_code error; files.commit().empty())
+    model.source.set_alias(std::filesystem::absolute(options.model, error));
   model.source.set_revision(files.commit());
   model.source.set_config_json(DumpJson(config));
   model.source.set_quantization(options.quantization);

@@ -75,7 +75,13 @@ absl::StatusOr<std::string> ModelFolder(const v1::ModelSource& source,
         "the weights from the coordinator",
         model_path));
   }
-  if (IsAbsolute(source.location())) return source.location();
+  if (IsAbsolute(source.location())) {
+    std::error_code error;
+    return IsAbsolute(source.alias()) &&
+                   !fs::is_directory(source.location(), error)
+               ? source.alias()
+               : source.location();
+  }
   if (!hub::IsCommitHash(source.revision()) || HasZeroByte(source.location()))
     return std::string();
   ASSIGN_OR_RETURN(const hub::HubEnvironment hub, hub::HubEnvironment::Read());

@@ -1,6 +1,11 @@
 #include "common/checkpoint/checkpoint.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -344,6 +349,9 @@ TEST(HashedFileTest, IsReadForItsHashOnlyOnceUntilItIsWrittenTo) {
   const TempDir dir;
   const std::string content(kMiB, 'x');
   const std::string path = dir.Write("a", content);
+  if (struct statfs system = {};
+      statfs(path.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC)
+    GTEST_SKIP() << "the folder is in memory, where every file is hashed";
   int hashed = 0;
   const auto count = [&] {
     ++hashed;
@@ -369,6 +377,28 @@ TEST(HashedFileTest, IsReadForItsHashOnlyOnceUntilItIsWrittenTo) {
   const Runs runs = {0, 1};
   char byte = 0;
   EXPECT_THAT(first->Read({&runs, 1}, &byte), FailsWith("changed while"));
+}
+
+TEST(HashedFileTest, NoticesWritesThroughAMapping) {
+  const TempDir dir;
+  const int on_disk = open(dir.Write("a", "").c_str(), O_RDWR);
+  for (const int file : {on_disk, memfd_create("a", 0)}) {
+    ASSERT_EQ(ftruncate(file, kKiB), 0);
+    void* const mapping =
+        mmap(nullptr, kKiB, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    ASSERT_NE(mapping, MAP_FAILED);
+    const auto hash_after_writing = [&](char byte) {
+      *static_cast<char*>(mapping) = byte;
+      return HashedFile::Open(absl::StrCat("/proc/self/fd/", file))
+          .value()
+          ->identity()
+          .hash;
+    };
+    const uint64_t first = hash_after_writing('x');
+    EXPECT_NE(hash_after_writing('y'), first);
+    munmap(mapping, kKiB);
+    close(file);
+  }
 }
 
 TEST(HashedFileTest, TellsPiecesThatHaveChangedPlaces) {

@@ -197,6 +197,19 @@ TEST(RecoveryTest, LossChangesNoLimitThatAnswersDependOn) {
             Cluster::kLongContext - 20);
 }
 
+TEST(RecoveryTest, ContextIsTheLongestThatAnyPlanHasHad) {
+  Cluster cluster({.roomiest_ranks = 2});
+  const auto context = [&] {
+    cluster.Pass(minutes(2));
+    return cluster.controller().capacity()->context_tokens();
+  };
+  EXPECT_EQ(context(), Cluster::kShortContext);
+  cluster.Kill(0);
+  EXPECT_EQ(context(), Cluster::kLongContext);
+  cluster.Restart(0);
+  EXPECT_EQ(context(), Cluster::kLongContext);
+}
+
 TEST(RecoveryTest, ManyHeldSequencesHangUpAndAnotherIsServed) {
   Cluster cluster({});
   cluster.Kill(0);

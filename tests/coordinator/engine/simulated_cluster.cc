@@ -27,7 +27,7 @@ scheduler::SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
                                   .ranks = ranks,
                                   .vocabulary = kVocabulary,
                                   .recurrent = options_.recurrent};
-  const bool whole = ranks == options_.ranks;
+  const bool whole = ranks == options_.roomiest_ranks.value_or(options_.ranks);
   out.capacity.set_context_tokens(whole ? kLongContext : kShortContext);
   out.capacity.set_pages(whole ? 24 : 9);
   out.capacity.set_slots(6);

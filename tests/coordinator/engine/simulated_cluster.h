@@ -37,6 +37,7 @@ class SimulatedCluster {
     int workers_per_host = 1;
     int ranks = 3;        // At most. With fewer, the context is short.
     int least_ranks = 1;  // On which the model fits.
+    std::optional<int> roomiest_ranks;  // In place of `ranks`, for the context.
     int stages = 1;
     int ticks_per_step = 0;  // Zero runs all that is in flight at each tick.
     std::optional<int> step_tokens;
@@ -54,7 +55,7 @@ class SimulatedCluster {
     std::optional<absl::Status> end;
   };
 
-  // There are adapters "a", "b" and "c", and two places for them.
+  // There are adapters "a", "b" and "c", and two slots for them.
   explicit SimulatedCluster(const Options& options);
 
   scheduler::SequenceId Submit(const scheduler::SequenceRequest& request,

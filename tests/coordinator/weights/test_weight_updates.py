@@ -193,6 +193,31 @@ def test_a_save_that_has_not_finished_is_refused(root, fresh):
         assert running.web.post("/update_weights_from_disk", json=body).json()["success"]
 
 
+def test_only_what_was_written_counts_as_saved(root, fresh):
+    shards = sorted((root / "v0").glob("*.safetensors"))
+    (root / "latest").symlink_to("v0")
+    with Running(f"{root}/latest/", root=root) as running:
+        shutil.copy(root / "v1" / shards[0].name, root / "v0")
+        for shard in shards:
+            shard.chmod(0o640)
+        with fails("INVALID_ARGUMENT", "are untouched"):
+            running.update("v0")
+        running.update("v2")
+        next((root / "v2").glob("*.safetensors")).touch()
+        running.update("v2")
+        assert running.answer()[1] == fresh["v2"]
+
+
+def test_a_link_that_is_moved_changes_no_weights(root, fresh):
+    link = root / "latest"
+    link.symlink_to("v0")
+    with Running(link, "--tp", 2) as running:
+        link.unlink()
+        link.symlink_to("v1")
+        os.kill(pids(running.rpc.status())[0], signal.SIGKILL)
+        assert running.answer()[1] == fresh["v0"]
+
+
 def test_requests_whose_logits_are_not_finite_fail_and_no_other(root):
     set_weights(root / "v0", "model.embed_tokens.weight", (200, 3), float("nan"))
     spoilt = {"prompt": {"token_ids": {"ids": [5, 200, 6]}}, "max_tokens": 4}
