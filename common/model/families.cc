@@ -1,4 +1,4 @@
-// The table of architectures. docs/models.md says how to add to it.
+// The table of architectures. CONTRIBUTING.md says how to add to it.
 
 #include "common/model/family.h"
 
