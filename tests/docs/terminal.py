@@ -13,6 +13,7 @@ from tests.support.processes import ANYSHARD, PATIENCE_S, ROOT
 STAND_INS = {
     r"\bMODEL\b": "model",
     r"TOKEN=\.\.\.": "TOKEN=sesame",
+    r"KEY=\.\.\.": "KEY=barley",
     r"\b0\.0\.0\.0\b": "127.0.0.1",
     r"\b(COORDINATOR|head|node0):50051\b": "$(<grpc.address)",
     r"\b127\.0\.0\.1:8000\b": "$(<http.address)",

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -26,7 +27,6 @@ LARGE = "needs GPUs and a huge download; on a small twin, by "
 # Each key is a page and some text that only one of its blocks has. A reason that names a
 # file or a test is checked to name one that exists.
 NOT_RUN_HERE = {
-    ("README.md", "helm install"): CLUSTER,
     ("architecture.md", "clients ──"): "a diagram",
     ("cases.md", "Mixtral"): LARGE + "test_r1_mixtral_on_3_ranks",
     ("cases.md", "GLM-Z1"): LARGE + "test_r2_glm_with_2_kv_heads_on_8_ranks",
@@ -49,27 +49,13 @@ NOT_RUN_HERE = {
     ("kubernetes.md", "workers=5"): CLUSTER,
     ("kubernetes.md", "kubectl create secret"): CLUSTER,
     ("kubernetes.md", "rdma:"): CLUSTER,
-    ("model-files.md", "bench.streaming"): BENCHMARK,
-    ("models.md", "ninja"): "builds, and runs tests",
-    ("performance.md", "bench.adapters"): BENCHMARK,
+    ("layout.md", "┌"): "a diagram",
     ("performance.md", "bench.compare"): BENCHMARK,
-    ("performance.md", "bench.experts"): BENCHMARK,
-    ("performance.md", "bench.fault_soak"): BENCHMARK,
-    ("performance.md", "bench.recovery"): BENCHMARK,
-    ("performance.md", "bench.unequal"): BENCHMARK,
-    ("performance.md", "bench.formats"): BENCHMARK,
-    ("performance.md", "bench.memory"): BENCHMARK,
     ("performance.md", "bench.scaling"): BENCHMARK,
-    ("performance.md", "bench.serving"): BENCHMARK,
-    ("performance.md", "bench.soak"): BENCHMARK,
-    ("quantization.md", "PARO"): LARGE + "test_r3_qwen3_5_in_paroquant_on_2_ranks",
     ("sdks.md", "pip install"): "by tests/sdk/building.py, without the network",
     ("sdks.md", "cmake --install"): "by test_cpp_example_builds_against_the_installed_package",
-    ("sdks.md", "find_package"): "a fragment of sdk/cpp/example/CMakeLists.txt, which is built",
     ("sdks.md", "Client::Create"): "a fragment; tests/sdk/client_test.cc makes the same calls",
-    ("security.md", "openssl req"): "by tests/e2e/security/certificates.py",
-    ("security.md", "sysctl"): "needs root, and changes the machine",
-    ("weight-updates.md", "bench.updates"): BENCHMARK,
+    ("security.md", "openssl req"): "by tests/security/certificates.py",
 }
 RUN_HERE = []
 
@@ -89,16 +75,20 @@ KILL = block("README.md", "kill -9")
 CURL = block("README.md", "curl http")
 ONE_SHOTS = block("README.md", "scripts/run generate")
 ADAPTERS = block("adapters.md", "--lora-modules")
-GPU_PLAN = block("gpu.md", "--gpu-memory 24GiB")
+LOAD_ADAPTER = block("adapters.md", "lora_path")
+FOREIGN = block("cli.md", "--tp-size")
 OPENAI = block("http-api.md", "openai.OpenAI")
 PLANS = block("layout.md", "--hosts")
-FILES = block("model-files.md", "--model-path")
+PLAN_TABLE = block("layout.md", "KV/token")
+FILES = block("multi-node.md", "--model-path")
 MACHINES = block("multi-node.md", "--workers 3")
 VERIFY = block("numerics.md", "anyshard verify")
+QUANTIZE = block("quantization.md", "--quantization")
 PYTHON = block("sdks.md", "import anyshard")
 SECURE = block("security.md", "--api-key-file")
 UPDATABLE = block("weight-updates.md", "--weights-root")
-UPDATE = block("weight-updates.md", "update_weights")
+UPDATE = block("weight-updates.md", "client.update_weights")
+UPDATE_BY_HTTP = block("weight-updates.md", "allow_partial")
 
 
 def test_every_block_is_run_or_listed():
@@ -198,11 +188,21 @@ def test_readme_commands_with_arguments(terminal):
 
 @pytest.mark.parametrize(
     ("key", "expected"),
-    [(GPU_PLAN, "GPU"), (PLANS, "stage"), (VERIFY, "gives the same bits")],
-    ids=["gpu", "layout", "numerics"],
+    [(PLANS, "GPU"), (PLANS, "stage"), (VERIFY, "gives the same bits"), (QUANTIZE, "Paris")],
+    ids=["gpu", "layout", "numerics", "quantization"],
 )
 def test_commands_that_end(terminal, key, expected):
     assert expected in terminal.shell(text(key))
+
+
+def test_the_table_of_a_plan_is_as_printed(terminal):
+    assert text(PLAN_TABLE) in terminal.shell("anyshard plan MODEL --tp 2,1 --device cpu")
+
+
+@pytest.mark.parametrize("line", [0, 1])
+def test_command_lines_of_other_servers(terminal, line):
+    terminal.shell(text(FOREIGN).splitlines()[line])
+    assert [worker["rank"] for worker in status(terminal)["workers"]] == [0, 1, 2]
 
 
 def test_several_machines(terminal):
@@ -248,6 +248,24 @@ def test_adapters(terminal, real_model):
     assert {adapter["name"] for adapter in status(terminal)["adapters"]} == {"sql", "chat"}
     logits = safetensors.numpy.load_file(terminal.folder / "logits.safetensors")["logits"]
     assert len(logits) == 3
+
+
+def test_adapters_at_run_time(terminal, real_model):
+    for name in ["sql-adapter", "legal-adapter"]:
+        write_adapter(terminal.folder / name, real_model)
+    terminal.shell("anyshard serve MODEL --lora-root . --lora-modules sql=sql-adapter")
+    terminal.shell(text(LOAD_ADAPTER))
+    assert [adapter["name"] for adapter in status(terminal)["adapters"]] == ["legal"]
+
+
+def test_weight_update_over_http(terminal, real_model):
+    folder = terminal.folder / "run/step-8"
+    folder.mkdir()
+    for name in ["config.json", "model.safetensors"]:
+        shutil.copy(real_model / name, folder)
+    terminal.shell("anyshard serve MODEL --weights-root /shared/run --max-model-len 32")
+    assert json.loads(terminal.shell(text(UPDATE_BY_HTTP)))["success"]
+    assert status(terminal)["weight_version"] == "8"
 
 
 @pytest.mark.full
