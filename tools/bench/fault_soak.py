@@ -1,27 +1,29 @@
-"""Inflicts random faults on a tiny model's cluster while 16 streams run, in network namespaces.
+"""Inflicts random faults on a tiny model's cluster while 18 streams run, in network namespaces.
 
-Exits with 1 if a request fails or differs in one bit from an undisturbed run, if a page stays in
-use, or if memory, descriptors or threads pile up in the coordinator or in the one worker that is
-spared. Needs iproute2 and nftables.
+Workers die, freeze, drain, flap and lose their links, the context shrinks, the weights are updated,
+and the served folder is overwritten. Exits with 1 if an answer differs in one bit from an
+undisturbed run of the version that it names, if a request is starved, blamed, or fails without a
+documented cause, if a kind of fault never takes effect, if a page stays in use, or if memory,
+descriptors or threads pile up in the coordinator or in the one worker that is spared. Needs
+iproute2 and nftables.
 
     python -m tools.bench.fault_soak --work-dir FOLDER
 """
 
 import argparse
-import collections
 import random
-import signal
-import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.e2e.faults.model import requests, write_model
-from tests.e2e.faults.site import FAULTS, Site, members
-from tests.e2e.faults.traffic import Traffic, undisturbed
 from tools.bench.soak import resident_mib
+from tests.e2e.faults.checkpoints import Checkpoints
+from tests.e2e.faults.dealer import FLAGS, LONG_REQUESTS, RANKS, SCENARIOS, TIMEOUT_S, Dealer, deals
+from tests.e2e.faults.model import requests
+from tests.e2e.faults.oracle import Oracle, VersionedTraffic
+from tests.e2e.faults.site import Site, members
 
-STREAMS, WORKERS, TIMEOUT_S, REPORTS = 16, 4, 1, 10
-FLAGS = ["--tp", "2,1", "--kv-cache-memory-bytes", "2MiB", "--max-num-batched-tokens", "64"]
+STREAMS, WORKERS, REPORTS = 16, 5, 10
 
 
 class Usage(NamedTuple):
@@ -52,60 +54,61 @@ def check_flat(name: str, samples: list[Usage]) -> None:
             raise SystemExit(f"the {name}'s {field} grew from {early} to {late}")
 
 
-def inflict(site: Any, spared: Any, generator: random.Random) -> str:
-    """Returns the name of the fault, once it has ended."""
-    victim, neighbour = generator.sample([w for w in site.alive if w is not spared], 2)
-    kinds = {kind.__name__: kind for kind in FAULTS}
-    name: str = generator.choice([*kinds, "Drain", "KillTwo"])
-    if name == "Drain":
-        site.replace(victim, signal.SIGTERM)
-    elif name == "KillTwo":
-        victim.popen.kill()
-        time.sleep(generator.uniform(0, 0.3))
-        site.replace(neighbour)
-        site.replace(victim)
-    else:
-        fault = kinds[name](site, victim, neighbour)
-        # Some end before they are noticed, and some while they are being dealt with.
-        time.sleep(generator.uniform(0, 2.5 * TIMEOUT_S))
-        fault.end()
-    return name
+def check_effects(effects: Mapping[str, int]) -> None:
+    if missing := [kind for kind in SCENARIOS if not effects.get(kind)]:
+        raise SystemExit(f"never dealt, or never took effect: {', '.join(missing)}")
 
 
 def soak(folder: Path, faults: int, seed: int) -> Any:
     """Returns the coordinator's counts of recoveries."""
     generator = random.Random(seed)
-    model = write_model(folder)
-    [work] = undisturbed(model, requests(20, 24, count=STREAMS))
-    kinds: collections.Counter[str] = collections.Counter()
-    with Site(model, *FLAGS, timeout=TIMEOUT_S) as site:
+    checkpoints = Checkpoints(folder)
+    short_works, long_works = checkpoints.undisturbed(requests(20, 24, STREAMS), LONG_REQUESTS)
+    flags = [*FLAGS, "--weights-root", checkpoints.root]
+    with Site(checkpoints.model, *flags, timeout=TIMEOUT_S) as site:
         spared, *_ = [site.add_worker() for _ in range(WORKERS)]
-        site.await_ready()
+
+        def everyone_is_in(cluster: Any) -> bool:
+            return bool(members(cluster).keys() == {worker.pid for worker in site.alive})
+
+        oracle = Oracle(site.await_ready(RANKS, everyone_is_in)["weight_version"])
         watched = {"coordinator": site.coordinator.pid, "spared worker": spared.pid}
         samples: dict[str, list[Usage]] = {name: [] for name in watched}
         print("faults answers epoch  coordinator: MiB files threads  worker: MiB files threads")
-        with Traffic(site.rpc, work) as traffic:
-            traffic.await_answers()
-            for number in range(1, faults + 1):
-                kinds[inflict(site, spared, generator)] += 1
+        with (
+            VersionedTraffic(site.rpc, short_works, oracle) as short,
+            VersionedTraffic(site.rpc, long_works, oracle, long=True) as long,
+        ):
+            dealer = Dealer(site, spared, checkpoints, oracle, short, long, generator)
+            reports = 0
+            for deal in deals(random.Random(seed), faults):
+                dealer.deal(deal)
+                number = dealer.dealt.total()
+                report = number * REPORTS // faults > reports
                 # Otherwise the next one strikes during the recovery from this one.
-                report = number % max(1, faults // REPORTS) == 0
                 if not report and generator.random() < 0.3:
                     continue
-                everyone = {worker.pid for worker in site.alive}
-                if len(everyone) != WORKERS:
+                if len(site.alive) != WORKERS:
                     raise SystemExit("a worker has ended by itself")
-                site.await_ready(None, lambda c, pids=everyone: members(c).keys() == pids)
-                traffic.await_answers()
+                site.await_ready(None, everyone_is_in)
+                dealer.await_answers()
                 for name, pid in watched.items():
                     samples[name].append(usage(pid))
                 if report:
+                    reports = number * REPORTS // faults
                     epoch, (first, second) = site.cluster()["epoch"], samples.values()
-                    line = f"{number:6} {sum(traffic.answers):7} {epoch:5}"
+                    line = f"{number:6} {oracle.answers.total():7} {epoch:5}"
                     print(f"{line}{'':10}{first[-1]}{'':5}{second[-1]}", flush=True)
+            dealer.await_room()
         site.await_nothing_left()
         recovery = site.cluster()["recovery"]
-    print(dict(kinds), recovery, sep="\n")
+    print("dealt:", dict(dealer.dealt))
+    print("took effect:", dict(dealer.effects))
+    print(f"answers: {oracle.answers.total()}, of {len(oracle.answers)} versions")
+    print("answers that need more than one rank's context:", sum(long.answers))
+    print("failures with a documented cause:", dict(oracle.excused))
+    print(recovery)
+    check_effects(dealer.effects)
     for name, series in samples.items():
         check_flat(name, series)
     return recovery

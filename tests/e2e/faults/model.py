@@ -38,9 +38,9 @@ class Model:
         return ["--lora-modules", f"tuned={self.adapter}", "--max-lora-rank", RANK, "--threads", 1]
 
 
-def write_model(root):
+def write_model(root, seed=0):
     """Uses no torch, whose import takes longer than a test."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
 
     def matrix(rows, columns):
         return (generator.normal(size=(rows, columns)) / columns**0.5).astype(np.float32)

@@ -1,7 +1,6 @@
 """Streams that run while something goes wrong, and the answers that they must give."""
 
 import collections
-import itertools
 import threading
 from dataclasses import dataclass
 
@@ -44,11 +43,19 @@ class Stream:
     def ended(self):
         return not self._reader.is_alive()
 
-    def transcript(self):
-        """Waits for the end. Gives each choice's tokens, and its scores down to their bits."""
+    def wait(self):
+        """Returns the error that it ends with, if any."""
         self._reader.join()
-        if self._error:
-            raise self._error
+        return self._error
+
+    def transcript(self):
+        """Waits for the end, and raises its error."""
+        if error := self.wait():
+            raise error
+        return self.received()
+
+    def received(self):
+        """Each choice's tokens so far, and its scores down to their bits."""
         choices = collections.defaultdict(lambda: collections.defaultdict(list))
         for response in self.responses:
             choice = choices[response.index]
@@ -98,18 +105,25 @@ class Traffic:
 
     def __init__(self, rpc, work):
         self.answers = [0] * len(work.requests)
+        self._rpc = rpc
+        self._work = work
         self._stopping = False
         self._errors = []
         self._clients = [
-            threading.Thread(target=self._repeat, args=(rpc, work, index), daemon=True)
+            threading.Thread(target=self._repeat, args=(index,), daemon=True)
             for index in range(len(work.requests))
         ]
 
-    def _repeat(self, rpc, work, index):
+    def _ask(self, index):
+        """Returns whether the request was answered."""
+        stream = Stream(self._rpc, self._work.requests[index])
+        assert stream.transcript() == self._work.expected[index]
+        return True
+
+    def _repeat(self, index):
         try:
-            for count in itertools.count(1):
-                assert Stream(rpc, work.requests[index]).transcript() == work.expected[index]
-                self.answers[index] = count
+            while True:
+                self.answers[index] += self._ask(index)
                 if self._stopping:
                     return
         except Exception as error:
@@ -119,13 +133,14 @@ class Traffic:
         if self._errors:
             raise self._errors[0]
 
-    def await_answers(self):
-        """Returns once every client has had another."""
+    def await_answers(self, unless=lambda: False):
+        """Returns once every client has had another, or `unless` is true."""
         before = list(self.answers)
 
         def probe():
             self.check()
-            return all(now > then for now, then in zip(self.answers, before, strict=True))
+            pairs = zip(self.answers, before, strict=True)
+            return all(now > then for now, then in pairs) or unless()
 
         eventually(probe, "every client to get an answer")
 
