@@ -55,7 +55,7 @@ NOT_RUN_HERE = {
     ("sdks.md", "pip install"): "by tests/sdk/building.py, without the network",
     ("sdks.md", "cmake --install"): "by test_cpp_example_builds_against_the_installed_package",
     ("sdks.md", "Client::Create"): "a fragment; tests/sdk/client_test.cc makes the same calls",
-    ("security.md", "openssl req"): "by tests/security/certificates.py",
+    ("security.md", "openssl req"): "by tests/e2e/security/certificates.py",
 }
 RUN_HERE = []
 

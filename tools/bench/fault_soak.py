@@ -16,12 +16,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tools.bench.soak import resident_mib
 from tests.e2e.faults.checkpoints import Checkpoints
 from tests.e2e.faults.dealer import FLAGS, LONG_REQUESTS, RANKS, SCENARIOS, TIMEOUT_S, Dealer, deals
 from tests.e2e.faults.model import requests
 from tests.e2e.faults.oracle import Oracle, VersionedTraffic
 from tests.e2e.faults.site import Site, members
+from tools.bench.soak import resident_mib
 
 STREAMS, WORKERS, REPORTS = 16, 5, 10
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from tools.bench.fault_soak import Usage, check_effects, check_flat, soak
 from tests.e2e.faults.dealer import SCENARIOS, WORKER_FAULTS, deals
+from tools.bench.fault_soak import Usage, check_effects, check_flat, soak
 
 
 @pytest.mark.parametrize("faults", [6, pytest.param(200, marks=pytest.mark.full)])
