@@ -163,33 +163,33 @@ def results():
     return Results(machine, {"ranks": MACHINE}, {}, cases)
 
 
-def test_report_sets_each_figure_beside_its_target(results):
+def test_report_has_each_figure(results):
     text = report.render(results)
     for expected in [
         "ik_llama.cpp abc1234",
-        "64 after 16 | int4 | not run | 35.0 | 67.5 | 2.00 (1.50 to 2.50) | 1.4, met | 2 |",
-        "| 1.50 (1.50 to 1.50) | 1.8, **missed** | 1 |",
-        "| Prefill 4,096 | int4 | not run | not run | 30.0 |  |  | 1 |",
+        "64 after 16 | int4 | not run | 35.0 | 67.5 | 2.00 (1.50 to 2.50) | 2 |",
+        "| 1.50 (1.50 to 1.50) | 1 |",
+        "| Prefill 4,096 | int4 | not run | not run | 30.0 |  | 1 |",
         "| bandwidth | 88.0 | 40% | 77% |",
-        "| 50.0 | 0.83 (0.83 to 0.83) | 0.85, **missed** |",
+        "| 50.0 | 0.83 (0.83 to 0.83) |",
         "decode 5.00 (5.00 to 5.00) times",
-        "prefill | 4.0% (4.0% to 4.0%) | 5%, met |",
-        "decode | 4.0% (4.0% to 4.0%) | 2%, **missed** |",
-        "| 1.0% (1.0% to 1.0%) | 3%, met |",
-        "| int4 | 1.60 (1.60 to 1.60) | 1.50, **missed** |",
-        "| int4, Q4_0 | 0.25000 | 0.20000 | 0.800 | at most 1, met |",
+        "prefill | 4.0% (4.0% to 4.0%) |",
+        "decode | 4.0% (4.0% to 4.0%) |",
+        "| 1.0% (1.0% to 1.0%) |",
+        "| int4 | 1.60 (1.60 to 1.60) |",
+        "| int4, Q4_0 | 0.25000 | 0.20000 | 0.800 |",
     ]:
         assert expected in text
     assert "Llama-3.1-8B" not in text
+    assert "bandwidth" not in report.render(results, details=False)
     assert "different builds" not in text
     results.cases["control"].facts["build"] = "two"
     assert "2 different builds" in " ".join(report.render(results).split())
 
 
 def test_chart_has_a_bar_for_each_ratio(results):
-    *_, met, missed = ElementTree.fromstring(report.draw_chart(results)).findall("{*}rect")
-    assert (met.get("class"), missed.get("class")) == ("met", "missed")
-    assert float(met.get("width")) / float(missed.get("width")) == pytest.approx(2 / 1.5, rel=1e-3)
+    *_, first, second = ElementTree.fromstring(report.draw_chart(results)).findall("{*}rect")
+    assert float(first.get("width")) / float(second.get("width")) == pytest.approx(4 / 3, rel=1e-3)
 
 
 def test_only_the_text_between_the_markers_is_replaced():

@@ -101,9 +101,10 @@ def main() -> None:
 
     if not any(case.rounds for case in session.results.cases.values()):
         raise SystemExit(f"{session.results_file} has no rounds: name some --sections")
-    print(text := report.render(session.results), end="")
+    print(report.render(session.results), end="")
     report.write_chart(session.results, PAGE.parent if args.write else work_dir)
     if args.write:
+        text = report.render(session.results, details=False)
         try:
             PAGE.write_text(report.replace_between_markers(PAGE.read_text(), text))
         except ValueError as error:

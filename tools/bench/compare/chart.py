@@ -12,10 +12,10 @@ WIDTH, LEFT, RIGHT, TOP, ROW = 860, 400, 790, 72, 26
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .page { fill: #fff } .grid { stroke: #d1d9e0 } .ink { stroke: #1f2328 }
-.met { fill: #6cb0f5 } .missed { fill: #e8a33d } .target { fill: #1f2328 }
+.bar { fill: #6cb0f5 }
 @media (prefers-color-scheme: dark) {
-  text, .target { fill: #e6edf3 } .page { fill: #0d1117 } .grid { stroke: #3d444d }
-  .ink { stroke: #e6edf3 } .met { fill: #2a6fc9 } .missed { fill: #a8690f }
+  text { fill: #e6edf3 } .page { fill: #0d1117 } .grid { stroke: #3d444d }
+  .ink { stroke: #e6edf3 } .bar { fill: #2a6fc9 }
 }
 """
 
@@ -24,7 +24,6 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 class Bar:
     label: str
     ratio: Spread
-    target: float
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -43,12 +42,8 @@ def whisker(low: float, high: float, y: float) -> str:
     return f'<path class="ink" d="M{low:.1f} {y - 3}v6m0 -3H{high:.1f}m0 -3v6" fill="none"/>'
 
 
-def pointer(x: float, y: float) -> str:
-    return f'<path class="target" d="M{x:.1f} {y - 3}l-5 -8h10z"/>'
-
-
 def draw(title: str, bars: Sequence[Bar]) -> str:
-    largest = max(max(bar.ratio.high, bar.target) for bar in bars)
+    largest = max(bar.ratio.high for bar in bars)
     step = 0.5 * math.ceil(largest / 4)
     ticks = math.ceil(largest / step)
     bottom = TOP + ROW * len(bars)
@@ -62,10 +57,7 @@ def draw(title: str, bars: Sequence[Bar]) -> str:
         f"<title>{escape(title)}</title><style>{STYLE}</style>",
         '<rect class="page" width="100%" height="100%" rx="6"/>',
         f'<text x="16" y="26" style="font-size:15px;font-weight:600">{escape(title)}</text>',
-        box("met", 16, 50, 16) + text(38, 50, "Target met"),
-        box("missed", 136, 50, 16) + text(158, 50, "Target missed"),
-        pointer(286, 57) + text(298, 50, "Target"),
-        whisker(366, 390, 50) + text(398, 50, "Range over the rounds"),
+        whisker(16, 40, 50) + text(48, 50, "Range over the rounds"),
     ]
     for tick in (index * step for index in range(ticks + 1)):
         parts.append(line("grid", x(tick), TOP, x(tick), bottom))
@@ -74,9 +66,8 @@ def draw(title: str, bars: Sequence[Bar]) -> str:
         y, ratio = TOP + ROW * index + ROW // 2, bar.ratio
         parts += [
             text(LEFT - 10, y, bar.label, "end"),
-            box("met" if ratio.median >= bar.target else "missed", LEFT, y, x(ratio.median) - LEFT),
+            box("bar", LEFT, y, x(ratio.median) - LEFT),
             whisker(x(ratio.low), x(ratio.high), y),
-            pointer(x(bar.target), y),
             text(WIDTH - 16, y, f"{ratio.median:.2f}×", "end"),
         ]
     parts.append(line("ink", x(1), TOP, x(1), bottom))

@@ -18,18 +18,11 @@ from tools.bench.compare.work import Work
 from tools.bench.shape import ANYSHARD, WIDTHS, real_model, write_checkpoint
 from tools.bench.timeline import control_share
 
-# The most that each may take.
-EXACT_TARGETS = {"prefill": 0.05, "decode": 0.02}
-CONTROL_TARGET = 0.03
 CONTROL_FIGURES = {
-    "share": "Of a decode step, the rank's time outside kernels, tracing included",
-    "cpu": "Of the CPU time of decoding, the coordinator's and the worker's other threads'",
+    "share": "Share of a decode step spent outside kernels, including tracing",
+    "cpu": "Share of decoding's CPU time used by the coordinator and helper threads",
 }
 RANK_THREADS = "anyshard-rank"
-
-
-def start_target(checkpoint_bytes: int) -> float:
-    return 0.5 + checkpoint_bytes / 1e9
 
 
 def measure_numerics(session: Session) -> None:

@@ -25,19 +25,17 @@ class Layout:
     ranks: int
     threads: int
     transport: str | None
-    target: float | None  # For decode, as a share of one rank's.
 
 
 ONE_RANK = "One rank, two threads"
 OVER_TCP = "Two ranks, TCP"
 RPC = "llama.cpp, two RPC servers"
 LAYOUTS = {
-    ONE_RANK: Layout(1, 2, None, None),
-    "Two ranks, shared memory": Layout(2, 1, "sysv", 0.95),
-    OVER_TCP: Layout(2, 1, "tcp", 0.85),
-    "Three ranks, shared memory": Layout(3, 1, "sysv", 0.6),
+    ONE_RANK: Layout(1, 2, None),
+    "Two ranks, shared memory": Layout(2, 1, "sysv"),
+    OVER_TCP: Layout(2, 1, "tcp"),
+    "Three ranks, shared memory": Layout(3, 1, "sysv"),
 }
-TARGET_AGAINST_RPC = 3.0
 
 
 def own_rates(session: Session, work: Work, layout: Layout) -> Figures:

@@ -35,14 +35,6 @@ def paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
 
 
-def verdict(target: str, met: bool) -> str:
-    return f"{target}, {'met' if met else '**missed**'}"
-
-
-def at_least(found: Spread, target: float | None) -> str:
-    return "" if target is None else verdict(f"{target:g}", found.median >= target)
-
-
 def rate(case: Case, contestant: str, figure: str) -> str:
     if not case.has(contestant):
         return "not run"
@@ -60,7 +52,6 @@ class Line:
 
     model: str
     figure: str
-    target: float
     case: Case
 
     @property
@@ -88,9 +79,9 @@ class Line:
 
 def race_lines(results: Results) -> list[Line]:
     return [
-        Line(race.title, figure, target, case)
+        Line(race.title, figure, case)
         for section, race in RACES.items()
-        for width, target in race.targets.items()
+        for width in race.widths
         if (case := results.measured(section).get(f"{section}/{width}"))
         for figure in race.figures
     ]
@@ -98,7 +89,7 @@ def race_lines(results: Results) -> list[Line]:
 
 def draw_chart(results: Results) -> str | None:
     bars = [
-        chart.Bar(f"{line.model}, {line.work.width}: {line.task.lower()}", lead, line.target)
+        chart.Bar(f"{line.model}, {line.work.width}: {line.task.lower()}", lead)
         for line in race_lines(results)
         if (lead := line.lead)
     ]
@@ -128,13 +119,13 @@ def speed(results: Results) -> Blocks:
     yield "### Speed"
     if any(line.lead for line in lines):
         yield f"![{CHART_TITLE}]({CHART_FILE})"
-    yield "Tokens per second. The ratio is to the peer with the higher median, with its range."
+    yield "Figures are tokens per second. The ratio is to the faster peer, with its range."
     rows = []
     for line in lines:
         rates = [rate(line.case, name, line.figure) for name in [*PEER_NAMES, OURS]]
-        against = [f"{lead:.2f}", at_least(lead, line.target)] if (lead := line.lead) else ["", ""]
-        rows.append([*line.cells, *rates, *against, len(line.case.rounds)])
-    yield table(["Shape", "Work", "Weights", *PEER_NAMES, OURS, "Ratio", "Target", "Rounds"], rows)
+        against = f"{lead:.2f}" if (lead := line.lead) else ""
+        rows.append([*line.cells, *rates, against, len(line.case.rounds)])
+    yield table(["Shape", "Work", "Weights", *PEER_NAMES, OURS, "Ratio", "Rounds"], rows)
 
 
 def shares(results: Results) -> Blocks:
@@ -168,66 +159,58 @@ def several_ranks(results: Results) -> Blocks:
         work = Work(**case.facts["work"])
         yield "### Several ranks on two cores"
         yield paragraph(
-            f"Qwen3-0.6B at {work.width}, prefilling {work.prompt} tokens and decoding "
-            f"{work.decode}, in {rounds(case)}. Where there are several processes, each has one "
-            "thread. TCP is over loopback, and each run checks the transport that its ranks "
-            "report. Ratios are to one rank."
+            f"Qwen3-0.6B at {work.width} prefills {work.prompt} tokens and decodes "
+            f"{work.decode}, in {rounds(case)}. With several processes, each has one "
+            "thread. TCP is over loopback. Ratios are to one rank."
         )
         rows = []
         for name in filter(case.has, [*ranks.LAYOUTS, ranks.RPC]):
-            target = ranks.LAYOUTS[name].target if name in ranks.LAYOUTS else None
             row = [name]
             for figure in ("prefill", "decode"):
                 share = ratio(case, name, ranks.ONE_RANK, figure)
                 row += [rate(case, name, figure), "" if name == ranks.ONE_RANK else f"{share:.2f}"]
-            rows.append([*row, at_least(share, target)])
-        yield table(["Layout", "Prefill", "Ratio", "Decode", "Ratio", "Target"], rows)
+            rows.append(row)
+        yield table(["Layout", "Prefill", "Ratio", "Decode", "Ratio"], rows)
         if case.has(ranks.RPC):
             lead = ratio(case, ranks.OVER_TCP, ranks.RPC, "decode")
             yield paragraph(
                 f"Over TCP, two ranks decode {lead:.2f} times as fast as llama.cpp's tensor split "
-                f"over RPC (target {at_least(lead, ranks.TARGET_AGAINST_RPC)})."
+                "over RPC."
             )
 
 
 def costs(results: Results) -> Blocks:
-    found: list[tuple[str, Spread, float, Case]] = []
+    found: list[tuple[str, Spread, Case]] = []
     for case in results.measured("numerics").values():
-        for figure, target in overheads.EXACT_TARGETS.items():
+        for figure in ("prefill", "decode"):
             slower = ratio(case, "fast", "exact", figure)
             extra = Spread(slower.median - 1, slower.low - 1, slower.high - 1)
-            found.append((f"Time that `exact` adds to `fast`, {figure}", extra, target, case))
+            found.append((f"Time that `exact` adds to `fast`, {figure}", extra, case))
     for case in results.measured("control").values():
         for figure, title in overheads.CONTROL_FIGURES.items():
             share = Spread.of(case.values(OURS, figure))
-            found.append((title, share, overheads.CONTROL_TARGET, case))
+            found.append((title, share, case))
     if found:
         yield "### Exact numerics and the control plane"
-        yield "Qwen3-0.6B at int4, on one rank."
-        rows = [
-            [title, f"{cost:.1%}", verdict(f"{most:.0%}", cost.median <= most), len(case.rounds)]
-            for title, cost, most, case in found
-        ]
-        yield table(["Cost", "Median and range", "Target", "Rounds"], rows)
+        yield "These figures are for Qwen3-0.6B at int4, on one rank."
+        rows = [[title, f"{cost:.1%}", len(case.rounds)] for title, cost, case in found]
+        yield table(["Cost", "Median and range", "Rounds"], rows)
 
 
 def warm_start(results: Results) -> Blocks:
     rows = []
     for name, case in results.measured("start").items():
         title = f"{name.partition('/')[2]}, {case.facts['bytes'] / 1e9:.2f} GB"
-        most = overheads.start_target(case.facts["bytes"])
         for width in case.facts["contestants"]:
             took = Spread.of(case.values(width, "seconds"))
-            target = verdict(f"{most:.2f}", took.median < most)
-            rows.append([title, width, f"{took:.2f}", target, len(case.rounds)])
+            rows.append([title, width, f"{took:.2f}", len(case.rounds)])
     if rows:
         yield "### Warm start"
         yield paragraph(
-            "From launching `anyshard generate` to its first token, with a BF16 safetensors file "
-            "in the page cache. The target is 0.5 s, plus 1 s for each GB of the file. The "
-            "Qwen3-0.6B file has random weights and SmolLM2's tokenizer."
+            "This is the time from launching `anyshard generate` to its first token, with a BF16 "
+            "safetensors file in the page cache."
         )
-        yield table(["Checkpoint", "Weights", "Seconds", "Target", "Rounds"], rows)
+        yield table(["Checkpoint", "Weights", "Seconds", "Rounds"], rows)
 
 
 def accuracy(results: Results) -> Blocks:
@@ -235,21 +218,21 @@ def accuracy(results: Results) -> Blocks:
         facts, ours, theirs = case.facts, case.rounds[0][OURS], case.rounds[0].get(LlamaCpp.name)
         yield "### Accuracy"
         text = (
-            "Mean KL divergence from SmolLM2-135M-Instruct as transformers runs it in F32, at "
-            f"{facts['passages'] * (facts['length'] // 2 - 1):,} positions: the second halves of "
-            f"{facts['length']}-token passages of {facts['text']}."
+            "This is the mean KL divergence from SmolLM2-135M-Instruct as transformers runs it in "
+            f"F32. It covers {facts['passages'] * (facts['length'] // 2 - 1):,} positions, in the "
+            f"second halves of {facts['length']}-token passages of {facts['text']}."
         )
         if theirs:
             text += f" With F32 weights, llama.cpp is at {theirs['F32']:.6f}."
         yield paragraph(text)
         rows = []
         for width, own in ours.items():
-            row = [f"{width}, {TYPES[width].name}", "not run", f"{own:.5f}", "", ""]
+            row = [f"{width}, {TYPES[width].name}", "not run", f"{own:.5f}", ""]
             if theirs:
                 row[1] = f"{theirs[width]:.5f}"
-                row[3:] = f"{own / theirs[width]:.3f}", verdict("at most 1", own <= theirs[width])
+                row[3] = f"{own / theirs[width]:.3f}"
             rows.append(row)
-        yield table(["Weights", LlamaCpp.name, OURS, "Ratio", "Target"], rows)
+        yield table(["Weights", LlamaCpp.name, OURS, "Ratio"], rows)
 
 
 def peer_settings(results: Results) -> Blocks:
@@ -273,8 +256,11 @@ def peer_settings(results: Results) -> Blocks:
         yield "\n".join(failed)
 
 
-def render(results: Results) -> str:
-    parts = [setting, speed, shares, several_ranks, costs, warm_start, accuracy, peer_settings]
+def render(results: Results, details: bool = True) -> str:
+    """The manual leaves out the details."""
+    parts = [setting, speed, several_ranks, costs, warm_start, accuracy]
+    if details:
+        parts += [shares, peer_settings]
     return "\n\n".join(block for part in parts for block in part(results)) + "\n"
 
 

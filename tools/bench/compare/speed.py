@@ -15,8 +15,7 @@ from tools.bench.compare.work import Work
 class Race:
     title: str
     figures: tuple[str, ...]
-    # By width, the ratio to the faster peer that is aimed at.
-    targets: dict[str, float]
+    widths: tuple[str, ...]
     work: Work
     # Shorter work of the same kind, on which the peers' settings are tried.
     trial: Work
@@ -32,7 +31,7 @@ RACES = {
     "decode": Race(
         "Qwen3-0.6B",
         ("decode",),
-        {"int4": 1.4, "int8": 1.2, "BF16": 1.1},
+        ("int4", "int8", "BF16"),
         SMALL(16, 64),
         # All layers, since a cut model would partly stay in the cache.
         trial=SMALL(16, 24),
@@ -40,31 +39,27 @@ RACES = {
     "prefill": Race(
         "Qwen3-0.6B",
         ("prefill",),
-        {"int4": 1.4, "int8": 1.2, "BF16": 1.2},
+        ("int4", "int8", "BF16"),
         SMALL(512, 0),
         trial=SMALL_CUT(512, 0),
     ),
     "streams": Race(
         "Qwen3-0.6B",
         ("decode",),
-        {"int4": 1.8, "int8": 1.5, "BF16": 1.2},
+        ("int4", "int8", "BF16"),
         SMALL(4, 16, streams=16),
         trial=SMALL_CUT(4, 16, streams=16),
     ),
-    "context": Race(
-        "Qwen3-0.6B", BOTH, {"int4": 1.2}, SMALL(4096, 32), SMALL_CUT(2048, 32), slow=True
-    ),
+    "context": Race("Qwen3-0.6B", BOTH, ("int4",), SMALL(4096, 32), SMALL_CUT(2048, 32), slow=True),
     "8b": Race(
         "Llama-3.1-8B",
         BOTH,
-        {"int4": 1.0},
+        ("int4",),
         Work("llama-8b", "int4", 64, 8),
         trial=Work("llama-8b-2-layers", "int4", 64, 24),
         slow=True,
     ),
-    "experts": Race(
-        "Qwen3-30B-A3B, 4 layers", BOTH, {"int4": 1.0}, MIXTURE(256, 64), MIXTURE(128, 32)
-    ),
+    "experts": Race("Qwen3-30B-A3B, 4 layers", BOTH, ("int4",), MIXTURE(256, 64), MIXTURE(128, 32)),
 }
 
 
@@ -117,7 +112,7 @@ def measure_width(session: Session, name: str, race: Race, work: Work) -> None:
 
 def measure(section: str, session: Session) -> None:
     race = RACES[section]
-    for width in race.targets:
+    for width in race.widths:
         if width in session.widths:
             say(name := f"{section}/{width}")
             measure_width(session, name, race, session.sized(replace(race.work, width=width)))
