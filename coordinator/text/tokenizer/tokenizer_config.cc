@@ -194,6 +194,7 @@ SpecialTokens ReadSpecialTokens(const JsonField& config) {
       tokens.all.push_back(ReadToken(field, /*special_by_default=*/true));
   };
   for (const char* key : kNamedTokens) add(config[key]);
+  for (const auto& [key, token] : kInfillTokens) add(config[key]);
   for (const auto& entry : config.value()->items()) {
     if (absl::EndsWith(entry.key(), "_token")) add(config[entry.key()]);
   }

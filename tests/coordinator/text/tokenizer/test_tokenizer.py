@@ -2,9 +2,9 @@
 
 import json
 import random
+import shutil
 import subprocess
 import unicodedata
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -181,12 +181,12 @@ def check_encoding(reference, folder, cases, add=True):
 
 @pytest.fixture(scope="module", params=["smollm2", *FAMILIES])
 def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
     if request.param == "smollm2":
         path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-        return Tokenizer.from_file(path), Path(path).parent
+        return Tokenizer.from_file(shutil.copy(path, folder)), folder
     tokenizer = FAMILIES[request.param]()
     tokenizer.add_tokens(ADDED)
-    folder = tmp_path_factory.mktemp(request.param)
     return save(tokenizer, folder), folder
 
 

@@ -66,7 +66,10 @@ def check(folder, family, model_type, settings, layout):
     files["tokenizer_config"] = files.get("tokenizer_config", {}) | settings
     for name, content in (files | {"config": {"model_type": model_type}}).items():
         (folder / f"{name}.json").write_text(json.dumps(content))
+    compare(folder)
 
+
+def compare(folder):
     reference = AutoTokenizer.from_pretrained(folder)
     expected = [reference.encode(text) for text in CASES]
     answers = drive(folder, [{"text": text, "add": True} for text in CASES])
@@ -116,3 +119,7 @@ def test_tokens_named_beside_the_file(tmp_path, family, model_type, name, layout
 )
 def test_the_class_chooses_the_stages(tmp_path, family, model_type, name, settings):
     check(tmp_path, family, model_type, {"tokenizer_class": name, **settings}, "decoder")
+
+
+def test_a_published_folder_whose_class_differs_from_its_file(real_model):
+    compare(real_model)
