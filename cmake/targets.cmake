@@ -23,6 +23,9 @@ endfunction()
 function(anyshard_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
   add_library(anyshard_${name} STATIC ${arg_SOURCES})
+  # What protoc writes always has the same private names.
+  list(FILTER arg_SOURCES INCLUDE REGEX "\\.pb\\.cc$")
+  set_source_files_properties(${arg_SOURCES} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(anyshard_${name}
     PUBLIC $<BUILD_INTERFACE:${ANYSHARD_FOLDER}> ${arg_PUBLIC}
     PRIVATE ${arg_PRIVATE})

@@ -18,8 +18,6 @@ foreach(proto IN LISTS protos)
   list(APPEND services ${stem}.grpc.pb.cc)
 endforeach()
 
-# The generated sources all use the same private names.
-set(CMAKE_UNITY_BUILD OFF)
 anyshard_library(messages SOURCES ${messages} PUBLIC protobuf::libprotobuf)
 target_include_directories(anyshard_messages SYSTEM PUBLIC "$<BUILD_INTERFACE:${out}>")
 target_sources(anyshard_messages PUBLIC FILE_SET HEADERS BASE_DIRS "${out}" FILES ${headers})

@@ -1,6 +1,7 @@
 # The CUDA back end, built by the host compiler to run on emulated GPUs.
 
 add_compile_options(-O0)  # Unless a target says otherwise.
+set(CMAKE_UNITY_BUILD OFF)  # These sources define global names, as CUDA has them.
 
 # Code that runs on the emulator gets AddressSanitizer even in a plain build.
 # The alignment check stands in for the GPU's, which faults.
