@@ -24,5 +24,5 @@ if(ANYSHARD_TESTS)
             reference/reference_latent.cc reference/reference_matmul.cc
             reference/reference_recurrent.cc reference/reference_routing.cc
             reference/reference_sampling.cc reference/values.cc
-    PUBLIC anyshard_model_spec)
+    PUBLIC anyshard_base)
 endif()

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "common/model/limits.h"
 #include "common/model/router.h"
 #include "common/quant/weight_format.h"
 
@@ -18,16 +19,6 @@ class StoredLayout;
 }
 
 namespace anyshard::model {
-
-// Limits on a config, far above any published model. They keep every product of
-// sizes within 64 bits.
-inline constexpr int64_t kMaxLayers = 1024;
-inline constexpr int64_t kMaxHidden = 1 << 17;
-inline constexpr int64_t kMaxHeads = 4096;
-inline constexpr int64_t kMaxHeadDim = 1024;
-inline constexpr int64_t kMaxAxisUnits = 1 << 22;
-inline constexpr int64_t kMaxPositions = 1 << 30;
-inline constexpr int64_t kMaxBlocks = 1 << 17;  // Each expert is one.
 
 // A logical axis, counted in units: heads, MLP channels or vocabulary rows.
 struct Axis {

@@ -124,17 +124,6 @@ std::vector<Range> StoredRows(const Segment& segment, Range rows) {
   return runs;
 }
 
-std::vector<Range> RunsOf(std::span<const int64_t> numbers, int64_t longest) {
-  std::vector<Range> runs;
-  for (const int64_t number : numbers) {
-    if (runs.empty() || runs.back().end != number ||
-        runs.back().size() == longest)
-      runs.push_back({number, number});
-    ++runs.back().end;
-  }
-  return runs;
-}
-
 std::vector<int64_t> StoredShape(const WeightSpec& weight,
                                  const Segment& segment) {
   if (!segment.shape.empty()) return segment.shape;

@@ -5,8 +5,6 @@
 #define ANYSHARD_COMMON_MODEL_SLICING_H_
 
 #include <cstdint>
-#include <limits>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -14,9 +12,6 @@
 #include "common/model/model_spec.h"
 
 namespace anyshard::model {
-
-// Tokens in a page of the KV cache.
-inline constexpr int kPageTokens = 16;
 
 // Owned units in one atom of `block`; the last atom may be short. It depends on
 // the model and its formats, never on the layout.
@@ -53,11 +48,6 @@ Range ColumnsHeld(const BlockSpec& block, const WeightSpec& weight,
 
 // Where `rows` of `segment` lie in its stored tensor.
 std::vector<Range> StoredRows(const Segment& segment, Range rows);
-
-// Joins consecutive numbers into runs of at most `longest`.
-std::vector<Range> RunsOf(
-    std::span<const int64_t> numbers,
-    int64_t longest = std::numeric_limits<int64_t>::max());
 
 // The shape of the float tensor that `segment` of `weight` is part of.
 std::vector<int64_t> StoredShape(const WeightSpec& weight,

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/model/slicing.h"
 #include "common/quant/input_tables.h"
 
 namespace anyshard::quant {
@@ -105,6 +104,17 @@ void FoldRotation(const Rotation& rotation, const StoredLayout& layout,
 
 }  // namespace
 
+std::vector<Range> RunsOf(std::span<const int64_t> numbers, int64_t longest) {
+  std::vector<Range> runs;
+  for (const int64_t number : numbers) {
+    if (runs.empty() || runs.back().end != number ||
+        runs.back().size() == longest)
+      runs.push_back({number, number});
+    ++runs.back().end;
+  }
+  return runs;
+}
+
 CodedReader::CodedReader(const checkpoint::TensorSource& source,
                          const StoredLayout& layout, std::vector<int64_t> rows,
                          Range columns, std::span<const int32_t> order)
@@ -173,7 +183,7 @@ void CodedReader::Announce() const {
     announce(layout_.codes, TransposedBox(words_));
     return;
   }
-  for (const Range run : model::RunsOf(std::span(rows_)))
+  for (const Range run : RunsOf(std::span(rows_)))
     announce(layout_.codes, {run, PackedColumns()});
 }
 
@@ -243,8 +253,8 @@ absl::Status CodedReader::ReadPacked(Range strip, uint32_t* out) const {
   // Rows of bytes that end within a word cannot lie back to back.
   const int64_t longest =
       bytes && stored_columns_.size() % 4 != 0 ? 1 : strip.size();
-  for (const Range run : model::RunsOf(
-           std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
+  for (const Range run :
+       RunsOf(std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
     RETURN_IF_ERROR(layout_.codes.Read(source_, run, PackedColumns(), out));
     out += run.size() * stride_;
   }

@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -12,6 +13,11 @@
 #include "common/quant/stored_layout.h"
 
 namespace anyshard::quant {
+
+// Joins consecutive numbers into runs of at most `longest`.
+std::vector<Range> RunsOf(
+    std::span<const int64_t> numbers,
+    int64_t longest = std::numeric_limits<int64_t>::max());
 
 // Unpacks a slice of a quantized linear into the one form that back ends take:
 // unsigned codes, one to a byte, and a scale and a zero for each row and group.

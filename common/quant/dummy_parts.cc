@@ -54,12 +54,6 @@ void FillShuffled(uint64_t seed, int64_t count, int64_t run, Value value,
               static_cast<T*>(out));
 }
 
-// The root mean square of the codes, less their zero.
-float Spread(WeightFormat format) {
-  if (format == WeightFormat::kFp8) return 0.6F;
-  return format == WeightFormat::kCoded4 ? 4.6F : 74.0F;
-}
-
 }  // namespace
 
 void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
@@ -84,7 +78,7 @@ void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
     FillBytes(seed, bytes, ones,
               part.element == Element::kI8 ? 0 : below * ones, out);
   } else if (&part == &layout.scales) {
-    const float scale = 1 / (Spread(coding.format) *
+    const float scale = 1 / (TraitsOf(coding.format).spread *
                              std::sqrt(static_cast<float>(layout.columns)));
     FillFloats(seed, across, part.element, scale, scale / 4, out);
   } else if (&part == &layout.groups) {

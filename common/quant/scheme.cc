@@ -12,7 +12,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/model/model_spec.h"
 #include "common/quant/scheme_fields.h"
 #include "common/quant/scheme_files.h"
 
@@ -22,6 +21,7 @@ namespace {
 using Kind = Module::Kind;
 
 constexpr int64_t kMaxRounds = 64;
+constexpr int64_t kMaxGroupSize = 1 << 22;
 
 // Of two spellings of a key, the one that `config` uses.
 const char* Spelling(const ConfigReader& config, const char* key,
@@ -234,8 +234,8 @@ std::pair<Selector::Match, std::vector<const Coding*>> ClosestRules(
 
 int64_t ReadGroupSize(const ConfigReader& config, const std::string& key,
                       int64_t fallback) {
-  const int64_t group = std::max<int64_t>(
-      0, config.Integer(key, -1, model::kMaxAxisUnits, fallback));
+  const int64_t group =
+      std::max<int64_t>(0, config.Integer(key, -1, kMaxGroupSize, fallback));
   if (group % kQuantBlock == 0) return group;
   config.Refuse(key, absl::StrCat("must be -1 or a multiple of ", kQuantBlock));
   return kQuantBlock;
@@ -253,7 +253,7 @@ void ReadBlockSize(const ConfigReader& config, const std::string& key,
     sizes = config.IntegerList(key);
   }
   const auto is_size = [](int64_t size) {
-    return 0 < size && size <= model::kMaxAxisUnits;
+    return 0 < size && size <= kMaxGroupSize;
   };
   if (sizes.size() == 2 && absl::c_all_of(sizes, is_size) &&
       sizes[1] % kQuantBlock == 0) {

@@ -43,7 +43,7 @@ struct Coding {
   bool shuffled = false;        // A table gives the group of each column.
   int64_t rounds = 0;           // Of rotations of the input, within each group.
 
-  int bits() const { return format == WeightFormat::kCoded4 ? 4 : 8; }
+  int bits() const { return BitsOf(format); }
   int64_t per_word() const { return 32 / bits(); }
   bool columns_first() const {
     return packing == Packing::kGptq || packing == Packing::kAwq;

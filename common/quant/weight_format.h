@@ -8,6 +8,7 @@
 
 #include "absl/strings/string_view.h"
 #include "common/base/dtype.h"
+#include "common/base/range.h"
 
 namespace anyshard::quant {
 
@@ -26,13 +27,43 @@ enum class WeightFormat {
 
 inline constexpr int kQuantBlock = 32;
 
-constexpr bool IsQuantized(WeightFormat format) {
-  return format == WeightFormat::kInt8 || format == WeightFormat::kInt4;
-}
+// Where the values of a format come from.
+enum class Origin { kStoredFloats, kQuantizedOnLoad, kStoredCodes };
 
+struct FormatTraits {
+  absl::string_view name;
+  Origin origin;
+  int bits;     // Of a weight, without its scale.
+  int granule;  // Inputs are padded to, and cut at, multiples of this.
+  DType dtype = DType::kF32;  // Of stored floats.
+  // Of stored codes: the root mean square of made-up ones, less their zero.
+  float spread = 0;
+};
+
+// In the order of WeightFormat.
+inline constexpr FormatTraits kFormatTraits[] = {
+    {"F32", Origin::kStoredFloats, 32, 1, DType::kF32},
+    {"F16", Origin::kStoredFloats, 16, 1, DType::kF16},
+    // BF16 is multiplied in pairs.
+    {"BF16", Origin::kStoredFloats, 16, 2, DType::kBF16},
+    {"int8", Origin::kQuantizedOnLoad, 8, kQuantBlock},
+    {"int4", Origin::kQuantizedOnLoad, 4, kQuantBlock},
+    {"8-bit codes", Origin::kStoredCodes, 8, kQuantBlock, {}, 74},
+    {"4-bit codes", Origin::kStoredCodes, 4, kQuantBlock, {}, 4.6F},
+    {"FP8", Origin::kStoredCodes, 8, kQuantBlock, {}, 0.6F}};
+
+constexpr const FormatTraits& TraitsOf(WeightFormat format) {
+  return kFormatTraits[static_cast<int>(format)];
+}
+constexpr absl::string_view Name(WeightFormat format) {
+  return TraitsOf(format).name;
+}
+constexpr int BitsOf(WeightFormat format) { return TraitsOf(format).bits; }
+constexpr bool HasScales(WeightFormat format) {
+  return TraitsOf(format).origin != Origin::kStoredFloats;
+}
 constexpr bool IsCoded(WeightFormat format) {
-  return format == WeightFormat::kCoded8 || format == WeightFormat::kCoded4 ||
-         format == WeightFormat::kFp8;
+  return TraitsOf(format).origin == Origin::kStoredCodes;
 }
 
 // In a coded format, each row has a scale for each group of inputs.
@@ -52,21 +83,31 @@ struct Scaling {
   friend constexpr bool operator==(Scaling, Scaling) = default;
 };
 
-absl::string_view Name(WeightFormat format);
-
 // The format that keeps F32, F16 or BF16 values as they are.
-WeightFormat FormatOf(DType stored);
+constexpr WeightFormat FormatOf(DType stored) {
+  if (stored == DType::kF16) return WeightFormat::kF16;
+  return stored == DType::kBF16 ? WeightFormat::kBF16 : WeightFormat::kF32;
+}
+
+// The scales that a matrix is held with, if its checkpoint has `stored` ones.
+constexpr Scaling HeldScaling(WeightFormat format, Scaling stored) {
+  return IsCoded(format) ? stored : Scaling{kQuantBlock, DType::kF16};
+}
 
 // The input axis can be cut at multiples of this. The output axis can be cut
 // anywhere.
 constexpr int64_t InputGranule(WeightFormat format, Scaling scaling = {}) {
-  if (IsCoded(format) && scaling.group > 0) return scaling.group;
-  if (IsCoded(format) || IsQuantized(format)) return kQuantBlock;
-  return format == WeightFormat::kBF16 ? 2 : 1;  // BF16 is multiplied in pairs.
+  return IsCoded(format) && scaling.group > 0 ? scaling.group
+                                              : TraitsOf(format).granule;
 }
 
-int64_t MatrixBytes(WeightFormat format, int64_t rows, int64_t columns,
-                    Scaling scaling = {});
+constexpr int64_t MatrixBytes(WeightFormat format, int64_t rows,
+                              int64_t columns, Scaling stored = {}) {
+  const Scaling held = HeldScaling(format, stored);
+  const int64_t scales = HasScales(format) ? held.Groups(columns) : 0;
+  return rows * (RoundUp(columns, InputGranule(format)) * BitsOf(format) / 8 +
+                 scales * (SizeOf(held.dtype) + (held.zeros ? 1 : 0)));
+}
 
 }  // namespace anyshard::quant
 

@@ -14,7 +14,7 @@ anyshard_library(cpu_backend
           cpu_recurrent.cc cpu_sampling.cc kernel_set.cc multiplier.cc
           packing.cc prepared_inputs.cc routing.cc self_check.cc
           thread_pool.cc transform.cc ${kernel_sets}
-  PUBLIC anyshard_model_spec
+  PUBLIC anyshard_base
   PRIVATE hwy::hwy)
 set_source_files_properties(packing.cc transform.cc PROPERTIES COMPILE_OPTIONS
   "-O3;-fno-trapping-math")

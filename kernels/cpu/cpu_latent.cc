@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cpu/order.h"
 #include "kernels/cpu/scratch.h"
 

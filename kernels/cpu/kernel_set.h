@@ -10,8 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "common/model/model_spec.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cpu/packing.h"
 #include "kernels/operands.h"
 #include "kernels/recurrent.h"

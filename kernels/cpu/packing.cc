@@ -169,19 +169,17 @@ float UnpackScaled(quant::WeightFormat format, const Panel& panel, int64_t row,
 PackedMatrix::PackedMatrix(quant::WeightFormat weight_format, int64_t row_count,
                            int64_t column_count, quant::Scaling coded)
     : format(weight_format),
-      scaling(quant::IsCoded(format)
-                  ? coded
-                  : quant::Scaling{.group = quant::kQuantBlock,
-                                   .dtype = DType::kF16}),
+      scaling(quant::HeldScaling(format, coded)),
       rows(row_count),
       columns(column_count),
       padded_columns(RoundUp(columns, quant::InputGranule(format))),
       panel_bytes(PanelBytes(kPanelRows)) {}
 
 int64_t PackedMatrix::PanelBytes(int64_t width) const {
-  const int64_t headers = HasScales(format) ? scaling.Groups(columns) : 0;
+  const int64_t headers =
+      quant::HasScales(format) ? scaling.Groups(columns) : 0;
   return headers * HeaderBytes(width) +
-         padded_columns * BitsOf(format) / 8 * width;
+         padded_columns * quant::BitsOf(format) / 8 * width;
 }
 
 int64_t PackedMatrix::bytes() const {

@@ -33,18 +33,6 @@ inline constexpr int kPanelRows = 64;
 // Kernels may read, and ignore, this many bytes after a narrow panel.
 inline constexpr int64_t kPanelSlack = kPanelRows * sizeof(float);
 
-constexpr bool HasScales(quant::WeightFormat format) {
-  return quant::IsQuantized(format) || quant::IsCoded(format);
-}
-
-constexpr int BitsOf(quant::WeightFormat format) {
-  if (format == quant::WeightFormat::kInt4 ||
-      format == quant::WeightFormat::kCoded4)
-    return 4;
-  if (HasScales(format)) return 8;
-  return format == quant::WeightFormat::kF32 ? 32 : 16;
-}
-
 // An FP8 code, put under an F16's sign and in the top of its fraction, reads as
 // this many times too small, even if it is denormal.
 inline constexpr float kFp8OverF16 = 256;
@@ -98,7 +86,7 @@ class PackedMatrix {
     const int64_t width = RowsOf(panel).size();
     return {data + panel * panel_bytes,
             width,
-            BitsOf(format),
+            quant::BitsOf(format),
             scaling.group > 0 ? scaling.group : padded_columns,
             HeaderBytes(width),
             scaling};

@@ -13,7 +13,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cpu/cpu_backend.h"
 
 namespace anyshard::cpu {
@@ -103,9 +103,7 @@ class Probe {
   }
 
   absl::Status Floats(Backend& backend, quant::WeightFormat format) {
-    const DType stored = format == quant::WeightFormat::kF16    ? DType::kF16
-                         : format == quant::WeightFormat::kBF16 ? DType::kBF16
-                                                                : DType::kF32;
+    const DType stored = quant::TraitsOf(format).dtype;
     const View values = Random(stored, kRows, kColumns);
     const auto read = [&](Range rows, void* out) {
       backend.Download(values.Rows(rows), out);
@@ -118,8 +116,8 @@ class Probe {
                      quant::Scaling scaling) {
     const auto read = [&](Range rows, CodedRows out) {
       const auto code = [&] {
-        const auto any =
-            static_cast<uint8_t>(Mix64(++draws_) >> (64 - BitsOf(format)));
+        const auto any = static_cast<uint8_t>(Mix64(++draws_) >>
+                                              (64 - quant::BitsOf(format)));
         return static_cast<uint8_t>(
             format == quant::WeightFormat::kFp8 ? any & ~8 : any);  // Not NaN.
       };

@@ -34,4 +34,4 @@ anyshard_cuda_backend(
     weights.cc
   DEPS
     anyshard_build_id
-    anyshard_model_spec)
+    anyshard_base)

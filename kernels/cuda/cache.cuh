@@ -5,7 +5,7 @@
 #ifndef ANYSHARD_KERNELS_CUDA_CACHE_CUH_
 #define ANYSHARD_KERNELS_CUDA_CACHE_CUH_
 
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/operands.h"
 

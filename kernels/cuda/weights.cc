@@ -76,9 +76,7 @@ absl::Status WeightLoader::Allocate(const MatrixSource& source,
                                     CudaMatrix& matrix) {
   DeviceMatrix& layout = matrix.layout;
   const quant::Scaling scaling =
-      quant::IsCoded(source.format)
-          ? source.scaling
-          : quant::Scaling{.group = quant::kQuantBlock, .dtype = DType::kF16};
+      quant::HeldScaling(source.format, source.scaling);
   int64_t weights = source.rows * layout.stride();
   int64_t scales = 0;
   if (!IsFloat(layout.element)) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {

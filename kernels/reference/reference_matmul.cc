@@ -49,8 +49,8 @@ absl::StatusOr<Vector> ReadCodedRow(const MatrixSource& source, int64_t row) {
   const quant::Scaling& scaling = source.scaling;
   std::vector<uint8_t> codes(source.columns);
   std::vector<float> scales(scaling.Groups(source.columns));
-  std::vector<uint8_t> zeros(
-      scales.size(), source.format == quant::WeightFormat::kCoded4 ? 8 : 128);
+  std::vector<uint8_t> zeros(scales.size(),
+                             1 << (quant::BitsOf(source.format) - 1));
   RETURN_IF_ERROR(source.read_coded(
       {row, row + 1},
       {codes.data(), scales.data(), scaling.zeros ? zeros.data() : nullptr}));

@@ -18,7 +18,7 @@ namespace {
 Table NarrowingError(const Table& x, quant::WeightFormat format) {
   const bool to_bf16 = format == quant::WeightFormat::kBF16;
   Table error = x.Magnitudes(to_bf16 ? 0x1p-8 : 0);
-  if (!cpu::HasScales(format) || format == quant::WeightFormat::kFp8)
+  if (!quant::HasScales(format) || format == quant::WeightFormat::kFp8)
     return error;
   for (int64_t t = 0; t < x.rows; ++t) {
     for (int64_t first = 0; first < x.columns; first += quant::kQuantBlock) {

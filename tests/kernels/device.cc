@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace anyshard {

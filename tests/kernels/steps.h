@@ -7,7 +7,7 @@
 #include <numeric>
 #include <vector>
 
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "tests/kernels/device.h"
 
 namespace anyshard {

@@ -20,7 +20,6 @@ LIBRARIES = [
 ]
 SOURCES = [
     *["kernels/cpu/*.cc", "kernels/reference/*.cc", "common/base/*.cc"],
-    *["common/model/slicing.cc", "common/quant/weight_format.cc"],
     *["tests/kernels/*_test.cc", "tests/kernels/device.cc"],
 ]
 FLAGS = ["-std=c++20", "-ffp-contract=off", "-DSPDLOG_FMT_EXTERNAL", "-DFMT_HEADER_ONLY"]

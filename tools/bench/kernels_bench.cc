@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cpu/cpu_backend.h"
 
 namespace anyshard {

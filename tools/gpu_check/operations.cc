@@ -9,7 +9,7 @@
 
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard::gpu_check {

@@ -58,7 +58,7 @@ absl::Status WeightSlice::Read(Range rows, void* out) const {
     const Range wanted = rows.Intersect(part.rows).Shifted(-part.rows.begin);
     if (wanted.empty()) continue;
     for (const Range run :
-         model::RunsOf(std::span(part.stored_rows)
+         quant::RunsOf(std::span(part.stored_rows)
                            .subspan(wanted.begin, wanted.size()))) {
       RETURN_IF_ERROR(
           source_.Read(part.segment->tensor, run, columns_, dtype, next));
@@ -76,7 +76,7 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
                          .scaling = encoding().scaling};
   if (encoding().layout == nullptr) {
     for (const Part& part : parts_) {
-      for (const Range run : model::RunsOf(std::span(part.stored_rows)))
+      for (const Range run : quant::RunsOf(std::span(part.stored_rows)))
         source_.WillRead(part.segment->tensor, run, columns_);
     }
     matrix.read = [this](Range rows, void* out) { return Read(rows, out); };

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/kernels/device.h"
 
