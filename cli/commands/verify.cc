@@ -45,10 +45,7 @@ absl::StatusOr<Trace> TraceOf(const weights::ServedModel& model,
       }));
   for (int block = 0; block <= head; ++block) {
     // Experts are traced together, under their router.
-    const model::BlockKind kind = model.spec.blocks[block].kind;
-    if (kind == model::BlockKind::kExpert ||
-        kind == model::BlockKind::kSharedExpert)
-      continue;
+    if (model.spec.blocks[block].follows_router()) continue;
     if (trace[block].size() != tokens.size())
       return absl::InternalError(
           absl::StrFormat("the workers did not trace the %s",

@@ -115,14 +115,16 @@ int64_t AdapterStepBytes(const model::ModelSpec& model,
                          const v1::Capacity& capacity) {
   if (capacity.adapters() == 0) return 0;
   int64_t products = 0;
+  int64_t chosen = 0;
   for (const model::BlockSpec& block : model.blocks) {
     int64_t own = 0;
     for (const model::WeightSpec& weight : block.weights)
       own += ProductsOf(block, weight);
     products = std::max(products, own);
+    if (const auto* experts = std::get_if<model::Experts>(&block.parameters))
+      chosen = std::max(chosen, experts->router.chosen);
   }
   // Each chosen expert has three, and an output's also travels as F64.
-  const int64_t chosen = model.router.chosen;
   products += 5 * chosen + 3;
   // Each product has its index, and each choice of an expert one for every
   // adapter.

@@ -1,6 +1,6 @@
+file(GLOB families CONFIGURE_DEPENDS families/*.cc)
 anyshard_library(model
-  SOURCES architectures.cc attention_part.cc binding.cc builder.cc delta_net_part.cc
-          dummy_weights.cc families.cc feed_forward_part.cc latent_attention_part.cc
-          rope.cc slicing.cc
+  SOURCES architectures.cc binding.cc builder.cc config_fields.cc dummy_weights.cc rope.cc
+          scratch.cc slicing.cc ${families}
   PUBLIC anyshard_quant
   PRIVATE PkgConfig::xxhash)

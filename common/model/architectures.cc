@@ -10,33 +10,30 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "common/model/builder.h"
+#include "common/model/families/families.h"
+#include "nlohmann/json.hpp"
 
 namespace anyshard::model {
 namespace {
-
-// cuBLAS's fastest kernels take only multiples of 8 rows, and the CPU's work on
-// panels of 64.
-constexpr int64_t kVocabularyAtom = 64;
 
 const Family* FindFamily(const ConfigReader& config) {
   const std::string type = config.Text("model_type", "");
   const std::vector<std::string> classes = config.TextList("architectures");
   std::vector<std::string> known;
-  for (const Family& family : Families()) {
-    known.emplace_back(family.model_type);
+  for (const Family* family : kFamilies) {
+    known.emplace_back(family->model_type);
     const bool listed =
-        absl::c_find_first_of(classes, family.architectures) != classes.end();
+        absl::c_find_first_of(classes, family->architectures) != classes.end();
     if (type.empty() ? !listed
-                     : absl::StripSuffix(type, "_text") != family.model_type)
+                     : absl::StripSuffix(type, "_text") != family->model_type)
       continue;
     if (!listed && !classes.empty()) {
       config.Refuse(
           "architectures",
-          absl::StrCat("only ", absl::StrJoin(family.architectures, " or "),
+          absl::StrCat("only ", absl::StrJoin(family->architectures, " or "),
                        " is implemented"));
     }
-    return &family;
+    return family;
   }
   config.Refuse("model_type", absl::StrCat("the supported architectures are ",
                                            absl::StrJoin(known, ", ")));
@@ -77,7 +74,7 @@ void LocateTextModel(bool nested, ModelBuilder& builder) {
 
 // A checkpoint may hold tensors on which no logit of the text model depends.
 void ListSkippedTensors(ModelBuilder& builder) {
-  ModelSpec& model = builder.model;
+  ModelSpec& model = builder.spec;
   model.skipped_suffixes = {
       // Tables that follow from the config, and Transformer Engine's state.
       "rotary_emb.inv_freq", "rotary_emb.original_inv_freq",
@@ -89,12 +86,6 @@ void ListSkippedTensors(ModelBuilder& builder) {
       ".v_proj.output_scale"};
   // TRL's value head.
   model.skipped_prefixes = {"v_head."};
-  if (builder.family.mixer == Mixer::kHybrid) {
-    for (const char* parent : {"", "model.", "model.language_model."}) {
-      for (const char* module : {"visual.", "mtp."})
-        model.skipped_prefixes.push_back(absl::StrCat(parent, module));
-    }
-  }
 
   // Layers that predict further tokens follow the last. A config may have lost
   // count of them, but they alone have an eh_proj.
@@ -110,75 +101,14 @@ void ListSkippedTensors(ModelBuilder& builder) {
   }
 }
 
-Part ReadHybrid(ModelBuilder& builder) {
-  const int64_t interval =
-      builder.config.Integer("full_attention_interval", 1, kMaxLayers, 4);
-  return [interval,
-          types = ReadLayerTypes(builder, "layer_types",
-                                 {"linear_attention", "full_attention"}),
-          attention = ReadAttention(builder),
-          delta_net = ReadDeltaNet(builder)](int layer) {
-    const bool full = types.empty() ? (layer + 1) % interval == 0
-                                    : types[layer] == "full_attention";
-    (full ? attention : delta_net)(layer);
-  };
-}
-
-Part ReadMixer(ModelBuilder& builder) {
-  switch (builder.family.mixer) {
-    case Mixer::kLatent:
-    case Mixer::kIndexedLatent:
-      return ReadLatentAttention(builder);
-    case Mixer::kHybrid:
-      return ReadHybrid(builder);
-    case Mixer::kAttention:
-      break;
-  }
-  return ReadAttention(builder);
-}
-
-void ReadSizes(ModelBuilder& builder) {
-  const ConfigReader& config = builder.config;
-  ModelSpec& model = builder.model;
-  model.architecture = builder.family.model_type;
-  model.layers =
-      static_cast<int>(config.Integer("num_hidden_layers", 1, kMaxLayers));
-  model.hidden = config.Integer("hidden_size", 1, kMaxHidden);
-  model.vocabulary = config.Integer("vocab_size", 1, kMaxAxisUnits);
-  model.max_positions =
-      config.Integer("max_position_embeddings", 1, kMaxPositions,
-                     builder.family.max_positions);
-  model.norm_epsilon = static_cast<float>(
-      config.Number("rms_norm_eps", builder.family.norm_epsilon));
-}
-
-void AddBlocks(const Part& mixer, const Part& feed_forward, bool tied,
-               ModelBuilder& builder) {
-  ModelSpec& model = builder.model;
-  const Axis vocabulary{"vocabulary rows", model.vocabulary};
-
-  BlockSpec embedding{
-      .kind = BlockKind::kEmbedding, .owned = vocabulary, .use = 0};
-  embedding.min_atom = kVocabularyAtom;
-  AddMatrix(
-      embedding, Role::kEmbedding,
-      {{builder.prefix + builder.family.names.embedding, Owned(embedding)}},
-      builder.hidden());
-  model.blocks.push_back(std::move(embedding));
-
-  for (int layer = 0; layer < model.layers; ++layer) {
-    mixer(layer);
-    feed_forward(layer);
-  }
-
-  BlockSpec head{
-      .kind = BlockKind::kHead, .layer = model.layers - 1, .owned = vocabulary};
-  head.min_atom = kVocabularyAtom;
-  builder.AddNorm(head, Role::kInputNorm, builder.prefix + "norm",
-                  model.hidden);
-  AddMatrix(head, Role::kInput, {{"lm_head", Owned(head)}}, builder.hidden());
-  if (tied) head.tied_to = 0;
-  model.blocks.push_back(std::move(head));
+ModelSpec ReadSizes(const ConfigReader& config, const Family& family) {
+  return {.architecture = family.model_type,
+          .layers = static_cast<int>(
+              config.Integer("num_hidden_layers", 1, kMaxLayers)),
+          .hidden = config.Integer("hidden_size", 1, kMaxHidden),
+          .vocabulary = config.Integer("vocab_size", 1, kMaxAxisUnits),
+          .max_positions = config.Integer("max_position_embeddings", 1,
+                                          kMaxPositions, family.max_positions)};
 }
 
 DType ReadDType(const ConfigReader& outer, const ConfigReader& text) {
@@ -216,23 +146,25 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   if (family == nullptr) return Refusal(problems);
 
   const std::optional<ConfigReader> nested = outer.Object("text_config");
-  ModelBuilder builder{nested ? *nested : outer, *family, is_stored};
-  ReadSizes(builder);
+  const ConfigReader& text = nested ? *nested : outer;
+  ModelBuilder builder{.config = text,
+                       .json = nested ? config.at("text_config") : config,
+                       .is_stored = is_stored,
+                       .spec = ReadSizes(text, *family)};
   LocateTextModel(nested.has_value(), builder);
   ListSkippedTensors(builder);
-  RefuseUnimplemented(builder.config);
-  const Part mixer = ReadMixer(builder);
-  const Part feed_forward = ReadFeedForward(builder);
-  const bool tied = (outer.Has("tie_word_embeddings") ? outer : builder.config)
-                        .Flag("tie_word_embeddings", false);
-  const DType dtype = ReadDType(outer, builder.config);
+  RefuseUnimplemented(text);
+  family->build(builder);
+  if ((outer.Has("tie_word_embeddings") ? outer : text)
+          .Flag("tie_word_embeddings", false))
+    builder.spec.blocks.back().tied_to = 0;
+  const DType dtype = ReadDType(outer, text);
   if (!problems.empty()) return Refusal(problems);
 
-  AddBlocks(mixer, feed_forward, tied, builder);
-  ForEachEncoding(builder.model, [&](const WeightSpec&, Encoding& encoding) {
+  ForEachEncoding(builder.spec, [&](const WeightSpec&, Encoding& encoding) {
     encoding = Encoding::Floats(dtype);
   });
-  return std::move(builder.model);
+  return std::move(builder.spec);
 }
 
 void Quantize(ModelSpec& model, quant::WeightFormat format) {

@@ -8,10 +8,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "common/model/blocks.h"
 #include "common/model/limits.h"
-#include "common/model/router.h"
 #include "common/quant/weight_format.h"
 
 namespace anyshard::quant {
@@ -137,10 +138,22 @@ enum class BlockKind {
   kHead,
 };
 
+// What a block keeps of the tokens that it has seen.
+struct CacheSpec {
+  int64_t width =
+      0;  // Values per token and shared unit. Zero: it has no cache.
+  // Position i reads i - window < j <= i. Zero means no limit.
+  int64_t window = 0;
+};
+
 // The unit of placement. Each unit of the owned axis belongs to exactly one
 // rank of the block's stage. Without owned units, every rank has all of it.
 struct BlockSpec {
   BlockKind kind;
+  // What its family made it from. A router has those of the whole mixture.
+  std::variant<std::monostate, Attention, LatentAttention, DeltaNet, Mlp,
+               Experts>
+      parameters;
   // The embedding has that of the first layer, and the head that of the last.
   int layer = 0;
   int expert = 0;  // Its number, for an expert.
@@ -152,8 +165,7 @@ struct BlockSpec {
   // Each of its units serves an equal run of owned units, and is copied to
   // every rank that owns one of them. No units if the block has no such axis.
   Axis shared;
-  // Cached values per token and shared unit.
-  int64_t cache_width = 0;
+  CacheSpec cache;
   // F32 values of recurrent state per sequence, for each owned and each shared
   // unit.
   int64_t owned_state = 0;
@@ -162,38 +174,28 @@ struct BlockSpec {
   // An earlier block whose matrix is this block's too. Within one stage both
   // get the same cut, and the matrix is held once.
   std::optional<int> tied_to;
-  // Attention: position i sees i - window < j <= i. Zero means no limit.
-  int64_t window = 0;
+  float norm_epsilon = 0;
 
   // Whether only some tokens run it.
   bool is_sparse() const { return kind == BlockKind::kExpert; }
-};
-
-struct RopeSpec {
-  // Radians per position for each pair of a head's first channels.
-  std::vector<float> frequencies;
-  float magnitude = 1;  // Multiplies cosine and sine.
-  // Pair i is channels (2i, 2i + 1) rather than (i, i + frequencies.size()).
-  bool interleaved = false;
-};
-
-// Multi-head latent attention. A head's key has ModelSpec::head_dim channels
-// that come from the latent, and a rotated part that all heads share.
-struct LatentSpec {
-  int64_t query_rank = 0;  // Zero: queries come straight from the input.
-  int64_t rank = 0;
-  int64_t value_dim = 0;
-  float scale = 0;  // Of the scores.
-  // The indexer, which picks the positions that a token attends to. Zero: all.
-  int64_t index_top_k = 0;
-  int64_t index_heads = 0;
-  int64_t index_dim = 0;
-};
-
-struct DeltaNetSpec {
-  int64_t key_dim = 0;
-  int64_t value_dim = 0;
-  int64_t taps = 0;  // Of the convolution.
+  // Whether it runs as part of the router before it.
+  bool follows_router() const {
+    return is_sparse() || kind == BlockKind::kSharedExpert;
+  }
+  // Null if it has no such weight.
+  const WeightSpec* Find(Role role) const {
+    for (const WeightSpec& weight : weights) {
+      if (weight.role == role) return &weight;
+    }
+    return nullptr;
+  }
+  // Null if it rotates nothing.
+  const RopeSpec* rope() const {
+    if (const auto* attention = std::get_if<Attention>(&parameters))
+      return attention->rope.get();
+    const auto* latent = std::get_if<LatentAttention>(&parameters);
+    return latent != nullptr ? latent->rope.get() : nullptr;
+  }
 };
 
 struct ModelSpec {
@@ -201,14 +203,7 @@ struct ModelSpec {
   int layers = 0;
   int64_t hidden = 0;
   int64_t vocabulary = 0;
-  int64_t head_dim = 0;
   int64_t max_positions = 0;
-  float norm_epsilon = 0;
-  bool gated_attention = false;  // kInput ends with a gate for each query.
-  RopeSpec rope;
-  RouterSpec router;
-  LatentSpec latent;
-  DeltaNetSpec delta_net;
   // In order of execution: the embedding, each layer's blocks, the head.
   std::vector<BlockSpec> blocks;
   // Stored tensors that start or end so are known and not needed.

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "absl/strings/str_cat.h"
+#include "nlohmann/json.hpp"
 
 namespace anyshard::model {
 namespace {
@@ -36,7 +37,7 @@ double YarnGain(double factor, double weight) {
 
 void ApplyYarn(const ConfigReader& rope, double theta, double factor,
                double trained, RopeSpec& spec) {
-  const auto channels = static_cast<double>(2 * spec.frequencies.size());
+  const auto channels = static_cast<double>(spec.channels());
   // The pair that makes `key` turns over the trained context.
   const auto pair_turning = [&](const std::string& key, double fallback) {
     const double turns = rope.Number(key, 0);
@@ -68,129 +69,148 @@ void ApplyYarn(const ConfigReader& rope, double theta, double factor,
                                           : gain(1)));
 }
 
-// Returns the factor.
-double ApplyScaling(const ConfigReader& config, const ConfigReader& rope,
-                    double theta, ModelSpec& model) {
-  const std::string type_key = rope.Has("rope_type") ? "rope_type" : "type";
-  const std::string type = rope.Text(type_key, "default");
-  // Dynamic scaling changes nothing up to max_position_embeddings, which stays
-  // the limit: beyond it a token's keys would depend on what follows them.
-  if (type == "default" || type == "dynamic") return 1;
-  if (type != "linear" && type != "llama3" && type != "yarn") {
-    rope.Refuse(
-        type_key,
-        "only default, dynamic, linear, llama3 and yarn are implemented");
-    return 1;
-  }
-
-  const std::string trained_key = "original_max_position_embeddings";
-  const auto trained = static_cast<double>(
-      (config.Has(trained_key) ? config : rope)
-          .Integer(trained_key, 1, kMaxPositions, model.max_positions));
-  const double factor =
-      type == "yarn"
-          ? rope.Number("factor",
-                        static_cast<double>(model.max_positions) / trained)
-          : rope.Number("factor");
-  if (factor == 0) {
-    rope.Refuse("factor", "must be above 0");
-    return 1;
-  }
-
-  if (type == "llama3") {
-    ApplyLlama3(rope, factor, trained, model.rope);
-    return factor;
-  }
-  if (type == "yarn") {
-    ApplyYarn(rope, theta, factor, trained, model.rope);
-  } else {
-    for (float& frequency : model.rope.frequencies)
-      frequency = Stretch(frequency, factor, 1);
-  }
-  model.max_positions = static_cast<int64_t>(
-      std::clamp<double>(trained * factor, model.max_positions, kMaxPositions));
-  return factor;
-}
-
-// How many of a head's channels are turned.
-int64_t ReadChannels(const ConfigReader& config, const ConfigReader& holder,
-                     const Family& family, int64_t head_dim) {
-  const std::string key = "partial_rotary_factor";
-  if (family.has_rotary_dim && !holder.Has(key)) {
-    const int64_t dim = config.Integer("rotary_dim", 2, head_dim, head_dim);
-    if (dim % 2 != 0) config.Refuse("rotary_dim", "must be even");
-    return dim;
-  }
-  const double share =
-      holder.Number(key, family.rotary_share > 0 ? family.rotary_share : 1);
-  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim) *
-                                             std::min(share, 1.0));
-  if (share != 1 && family.rotary_share == 0) {
-    holder.Refuse(key, "this architecture rotates whole heads");
-  } else if (share != 1 && (share > 1 || channels == 0 || channels % 2 != 0)) {
-    holder.Refuse(key, absl::StrCat("must select an even number of a head's ",
-                                    head_dim, " channels"));
-  }
-  if (config.Integer("rotary_dim", 1, kMaxHeadDim, channels) != channels) {
-    config.Refuse("rotary_dim", absl::StrCat(key, " makes it ", channels));
-  }
-  return channels;
-}
-
 }  // namespace
 
-double ReadRope(const ConfigReader& config, const Family& family,
-                int64_t head_dim, ModelSpec& model) {
-  std::optional<ConfigReader> rope = config.Object("rope_scaling");
+RopeReader::RopeReader(ModelBuilder& model, int64_t head_dim,
+                       const RopeOptions& options)
+    : model_(model), fields_(model.config.Object(fields_key_)) {
+  const ConfigReader& config = model.config;
   const std::optional<ConfigReader> parameters =
       config.Object("rope_parameters");
-  // transformers would quietly drop that theta, and run with the default.
-  if (rope && parameters && parameters->Has("rope_theta") &&
-      !rope->Has("rope_theta") && !config.Has("rope_theta")) {
+  if (!fields_) {
+    fields_key_ = "rope_parameters";
+    fields_ = parameters;
+  } else if (parameters && parameters->Has("rope_theta") &&
+             !HolderOf("rope_theta").Has("rope_theta")) {
+    // transformers would quietly drop that theta, and run with the default.
     config.Refuse("rope_scaling",
                   "it would hide rope_parameters.rope_theta: move its fields "
                   "into rope_parameters");
   }
-  if (!rope) rope = parameters;
-  const auto holder_of = [&](const std::string& key) -> const ConfigReader& {
-    return rope && rope->Has(key) ? *rope : config;
-  };
 
-  const double theta =
-      holder_of("rope_theta").Number("rope_theta", family.rope_theta);
-  if (theta <= 1) {
-    holder_of("rope_theta").Refuse("rope_theta", "must be above 1");
-    return 1;
+  theta_ = HolderOf("rope_theta").Number("rope_theta", options.theta);
+  if (theta_ <= 1) {
+    HolderOf("rope_theta").Refuse("rope_theta", "must be above 1");
+    theta_ = options.theta;
   }
-  const int64_t channels = ReadChannels(
-      config, holder_of("partial_rotary_factor"), family, head_dim);
-  const auto refuse_if_given = [&](const char* key) {
-    if (rope && rope->Has(key))
-      rope->Refuse(
-          key, "only one plain rotary embedding for all layers is implemented");
-  };
-  refuse_if_given("full_attention");
-  refuse_if_given("sliding_attention");
-  // Its sections turn by time, height and width, which are all the same in
-  // text.
-  if (family.mixer != Mixer::kHybrid) refuse_if_given("mrope_section");
-
-  model.rope.interleaved = family.interleaved_rope.Holds(config);
-  if (!model.rope.interleaved && config.Flag("rope_interleaved", false)) {
+  // Each step is rounded to F32, as it was in training: at large positions the
+  // last bit of a frequency shows.
+  const int64_t channels = ReadChannels(head_dim, options.channels);
+  for (int64_t i = 0; i < channels; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
+    unscaled_.frequencies.push_back(
+        1 / static_cast<float>(std::pow(theta_, double{exponent})));
+  }
+  unscaled_.interleaved = options.interleaved;
+  if (!options.interleaved && config.Flag("rope_interleaved", false)) {
     config.Refuse("rope_interleaved",
                   "this architecture pairs the halves of a head");
   }
 
-  // Each step is rounded to F32, as it was in training: at large positions the
-  // last bit of a frequency shows.
-  for (int64_t i = 0; i < channels; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
-    model.rope.frequencies.push_back(
-        1 / static_cast<float>(std::pow(theta, double{exponent})));
+  if (!fields_) return;
+  const auto refuse_if_given = [&](const char* key) {
+    if (fields_->Has(key))
+      fields_->Refuse(
+          key, "only one plain rotary embedding for all layers is implemented");
+  };
+  refuse_if_given("full_attention");
+  refuse_if_given("sliding_attention");
+  if (!options.multimodal) refuse_if_given("mrope_section");
+  if (fields_->Has("rope_type")) type_key_ = "rope_type";
+  type_ = fields_->Text(type_key_, "default");
+}
+
+const ConfigReader& RopeReader::HolderOf(const std::string& key) const {
+  return fields_ && fields_->Has(key) ? *fields_ : model_.config;
+}
+
+int64_t RopeReader::ReadChannels(int64_t head_dim,
+                                 std::optional<int64_t> usual) const {
+  const std::string key = "partial_rotary_factor";
+  const ConfigReader& config = model_.config;
+  const ConfigReader& holder = HolderOf(key);
+  const double share = holder.Number(key, 1);
+  const int64_t channels =
+      holder.Has(key) ? static_cast<int64_t>(static_cast<double>(head_dim) *
+                                             std::min(share, 1.0))
+                      : usual.value_or(head_dim);
+  if (config.WasRefused("rotary_dim")) return channels;
+  if (!usual && share != 1) {
+    holder.Refuse(key, "this architecture rotates whole heads");
+  } else if (usual && (share > 1 || channels == 0 || channels % 2 != 0)) {
+    holder.Refuse(key, absl::StrCat("must select an even number of a head's ",
+                                    head_dim, " channels"));
   }
-  if (!rope) return 1;
-  const double factor = ApplyScaling(config, *rope, theta, model);
-  return YarnGain(factor, rope->Number("mscale_all_dim", 0));
+  if (config.Integer("rotary_dim", 1, kMaxHeadDim, channels) != channels)
+    config.Refuse("rotary_dim", absl::StrCat(key, " makes it ", channels));
+  return channels;
+}
+
+void RopeReader::RefuseType(absl::string_view reason) const {
+  fields_.value_or(model_.config).Refuse(type_key_, reason);
+}
+
+int64_t RopeReader::ReadTrainedPositions() const {
+  const std::string key = "original_max_position_embeddings";
+  return (model_.config.Has(key) ? model_.config : fields())
+      .Integer(key, 1, kMaxPositions, model_.spec.max_positions);
+}
+
+std::vector<float> RopeReader::ReadFactors(const std::string& key) const {
+  const size_t count = unscaled_.frequencies.size();
+  if (fields().IsList(key)) {
+    const Json& list = model_.json.at(fields_key_).at(key);
+    const auto is_factor = [](const Json& item) {
+      return item.is_number() && item.get<float>() > 0 &&
+             std::isnormal(item.get<float>());
+    };
+    if (list.size() == count &&
+        std::all_of(list.begin(), list.end(), is_factor))
+      return list.get<std::vector<float>>();
+  }
+  fields().Refuse(key, absl::StrCat("must be ", count, " positive numbers"));
+  return std::vector<float>(count, 1);
+}
+
+Rope RopeReader::Read() {
+  const auto rope = std::make_shared<RopeSpec>(unscaled_);
+  // Dynamic scaling changes nothing up to max_position_embeddings, which stays
+  // the limit: beyond it a token's keys would depend on what follows them.
+  if (type_ == "default" || type_ == "dynamic") return rope;
+  if (type_ != "linear" && type_ != "llama3" && type_ != "yarn") {
+    RefuseType(
+        "only default, dynamic, linear, llama3 and yarn are implemented");
+    return rope;
+  }
+
+  int64_t& positions = model_.spec.max_positions;
+  const auto trained = static_cast<double>(ReadTrainedPositions());
+  factor_ =
+      type_ == "yarn"
+          ? fields().Number("factor", static_cast<double>(positions) / trained)
+          : fields().Number("factor");
+  if (factor_ == 0) {
+    fields().Refuse("factor", "must be above 0");
+    return rope;
+  }
+
+  if (type_ == "llama3") {
+    ApplyLlama3(fields(), factor_, trained, *rope);
+    return rope;
+  }
+  if (type_ == "yarn") {
+    ApplyYarn(fields(), theta_, factor_, trained, *rope);
+  } else {
+    for (float& frequency : rope->frequencies)
+      frequency = Stretch(frequency, factor_, 1);
+  }
+  positions = static_cast<int64_t>(
+      std::clamp<double>(trained * factor_, positions, kMaxPositions));
+  return rope;
+}
+
+double RopeReader::ReadLatentGain() const {
+  return fields_ ? YarnGain(factor_, fields_->Number("mscale_all_dim", 0)) : 1;
 }
 
 }  // namespace anyshard::model

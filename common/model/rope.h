@@ -1,18 +1,71 @@
 #ifndef ANYSHARD_COMMON_MODEL_ROPE_H_
 #define ANYSHARD_COMMON_MODEL_ROPE_H_
 
-#include "common/base/config_reader.h"
-#include "common/model/family.h"
-#include "common/model/model_spec.h"
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/model/builder.h"
 
 namespace anyshard::model {
 
+struct RopeOptions {
+  double theta = 1e4;  // If the config has no rope_theta.
+  // The channels that are rotated if the config has no partial_rotary_factor.
+  // Unset, whole heads are, and a factor is refused.
+  std::optional<int64_t> channels;
+  bool interleaved = false;  // See RopeSpec.
+  // Accepts mrope_section. Its sections turn by time, height and width, which
+  // are all the same in text.
+  bool multimodal = false;
+};
+
 // Reads the rotary embedding of heads with `head_dim` channels, in its old or
-// new spelling, into `model`, whose max_positions is set. Scaling may raise
-// that. Returns the gain that latent attention gives both its queries and its
-// keys.
-double ReadRope(const ConfigReader& config, const Family& family,
-                int64_t head_dim, ModelSpec& model);
+// new spelling. Most families only call ReadRope. One with a kind of scaling of
+// its own looks at type(), and adjusts a copy of unscaled() instead.
+class RopeReader {
+ public:
+  RopeReader(ModelBuilder& model, int64_t head_dim,
+             const RopeOptions& options = {});
+
+  // Applies one of the usual kinds of scaling, which may raise the model's
+  // max_positions, and refuses any other.
+  Rope Read();
+  // After Read: the gain that latent attention gives its queries and its keys.
+  double ReadLatentGain() const;
+
+  const RopeSpec& unscaled() const { return unscaled_; }
+  // The kind of scaling, or "default".
+  const std::string& type() const { return type_; }
+  void RefuseType(absl::string_view reason) const;
+
+  // These three are only for a type other than "default".
+  // rope_scaling or rope_parameters, whichever the config uses.
+  const ConfigReader& fields() const { return *fields_; }
+  // The context that the model was trained with before it was scaled.
+  int64_t ReadTrainedPositions() const;
+  // The list `key` of those fields, with a positive number for each frequency.
+  std::vector<float> ReadFactors(const std::string& key) const;
+
+ private:
+  // The fields if they have `key`, or else the config.
+  const ConfigReader& HolderOf(const std::string& key) const;
+  int64_t ReadChannels(int64_t head_dim, std::optional<int64_t> usual) const;
+
+  ModelBuilder& model_;
+  const char* fields_key_ = "rope_scaling";
+  std::optional<ConfigReader> fields_;
+  const char* type_key_ = "type";
+  std::string type_ = "default";
+  double theta_ = 0;
+  double factor_ = 1;
+  RopeSpec unscaled_;
+};
+
+inline Rope ReadRope(ModelBuilder& model, int64_t head_dim,
+                     const RopeOptions& options = {}) {
+  return RopeReader(model, head_dim, options).Read();
+}
 
 }  // namespace anyshard::model
 

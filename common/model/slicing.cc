@@ -1,6 +1,5 @@
 #include "common/model/slicing.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
@@ -11,13 +10,11 @@ namespace {
 
 // The layout of the block's kOutput, if its inputs are shuffled.
 const quant::StoredLayout* ShuffledOutput(const BlockSpec& block) {
-  for (const WeightSpec& weight : block.weights) {
-    const quant::StoredLayout* layout =
-        weight.segments.front().encoding.layout.get();
-    if (weight.role == Role::kOutput && layout != nullptr && layout->groups)
-      return layout;
-  }
-  return nullptr;
+  const WeightSpec* output = block.Find(Role::kOutput);
+  const quant::StoredLayout* layout =
+      output != nullptr ? output->segments.front().encoding.layout.get()
+                        : nullptr;
+  return layout != nullptr && layout->groups ? layout : nullptr;
 }
 
 int64_t TransformBytes(const BlockSpec& block, const WeightSpec& weight,
@@ -71,10 +68,7 @@ int64_t AtomUnits(const BlockSpec& block) {
 }
 
 const Dim& OutputColumns(const BlockSpec& block) {
-  const auto output = std::find_if(
-      block.weights.begin(), block.weights.end(),
-      [](const WeightSpec& weight) { return weight.role == Role::kOutput; });
-  return *output->columns;
+  return *block.Find(Role::kOutput)->columns;
 }
 
 int64_t AtomInputs(const BlockSpec& block) {
@@ -151,19 +145,13 @@ int64_t WeightBytes(const BlockSpec& block, Range owned, bool tie_held) {
 }
 
 int64_t CacheBytesPerToken(const BlockSpec& block, Range owned, DType cache) {
-  return SharedUnits(block, owned).size() * block.cache_width * SizeOf(cache);
+  return SharedUnits(block, owned).size() * block.cache.width * SizeOf(cache);
 }
 
 int64_t StateBytes(const BlockSpec& block, Range owned) {
   return (owned.size() * block.owned_state +
           SharedUnits(block, owned).size() * block.shared_state) *
          SizeOf(DType::kF32);
-}
-
-int64_t IndexScoreColumns(int64_t context_tokens, int64_t step_tokens) {
-  constexpr int64_t kScoredAtOnce = 64;
-  return CeilDiv(std::min(kScoredAtOnce, step_tokens) * context_tokens,
-                 step_tokens);
 }
 
 bool IsStoredQuantized(const ModelSpec& model) {

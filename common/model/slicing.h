@@ -62,9 +62,6 @@ int64_t CacheBytesPerToken(const BlockSpec& block, Range owned, DType cache);
 // Recurrent state for one sequence.
 int64_t StateBytes(const BlockSpec& block, Range owned);
 
-// Scratch for an indexer's scores, as F32 values for each token of a step.
-int64_t IndexScoreColumns(int64_t context_tokens, int64_t step_tokens);
-
 // Whether any weight comes from quantized tensors.
 bool IsStoredQuantized(const ModelSpec& model);
 

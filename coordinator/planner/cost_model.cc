@@ -8,6 +8,7 @@
 
 #include "common/base/range.h"
 #include "common/model/slicing.h"
+#include "coordinator/planner/dealer.h"
 
 namespace anyshard::planner {
 namespace {
@@ -70,10 +71,10 @@ struct Kind {
 };
 
 std::vector<Kind> KindsOf(const model::ModelSpec& model) {
-  std::map<std::tuple<model::BlockKind, int64_t, double>, Kind> found;
+  std::map<std::tuple<model::BlockKind, int64_t, double, double>, Kind> found;
   for (const model::BlockSpec& block : model.blocks) {
     Kind& kind = found[{block.kind, block.owned.units,
-                        Bytes(block, {0, block.owned.units})}];
+                        Bytes(block, {0, block.owned.units}), block.use}];
     kind = {&block, kind.count + 1};
   }
   std::vector<Kind> kinds;
@@ -94,9 +95,8 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     const Range all = {0, block.owned.units};
     if (block.is_sparse()) {
       // They run several at a time, so no single one holds a rank up.
-      experts_.bytes += count * Bytes(block, all);
-      experts_.products += count * Products(block, all);
-      expert_use_ = block.use;
+      experts_[block.use].bytes += count * Bytes(block, all);
+      experts_[block.use].products += count * Products(block, all);
     } else if (block.kind != model::BlockKind::kSharedExpert) {
       reductions_ += count;
     }
@@ -104,14 +104,8 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
       tied_bytes_ += Bytes(block, all) - static_cast<double>(model::WeightBytes(
                                              block, all, /*tie_held=*/true));
     }
-    const int64_t atom = block.is_sparse() && options.whole_experts
-                             ? all.end
-                             : model::AtomUnits(block);
     for (int width = 1; width <= options.max_width; ++width) {
-      const Range most = {
-          0, all.empty()
-                 ? 0
-                 : std::min(all.end, RoundUp(CeilDiv(all.end, width), atom))};
+      const Range most = LargestShard(block, width, options.whole_experts);
       const double holders = all.empty() ? width
                                          : static_cast<double>(all.end) /
                                                static_cast<double>(most.end);
@@ -140,11 +134,15 @@ Footprint CostModel::FootprintOf(int width, bool only_stage) const {
 
 double CostModel::StageSeconds(const StageSpeed& stage, double tokens) const {
   const Cut& cut = cuts_[stage.ranks];
-  const double bytes = cut.layers.bytes + cut.head.bytes +
-                       experts_.bytes * (1 - std::pow(1 - expert_use_, tokens));
+  double bytes = cut.layers.bytes + cut.head.bytes;
+  double per_token = cut.layers.products;
+  for (const auto& [use, work] : experts_) {
+    bytes += work.bytes * (1 - std::pow(1 - use, tokens));
+    per_token += use * work.products;
+  }
   // Most tokens of a long step need no logits.
   const double products =
-      tokens * (cut.layers.products + expert_use_ * experts_.products) +
+      tokens * per_token +
       std::min<double>(tokens, kStreams) * cut.head.products;
   // Reading and multiplying overlap, but not perfectly.
   const double computing =

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -109,9 +110,8 @@ class CostModel {
   LayerLoads loads_;
   double hidden_;
   double sum_bytes_;
-  std::vector<Cut> cuts_;  // By width.
-  Work experts_;
-  double expert_use_ = 0;
+  std::vector<Cut> cuts_;           // By width.
+  std::map<double, Work> experts_;  // By BlockSpec::use.
   double tied_bytes_ = 0;
   double reductions_ = 0;  // In a step.
 };

@@ -33,6 +33,19 @@ int64_t GroupUnits(const model::BlockSpec& block) {
 
 }  // namespace
 
+int64_t DealtAtom(const model::BlockSpec& block, bool whole_experts) {
+  const int64_t atom = model::AtomUnits(block);
+  return whole_experts && block.is_sparse() ? RoundUp(block.owned.units, atom)
+                                            : atom;
+}
+
+Range LargestShard(const model::BlockSpec& block, int ranks,
+                   bool whole_experts) {
+  const int64_t units = block.owned.units;
+  return {0, std::min(units, RoundUp(CeilDiv(units, ranks),
+                                     DealtAtom(block, whole_experts)))};
+}
+
 Dealer::Dealer(std::vector<double> shares, Priority priority)
     : shares_(std::move(shares)),
       priority_(priority),
@@ -44,7 +57,7 @@ Dealer::Dealer(std::vector<double> shares, Priority priority)
 }
 
 std::vector<Range> Dealer::Deal(const model::BlockSpec& block, int64_t atom) {
-  const bool caches = block.cache_width > 0;
+  const bool caches = block.cache.width > 0;
   const int64_t units = block.owned.units;
   if (units == 0) return std::vector<Range>(shares_.size());
   const double unit_bytes = static_cast<double>(model::WeightBytes(
@@ -62,7 +75,7 @@ std::vector<Range> Dealer::Deal(const model::BlockSpec& block, int64_t atom) {
     const double behind = (shares_[r] * units - cut[r].size()) * unit_bytes;
     owed_[r] += behind;
     if (caches) owed_caching_[r] += behind;
-    cached_[r] += model::SharedUnits(block, cut[r]).size() * block.cache_width;
+    cached_[r] += model::SharedUnits(block, cut[r]).size() * block.cache.width;
   }
   return cut;
 }

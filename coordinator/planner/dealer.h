@@ -11,6 +11,13 @@
 
 namespace anyshard::planner {
 
+// The units of `block` that are dealt out together.
+int64_t DealtAtom(const model::BlockSpec& block, bool whole_experts);
+
+// What the rank with the most atoms gets of `block`, among `ranks` equal ones.
+Range LargestShard(const model::BlockSpec& block, int ranks,
+                   bool whole_experts);
+
 // What to favour where atoms do not divide as the shares ask.
 enum class Priority {
   // A spare atom does not go to a rank that would hold the others up with it.

@@ -14,10 +14,12 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/model/architectures.h"
+#include "common/model/scratch.h"
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
 #include "coordinator/planner/adapter_room.h"
 #include "coordinator/planner/capacity.h"
+#include "coordinator/planner/dealer.h"
 #include "coordinator/planner/machine_shares.h"
 #include "coordinator/planner/stages.h"
 
@@ -27,51 +29,22 @@ namespace {
 // A worker's code, libraries and transport buffers.
 constexpr int64_t kProcessBytes = 96 * kMiB;
 
-// The F32 values per token that the matrices of `block` make and take, on one
-// of `ranks` equal ranks.
-int64_t ActivationWidth(const model::ModelSpec& model,
-                        const model::BlockSpec& block, int ranks) {
-  const Range owned = {
-      0, std::min(block.owned.units, RoundUp(CeilDiv(block.owned.units, ranks),
-                                             model::AtomUnits(block)))};
-  int64_t width = 0;
-  for (const model::WeightSpec& weight : block.weights) {
-    const int64_t rows = model::RowsHeld(block, weight, owned);
-    const int64_t columns = model::ColumnsHeld(block, weight, owned).size();
-    if (weight.form == model::Form::kMatrix) {
-      // An input is there twice, as a back end prepares a copy.
-      width += weight.role == model::Role::kOutput ? 3 * columns : rows;
-    } else if (weight.is_matrix()) {
-      width += rows + 2 * owned.size() * columns;
-    }
-  }
-  // Whatever the cut, there is also room for a shared expert.
-  return block.is_sparse() ? (model.router.chosen + 1) * width : width;
-}
-
 // The activations of one step on one of `ranks` equal ranks.
 int64_t StepBytes(const model::ModelSpec& model,
                   const DeploymentOptions& options, int ranks) {
-  const int64_t tokens = options.max_num_batched_tokens;
+  const model::StepLimits limits = {options.max_num_batched_tokens,
+                                    options.WantedContext(model)};
+  const auto owned = [&](int block) {
+    return LargestShard(model.blocks[block], ranks, options.expert_parallel);
+  };
   int64_t widest = 0;
-  for (const model::BlockSpec& block : model.blocks) {
-    if (block.kind == model::BlockKind::kEmbedding ||
-        block.kind == model::BlockKind::kHead)
-      continue;
-    widest = std::max(
-        widest, ActivationWidth(
-                    model, block,
-                    block.is_sparse() && options.expert_parallel ? 1 : ranks));
-  }
-  if (model.latent.index_top_k > 0) {
-    widest += model.latent.index_top_k +
-              model::IndexScoreColumns(options.max_model_len > 0
-                                           ? options.max_model_len
-                                           : model.max_positions,
-                                       tokens);
+  for (int block = 0; block < std::ssize(model.blocks); ++block) {
+    const model::ScratchLayout scratch(model, block, owned, limits);
+    // A back end may reorder a product's input, and then convert it.
+    widest = std::max(widest, scratch.columns() + 2 * scratch.widest_input());
   }
   // Then the residual, its norm, F64 sums and their copies in the all-reduce.
-  return tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
+  return limits.tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
 }
 
 // The same for sampling: rows of logits, and each slot's counts for penalties.
@@ -169,9 +142,7 @@ absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                      .ranks = std::vector<RankResources>(options.ranks()),
                      .cache_dtype = options.float32 ? DType::kF32 : DType::kF16,
                      .whole_experts = options.expert_parallel,
-                     .wanted_context = options.max_model_len > 0
-                                           ? options.max_model_len
-                                           : model.max_positions};
+                     .wanted_context = options.WantedContext(model)};
 }
 
 std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,

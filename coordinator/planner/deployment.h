@@ -42,6 +42,9 @@ struct DeploymentOptions {
 
   int ranks() const;
   bool IsExact(const v1::Registration& worker) const;
+  int64_t WantedContext(const model::ModelSpec& model) const {
+    return max_model_len > 0 ? max_model_len : model.max_positions;
+  }
 };
 
 // What layouts are compared by.

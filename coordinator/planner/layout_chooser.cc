@@ -126,15 +126,13 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
 }
 
 MemoryNeeds LayoutChooser::Needs() const {
-  const int asked = options_.max_model_len;
   MemoryNeeds needs = {
       .adapter_bytes = static_cast<double>(AdapterRoomInAll(model_, options_)),
       .rank_cache_limit =
           static_cast<double>(options_.kv_cache_bytes.value_or(kNoLimit)),
-      .needed_context =
-          static_cast<double>(std::max(asked, model::kPageTokens)),
-      .wanted_context =
-          static_cast<double>(asked > 0 ? asked : model_.max_positions)};
+      .needed_context = static_cast<double>(
+          std::max(options_.max_model_len, model::kPageTokens)),
+      .wanted_context = static_cast<double>(options_.WantedContext(model_))};
   if (!assumptions_.memory.empty()) return needs;
   const auto reserve = [&](int width) {
     DeploymentOptions one_stage = options_;

@@ -135,10 +135,7 @@ class Planner {
       memory_.push_back(rank.memory_bytes ? *rank.memory_bytes : kUnlimited);
     }
     for (const model::BlockSpec& block : model.blocks) {
-      const int64_t atom = model::AtomUnits(block);
-      atoms_.push_back(request.whole_experts && block.is_sparse()
-                           ? RoundUp(block.owned.units, atom)
-                           : atom);
+      atoms_.push_back(DealtAtom(block, request.whole_experts));
       if (!block.tied_to) continue;
       atoms_[*block.tied_to] = std::lcm(atoms_[*block.tied_to], atoms_.back());
     }

@@ -30,6 +30,13 @@ absl::Status Same(absl::string_view what, const T& now, const T& before) {
       " is ", now, ", not ", before));
 }
 
+int64_t HeadDim(const model::BlockSpec& block) {
+  if (const auto* attention = std::get_if<model::Attention>(&block.parameters))
+    return attention->heads.dim;
+  const auto* latent = std::get_if<model::LatentAttention>(&block.parameters);
+  return latent != nullptr ? latent->key_dim : 0;
+}
+
 // Names, types and formats of tensors are free to differ.
 absl::Status CheckSameShape(const model::ModelSpec& now,
                             const model::ModelSpec& before) {
@@ -39,7 +46,6 @@ absl::Status CheckSameShape(const model::ModelSpec& now,
   RETURN_IF_ERROR(Same("the hidden size", now.hidden, before.hidden));
   RETURN_IF_ERROR(
       Same("the vocabulary's size", now.vocabulary, before.vocabulary));
-  RETURN_IF_ERROR(Same("the size of a head", now.head_dim, before.head_dim));
   RETURN_IF_ERROR(Same("the number of blocks, experts included,",
                        now.blocks.size(), before.blocks.size()));
   for (size_t i = 0; i < now.blocks.size(); ++i) {
@@ -52,9 +58,10 @@ absl::Status CheckSameShape(const model::ModelSpec& now,
          {&model::BlockSpec::owned, &model::BlockSpec::shared})
       RETURN_IF_ERROR(Same(layer + "the number of " + (b.*axis).name,
                            (a.*axis).units, (b.*axis).units));
+    RETURN_IF_ERROR(Same(layer + "the size of a head", HeadDim(a), HeadDim(b)));
     RETURN_IF_ERROR(Same(layer + "the size of the cache",
-                         a.cache_width + a.owned_state,
-                         b.cache_width + b.owned_state));
+                         a.cache.width + a.owned_state,
+                         b.cache.width + b.owned_state));
   }
   return absl::OkStatus();
 }

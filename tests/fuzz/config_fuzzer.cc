@@ -18,9 +18,13 @@ bool anyshard::FuzzOne(absl::string_view input) {
   model::BindTies(*model);
   model::AssumeScheme(*scheme, *model);
   ANYSHARD_CHECK(model::ParameterCount(*model) > 0);
-  ANYSHARD_CHECK(!model->rope.frequencies.empty());
-  ANYSHARD_CHECK(model->latent.rank > 0 ||
-                 std::ssize(model->rope.frequencies) * 2 <= model->head_dim);
+  for (const model::BlockSpec& block : model->blocks) {
+    const model::RopeSpec* rope = block.rope();
+    ANYSHARD_CHECK(rope == nullptr || !rope->frequencies.empty());
+    if (const auto* attention =
+            std::get_if<model::Attention>(&block.parameters))
+      ANYSHARD_CHECK(attention->rope->channels() <= attention->heads.dim);
+  }
   ANYSHARD_CHECK(planner::MakePlan(
                      *model, {.stage_widths = {3},
                               .ranks = std::vector<planner::RankResources>(3)})

@@ -26,7 +26,7 @@ absl::StatusOr<std::unique_ptr<MatrixSet>> AdapterBank::MakeSet(
   }
   if (empty) return nullptr;
   return rank_.backend.MakeSet(matrices,
-                               sites_.Used(sites_.sites.at(id), lanes.size()));
+                               sites_.sites.at(id).Used(lanes.size()));
 }
 
 absl::StatusOr<SiteSets> AdapterBank::MakeSets(const SiteId& id) const {

@@ -29,10 +29,10 @@ absl::StatusOr<std::unique_ptr<AdapterProducts>> AdapterProducts::Create(
 absl::Status AdapterProducts::Allocate(runner::Workspace& memory) {
   for (const auto& [block, room] : sites_.rooms)
     spare_words_ = std::max(spare_words_, room.words);
-  int64_t experts = 0;
   for (const auto& [id, site] : sites_.sites) {
-    if (site.routed) {
-      experts = site.lanes;
+    if (site.chosen > 0) {
+      entries_of_experts_[site.lanes] = {};
+      picks_[site.chosen] = {};
       continue;
     }
     entries_[site.lanes] = {};
@@ -45,25 +45,27 @@ absl::Status AdapterProducts::Allocate(runner::Workspace& memory) {
   ASSIGN_OR_RETURN(head_entries_, memory.MakeRecords<int32_t>(net::kLogitRows));
   ASSIGN_OR_RETURN(head_values_,
                    memory.Make(DType::kF32, net::kLogitRows, sites_.pitch));
-  return experts > 0 ? AllocateForExperts(experts, memory) : absl::OkStatus();
+  return picks_.empty() ? absl::OkStatus() : AllocateForExperts(memory);
 }
 
-absl::Status AdapterProducts::AllocateForExperts(int64_t experts,
-                                                 runner::Workspace& memory) {
+absl::Status AdapterProducts::AllocateForExperts(runner::Workspace& memory) {
   const int64_t columns = bank_.slots() + 1;
-  std::vector<int32_t> entries(experts * columns, kNone);
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    for (int64_t slot = 0; slot < bank_.slots(); ++slot)
-      entries[expert * columns + slot] =
-          static_cast<int32_t>(slot * experts + expert);
+  for (auto& [experts, table] : entries_of_experts_) {
+    std::vector<int32_t> entries(experts * columns, kNone);
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      for (int64_t slot = 0; slot < bank_.slots(); ++slot)
+        entries[expert * columns + slot] =
+            static_cast<int32_t>(slot * experts + expert);
+    }
+    ASSIGN_OR_RETURN(table, memory.Make(DType::kI32, experts, columns));
+    backend_.Upload(entries.data(), table);
   }
-  ASSIGN_OR_RETURN(entries_of_experts_,
-                   memory.Make(DType::kI32, experts, columns));
-  backend_.Upload(entries.data(), entries_of_experts_);
-  const int64_t choices =
-      bank_.rank().plan.capacity().step_tokens() * sites_.chosen;
+  const int64_t tokens = bank_.rank().plan.capacity().step_tokens();
+  for (auto& [chosen, picks] : picks_) {
+    ASSIGN_OR_RETURN(picks, memory.MakeRecords<int32_t>(tokens * chosen));
+  }
+  const int64_t choices = tokens * picks_.rbegin()->first;
   ASSIGN_OR_RETURN(candidates_, memory.Make(DType::kI32, choices, columns));
-  ASSIGN_OR_RETURN(picks_, memory.MakeRecords<int32_t>(choices));
   ASSIGN_OR_RETURN(chosen_entries_, memory.MakeRecords<int32_t>(choices));
   return absl::OkStatus();
 }
@@ -85,28 +87,29 @@ void AdapterProducts::Upload(const v1::Step& step) {
     }
     backend_.Upload(words.data(), entries.Rows({0, tokens_}));
   }
-  if (!picks_) return;
-  words.clear();
-  for (const int32_t slot : slots) {
-    for (int64_t j = 0; j < sites_.chosen; ++j) {
-      words.push_back(
-          static_cast<int32_t>(std::ssize(words) * candidates_.columns +
-                               (slot == kNone ? bank_.slots() : slot)));
+  for (const auto& [chosen, picks] : picks_) {
+    words.clear();
+    for (const int32_t slot : slots) {
+      for (int64_t j = 0; j < chosen; ++j) {
+        words.push_back(
+            static_cast<int32_t>(std::ssize(words) * candidates_.columns +
+                                 (slot == kNone ? bank_.slots() : slot)));
+      }
     }
+    runner::UploadRecords(backend_, words, picks);
   }
-  runner::UploadRecords(backend_, words, picks_);
 }
 
 View AdapterProducts::Entries(const Site& site, int64_t lanes) const {
-  return runner::Reshape(site.routed ? chosen_entries_ : entries_.at(lanes),
-                         tokens_, sites_.Used(site, lanes));
+  return runner::Reshape(site.chosen > 0 ? chosen_entries_ : entries_.at(lanes),
+                         tokens_, site.Used(lanes));
 }
 
 View AdapterProducts::Room(const Site& site, int64_t offset,
                            DType dtype) const {
   auto* behind = static_cast<float*>(sums_.Rows({tokens_, tokens_}).address);
   return View::Dense(behind + offset * tokens_, dtype, tokens_,
-                     sites_.Used(site, site.lanes) * sites_.pitch);
+                     site.Used(site.lanes) * sites_.pitch);
 }
 
 void AdapterProducts::Begin(const loader::LoadedBlock& block, View sums) {
@@ -177,12 +180,14 @@ void AdapterProducts::Choose(const loader::LoadedBlock& first,
                    })) {
     return;
   }
+  const Site& site = sites_.sites.at(SiteOf(first, model::Role::kInput));
   const Range choices = {0, experts.size()};
   const View candidates = candidates_.Rows(choices);
-  GatherIntegers(backend_, entries_of_experts_,
+  GatherIntegers(backend_, entries_of_experts_.at(site.lanes),
                  runner::Reshape(experts, experts.size(), 1), candidates);
   GatherIntegers(backend_, runner::Reshape(candidates, candidates.size(), 1),
-                 picks_.Rows(choices), chosen_entries_.Rows(choices));
+                 picks_.at(site.chosen).Rows(choices),
+                 chosen_entries_.Rows(choices));
 }
 
 void AdapterProducts::ProjectChosen(const loader::LoadedBlock& first,

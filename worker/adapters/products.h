@@ -54,7 +54,7 @@ class AdapterProducts {
       : bank_(bank), sites_(bank.sites()), backend_(bank.rank().backend) {}
 
   absl::Status Allocate(runner::Workspace& memory);
-  absl::Status AllocateForExperts(int64_t experts, runner::Workspace& memory);
+  absl::Status AllocateForExperts(runner::Workspace& memory);
   // The entries of a set of this many lanes that each token uses.
   View Entries(const Site& site, int64_t lanes) const;
   // Part of the room behind the sums, with r values for each lane that is used.
@@ -70,9 +70,9 @@ class AdapterProducts {
   // A routed entry depends on an expert, known only to the device, and on a
   // slot. Two look-ups give it. The first picks the expert's row of entries,
   // which has one for each slot and a last for none. The second picks from it.
-  View entries_of_experts_;
+  std::map<int64_t, View> entries_of_experts_;  // By the number of experts.
   View candidates_;
-  View picks_;
+  std::map<int64_t, View> picks_;  // By the number that a token chooses.
   View chosen_entries_;
   View head_entries_;
   View head_values_;

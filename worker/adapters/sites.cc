@@ -30,35 +30,32 @@ Site Describe(const loader::LoadedBlock& block,
   return site;
 }
 
-Site DescribeExperts(int64_t experts, model::Role role) {
-  return {.lanes = experts,
-          .routed = true,
+Site DescribeExperts(const model::BlockSpec& router, model::Role role) {
+  const auto& experts = std::get<model::Experts>(router.parameters);
+  return {.lanes = experts.count,
+          .chosen = experts.router.chosen,
           .own_inputs = role == model::Role::kOutput,
-          .runs = {{.lanes = {0, experts}}}};
+          .runs = {{.lanes = {0, experts.count}}}};
 }
 
 }  // namespace
 
 Sites::Sites(const runner::RankContext& rank,
              std::span<const loader::LoadedBlock> blocks)
-    : chosen(rank.model.router.chosen),
-      pitch(RoundUp(rank.plan.capacity().adapter_rank(),
+    : pitch(RoundUp(rank.plan.capacity().adapter_rank(),
                     adapter::kAdapterRankAlignment)) {
   if (rank.plan.capacity().adapters() == 0) return;
   std::map<int, std::vector<SiteId>> members;
   const loader::LoadedBlock* leader = &blocks.front();
   for (const loader::LoadedBlock& block : blocks) {
     const bool expert = block.spec->kind == model::BlockKind::kExpert;
-    if (!expert && block.spec->kind != model::BlockKind::kSharedExpert)
-      leader = &block;
+    if (!block.spec->follows_router()) leader = &block;
     std::vector<SiteId>& own = members[leader->index];
     for (const model::WeightSpec& weight : block.spec->weights) {
       if (expert ? block.spec->expert > 0 : !HasSite(block, weight)) continue;
       own.push_back(SiteOf(block, weight.role));
-      sites[own.back()] =
-          expert ? DescribeExperts(leader->linear(model::Role::kInput).rows,
-                                   weight.role)
-                 : Describe(block, weight);
+      sites[own.back()] = expert ? DescribeExperts(*leader->spec, weight.role)
+                                 : Describe(block, weight);
     }
   }
 
@@ -70,13 +67,13 @@ Sites::Sites(const runner::RankContext& rank,
       Site& site = sites[id];
       room.outputs.push_back(id);
       site.partials = room.words;
-      room.words += Used(site, site.lanes) * pitch * sum_words;
+      room.words += site.Used(site.lanes) * pitch * sum_words;
     }
     room.partial_words = room.words;
     for (const SiteId& id : ids) {
       Site& site = sites[id];
       site.values = room.words;
-      room.words += Used(site, site.lanes) * pitch;
+      room.words += site.Used(site.lanes) * pitch;
     }
   }
 }

@@ -41,13 +41,16 @@ struct Site {
   };
 
   int64_t lanes = 0;
-  bool routed = false;      // A token uses its chosen lanes, not all.
+  int64_t chosen = 0;  // Of experts: a token uses this many lanes, not all.
   bool own_inputs = false;  // Each lane that it uses has an input of its own.
   std::vector<Run> runs;
   // Where, in 32-bit words for each token, the room of its branch has the r
   // values, and for an output their partial sums.
   int64_t values = 0;
   int64_t partials = 0;
+
+  // How many of `some` of its lanes one token uses.
+  int64_t Used(int64_t some) const { return chosen > 0 ? chosen : some; }
 };
 
 // What the sites of one branch need behind its sums, for each token.
@@ -64,12 +67,6 @@ struct Sites {
   Sites(const runner::RankContext& rank,
         std::span<const loader::LoadedBlock> blocks);
 
-  // How many lanes of these one token uses.
-  int64_t Used(const Site& site, int64_t lanes) const {
-    return site.routed ? chosen : lanes;
-  }
-
-  int64_t chosen = 0;
   int64_t pitch = 0;  // Columns from one lane's r values to the next's.
   std::map<SiteId, Site> sites;
   std::map<int, BranchRoom> rooms;  // By the first block of the branch.

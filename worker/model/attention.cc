@@ -9,31 +9,28 @@ class Attention final : public Branch {
  public:
   Attention(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
-        heads_(HeadsOf(rank.model.head_dim)),
-        projected_(Reserve(block.linear(model::Role::kInput).rows)),
-        attended_(Reserve(block.owned.size() * heads_.dim)) {}
+        spec_(std::get<model::Attention>(block.spec->parameters)),
+        heads_(HeadsOf(spec_.heads.dim)) {}
 
   absl::Status Run(const Pass& pass) const override {
-    const View out = attended_.In(pass);
+    const View out = pass.Scratch(model::Scratch::kMixed);
     if (!block_.owned.empty()) Attend(pass, out);
     return ProjectOut(pass, block_, out);
   }
 
  private:
   void Attend(const Pass& pass, View out) const {
-    const model::ModelSpec& model = rank_.model;
     const Batch& batch = pass.batch;
-    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
-    ColumnCursor projected(projected_.In(pass));
+    ColumnCursor projected(ProjectIn(pass, block_));
     const View qkv =
         projected.Take(out.columns + 2 * heads_.kv().size() * heads_.dim);
     backend_.RopeAndCache({.qkv = qkv,
                            .heads = heads_,
                            .query_norm = block_.vector(model::Role::kQueryNorm),
                            .key_norm = block_.vector(model::Role::kKeyNorm),
-                           .epsilon = model.norm_epsilon,
-                           .angles = batch.angles,
-                           .interleaved = model.rope.interleaved,
+                           .epsilon = spec_.norm.epsilon,
+                           .angles = pass.Angles(spec_.rope),
+                           .interleaved = spec_.rope->interleaved,
                            .slots = batch.slots,
                            .cache = block_.cache});
     backend_.Attention({.queries = qkv.Columns({0, out.columns}),
@@ -41,15 +38,14 @@ class Attention final : public Branch {
                         .cache = block_.cache,
                         .chunks = batch.chunks,
                         .pages = batch.pages,
-                        .window = block_.spec->window,
+                        .window = block_.spec->cache.window,
                         .out = out});
-    if (model.gated_attention)
+    if (spec_.gated)
       backend_.Gate(Activation::kSigmoid, projected.Take(out.columns), out);
   }
 
+  const model::Attention& spec_;
   const Heads heads_;
-  const Room projected_;
-  const Room attended_;
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #ifndef ANYSHARD_WORKER_MODEL_BATCH_H_
 #define ANYSHARD_WORKER_MODEL_BATCH_H_
 
+#include <map>
+
 #include "anyshard/v1/cluster.pb.h"
 #include "common/model/model_spec.h"
 #include "kernels/backend.h"
@@ -28,7 +30,8 @@ struct Batch {
   View tokens;
   View last_tokens;
   View slots;
-  View angles;
+  // For each rope of the stage, with rows to spare. See Pass::Angles.
+  std::map<const model::RopeSpec*, View> angles;
   View chunks;
   View pages;
   // [tokens, hidden]: each branch adds to it, alike on every rank.

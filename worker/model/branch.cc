@@ -12,22 +12,14 @@ void Multiply(Backend& backend, const loader::Linear& linear, View x, View bias,
   }
 }
 
-View Branch::Room::In(const Pass& pass) const {
-  return View::Dense(pass.scratch.Row<float>(0) + offset * pass.scratch.rows,
-                     dtype, pass.input.rows, columns);
+View Pass::Scratch(model::Scratch use) const {
+  const model::ScratchLayout::Part part = layout->Of(use);
+  return View::Dense(scratch.Row<float>(0) + part.offset * scratch.rows,
+                     part.dtype, input.rows, part.columns);
 }
 
-Branch::Branch(const RankContext& rank, const loader::LoadedBlock& block)
-    : rank_(rank), backend_(rank.backend), block_(block) {
-  if (model::GathersOutputInputs(*block.spec))
-    all_inputs_ = Reserve(model::OutputColumns(*block.spec).size());
-}
-
-Branch::Room Branch::Reserve(int64_t columns, DType dtype) {
-  constexpr int64_t kAlignment = 64;
-  const Room room{scratch_columns_, columns, dtype};
-  scratch_columns_ += RoundUp(columns, kAlignment);
-  return room;
+View Pass::Angles(const model::Rope& rope) const {
+  return batch.angles.at(rope.get()).Rows({0, input.rows});
 }
 
 void Branch::Project(const Pass& pass, const loader::LoadedBlock& block,
@@ -40,14 +32,21 @@ void Branch::Project(const Pass& pass, const loader::LoadedBlock& block,
     adapters->Project(block, role, x, out);
 }
 
+View Branch::ProjectIn(const Pass& pass,
+                       const loader::LoadedBlock& block) const {
+  const View out = pass.Scratch(model::Scratch::kProjected);
+  Project(pass, block, model::Role::kInput, pass.input, out);
+  return out;
+}
+
 absl::Status Branch::ProjectOut(const Pass& pass,
                                 const loader::LoadedBlock& block,
                                 View x) const {
   if (const lora::AdapterProducts* adapters = pass.batch.adapters)
     adapters->ProjectOut(block, x);
-  if (all_inputs_.columns > 0) {
+  if (const View all = pass.Scratch(model::Scratch::kGathered);
+      all.columns > 0) {
     // Adding zeros is exact, and unlike an all-gather it takes unequal parts.
-    const View all = all_inputs_.In(pass);
     backend_.Zero(all);
     backend_.Copy(
         x, all.Columns(model::SliceOf(

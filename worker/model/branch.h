@@ -9,6 +9,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
+#include "common/model/scratch.h"
 #include "worker/adapters/products.h"
 #include "worker/model/batch.h"
 #include "worker/weights/loader.h"
@@ -21,6 +22,11 @@ struct Pass {
   View input;    // [tokens, hidden]
   View sums;     // Likewise. F64 under exact numerics.
   View scratch;  // Has a row for each token of the largest step.
+  const model::ScratchLayout* layout = nullptr;
+
+  // These two have a row for each token, and are dense.
+  View Scratch(model::Scratch use) const;
+  View Angles(const model::Rope& rope) const;
 };
 
 // The product of a matrix weight.
@@ -41,28 +47,17 @@ class Branch {
 
   // The one with the branch's norms and bias.
   const loader::LoadedBlock& block() const { return block_; }
-  int64_t scratch_columns() const { return scratch_columns_; }
 
  protected:
-  // A place in the scratch memory, which all branches take turns to use.
-  struct Room {
-    int64_t offset = 0;
-    int64_t columns = 0;
-    DType dtype = DType::kF32;
-
-    // Dense, with a row for each token.
-    View In(const Pass& pass) const;
-  };
-
-  Branch(const RankContext& rank, const loader::LoadedBlock& block);
-
-  // For F32 or I32.
-  Room Reserve(int64_t columns, DType dtype = DType::kF32);
+  Branch(const RankContext& rank, const loader::LoadedBlock& block)
+      : rank_(rank), backend_(rank.backend), block_(block) {}
 
   // Applies the weight of `block` in `role` with its adapters, and the bias if
   // that is kInput.
   void Project(const Pass& pass, const loader::LoadedBlock& block,
                model::Role role, View x, View out) const;
+  // The product of kInput with the pass's input, in the scratch memory.
+  View ProjectIn(const Pass& pass, const loader::LoadedBlock& block) const;
   // Overwrites the sums with the product of kOutput.
   absl::Status ProjectOut(const Pass& pass, const loader::LoadedBlock& block,
                           View x) const;
@@ -73,10 +68,6 @@ class Branch {
   const RankContext rank_;
   Backend& backend_;
   const loader::LoadedBlock& block_;
-
- private:
-  int64_t scratch_columns_ = 0;
-  Room all_inputs_;  // Those of kOutput, if the block GathersOutputInputs.
 };
 
 // Hands out the columns of a view, from left to right.
@@ -103,7 +94,7 @@ std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
                                      const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
                                 const loader::LoadedBlock& block);
-// From a router and the experts that follow it.
+// `blocks` start with a router and its experts.
 std::unique_ptr<Branch> MakeMixture(
     const RankContext& rank, std::span<const loader::LoadedBlock> blocks);
 

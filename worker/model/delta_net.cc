@@ -9,13 +9,11 @@ class DeltaNet final : public Branch {
  public:
   DeltaNet(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
-        spec_(rank.model.delta_net),
-        heads_(HeadsOf(spec_.key_dim)),
-        projected_(Reserve(block.linear(model::Role::kInput).rows)),
-        mixed_(Reserve(block.owned.size() * spec_.value_dim)) {}
+        spec_(std::get<model::DeltaNet>(block.spec->parameters)),
+        heads_(HeadsOf(spec_.key_dim)) {}
 
   absl::Status Run(const Pass& pass) const override {
-    const View out = mixed_.In(pass);
+    const View out = pass.Scratch(model::Scratch::kMixed);
     if (!block_.owned.empty()) Mix(pass, out);
     return ProjectOut(pass, block_, out);
   }
@@ -23,8 +21,7 @@ class DeltaNet final : public Branch {
  private:
   void Mix(const Pass& pass, View out) const {
     const int64_t heads = block_.owned.size();
-    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
-    ColumnCursor projected(projected_.In(pass));
+    ColumnCursor projected(ProjectIn(pass, block_));
     const View qkv =
         projected.Take(2 * heads_.kv().size() * spec_.key_dim + out.columns);
     const View gate = projected.Take(out.columns);
@@ -51,14 +48,12 @@ class DeltaNet final : public Branch {
          .out = out});
     const View by_head = Reshape(out, out.rows * heads, spec_.value_dim);
     backend_.RmsNorm(by_head, block_.vector(model::Role::kValueNorm),
-                     rank_.model.norm_epsilon, by_head);
+                     spec_.norm.epsilon, by_head);
     backend_.Gate(Activation::kSilu, gate, out);
   }
 
-  const model::DeltaNetSpec& spec_;
+  const model::DeltaNet& spec_;
   const Heads heads_;
-  const Room projected_;
-  const Room mixed_;
 };
 
 }  // namespace

@@ -54,7 +54,7 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
   const View indices = UploadRecords(backend, tokens, indices_);
   backend.GatherRows(batch.residual, indices, states);
   backend.RmsNorm(states, block_->vector(model::Role::kInputNorm),
-                  rank_.model.norm_epsilon, states);
+                  block_->spec->norm_epsilon, states);
   const View logits = sampler_.logits().Rows(rows);
   Multiply(backend, block_->linear(model::Role::kInput), states,
            block_->vector(model::Role::kInputBias), logits);

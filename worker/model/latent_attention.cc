@@ -4,34 +4,18 @@
 
 #include <vector>
 
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 #include "worker/model/branch.h"
 
 namespace anyshard::runner {
 namespace {
 
-// The norms inside the block have this one, whatever the config says.
-constexpr float kInnerEpsilon = 1e-6F;
-
 class LatentAttention final : public Branch {
  public:
   LatentAttention(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
-        spec_(rank.model.latent),
-        heads_(block.owned.size()),
-        rope_dim_(2 * std::ssize(rank.model.rope.frequencies)),
-        projected_(Reserve(block.linear(model::Role::kInput).rows)),
-        queries_(Reserve(spec_.query_rank > 0
-                             ? block.linear(model::Role::kQueryUp).rows
-                             : 0)),
-        absorbed_(Reserve(heads_ * spec_.rank)),
-        attended_(Reserve(heads_ * spec_.rank)),
-        values_(Reserve(heads_ * spec_.value_dim)),
-        selected_(Reserve(selects() ? spec_.index_top_k : 0, DType::kI32)),
-        scores_(Reserve(
-            selects() ? model::IndexScoreColumns(capacity().context_tokens(),
-                                                 capacity().step_tokens())
-                      : 0)) {}
+        spec_(std::get<model::LatentAttention>(block.spec->parameters)),
+        heads_(block.owned.size()) {}
 
   absl::Status Prepare(Workspace& memory) override {
     if (heads_ == 0) return absl::OkStatus();
@@ -49,17 +33,11 @@ class LatentAttention final : public Branch {
 
   absl::Status Run(const Pass& pass) const override {
     if (heads_ > 0) Attend(pass);
-    return ProjectOut(pass, block_, values_.In(pass));
+    return ProjectOut(pass, block_, pass.Scratch(model::Scratch::kMixed));
   }
 
  private:
   const v1::Capacity& capacity() const { return rank_.plan.capacity(); }
-
-  // In a short context the indexer would choose every position.
-  bool selects() const {
-    return spec_.index_top_k > 0 &&
-           spec_.index_top_k < capacity().context_tokens();
-  }
 
   absl::StatusOr<std::unique_ptr<MatrixSet>> SetOf(model::Role role) const {
     std::vector<const Matrix*> matrices;
@@ -84,57 +62,61 @@ class LatentAttention final : public Branch {
 
   void Attend(const Pass& pass) const {
     const Batch& batch = pass.batch;
-    const bool interleaved = rank_.model.rope.interleaved;
+    const model::Indexer& indexer = spec_.indexer;
+    const int64_t rope_dim = spec_.rope->channels();
+    const bool interleaved = spec_.rope->interleaved;
+    const View angles = pass.Angles(spec_.rope);
     LatentOps& ops = backend_.latent();
-    Project(pass, block_, model::Role::kInput, pass.input, projected_.In(pass));
-    ColumnCursor projected(projected_.In(pass));
-    const View entry = projected.Take(spec_.rank + rope_dim_);
-    const View index_key = projected.Take(spec_.index_dim);
-    const View index_weights = projected.Take(spec_.index_heads);
+    ColumnCursor projected(ProjectIn(pass, block_));
+    const View entry = projected.Take(spec_.rank + rope_dim);
+    const View index_key = projected.Take(indexer.dim);
+    const View index_weights = projected.Take(indexer.heads);
 
     ColumnCursor caches(block_.cache);
     const CacheView cache = caches.Take(entry.columns * model::kPageTokens);
     const View latent = entry.Columns({0, spec_.rank});
     backend_.RmsNorm(latent, block_.vector(model::Role::kKeyNorm),
-                     kInnerEpsilon, latent);
-    ops.Rotate(entry.Columns({spec_.rank, entry.columns}), rope_dim_,
-               batch.angles, interleaved);
+                     spec_.inner_epsilon, latent);
+    ops.Rotate(entry.Columns({spec_.rank, entry.columns}), rope_dim, angles,
+               interleaved);
     ops.Store(entry, batch.slots, cache);
 
     ColumnCursor queries =
         spec_.query_rank > 0
             ? ExpandQueries(pass, projected.Take(spec_.query_rank))
             : projected;
+    const View absorbed = pass.Scratch(model::Scratch::kAbsorbed);
     ProjectHeads(pass, model::Role::kKeyUp,
-                 queries.Take(heads_ * rank_.model.head_dim),
-                 absorbed_.In(pass));
-    const View rope_queries = queries.Take(heads_ * rope_dim_);
-    ops.Rotate(rope_queries, rope_dim_, batch.angles, interleaved);
+                 queries.Take(heads_ * spec_.key_dim), absorbed);
+    const View rope_queries = queries.Take(heads_ * rope_dim);
+    ops.Rotate(rope_queries, rope_dim, angles, interleaved);
 
     View selected;
-    if (selects()) {
-      selected = Select(pass, queries.Take(spec_.index_heads * spec_.index_dim),
-                        index_key, index_weights,
-                        caches.Take(spec_.index_dim * model::kPageTokens));
+    if (pass.Scratch(model::Scratch::kSelected).columns > 0) {
+      selected =
+          Select(pass, queries.Take(indexer.heads * indexer.dim), index_key,
+                 index_weights, caches.Take(indexer.dim * model::kPageTokens));
     }
+    const View attended = pass.Scratch(model::Scratch::kAttended);
     ops.Attend({.heads = heads_,
-                .queries = absorbed_.In(pass),
+                .queries = absorbed,
                 .rope_queries = rope_queries,
                 .cache = cache,
                 .chunks = batch.chunks,
                 .pages = batch.pages,
                 .selected = selected,
                 .scale = spec_.scale,
-                .out = attended_.In(pass)});
-    ProjectHeads(pass, model::Role::kValueUp, attended_.In(pass),
-                 values_.In(pass));
+                .out = attended});
+    ProjectHeads(pass, model::Role::kValueUp, attended,
+                 pass.Scratch(model::Scratch::kMixed));
   }
 
   ColumnCursor ExpandQueries(const Pass& pass, View latent) const {
+    const View queries = pass.Scratch(model::Scratch::kQueries);
     backend_.RmsNorm(latent, block_.vector(model::Role::kQueryNorm),
-                     kInnerEpsilon, latent);
-    Project(pass, block_, model::Role::kQueryUp, latent, queries_.In(pass));
-    return ColumnCursor(queries_.In(pass));
+                     spec_.inner_epsilon, latent);
+    Project(pass, block_, model::Role::kQueryUp, latent, queries);
+    return ColumnCursor(queries);
   }
 
   // Every rank that has a head runs the whole indexer, and so chooses alike.
@@ -143,34 +125,29 @@ class LatentAttention final : public Branch {
     const Batch& batch = pass.batch;
     LatentOps& ops = backend_.latent();
     ops.LayerNorm(key, block_.vector(model::Role::kIndexNorm),
-                  block_.vector(model::Role::kIndexNormBias), kInnerEpsilon,
-                  key);
+                  block_.vector(model::Role::kIndexNormBias),
+                  spec_.inner_epsilon, key);
     for (const View turned : {key, queries})
-      ops.Rotate(turned, spec_.index_dim, batch.angles, /*interleaved=*/false);
+      ops.Rotate(turned, spec_.indexer.dim, pass.Angles(spec_.rope),
+                 /*interleaved=*/false);
     ops.Store(key, batch.slots, cache);
     const int64_t context = capacity().context_tokens();
+    const View scores = pass.Scratch(model::Scratch::kScores);
+    const View selected = pass.Scratch(model::Scratch::kSelected);
     ops.Select({.queries = queries,
                 .weights = weights,
                 .cache = cache,
                 .chunks = batch.chunks,
                 .pages = batch.pages,
                 .scores = View::Dense(
-                    scores_.In(pass).address, DType::kF32,
-                    scores_.columns * pass.scratch.rows / context, context),
-                .out = selected_.In(pass)});
-    return selected_.In(pass);
+                    scores.address, DType::kF32,
+                    scores.columns * pass.scratch.rows / context, context),
+                .out = selected});
+    return selected;
   }
 
-  const model::LatentSpec& spec_;
+  const model::LatentAttention& spec_;
   const int64_t heads_;
-  const int64_t rope_dim_;
-  const Room projected_;
-  const Room queries_;
-  const Room absorbed_;
-  const Room attended_;
-  const Room values_;
-  const Room selected_;
-  const Room scores_;
   std::unique_ptr<MatrixSet> key_up_;
   std::unique_ptr<MatrixSet> value_up_;
   View every_head_;

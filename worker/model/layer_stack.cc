@@ -1,13 +1,32 @@
 #include "worker/model/layer_stack.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace anyshard::runner {
 namespace {
 
-bool IsExpert(const loader::LoadedBlock& block) {
-  return block.spec->kind == model::BlockKind::kExpert ||
-         block.spec->kind == model::BlockKind::kSharedExpert;
+// The branch that starts with the first of `blocks`, if one does.
+std::unique_ptr<Branch> MakeBranch(
+    const RankContext& rank, std::span<const loader::LoadedBlock> blocks) {
+  switch (blocks.front().spec->kind) {
+    case model::BlockKind::kAttention:
+      return MakeAttention(rank, blocks.front());
+    case model::BlockKind::kLatentAttention:
+      return MakeLatentAttention(rank, blocks.front());
+    case model::BlockKind::kDeltaNet:
+      return MakeDeltaNet(rank, blocks.front());
+    case model::BlockKind::kMlp:
+      return MakeMlp(rank, blocks.front());
+    case model::BlockKind::kRouter:
+      return MakeMixture(rank, blocks);
+    case model::BlockKind::kEmbedding:
+    case model::BlockKind::kExpert:
+    case model::BlockKind::kSharedExpert:
+    case model::BlockKind::kHead:
+      break;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -22,71 +41,52 @@ absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
 }
 
 void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
-  for (auto block = blocks.begin(); block != blocks.end(); ++block) {
-    switch (block->spec->kind) {
-      case model::BlockKind::kEmbedding:
-        embedding_ = &*block;
-        break;
-      case model::BlockKind::kAttention:
-        branches_.push_back(MakeAttention(rank_, *block));
-        break;
-      case model::BlockKind::kLatentAttention:
-        branches_.push_back(MakeLatentAttention(rank_, *block));
-        break;
-      case model::BlockKind::kDeltaNet:
-        branches_.push_back(MakeDeltaNet(rank_, *block));
-        break;
-      case model::BlockKind::kMlp:
-        branches_.push_back(MakeMlp(rank_, *block));
-        break;
-      case model::BlockKind::kRouter:
-        branches_.push_back(MakeMixture(
-            rank_,
-            {block, std::find_if_not(block + 1, blocks.end(), IsExpert)}));
-        break;
-      case model::BlockKind::kExpert:
-      case model::BlockKind::kSharedExpert:
-      case model::BlockKind::kHead:
-        break;
-    }
+  if (blocks.front().spec->kind == model::BlockKind::kEmbedding)
+    embedding_ = &blocks.front();
+  const v1::Capacity& capacity = rank_.plan.capacity();
+  const model::StepLimits limits = {capacity.step_tokens(),
+                                    capacity.context_tokens()};
+  const auto owned = [&](int block) {
+    return blocks[block - blocks.front().index].owned;
+  };
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    std::unique_ptr<Branch> branch = MakeBranch(rank_, blocks.subspan(i));
+    if (branch == nullptr) continue;
+    branches_.push_back(std::move(branch));
+    layouts_.emplace_back(rank_.model, blocks[i].index, owned, limits);
   }
 }
 
 absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
   const int64_t tokens = rank_.plan.capacity().step_tokens();
   const int64_t hidden = rank_.model.hidden;
-  int64_t scratch_columns = 0;
-  bool output_norms = false;
-  for (const std::unique_ptr<Branch>& branch : branches_) {
+  for (const std::unique_ptr<Branch>& branch : branches_)
     RETURN_IF_ERROR(branch->Prepare(memory));
-    scratch_columns = std::max(scratch_columns, branch->scratch_columns());
-    output_norms |= branch->block().vectors.contains(model::Role::kOutputNorm);
-  }
+  int64_t scratch_columns = 0;
+  for (const model::ScratchLayout& layout : layouts_)
+    scratch_columns = std::max(scratch_columns, layout.columns());
   ASSIGN_OR_RETURN(input_, memory.Make(DType::kF32, tokens, hidden));
   ASSIGN_OR_RETURN(
       sums_,
       memory.Make(rank_.plan.numerics().exact() ? DType::kF64 : DType::kF32,
                   tokens, hidden, tokens * spare_words * SizeOf(DType::kF32)));
   ASSIGN_OR_RETURN(scratch_, memory.Make(DType::kF32, tokens, scratch_columns));
-  if (output_norms) {
-    ASSIGN_OR_RETURN(total_, memory.Make(DType::kF32, tokens, hidden));
-    ASSIGN_OR_RETURN(normed_total_, memory.Make(DType::kF32, tokens, hidden));
-  }
   ASSIGN_OR_RETURN(overflows_, memory.Make(DType::kI32, 1, 1));
   return absl::OkStatus();
 }
 
 NextNorm LayerStack::NormOf(size_t branch, View input) const {
   if (branch == branches_.size()) return {};
-  return {branches_[branch]->block().vector(model::Role::kInputNorm),
-          rank_.model.norm_epsilon, input};
+  const loader::LoadedBlock& block = branches_[branch]->block();
+  return {block.vector(model::Role::kInputNorm), block.spec->norm_epsilon,
+          input};
 }
 
 absl::Status LayerStack::Run(const Batch& batch,
                              const Observer& observer) const {
   Backend& backend = rank_.backend;
   const Range tokens = {0, batch.residual.rows};
-  const Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
+  Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
   const NextNorm first = NormOf(0, pass.input);
   if (embedding_ != nullptr) {
     backend.Zero(batch.residual);
@@ -104,6 +104,7 @@ absl::Status LayerStack::Run(const Batch& batch,
   }
   for (size_t i = 0; i < branches_.size(); ++i) {
     const loader::LoadedBlock& block = branches_[i]->block();
+    pass.layout = &layouts_[i];
     if (batch.adapters != nullptr) batch.adapters->Begin(block, pass.sums);
     RETURN_IF_ERROR(branches_[i]->Run(pass));
     RETURN_IF_ERROR(Join(block, pass, NormOf(i + 1, pass.input)));
@@ -122,12 +123,12 @@ absl::Status LayerStack::Join(const loader::LoadedBlock& block,
       rank_.group, sums.dtype, sums.address,
       sums.size() + (adapters != nullptr ? adapters->partials() : 0)));
   if (const View norm = block.vector(model::Role::kOutputNorm)) {
-    const View total = total_.Rows({0, sums.rows});
-    const View normed = normed_total_.Rows({0, sums.rows});
+    const View total = pass.Scratch(model::Scratch::kTotal);
+    const View normed = pass.Scratch(model::Scratch::kNormed);
     backend.Zero(total);
     if (adapters != nullptr) adapters->Finish(total, overflows_);
     backend.AddToResidual(sums, bias, total, overflows_,
-                          {norm, rank_.model.norm_epsilon, normed});
+                          {norm, block.spec->norm_epsilon, normed});
     sums = normed;
     bias = {};
   } else if (adapters != nullptr) {

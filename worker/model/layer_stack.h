@@ -44,11 +44,10 @@ class LayerStack {
   const RankContext rank_;
   const loader::LoadedBlock* embedding_ = nullptr;  // On the first stage.
   std::vector<std::unique_ptr<Branch>> branches_;
+  std::vector<model::ScratchLayout> layouts_;  // For each of them.
   View input_;
   View sums_;
   View scratch_;
-  View total_;  // These two for branches whose output has a norm.
-  View normed_total_;
   View overflows_;
 };
 

@@ -1,7 +1,6 @@
 // A mixture of experts. Every rank routes every token, and runs its own
 // channels of the chosen experts: some of each, or all of some.
 
-#include <algorithm>
 #include <vector>
 
 #include "common/model/slicing.h"
@@ -10,31 +9,13 @@
 namespace anyshard::runner {
 namespace {
 
-int64_t Widest(std::span<const loader::LoadedBlock> experts) {
-  int64_t widest = 0;
-  for (const loader::LoadedBlock& expert : experts)
-    widest = std::max(widest, expert.owned.size());
-  return widest;
-}
-
 class Mixture final : public Branch {
  public:
   Mixture(const RankContext& rank, std::span<const loader::LoadedBlock> blocks)
       : Branch(rank, blocks.front()),
-        shared_(blocks.back().spec->kind == model::BlockKind::kSharedExpert
-                    ? &blocks.back()
-                    : nullptr),
-        experts_(blocks.subspan(1, block_.linear(model::Role::kInput).rows)),
-        chosen_(rank.model.router.chosen),
-        width_(Widest(experts_)),
-        logits_(Reserve(std::ssize(experts_))),
-        choices_(Reserve(chosen_, DType::kI32)),
-        weights_(Reserve(chosen_)),
-        gate_up_(Reserve(chosen_ * 2 * width_)),
-        gated_(Reserve(chosen_ * width_)),
-        shared_gate_up_(Reserve(2 * shared_width())),
-        shared_gated_(Reserve(shared_width())),
-        shared_weight_(Reserve(1)) {}
+        spec_(std::get<model::Experts>(block_.spec->parameters)),
+        experts_(blocks.subspan(1, spec_.count)),
+        shared_(spec_.shared_width > 0 ? &blocks[1 + spec_.count] : nullptr) {}
 
   absl::Status Prepare(Workspace& /*memory*/) override {
     ASSIGN_OR_RETURN(gates_, SetOf(model::Role::kInput));
@@ -49,89 +30,75 @@ class Mixture final : public Branch {
     } else {
       backend_.Zero(pass.sums);
     }
-    Project(pass, block_, model::Role::kInput, pass.input, logits_.In(pass));
-    backend_.Route(rank_.model.router, logits_.In(pass),
-                   block_.vector(model::Role::kRouterBias), choices_.In(pass),
-                   weights_.In(pass));
+    const View logits = pass.Scratch(model::Scratch::kLogits);
+    const View choices = pass.Scratch(model::Scratch::kChoices);
+    const View weights = pass.Scratch(model::Scratch::kChoiceWeights);
+    Project(pass, block_, model::Role::kInput, pass.input, logits);
+    backend_.Route(spec_.router, logits,
+                   block_.vector(model::Role::kRouterBias), choices, weights);
     if (const lora::AdapterProducts* adapters = pass.batch.adapters)
-      adapters->Choose(experts_.front(), choices_.In(pass));
-    if (width_ > 0) RunChosen(pass);
+      adapters->Choose(experts_.front(), choices);
+    RunChosen(pass, choices, weights);
     return absl::OkStatus();
   }
 
  private:
-  int64_t shared_width() const {
-    return shared_ != nullptr ? shared_->owned.size() : 0;
-  }
-
   absl::StatusOr<std::unique_ptr<MatrixSet>> SetOf(model::Role role) const {
     std::vector<const Matrix*> matrices;
     for (const loader::LoadedBlock& expert : experts_)
       matrices.push_back(expert.owned.empty() ? nullptr : &expert.matrix(role));
-    return backend_.MakeSet(matrices, chosen_);
+    return backend_.MakeSet(matrices, spec_.router.chosen);
   }
 
   absl::Status RunShared(const Pass& pass) const {
-    const View gated = shared_gated_.In(pass);
-    Project(pass, *shared_, model::Role::kInput, pass.input,
-            shared_gate_up_.In(pass));
-    backend_.SiluGate(shared_gate_up_.In(pass), gated);
-    if (shared_->linears.contains(model::Role::kOutputGate)) {
-      Project(pass, *shared_, model::Role::kOutputGate, pass.input,
-              shared_weight_.In(pass));
-      backend_.Gate(Activation::kSigmoid, shared_weight_.In(pass), gated);
+    const View gated = pass.Scratch(model::Scratch::kMixed);
+    backend_.SiluGate(ProjectIn(pass, *shared_), gated);
+    if (spec_.shared_gate != nullptr) {
+      const View weight = pass.Scratch(model::Scratch::kSharedWeight);
+      Project(pass, *shared_, model::Role::kOutputGate, pass.input, weight);
+      backend_.Gate(Activation::kSigmoid, weight, gated);
     }
     return ProjectOut(pass, *shared_, gated);
   }
 
-  void ProjectChosen(const Pass& pass, model::Role role,
-                     const MatrixSet& weights, View out) const {
-    backend_.GroupedMatMul({.x = pass.input,
-                            .weights = &weights,
-                            .choices = choices_.In(pass),
-                            .out = out,
-                            .out_step = 2 * width_});
-    if (const lora::AdapterProducts* adapters = pass.batch.adapters)
-      adapters->ProjectChosen(experts_.front(), role, pass.input, out,
-                              2 * width_);
-  }
-
   // Each choice has room for the widest slice, of which the rest stays zero.
-  void RunChosen(const Pass& pass) const {
-    const View choices = choices_.In(pass);
-    const View gate_up = gate_up_.In(pass);
+  void RunChosen(const Pass& pass, View choices, View weights) const {
+    const View gate_up = pass.Scratch(model::Scratch::kChosenProjected);
+    const View gated = pass.Scratch(model::Scratch::kChosenMixed);
+    const int64_t width = gated.columns / choices.columns;
+    if (width == 0) return;
+    const lora::AdapterProducts* adapters = pass.batch.adapters;
+    const auto project = [&](model::Role role, const MatrixSet& set, View out) {
+      backend_.GroupedMatMul({.x = pass.input,
+                              .weights = &set,
+                              .choices = choices,
+                              .out = out,
+                              .out_step = 2 * width});
+      if (adapters != nullptr)
+        adapters->ProjectChosen(experts_.front(), role, pass.input, out,
+                                2 * width);
+    };
     backend_.Zero(gate_up);
-    ProjectChosen(pass, model::Role::kInput, *gates_, gate_up);
-    ProjectChosen(pass, model::Role::kUp, *ups_,
-                  gate_up.Columns({width_, gate_up.columns}));
-    const View gated = Reshape(gated_.In(pass), choices.size(), width_);
-    backend_.SiluGate(Reshape(gate_up, choices.size(), 2 * width_), gated);
+    project(model::Role::kInput, *gates_, gate_up);
+    project(model::Role::kUp, *ups_, gate_up.Columns({width, gate_up.columns}));
+    const View by_choice = Reshape(gated, choices.size(), width);
+    backend_.SiluGate(Reshape(gate_up, choices.size(), 2 * width), by_choice);
     // Weighing the inputs of the last product puts the weights before its
     // rounding.
-    backend_.Gate(Activation::kNone,
-                  Reshape(weights_.In(pass), choices.size(), 1), gated);
-    backend_.GroupedMatMul({.x = gated_.In(pass),
-                            .x_step = width_,
+    backend_.Gate(Activation::kNone, Reshape(weights, choices.size(), 1),
+                  by_choice);
+    backend_.GroupedMatMul({.x = gated,
+                            .x_step = width,
                             .weights = downs_.get(),
                             .choices = choices,
                             .atom = model::AtomInputs(*experts_.front().spec),
                             .out = pass.sums});
-    if (const lora::AdapterProducts* adapters = pass.batch.adapters)
-      adapters->ProjectOut(experts_.front(), gated_.In(pass));
+    if (adapters != nullptr) adapters->ProjectOut(experts_.front(), gated);
   }
 
-  const loader::LoadedBlock* const shared_;
+  const model::Experts& spec_;
   const std::span<const loader::LoadedBlock> experts_;
-  const int64_t chosen_;
-  const int64_t width_;
-  const Room logits_;
-  const Room choices_;
-  const Room weights_;
-  const Room gate_up_;
-  const Room gated_;
-  const Room shared_gate_up_;
-  const Room shared_gated_;
-  const Room shared_weight_;
+  const loader::LoadedBlock* const shared_;
   std::unique_ptr<MatrixSet> gates_;
   std::unique_ptr<MatrixSet> ups_;
   std::unique_ptr<MatrixSet> downs_;

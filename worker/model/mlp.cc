@@ -8,19 +8,13 @@ namespace {
 class Mlp final : public Branch {
  public:
   Mlp(const RankContext& rank, const loader::LoadedBlock& block)
-      : Branch(rank, block),
-        gate_up_(Reserve(2 * block.owned.size())),
-        gated_(Reserve(block.owned.size())) {}
+      : Branch(rank, block) {}
 
   absl::Status Run(const Pass& pass) const override {
-    Project(pass, block_, model::Role::kInput, pass.input, gate_up_.In(pass));
-    backend_.SiluGate(gate_up_.In(pass), gated_.In(pass));
-    return ProjectOut(pass, block_, gated_.In(pass));
+    const View gated = pass.Scratch(model::Scratch::kMixed);
+    backend_.SiluGate(ProjectIn(pass, block_), gated);
+    return ProjectOut(pass, block_, gated);
   }
-
- private:
-  const Room gate_up_;
-  const Room gated_;
 };
 
 }  // namespace

@@ -102,10 +102,16 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
 absl::Status Runner::Allocate() {
   const v1::Capacity& capacity = rank_.plan.capacity();
   const int64_t tokens = capacity.step_tokens();
-  const std::vector<float>& frequencies = rank_.model.rope.frequencies;
-  ASSIGN_OR_RETURN(frequencies_,
-                   memory_.Make(DType::kF32, 1, std::ssize(frequencies)));
-  rank_.backend.Upload(frequencies.data(), frequencies_);
+  for (const loader::LoadedBlock& block : blocks_) {
+    const model::RopeSpec* rope = block.spec->rope();
+    if (rope == nullptr || frequencies_.contains(rope)) continue;
+    ASSIGN_OR_RETURN(
+        frequencies_[rope],
+        memory_.Make(DType::kF32, 1, std::ssize(rope->frequencies)));
+    rank_.backend.Upload(rope->frequencies.data(), frequencies_[rope]);
+    ASSIGN_OR_RETURN(room_.angles[rope],
+                     memory_.Make(DType::kF32, tokens, rope->channels()));
+  }
   for (View* per_token : {&positions_, &room_.tokens, &room_.slots}) {
     ASSIGN_OR_RETURN(*per_token, memory_.MakeRecords<int32_t>(tokens));
   }
@@ -113,8 +119,6 @@ absl::Status Runner::Allocate() {
                    memory_.MakeRecords<int32_t>(capacity.slots()));
   ASSIGN_OR_RETURN(room_.chunks,
                    memory_.MakeRecords<ChunkInfo>(capacity.slots()));
-  ASSIGN_OR_RETURN(room_.angles,
-                   memory_.Make(DType::kF32, tokens, 2 * frequencies_.columns));
   ASSIGN_OR_RETURN(room_.residual,
                    memory_.Make(DType::kF32, tokens, rank_.model.hidden));
   adapters_.emplace(rank_, blocks_);
@@ -176,7 +180,7 @@ absl::StatusOr<Batch> Runner::Upload(const v1::Step& step) {
   return Batch{.tokens = UploadRecords(backend, tokens, room_.tokens),
                .last_tokens = room_.last_tokens,
                .slots = UploadRecords(backend, slots, room_.slots),
-               .angles = room_.angles.Rows(rows),
+               .angles = room_.angles,
                .chunks = UploadRecords(backend, chunks, room_.chunks),
                .pages = room_.pages,
                .residual = room_.residual.Rows(rows),
@@ -187,8 +191,11 @@ absl::Status Runner::Forward(const Batch& batch,
                              const LayerStack::Observer& observer) {
   const v1::ShardPlan& plan = rank_.plan;
   const View residual = batch.residual;
-  rank_.backend.RopeAngles(positions_.Rows({0, residual.rows}), frequencies_,
-                           rank_.model.rope.magnitude, batch.angles);
+  const Range rows = {0, residual.rows};
+  for (const auto& [rope, angles] : batch.angles) {
+    rank_.backend.RopeAngles(positions_.Rows(rows), frequencies_.at(rope),
+                             rope->magnitude, angles.Rows(rows));
+  }
   if (plan.stage() > 0)
     RETURN_IF_ERROR(
         rank_.collective.Receive(SourceOf(plan, plan.stage(), plan.rank()),

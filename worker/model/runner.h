@@ -1,6 +1,7 @@
 #ifndef ANYSHARD_WORKER_MODEL_RUNNER_H_
 #define ANYSHARD_WORKER_MODEL_RUNNER_H_
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -70,7 +71,7 @@ class Runner {
   std::optional<Head> head_;  // On the last stage.
   Batch room_;                // Each view at its largest.
   View positions_;
-  View frequencies_;
+  std::map<const model::RopeSpec*, View> frequencies_;
   int64_t sum_overflows_ = 0;
 };
 

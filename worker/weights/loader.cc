@@ -195,9 +195,9 @@ absl::Status MakeRoomForSequences(const v1::ShardPlan& plan,
                                   runner::Workspace& memory,
                                   LoadedBlock& block) {
   const v1::Capacity& capacity = plan.capacity();
-  if (block.spec->cache_width > 0) {
+  if (block.spec->cache.width > 0) {
     const int64_t width = model::SharedUnits(*block.spec, block.owned).size() *
-                          block.spec->cache_width;
+                          block.spec->cache.width;
     ASSIGN_OR_RETURN(
         block.cache,
         memory.Make(net::CacheDType(plan.numerics()), capacity.pages(),

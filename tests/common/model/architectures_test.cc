@@ -1,6 +1,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/model/rope.h"
+#include "common/model/scratch.h"
 #include "common/model/slicing.h"
+#include "nlohmann/json.hpp"
 #include "tests/common/model/small_model.h"
 #include "tests/support/status_matchers.h"
 
@@ -13,13 +16,16 @@ using ::testing::ElementsAre;
 // All that a config decides.
 std::string Summary(absl::string_view changes) {
   const ModelSpec model = SmallModel(changes).value();
-  std::string out = absl::StrFormat("%s %d %d %a %a", model.architecture,
-                                    model.head_dim, model.max_positions,
-                                    model.norm_epsilon, model.rope.magnitude);
-  for (const float frequency : model.rope.frequencies)
-    absl::StrAppendFormat(&out, " %a", frequency);
+  std::string out = absl::StrCat(model.architecture, " ", model.max_positions);
   for (const BlockSpec& block : model.blocks) {
-    absl::StrAppend(&out, "\n", block.window, " ", block.tied_to.value_or(-1));
+    absl::StrAppendFormat(&out, "\n%d %d %a %d", block.cache.width,
+                          block.cache.window, block.norm_epsilon,
+                          block.tied_to.value_or(-1));
+    if (const RopeSpec* rope = block.rope()) {
+      absl::StrAppendFormat(&out, " %a", rope->magnitude);
+      for (const float frequency : rope->frequencies)
+        absl::StrAppendFormat(&out, " %a", frequency);
+    }
     for (const WeightSpec& weight : block.weights) {
       for (const Segment& segment : weight.segments)
         absl::StrAppend(&out, " ", segment.tensor, " ", segment.rows.size(),
@@ -33,7 +39,8 @@ std::vector<int64_t> Windows(absl::string_view changes) {
   const ModelSpec model = SmallModel(changes).value();
   std::vector<int64_t> windows;
   for (const BlockSpec& block : model.blocks) {
-    if (block.kind == BlockKind::kAttention) windows.push_back(block.window);
+    if (block.kind == BlockKind::kAttention)
+      windows.push_back(block.cache.window);
   }
   return windows;
 }
@@ -223,6 +230,46 @@ TEST(DescribeModelTest, CountsTheParametersOfPublishedModels) {
             m.vocabulary, m.tied)));
     EXPECT_EQ(ParameterCount(model), m.parameters) << m.name;
   }
+}
+
+TEST(DescribeModelTest, LayersShareTheirRope) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, SmallModel());
+  ASSERT_NE(model.blocks[1].rope(), nullptr);
+  EXPECT_EQ(model.blocks[1].rope(), model.blocks[3].rope());
+}
+
+TEST(RopeReaderTest, LeavesAnUnusualScalingToTheFamily) {
+  const Json json = Json::parse(R"({"original_max_position_embeddings": 64,
+      "rope_scaling": {"type": "own", "good": [1, 2.5], "short": [1], "zero": [1, 0]}})");
+  std::vector<std::string> problems;
+  const ConfigReader config(json, problems);
+  const IsStored is_stored;
+  ModelBuilder model{config, json, is_stored};
+  const RopeReader rope(model, 8, {.theta = 100, .channels = 4});
+  EXPECT_EQ(rope.type(), "own");
+  EXPECT_THAT(rope.unscaled().frequencies, ElementsAre(1, 0.1F));
+  EXPECT_EQ(rope.ReadTrainedPositions(), 64);
+  EXPECT_THAT(rope.ReadFactors("good"), ElementsAre(1, 2.5));
+  EXPECT_THAT(problems, ElementsAre());
+  for (const char* key : {"short", "zero", "absent"}) {
+    EXPECT_THAT(rope.ReadFactors(key), ElementsAre(1, 1));
+    EXPECT_TRUE(rope.fields().WasRefused(key));
+  }
+}
+
+TEST(ScratchLayoutTest, FollowsWhatTheRankOwns) {
+  ASSERT_OK_AND_ASSIGN(
+      const ModelSpec model,
+      SmallModel(R"("model_type": "qwen3_moe", "num_experts": 3,
+          "num_experts_per_tok": 2, "moe_intermediate_size": 300)"));
+  // Heads 2 and 3 have 8 channels each, and belong to different KV heads.
+  const ScratchLayout attention(model, 1, [](int) { return Range{2, 4}; }, {});
+  EXPECT_EQ(attention.Of(Scratch::kProjected).columns, (2 + 2 + 2) * 8);
+  EXPECT_EQ(attention.Of(Scratch::kMixed).columns, 2 * 8);
+  const auto owned = [](int block) { return Range{0, block == 5 ? 256 : 128}; };
+  const ScratchLayout mixture(model, 2, owned, {});
+  EXPECT_EQ(mixture.Of(Scratch::kChosenMixed).columns, 2 * 256);
+  EXPECT_EQ(ScratchLayout(model, 3, owned, {}).columns(), 0);
 }
 
 TEST(QuantizeTest, ChangesTheFormatOfMatricesOnly) {

@@ -1,3 +1,3 @@
 anyshard_test(sampler_test
-  SOURCES sampler_test.cc stage.cc
+  SOURCES mixed_layers_test.cc sampler_test.cc stage.cc
   DEPS anyshard_cpu_backend anyshard_reference_backend anyshard_runner)

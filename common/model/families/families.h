@@ -1,0 +1,35 @@
+// The list of families. Each is defined in a file of this folder, and
+// CONTRIBUTING.md says how to add one.
+
+#ifndef ANYSHARD_COMMON_MODEL_FAMILIES_FAMILIES_H_
+#define ANYSHARD_COMMON_MODEL_FAMILIES_FAMILIES_H_
+
+#include <initializer_list>
+
+#include "common/model/builder.h"
+#include "common/model/config_fields.h"
+#include "common/model/rope.h"
+
+namespace anyshard::model {
+
+struct Family {
+  const char* model_type;
+  std::initializer_list<const char*> architectures;
+  int64_t max_positions;  // If the config has no max_position_embeddings.
+  // Reads the config and adds the blocks. Each read of a bad field reports it,
+  // so fields are read before the loop over layers.
+  void (*build)(ModelBuilder& model);
+};
+
+extern const Family kLlama, kMistral, kQwen2, kQwen3, kGlm4, kMixtral,
+    kQwen3Moe, kGlm4Moe, kBailingMoe, kQwen35, kQwen35Moe, kDeepSeekV3,
+    kDeepSeekV32;
+
+inline constexpr const Family* kFamilies[] = {
+    &kLlama,     &kMistral,    &kQwen2,      &kQwen3,      &kGlm4,
+    &kMixtral,   &kQwen3Moe,   &kGlm4Moe,    &kBailingMoe, &kQwen35,
+    &kQwen35Moe, &kDeepSeekV3, &kDeepSeekV32};
+
+}  // namespace anyshard::model
+
+#endif  // ANYSHARD_COMMON_MODEL_FAMILIES_FAMILIES_H_

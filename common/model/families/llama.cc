@@ -1,0 +1,36 @@
+// Llama 2 and 3, and the many models of their shape.
+
+#include "common/model/families/families.h"
+
+namespace anyshard::model {
+namespace {
+
+void BuildLlama(ModelBuilder& model) {
+  const Norm norm = ReadNorm(model, 1e-6);
+  const AttentionHeads heads = ReadHeads(model);
+  const Rope rope = ReadRope(model, heads.dim);
+  const bool bias = model.config.Flag("attention_bias", false);
+  ReadLayerTypes(model);
+  Mlp mlp = ReadMlp(model, norm);
+  mlp.bias = model.config.Flag("mlp_bias", false);
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    model.Add(layer, Attention{.norm = norm,
+                               .heads = heads,
+                               .rope = rope,
+                               .qkv_bias = bias,
+                               .output_bias = bias});
+    model.Add(layer, mlp);
+  }
+  model.AddHead(norm);
+}
+
+}  // namespace
+
+const Family kLlama = {.model_type = "llama",
+                       .architectures = {"LlamaForCausalLM"},
+                       .max_positions = 2048,
+                       .build = BuildLlama};
+
+}  // namespace anyshard::model

@@ -1,0 +1,100 @@
+// The text model of Qwen3.5, dense or with experts: Gated DeltaNet in most
+// layers, and gated attention in the others.
+
+#include "absl/strings/str_cat.h"
+#include "common/model/families/families.h"
+
+namespace anyshard::model {
+namespace {
+
+DeltaNet ReadDeltaNet(const ConfigReader& config, const Norm& norm) {
+  constexpr int64_t kMaxDim = 256;
+  constexpr int64_t kMaxTaps = 8;
+  const DeltaNet delta_net{
+      .norm = norm,
+      .key_heads = config.Integer("linear_num_key_heads", 1, kMaxHeads, 16),
+      .value_heads = config.Integer("linear_num_value_heads", 1, kMaxHeads, 32),
+      .key_dim = config.Integer("linear_key_head_dim", 1, kMaxDim, 128),
+      .value_dim = config.Integer("linear_value_head_dim", 1, kMaxDim, 128),
+      .taps = config.Integer("linear_conv_kernel_dim", 1, kMaxTaps, 4)};
+  if (!config.WasRefused("linear_num_value_heads") &&
+      delta_net.value_heads % delta_net.key_heads != 0) {
+    config.Refuse("linear_num_key_heads",
+                  absl::StrCat("must divide linear_num_value_heads, ",
+                               delta_net.value_heads));
+  }
+  if (const std::string gate = config.Text("output_gate_type", "silu");
+      gate != "silu" && gate != "swish") {
+    config.Refuse("output_gate_type", "only silu is implemented");
+  }
+  return delta_net;
+}
+
+void BuildQwen35(ModelBuilder& model) {
+  const ConfigReader& config = model.config;
+  const bool moe = model.spec.architecture == kQwen35Moe.model_type;
+  const Norm norm = {.epsilon = ReadNorm(model, 1e-6).epsilon, .offset = 1};
+  const int64_t interval =
+      config.Integer("full_attention_interval", 1, kMaxLayers, 4);
+  const std::vector<std::string> types = ReadLayerTypes(
+      model, "layer_types", {"linear_attention", "full_attention"});
+
+  const AttentionHeads heads =
+      ReadHeads(model, {.kv = moe ? 2 : 4, .dim = 256});
+  if (!config.Flag("attn_output_gate", true))
+    config.Refuse("attn_output_gate", "this architecture's attention is gated");
+  const Rope rope = ReadRope(model, heads.dim,
+                             {.channels = heads.dim / 4, .multimodal = true});
+  const bool bias = config.Flag("attention_bias", false);
+  const Attention attention{.norm = norm,
+                            .heads = heads,
+                            .rope = rope,
+                            .qkv_bias = bias,
+                            .output_bias = bias,
+                            .qk_norm = true,
+                            .gated = true};
+  const DeltaNet delta_net = ReadDeltaNet(config, norm);
+
+  std::vector<bool> sparse(model.spec.layers);
+  Experts experts;
+  if (moe) {
+    sparse = ReadSparseLayers(model);
+    experts = ReadExperts(model, norm, "num_experts");
+    experts.shared_width =
+        config.Integer("shared_expert_intermediate_size", 0, kMaxHidden);
+    experts.shared = "shared_expert";
+    experts.shared_gate = "shared_expert_gate";
+  }
+  const Mlp mlp = ReadMlp(model, norm, sparse);
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    const bool full = types.empty() ? (layer + 1) % interval == 0
+                                    : types[layer] == "full_attention";
+    full ? model.Add(layer, attention) : model.Add(layer, delta_net);
+    sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
+  }
+  model.AddHead(norm);
+
+  // The vision tower, and the layers that predict further tokens.
+  for (const char* parent : {"", "model.", "model.language_model."}) {
+    for (const char* module : {"visual.", "mtp."})
+      model.spec.skipped_prefixes.push_back(absl::StrCat(parent, module));
+  }
+}
+
+}  // namespace
+
+const Family kQwen35 = {
+    .model_type = "qwen3_5",
+    .architectures = {"Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"},
+    .max_positions = 32768,
+    .build = BuildQwen35};
+const Family kQwen35Moe = {
+    .model_type = "qwen3_5_moe",
+    .architectures = {"Qwen3_5MoeForConditionalGeneration",
+                      "Qwen3_5MoeForCausalLM"},
+    .max_positions = 32768,
+    .build = BuildQwen35};
+
+}  // namespace anyshard::model

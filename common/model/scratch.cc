@@ -1,0 +1,93 @@
+#include "common/model/scratch.h"
+
+#include <algorithm>
+
+#include "common/model/slicing.h"
+
+namespace anyshard::model {
+
+ScratchLayout::ScratchLayout(const ModelSpec& model, int first,
+                             absl::FunctionRef<Range(int)> owned,
+                             StepLimits limits) {
+  const BlockSpec& block = model.blocks[first];
+  switch (block.kind) {
+    case BlockKind::kLatentAttention:
+      AddLatent(block, owned(first), limits);
+      [[fallthrough]];
+    case BlockKind::kAttention:
+    case BlockKind::kDeltaNet:
+    case BlockKind::kMlp:
+      AddProjections(block, owned(first));
+      break;
+    case BlockKind::kRouter:
+      AddMixture(model, first, owned);
+      break;
+    case BlockKind::kEmbedding:
+    case BlockKind::kExpert:
+    case BlockKind::kSharedExpert:
+    case BlockKind::kHead:
+      return;
+  }
+  if (block.Find(Role::kOutputNorm) != nullptr) {
+    Add(Scratch::kTotal, model.hidden);
+    Add(Scratch::kNormed, model.hidden);
+  }
+}
+
+ScratchLayout::Part ScratchLayout::Of(Scratch use) const {
+  const auto found = parts_.find(use);
+  return found == parts_.end() ? Part() : found->second;
+}
+
+int64_t ScratchLayout::widest_input() const {
+  return std::max({Of(Scratch::kMixed).columns, Of(Scratch::kAttended).columns,
+                   Of(Scratch::kChosenMixed).columns});
+}
+
+void ScratchLayout::Add(Scratch use, int64_t columns, DType dtype) {
+  constexpr int64_t kAlignment = 64;
+  parts_[use] = {columns_, columns, dtype};
+  columns_ += RoundUp(columns, kAlignment);
+}
+
+void ScratchLayout::AddProjections(const BlockSpec& block, Range owned) {
+  const Dim& mixed = OutputColumns(block);
+  Add(Scratch::kProjected, RowsHeld(block, *block.Find(Role::kInput), owned));
+  Add(Scratch::kMixed, SliceOf(block, mixed, owned).size());
+  if (GathersOutputInputs(block)) Add(Scratch::kGathered, mixed.size());
+}
+
+void ScratchLayout::AddLatent(const BlockSpec& block, Range owned,
+                              StepLimits limits) {
+  const auto& latent = std::get<LatentAttention>(block.parameters);
+  if (const WeightSpec* up = block.Find(Role::kQueryUp))
+    Add(Scratch::kQueries, RowsHeld(block, *up, owned));
+  Add(Scratch::kAbsorbed, owned.size() * latent.rank);
+  Add(Scratch::kAttended, owned.size() * latent.rank);
+  const int64_t top_k = latent.indexer.top_k;
+  if (top_k == 0 || top_k >= limits.context) return;
+  const int64_t scored_at_once = std::min<int64_t>(64, limits.tokens);
+  Add(Scratch::kSelected, top_k, DType::kI32);
+  Add(Scratch::kScores,
+      CeilDiv(scored_at_once * limits.context, limits.tokens));
+}
+
+void ScratchLayout::AddMixture(const ModelSpec& model, int first,
+                               absl::FunctionRef<Range(int)> owned) {
+  const auto& experts = std::get<Experts>(model.blocks[first].parameters);
+  const int64_t chosen = experts.router.chosen;
+  const int end = first + 1 + static_cast<int>(experts.count);
+  int64_t widest = 0;
+  for (int expert = first + 1; expert < end; ++expert)
+    widest = std::max(widest, owned(expert).size());
+  Add(Scratch::kLogits, experts.count);
+  Add(Scratch::kChoices, chosen, DType::kI32);
+  Add(Scratch::kChoiceWeights, chosen);
+  Add(Scratch::kChosenProjected, chosen * 2 * widest);
+  Add(Scratch::kChosenMixed, chosen * widest);
+  if (experts.shared_width == 0) return;
+  AddProjections(model.blocks[end], owned(end));
+  Add(Scratch::kSharedWeight, 1);
+}
+
+}  // namespace anyshard::model

@@ -1,0 +1,78 @@
+// The activations that a branch needs while it runs. The worker lays out its
+// scratch memory by this, and the planner sets memory aside by it.
+
+#ifndef ANYSHARD_COMMON_MODEL_SCRATCH_H_
+#define ANYSHARD_COMMON_MODEL_SCRATCH_H_
+
+#include <cstdint>
+#include <map>
+
+#include "absl/functional/function_ref.h"
+#include "common/base/range.h"
+#include "common/model/model_spec.h"
+
+namespace anyshard::model {
+
+// What a part of the scratch memory holds.
+enum class Scratch {
+  kProjected,  // The product of kInput. In a mixture, the shared expert's.
+  kMixed,      // This rank's inputs of kOutput, likewise.
+  kGathered,   // All ranks', if the block GathersOutputInputs.
+  kTotal,      // The branch's result, if it has a kOutputNorm,
+  kNormed,     // and that norm of it.
+
+  kQueries,   // The product of kQueryUp.
+  kAbsorbed,  // The queries in the latent space,
+  kAttended,  // and their results there.
+  kSelected,  // The indexer's positions, unless it would choose them all,
+  kScores,    // and room to score the context for a few tokens at a time.
+
+  kLogits,
+  kChoices,
+  kChoiceWeights,
+  kChosenProjected,  // Each choice has room for the widest slice of an expert.
+  kChosenMixed,
+  kSharedWeight,
+};
+
+struct StepLimits {
+  int64_t tokens = 0;
+  int64_t context = 0;  // Of one sequence.
+};
+
+// A branch is a block and the experts that follow it. Branches take turns, so a
+// rank needs the largest of their layouts for each token of a step.
+class ScratchLayout {
+ public:
+  // In 32-bit words for each token.
+  struct Part {
+    int64_t offset = 0;
+    int64_t columns = 0;
+    DType dtype = DType::kF32;
+  };
+
+  // Of the branch that starts with block `first`, on a rank that has `owned` of
+  // each of its blocks. Empty for a block that starts none.
+  ScratchLayout(const ModelSpec& model, int first,
+                absl::FunctionRef<Range(int block)> owned, StepLimits limits);
+
+  // It has no columns if the branch has no such part.
+  Part Of(Scratch use) const;
+  int64_t columns() const { return columns_; }
+  // The most columns that one matrix product reads from it.
+  int64_t widest_input() const;
+
+ private:
+  void Add(Scratch use, int64_t columns, DType dtype = DType::kF32);
+  void AddProjections(const BlockSpec& block, Range owned);
+  void AddLatent(const BlockSpec& block, Range owned, StepLimits limits);
+  void AddMixture(const ModelSpec& model, int first,
+                  absl::FunctionRef<Range(int)> owned);
+
+  std::map<Scratch, Part> parts_;
+  int64_t columns_ = 0;
+};
+
+}  // namespace anyshard::model
+
+#endif  // ANYSHARD_COMMON_MODEL_SCRATCH_H_
