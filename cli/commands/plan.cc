@@ -11,9 +11,8 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/net/cluster_json.h"
-#include "coordinator/planner/adapter_room.h"
-#include "coordinator/planner/capacity.h"
 #include "coordinator/planner/layout_reasons.h"
+#include "coordinator/planner/memory_model.h"
 #include "coordinator/planner/plan_report.h"
 #include "nlohmann/json.hpp"
 

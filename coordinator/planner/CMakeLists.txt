@@ -1,6 +1,6 @@
 anyshard_library(planner
-  SOURCES adapter_room.cc capacity.cc cost_model.cc dealer.cc deployment.cc
-          layout_chooser.cc layout_reasons.cc layouts.cc machine_shares.cc placement.cc
-          plan_report.cc planner.cc speeds.cc stages.cc
+  SOURCES cost_model.cc dealer.cc deployment.cc
+          layout_chooser.cc layout_reasons.cc layouts.cc machine_shares.cc memory_model.cc
+          placement.cc plan_report.cc planner.cc speeds.cc stages.cc
   PUBLIC anyshard_net
   PRIVATE anyshard_adapter PkgConfig::xxhash)

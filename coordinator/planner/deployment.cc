@@ -3,7 +3,6 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -14,56 +13,23 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/model/architectures.h"
-#include "common/model/scratch.h"
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
-#include "coordinator/planner/adapter_room.h"
-#include "coordinator/planner/capacity.h"
-#include "coordinator/planner/dealer.h"
 #include "coordinator/planner/machine_shares.h"
+#include "coordinator/planner/memory_model.h"
 #include "coordinator/planner/stages.h"
 
 namespace anyshard::planner {
 namespace {
 
-// A worker's code, libraries and transport buffers.
-constexpr int64_t kProcessBytes = 96 * kMiB;
-
-// The activations of one step on one of `ranks` equal ranks.
-int64_t StepBytes(const model::ModelSpec& model,
-                  const DeploymentOptions& options, int ranks) {
-  const model::StepLimits limits = {options.max_num_batched_tokens,
-                                    options.WantedContext(model)};
-  const auto owned = [&](int block) {
-    return LargestShard(model.blocks[block], ranks, options.expert_parallel);
-  };
-  int64_t widest = 0;
-  for (int block = 0; block < std::ssize(model.blocks); ++block) {
-    const model::ScratchLayout scratch(model, block, owned, limits);
-    // A back end may reorder a product's input, and then convert it.
-    widest = std::max(widest, scratch.columns() + 2 * scratch.widest_input());
-  }
-  // Then the residual, its norm, F64 sums and their copies in the all-reduce.
-  return limits.tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
-}
-
-// The same for sampling: rows of logits, and each slot's counts for penalties.
-int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
-  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots) *
-         SizeOf(DType::kF32);
-}
-
 // For the weights, and for one sequence of --max-model-len or else of a page.
 int64_t BytesMissing(const Attempt& attempt) {
-  const int64_t context =
-      RoundUp(std::max(1, attempt.options.max_model_len), model::kPageTokens);
+  const DeploymentOptions& options = attempt.options;
   int64_t missing = 0;
   for (const RankPlan& rank : attempt.plan.ranks) {
-    const int64_t cache = context * rank.kv_bytes_per_token;
-    const int64_t needed = rank.fixed_bytes() + cache;
-    missing +=
-        std::max({int64_t{0}, needed - rank.memory_bytes.value_or(needed),
-                  cache - attempt.options.kv_cache_bytes.value_or(cache)});
+    const int64_t cache = rank.CacheBytes(options.max_model_len);
+    missing += std::max(MissingBytes(rank, options.max_model_len),
+                        cache - options.kv_cache_bytes.value_or(cache));
   }
   return missing;
 }
@@ -140,25 +106,9 @@ absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
   }
   return PlanRequest{.stage_widths = options.stage_widths,
                      .ranks = std::vector<RankResources>(options.ranks()),
-                     .cache_dtype = options.float32 ? DType::kF32 : DType::kF16,
+                     .cache_dtype = options.cache_dtype(),
                      .whole_experts = options.expert_parallel,
                      .wanted_context = options.WantedContext(model)};
-}
-
-std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
-                                   const DeploymentOptions& options) {
-  std::vector<int64_t> reserves;
-  std::map<int, int64_t> step_bytes;  // By width.
-  for (const int& width : options.stage_widths) {
-    if (!step_bytes.contains(width))
-      step_bytes[width] = StepBytes(model, options, width);
-    const bool samples = &width == &options.stage_widths.back();
-    reserves.insert(
-        reserves.end(), width,
-        kProcessBytes + step_bytes[width] +
-            (samples ? SamplerBytes(model, options.max_num_seqs, width) : 0));
-  }
-  return reserves;
 }
 
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt) {

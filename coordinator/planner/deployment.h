@@ -41,6 +41,7 @@ struct DeploymentOptions {
   std::optional<int64_t> kv_cache_bytes;  // A further limit, for each rank.
 
   int ranks() const;
+  DType cache_dtype() const { return float32 ? DType::kF32 : DType::kF16; }
   bool IsExact(const v1::Registration& worker) const;
   int64_t WantedContext(const model::ModelSpec& model) const {
     return max_model_len > 0 ? max_model_len : model.max_positions;
@@ -111,10 +112,6 @@ absl::StatusOr<Deployment> PlanDeployment(
     const model::ModelSpec& model, const v1::ModelSource& source,
     const DeploymentOptions& options,
     std::span<const v1::Registration> workers);
-
-// What each rank needs besides weights and KV cache.
-std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
-                                   const DeploymentOptions& options);
 
 // A sentence of advice for an attempt that does not fit.
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt);

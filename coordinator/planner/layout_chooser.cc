@@ -11,7 +11,7 @@
 
 #include "common/base/status.h"
 #include "common/model/slicing.h"
-#include "coordinator/planner/adapter_room.h"
+#include "coordinator/planner/memory_model.h"
 
 namespace anyshard::planner {
 namespace {
@@ -109,7 +109,7 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
              {.max_width = count_,
               .sum_dtype = options.IsExact(pool.workers.front()) ? DType::kF64
                                                                  : DType::kF32,
-              .cache_dtype = options.float32 ? DType::kF32 : DType::kF16,
+              .cache_dtype = options.cache_dtype(),
               .whole_experts = options.expert_parallel}),
       needs_(Needs()),
       search_(costs_, links_, needs_),

@@ -284,9 +284,8 @@ class Planner {
 
 }  // namespace
 
-int64_t MissingBytes(const RankPlan& rank) {
-  const int64_t needed =
-      rank.fixed_bytes() + model::kPageTokens * rank.kv_bytes_per_token;
+int64_t MissingBytes(const RankPlan& rank, int64_t tokens) {
+  const int64_t needed = rank.fixed_bytes() + rank.CacheBytes(tokens);
   return std::max<int64_t>(0, needed - rank.memory_bytes.value_or(needed));
 }
 

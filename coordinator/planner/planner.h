@@ -3,6 +3,7 @@
 #ifndef ANYSHARD_COORDINATOR_PLANNER_PLANNER_H_
 #define ANYSHARD_COORDINATOR_PLANNER_PLANNER_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -49,6 +50,11 @@ struct RankPlan {
 
   // What it needs before its first token.
   int64_t fixed_bytes() const { return weight_bytes + state_bytes_per_seq; }
+  // The cache of a sequence with `tokens`: whole pages, and at least one.
+  int64_t CacheBytes(int64_t tokens) const {
+    return RoundUp(std::max<int64_t>(tokens, 1), model::kPageTokens) *
+           kv_bytes_per_token;
+  }
 };
 
 struct Plan {
@@ -67,9 +73,9 @@ struct Plan {
 absl::StatusOr<Plan> MakePlan(const model::ModelSpec& model,
                               const PlanRequest& request);
 
-// What `rank` lacks for its fixed bytes and one page of KV cache; zero if it
-// fits.
-int64_t MissingBytes(const RankPlan& rank);
+// What `rank` lacks for its fixed bytes and the cache of a sequence with
+// `tokens`; zero if it fits.
+int64_t MissingBytes(const RankPlan& rank, int64_t tokens = 1);
 
 // Fails unless every atom has exactly one owner. MakePlan ends with this.
 absl::Status CheckOwnership(const model::ModelSpec& model, const Plan& plan);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/model/slicing.h"
+#include "coordinator/planner/memory_model.h"
 #include "tests/coordinator/test_model.h"
 #include "tests/support/status_matchers.h"
 

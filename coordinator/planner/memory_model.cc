@@ -1,0 +1,216 @@
+#include "coordinator/planner/memory_model.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "common/adapter/adapter.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/model/scratch.h"
+#include "common/net/conversions.h"
+#include "coordinator/planner/dealer.h"
+
+namespace anyshard::planner {
+namespace {
+
+// A worker's code, libraries and transport buffers.
+constexpr int64_t kProcessBytes = 96 * kMiB;
+
+// The activations of one step on one of `ranks` equal ranks.
+int64_t StepBytes(const model::ModelSpec& model,
+                  const DeploymentOptions& options, int ranks) {
+  const model::StepLimits limits = {options.max_num_batched_tokens,
+                                    options.WantedContext(model)};
+  const auto owned = [&](int block) {
+    return LargestShard(model.blocks[block], ranks, options.expert_parallel);
+  };
+  int64_t widest = 0;
+  for (int block = 0; block < std::ssize(model.blocks); ++block) {
+    const model::ScratchLayout scratch(model, block, owned, limits);
+    // A back end may reorder a product's input, and then convert it.
+    widest = std::max(widest, scratch.columns() + 2 * scratch.widest_input());
+  }
+  // Then the residual, its norm, F64 sums and their copies in the all-reduce.
+  return limits.tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
+}
+
+// The same for sampling: rows of logits, and each slot's counts for penalties.
+int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
+  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots) *
+         SizeOf(DType::kF32);
+}
+
+// Each further round sets aside this share more, so that there are few.
+constexpr double kMarginPerRound = 0.02;
+
+int64_t RoomOn(const RankPlan& rank, const model::ModelSpec& model,
+               const DeploymentOptions& options) {
+  int64_t one = 0;
+  for (const Shard& shard : rank.shards) {
+    one += adapter::AdapterBytes(model.blocks[shard.block], shard.owned,
+                                 options.max_lora_rank, options.float32);
+  }
+  return options.max_loras * one;
+}
+
+int64_t StepRoom(const model::ModelSpec& model,
+                 const DeploymentOptions& options) {
+  v1::Capacity capacity;
+  capacity.set_step_tokens(options.max_num_batched_tokens);
+  capacity.set_adapters(options.max_loras);
+  capacity.set_adapter_rank(options.max_lora_rank);
+  return adapter::AdapterStepBytes(model, capacity);
+}
+
+// Cache slots are numbered in 32 bits.
+constexpr int64_t kMaxPages = (int64_t{1} << 31) / model::kPageTokens - 1;
+
+// How many copies of a sequence's recurrent state to make room for, out of
+// `wanted`. Beyond the first they get half of the memory that is free, but none
+// that the longest sequence needs.
+int64_t CountStates(const Plan& plan, int64_t context, int64_t wanted) {
+  for (const RankPlan& rank : plan.ranks) {
+    if (!rank.memory_bytes || rank.state_bytes_per_seq == 0) continue;
+    const int64_t free = *rank.memory_bytes - rank.fixed_bytes();
+    const int64_t cache = rank.CacheBytes(context);
+    wanted =
+        std::min(wanted, 1 + std::clamp<int64_t>(free - cache, 0, free / 2) /
+                                 rank.state_bytes_per_seq);
+  }
+  return wanted;
+}
+
+int64_t CountPages(const DeploymentOptions& options, const Plan& plan,
+                   int64_t states) {
+  int64_t pages = model::kMaxPositions / model::kPageTokens;
+  for (const RankPlan& rank : plan.ranks) {
+    if (rank.kv_bytes_per_token == 0) continue;
+    const int64_t page_bytes = rank.CacheBytes(model::kPageTokens);
+    if (rank.memory_bytes) {
+      pages = std::min(pages, (*rank.memory_bytes - rank.weight_bytes -
+                               states * rank.state_bytes_per_seq) /
+                                  page_bytes);
+    }
+    if (options.kv_cache_bytes)
+      pages = std::min(pages, *options.kv_cache_bytes / page_bytes);
+  }
+  return std::min(pages, kMaxPages);
+}
+
+}  // namespace
+
+std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
+                                   const DeploymentOptions& options) {
+  std::vector<int64_t> reserves;
+  std::map<int, int64_t> step_bytes;  // By width.
+  for (const int& width : options.stage_widths) {
+    if (!step_bytes.contains(width))
+      step_bytes[width] = StepBytes(model, options, width);
+    const bool samples = &width == &options.stage_widths.back();
+    reserves.insert(
+        reserves.end(), width,
+        kProcessBytes + step_bytes[width] +
+            (samples ? SamplerBytes(model, options.max_num_seqs, width) : 0));
+  }
+  return reserves;
+}
+
+absl::StatusOr<Plan> PlanWithAdapters(const model::ModelSpec& model,
+                                      const DeploymentOptions& options,
+                                      PlanRequest& request) {
+  if (options.max_loras == 0) return MakePlan(model, request);
+  const int64_t for_steps = StepRoom(model, options);
+  std::vector<int64_t> set_aside(request.ranks.size());
+  for (int round = 0;; ++round) {
+    ASSIGN_OR_RETURN(Plan plan, MakePlan(model, request));
+    if (round > 0 && !plan.fits()) return plan;
+    bool enough = true;
+    for (const RankPlan& rank : plan.ranks) {
+      if (!rank.memory_bytes) continue;
+      const int64_t needed = RoomOn(rank, model, options) + for_steps;
+      if (needed <= set_aside[rank.rank]) continue;
+      enough = false;
+      const int64_t more = needed - set_aside[rank.rank] +
+                           static_cast<int64_t>(static_cast<double>(needed) *
+                                                round * kMarginPerRound);
+      set_aside[rank.rank] += more;
+      request.ranks[rank.rank].memory_bytes =
+          std::max<int64_t>(0, *rank.memory_bytes - more);
+    }
+    if (enough) return plan;
+  }
+}
+
+int64_t AdapterRoomInAll(const model::ModelSpec& model,
+                         const DeploymentOptions& options) {
+  if (options.max_loras == 0) return 0;
+  RankPlan whole;
+  for (int b = 0; b < std::ssize(model.blocks); ++b)
+    whole.shards.push_back({b, {0, model.blocks[b].owned.units}});
+  return RoomOn(whole, model, options);
+}
+
+std::string DescribeAdapterRoom(const model::ModelSpec& model,
+                                const DeploymentOptions& options,
+                                const Plan& plan) {
+  if (options.max_loras == 0) return "";
+  int64_t most = 0;
+  for (const RankPlan& rank : plan.ranks)
+    most = std::max(most, RoomOn(rank, model, options));
+  return absl::StrFormat(
+      "Adapters take up to %s more on a rank, for --max-loras %d and "
+      "--max-lora-rank %d.",
+      FormatBytes(most + StepRoom(model, options)), options.max_loras,
+      options.max_lora_rank);
+}
+
+bool HasState(const Plan& plan) {
+  return std::any_of(
+      plan.ranks.begin(), plan.ranks.end(),
+      [](const RankPlan& rank) { return rank.state_bytes_per_seq > 0; });
+}
+
+absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
+                                          const DeploymentOptions& options,
+                                          const Plan& plan) {
+  int64_t slots = options.max_num_seqs;
+  int64_t snapshots = 0;
+  if (HasState(plan)) {
+    const int64_t states = CountStates(plan, options.max_model_len,
+                                       slots + options.state_snapshots);
+    // When they have to compete, snapshots get a quarter.
+    snapshots = std::min<int64_t>(options.state_snapshots,
+                                  std::max(states / 4, states - slots));
+    slots = std::min(slots, states - snapshots);
+  }
+
+  const int64_t pages = CountPages(options, plan, slots + snapshots);
+  const int64_t room = pages * model::kPageTokens;
+  if (room == 0)
+    return absl::ResourceExhaustedError(
+        "--kv-cache-memory-bytes leaves no room for one page of the KV cache");
+  if (room < options.max_model_len) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the KV cache has room for %d tokens, but one sequence needs %d: lower "
+        "--max-model-len, or give it more memory",
+        room, options.max_model_len));
+  }
+  const int64_t context = options.max_model_len > 0
+                              ? options.max_model_len
+                              : std::min(room, model.max_positions);
+  v1::Capacity capacity;
+  capacity.set_context_tokens(static_cast<int32_t>(context));
+  capacity.set_pages(static_cast<int32_t>(std::min(
+      pages,
+      options.max_num_seqs * (CeilDiv(context, model::kPageTokens) + 1))));
+  capacity.set_slots(static_cast<int32_t>(slots));
+  capacity.set_snapshots(static_cast<int32_t>(snapshots));
+  capacity.set_step_tokens(options.max_num_batched_tokens);
+  capacity.set_adapters(options.max_loras);
+  capacity.set_adapter_rank(options.max_lora_rank);
+  return capacity;
+}
+
+}  // namespace anyshard::planner
