@@ -73,7 +73,8 @@ TokenizerClass ClassOf(const Json& config, const Json& model,
   const absl::string_view name = absl::StripSuffix(named, "Fast");
   // For these families, AutoTokenizer does not trust the name.
   const std::string type = TextAt(model, "model_type");
-  if (type == "mistral" || type == "mixtral" || absl::StartsWith(type, "glm4"))
+  if (type == "mistral" || type == "mixtral" || type == "phi3" ||
+      absl::StartsWith(type, "glm4"))
     return TokenizerClass::kPlain;
   if (!IsByteLevel(settings)) {
     if (name == "CodeLlamaTokenizer") return TokenizerClass::kCodeLlama;
