@@ -396,8 +396,7 @@ void Engine::Deliver(scheduler::SequenceId id,
 
 void Engine::Settle() {
   Controller::Output output = controller_.Settle(now_);
-  for (const membership::Membership::Order& order : output.orders)
-    CarryOut(order);
+  for (const membership::Order& order : output.orders) CarryOut(order);
   for (const std::string& warning : output.warnings) LogWarning("%s", warning);
   const membership::Membership& membership = controller_.membership();
   if (membership.trouble() != logged_trouble_) {
@@ -417,7 +416,7 @@ void Engine::Settle() {
     changes_.extract(id).mapped()(outcome);
 }
 
-void Engine::CarryOut(const membership::Membership::Order& order) {
+void Engine::CarryOut(const membership::Order& order) {
   const auto link = links_.find(order.worker);
   if (const auto* reason = std::get_if<absl::Status>(&order.action)) {
     if (reason->ok()) {

@@ -151,7 +151,7 @@ class Engine {
   void Deliver(scheduler::SequenceId id,
                absl::StatusOr<scheduler::SequenceUpdate> update);
   void Settle();
-  void CarryOut(const membership::Membership::Order& order);
+  void CarryOut(const membership::Order& order);
   void Publish();
   void Announce() const;
   void Dispatch();

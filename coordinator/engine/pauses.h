@@ -5,22 +5,21 @@
 
 #include <optional>
 
-#include "coordinator/membership/membership.h"
+#include "coordinator/membership/epoch.h"
 
 namespace anyshard::engine {
 
 class Pauses {
  public:
-  void Begin(membership::Membership::Ending cause, TimePoint now) {
+  void Begin(membership::Ending cause, TimePoint now) {
     since_ = now;
     cause_ = cause;
   }
 
   void End(TimePoint now) {
-    if (since_ && cause_ != membership::Membership::Ending::kReplan) {
+    if (since_ && cause_ != membership::Ending::kReplan) {
       const double seconds = Seconds(now - *since_);
-      ++(cause_ == membership::Membership::Ending::kMove ? moves_
-                                                         : recoveries_);
+      ++(cause_ == membership::Ending::kMove ? moves_ : recoveries_);
       last_seconds_ = seconds;
       seconds_ += seconds;
     }
@@ -39,8 +38,7 @@ class Pauses {
 
  private:
   std::optional<TimePoint> since_;
-  membership::Membership::Ending cause_ =
-      membership::Membership::Ending::kReplan;
+  membership::Ending cause_ = membership::Ending::kReplan;
   int64_t recoveries_ = 0;
   int64_t moves_ = 0;
   double last_seconds_ = 0;

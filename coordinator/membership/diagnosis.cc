@@ -9,6 +9,7 @@ namespace anyshard::membership {
 namespace {
 
 constexpr size_t kMaxReports = 4;
+constexpr std::chrono::minutes kBreakdownMemory{1};
 
 // The data plane knows its peers by rank alone: "rank 2", or "ranks 0, 1".
 std::set<int> RanksMentioned(absl::string_view text) {
@@ -42,15 +43,6 @@ void Add(const Roster& roster, std::span<const WorkerId> ranks,
                    roster.NamesOf(peers)));
 }
 
-}  // namespace
-
-void AddFailure(const Roster& roster, std::span<const WorkerId> ranks,
-                WorkerId reporter, const std::string& message,
-                Breakdown& breakdown) {
-  Add(roster, ranks, reporter, " failed: " + message, RanksMentioned(message),
-      breakdown);
-}
-
 std::optional<Breakdown> FindStandstill(const Roster& roster,
                                         std::span<const WorkerId> ranks,
                                         Clock::duration limit, TimePoint now) {
@@ -73,6 +65,34 @@ std::optional<Breakdown> FindStandstill(const Roster& roster,
         std::set<int>(others.begin(), others.end()), breakdown);
   }
   return breakdown;
+}
+
+}  // namespace
+
+void BreakdownDetector::OnFailure(const Roster& roster,
+                                  std::span<const WorkerId> ranks,
+                                  WorkerId reporter, const std::string& message,
+                                  TimePoint now) {
+  if (!suspected_) {
+    suspected_.emplace();
+    suspected_since_ = now;
+  }
+  Add(roster, ranks, reporter, " failed: " + message, RanksMentioned(message),
+      *suspected_);
+}
+
+std::optional<Breakdown> BreakdownDetector::Check(
+    const Roster& roster, std::span<const WorkerId> ranks,
+    Clock::duration limit, TimePoint now) {
+  if (suspected_ && now < suspected_since_ + kSuspicionTime)
+    return std::nullopt;
+  std::optional<Breakdown> found =
+      suspected_ ? suspected_ : FindStandstill(roster, ranks, limit, now);
+  if (!found) return std::nullopt;
+  found->repeated =
+      last_breakdown_ && now - *last_breakdown_ < kBreakdownMemory;
+  last_breakdown_ = now;
+  return found;
 }
 
 std::optional<WorkerId> FindStuck(const Roster& roster,

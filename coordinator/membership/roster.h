@@ -30,11 +30,7 @@ struct Member {
   bool has_served = false;
   int failed_loads = 0;  // In a row.
   std::string why_spare;
-
-  // In this epoch.
-  std::optional<int> rank;
-  std::optional<std::string> address;
-  std::optional<v1::Loaded> loaded;
+  std::optional<int> rank;  // In this epoch.
 };
 
 class Roster {

@@ -24,15 +24,6 @@ std::string DigestOf(const v1::ModelSource& source) {
   return absl::StrFormat("%016x", net::ContentHash(std::move(stored)));
 }
 
-std::string OriginOf(const ModelWeights& model, const AdapterMap& adapters) {
-  std::string origin = model.source.location();
-  if (!model.source.revision().empty())
-    absl::StrAppend(&origin, "@", model.source.revision());
-  for (const auto& [name, adapter] : adapters)
-    absl::StrAppend(&origin, ",", name, "=", adapter->source.folder());
-  return origin;
-}
-
 uint64_t FingerprintOf(const v1::ShardPlan& plan,
                        const v1::Registration& worker, uint64_t settings) {
   const v1::Numerics& numerics = plan.numerics();
@@ -52,8 +43,23 @@ uint64_t BasisOf(const v1::ModelSource& source, const std::string& flags) {
   return HashOf(absl::StrCat(net::ContentHash(source), " ", flags));
 }
 
-v1::Catalog CatalogOf(const ModelWeights& model, const AdapterMap& adapters) {
+CatalogKeeper::CatalogKeeper(const ModelWeights& model,
+                             const AdapterMap& adapters)
+    : origin_(model.source.location()) {
+  if (!model.source.revision().empty())
+    absl::StrAppend(&origin_, "@", model.source.revision());
+  for (const auto& [name, adapter] : adapters)
+    absl::StrAppend(&origin_, ",", name, "=", adapter->source.folder());
+}
+
+std::optional<v1::Catalog> CatalogKeeper::TakeUpdate(
+    const ModelWeights& model, const AdapterMap& adapters) {
+  if (!weights_changed_ && !limits_changed_) return std::nullopt;
+  if (weights_changed_) ++changes_;
+  weights_changed_ = limits_changed_ = false;
   v1::Catalog catalog;
+  catalog.set_origin(origin_);
+  catalog.set_changes(changes_);
   catalog.mutable_model()->set_folder(model.folder);
   catalog.mutable_model()->set_version(model.version);
   catalog.mutable_model()->set_digest(DigestOf(model.source));

@@ -180,8 +180,7 @@ void SimulatedCluster::Settle() {
     }
   }
   Controller::Output output = controller_->Settle(now_);
-  for (membership::Membership::Order& order : output.orders)
-    Route(std::move(order));
+  for (membership::Order& order : output.orders) Route(std::move(order));
   for (const auto& [id, update] : output.updates) {
     Client& client = clients_.at(id);
     ASSERT_FALSE(client.end) << "an update after the end";
@@ -194,7 +193,7 @@ void SimulatedCluster::Settle() {
   outcomes_.insert(output.outcomes.begin(), output.outcomes.end());
 }
 
-void SimulatedCluster::Route(membership::Membership::Order order) {
+void SimulatedCluster::Route(membership::Order order) {
   const membership::Membership& membership = controller_->membership();
   const int index = owners_.at(order.worker);
   if (const auto* message =
@@ -403,7 +402,7 @@ void SimulatedCluster::Run(int index) {
     Connect(index);
   }
   while (in_touch && !worker.inbox.empty()) {
-    const membership::Membership::Order order = std::move(worker.inbox.front());
+    const membership::Order order = std::move(worker.inbox.front());
     worker.inbox.pop_front();
     if (const auto* message =
             std::get_if<v1::CoordinatorMessage>(&order.action)) {

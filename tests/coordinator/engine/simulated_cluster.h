@@ -116,7 +116,7 @@ class SimulatedCluster {
     // Of its connection.
     std::optional<membership::WorkerId> id;
     TimePoint last_lease;
-    std::deque<membership::Membership::Order> inbox;
+    std::deque<membership::Order> inbox;
     std::deque<v1::WorkerMessage> outbox;
     // The peers that it probes, and since when each is silent.
     std::map<membership::WorkerId, std::optional<TimePoint>> watched;
@@ -154,7 +154,7 @@ class SimulatedCluster {
 
   void StartCoordinator();
   void Settle();
-  void Route(membership::Membership::Order order);
+  void Route(membership::Order order);
   void Tick();
 
   void Connect(int index);

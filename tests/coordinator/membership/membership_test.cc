@@ -79,7 +79,7 @@ class MembershipTest : public testing::Test {
   // Those since the last call, such as "1: abort epoch 3".
   std::vector<std::string> Orders() {
     std::vector<std::string> lines;
-    for (const Membership::Order& order : membership_.TakeOrders()) {
+    for (const Order& order : membership_.TakeOrders()) {
       if (const auto* message =
               std::get_if<v1::CoordinatorMessage>(&order.action);
           message != nullptr && message->has_lease())

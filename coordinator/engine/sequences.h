@@ -1,0 +1,149 @@
+// Takes each sequence from its submission to its last update, through any
+// number of epochs. It alone talks to the scheduler. For one thread.
+//
+// A sequence first waits in the lobby, under the name of its adapter. It leaves
+// for the scheduler when that adapter has a slot and no new version of its
+// weights is on the way, and from then on its weights do not change. All that
+// wait under one name leave together.
+//
+// When an epoch ends, its sequences are held, with their tokens, and the next
+// epoch runs them again from the start. So is one that needs a longer context
+// than the present workers have room for.
+
+#ifndef ANYSHARD_COORDINATOR_ENGINE_SEQUENCES_H_
+#define ANYSHARD_COORDINATOR_ENGINE_SEQUENCES_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "coordinator/engine/adapter_loader.h"
+#include "coordinator/engine/held_sequences.h"
+#include "coordinator/engine/poison_detector.h"
+#include "coordinator/engine/replay_guard.h"
+#include "coordinator/membership/epoch.h"
+#include "coordinator/scheduler/scheduler.h"
+
+namespace anyshard::engine {
+
+// InvalidArgument if `request` can never run.
+absl::Status CheckSequence(const scheduler::SequenceRequest& request,
+                           const model::ModelSpec& model, int context_tokens);
+
+class Sequences {
+ public:
+  // A sequence's last one has a finish reason or is an error.
+  using Updates =
+      std::vector<std::pair<scheduler::SequenceId,
+                            absl::StatusOr<scheduler::SequenceUpdate>>>;
+
+  // The loader's epochs begin and end just after those of this class.
+  explicit Sequences(AdapterLoader& adapters) : adapters_(adapters) {}
+
+  void Submit(scheduler::SequenceId id, scheduler::SequenceRequest request,
+              const std::string& adapter);
+  void Cancel(scheduler::SequenceId id);
+  Updates TakeUpdates() { return std::exchange(updates_, {}); }
+
+  // `versions` are those of a sequence without an adapter. Returns the adapters
+  // of the sequences to replay, most urgent first.
+  std::vector<weights::AdapterRef> BeginEpoch(
+      const scheduler::SchedulerOptions& options, scheduler::Versions versions,
+      TimePoint now);
+  // Holds all that run. If one of them is found to be what makes workers fail
+  // with `trouble`, it fails too, and its error is returned.
+  absl::Status EndEpoch(membership::Ending ending, const absl::Status& trouble,
+                        TimePoint now);
+
+  // These are for an epoch only. Admit starts all that may start: those that
+  // are held, and if `open_lobby`, new ones and arriving adapters.
+  void Admit(bool open_lobby, TimePoint now);
+  std::optional<v1::Step> PlanStep(TimePoint now);
+  // Fails if `result` does not answer a step in flight.
+  absl::Status OnResult(v1::StepResult result, TimePoint now);
+  // Fails those that have been too long for the workers since `time`.
+  void FailTooLongSince(TimePoint time);
+  // Whether any runs, or can be replayed in this epoch.
+  bool CanProgress() const;
+  // As for ReplayGuard.
+  bool ForbidsMove(TimePoint now) const;
+
+  void FailAll(const absl::Status& why);
+  // Those that have left the lobby: of all adapters and the model itself, if
+  // none is named.
+  void FailStarted(const absl::Status& why,
+                   const std::optional<std::string>& adapter = std::nullopt);
+  void FailInLobby(const std::string& name, const absl::Status& why);
+  // Those that wait for an adapter that the workers cannot load.
+  void FailWaitingFor(const weights::AdapterRef& adapter,
+                      const absl::Status& why);
+
+  bool empty() const { return sequences_.empty(); }
+  // Whether any has left the lobby, or still has a step in flight.
+  bool HasStarted() const;
+  void Describe(ClusterReport& report) const;
+
+ private:
+  using Line = std::map<Urgency, scheduler::SequenceRequest>;
+
+  struct Sequence {
+    std::string adapter;
+    int priority = 0;
+    // Once it has left the lobby.
+    std::shared_ptr<const scheduler::Versions> versions;
+    weights::AdapterRef weights;
+    std::optional<int> slot;  // While the scheduler has it.
+    int losses = 0;           // Epochs that have failed since it started.
+  };
+
+  // What lasts while the cluster is ready.
+  struct Epoch {
+    Epoch(const scheduler::SchedulerOptions& options,
+          scheduler::Versions of_model, TimePoint now)
+        : context_tokens(options.capacity.context_tokens()),
+          versions(std::move(of_model)),
+          scheduler(options),
+          replays(now) {}
+
+    int context_tokens;
+    scheduler::Versions versions;
+    scheduler::Scheduler scheduler;
+    ReplayGuard replays;
+  };
+
+  // For each adapter, the most urgent held sequence that may run.
+  std::map<Urgency, weights::AdapterRef> NextToReplay() const;
+  void Replay(Urgency first, std::optional<int> slot);
+  void LeaveLobby(const std::string& name, std::optional<int> slot,
+                  TimePoint now);
+  void Run(scheduler::SequenceId id, scheduler::PausedSequence paused,
+           std::optional<int> slot);
+  const scheduler::PausedSequence& Hold(scheduler::SequenceId id,
+                                        TimePoint now);
+  bool IsHeld(scheduler::SequenceId id) const {
+    return held_.all().contains({sequences_.at(id).priority, id});
+  }
+  void Forget(scheduler::SequenceId id);
+  void Fail(scheduler::SequenceId id, const absl::Status& why);
+
+  AdapterLoader& adapters_;
+  std::map<scheduler::SequenceId, Sequence> sequences_;
+  std::map<std::string, Line> lobby_;  // No line is empty.
+  HeldSequences held_;
+  std::optional<Epoch> epoch_;
+  PoisonDetector poison_detector_;
+  Updates updates_;
+
+  int64_t replayed_tokens_ = 0;
+  int64_t poison_requests_ = 0;
+  int64_t earlier_preemptions_ = 0;
+};
+
+}  // namespace anyshard::engine
+
+#endif  // ANYSHARD_COORDINATOR_ENGINE_SEQUENCES_H_
