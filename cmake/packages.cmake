@@ -16,7 +16,7 @@ install(DIRECTORY deploy/systemd DESTINATION "${CMAKE_INSTALL_DATADIR}/anyshard"
   FILES_MATCHING PATTERN *.env)
 
 # These are compiled into the program, so their notices have to go with it.
-foreach(package libcli11-dev libhwy-dev libspdlog-dev nlohmann-json3-dev)
+foreach(package libcli11-dev libhwy-dev nlohmann-json3-dev)
   if(EXISTS /usr/share/doc/${package}/copyright)
     file(REAL_PATH /usr/share/doc/${package}/copyright notice)
     install(FILES "${notice}" DESTINATION "${CMAKE_INSTALL_DOCDIR}/third-party"

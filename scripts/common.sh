@@ -25,7 +25,7 @@ source "$root/scripts/tools.sh"
 product_packages=(
   ca-certificates ccache cmake g++ mold ninja-build 'pkg-config|pkgconf'
   libabsl-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev'
-  libgrpc++-dev libhwloc-dev libhwy-dev libpcre2-dev libprotobuf-dev libspdlog-dev
+  libgrpc++-dev libhwloc-dev libhwy-dev libpcre2-dev libprotobuf-dev
   libssl-dev libucx-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev
   'libboost1.81-dev|libboost1.83-dev' prometheus-cpp-dev zlib1g-dev
   protobuf-compiler protobuf-compiler-grpc

@@ -2,8 +2,7 @@ anyshard_library(base
   SOURCES config_reader.cc dtype.cc file.cc json.cc log.cc status.cc table.cc units.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::time
          absl::flat_hash_map absl::flat_hash_set absl::cleanup
-         nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE spdlog::spdlog)
+         nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(anyshard_base PUBLIC
   ANYSHARD_VERSION="${PROJECT_VERSION}")
 # The CUDA module links it too.

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
-#include <memory>
+#include <ctime>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -18,8 +18,6 @@
 #include "common/base/json.h"
 #include "common/base/units.h"
 #include "nlohmann/json.hpp"
-#include "spdlog/details/os.h"
-#include "spdlog/pattern_formatter.h"
 
 namespace anyshard {
 namespace {
@@ -29,24 +27,27 @@ constexpr int64_t kMaxRequestBacklog = kMiB;
 constexpr int64_t kMaxBacklog = 2 * kMiB;
 constexpr std::chrono::seconds kExitGrace{2};
 
-spdlog::level::level_enum ToSpdlog(LogLevel level) {
-  switch (level) {
-    case LogLevel::kDebug:
-      return spdlog::level::debug;
-    case LogLevel::kInfo:
-      return spdlog::level::info;
-    case LogLevel::kWarning:
-      return spdlog::level::warn;
-    case LogLevel::kError:
-      break;
-  }
-  return spdlog::level::err;
-}
+struct LevelStyle {
+  const char* name;
+  const char* letter;
+  const char* color;
+};
+// By LogLevel.
+constexpr LevelStyle kLevelStyles[] = {{"debug", "D", "\033[36m"},
+                                       {"info", "I", "\033[32m"},
+                                       {"warning", "W", "\033[1;33m"},
+                                       {"error", "E", "\033[1;31m"}};
 
-absl::string_view ColorOf(LogLevel level) {
-  if (level == LogLevel::kDebug) return "\033[36m";
-  if (level == LogLevel::kInfo) return "\033[32m";
-  return level == LogLevel::kWarning ? "\033[1;33m" : "\033[1;31m";
+// Date and time in UTC, or the local time of day, with milliseconds.
+std::string Timestamp(bool utc) {
+  timespec now = {};
+  clock_gettime(CLOCK_REALTIME, &now);
+  tm parts = {};
+  char text[32];
+  strftime(
+      text, sizeof(text), utc ? "%FT%T" : "%T",
+      utc ? gmtime_r(&now.tv_sec, &parts) : localtime_r(&now.tv_sec, &parts));
+  return absl::StrFormat("%s.%03d", text, now.tv_nsec / 1'000'000);
 }
 
 std::string Quoted(absl::string_view text) {
@@ -77,16 +78,9 @@ class Logger {
   void Configure(const LogOptions& options) {
     const std::lock_guard lock(mutex_);
     options_ = options;
-    colored_ = !options.json && isatty(STDERR_FILENO) == 1 &&
-               spdlog::details::os::is_color_terminal();
-    // What Format adds continues the JSON object.
-    formatter_ =
-        options.json
-            ? std::make_unique<spdlog::pattern_formatter>(
-                  R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})",
-                  spdlog::pattern_time_type::utc)
-            : std::make_unique<spdlog::pattern_formatter>(
-                  "%H:%M:%S.%e %^%L%$ %n: %v");
+    const char* term = std::getenv("TERM");
+    colored_ = isatty(STDERR_FILENO) == 1 && term != nullptr &&
+               absl::string_view(term) != "dumb";
   }
 
   void Write(LogLevel level, absl::string_view request_id,
@@ -116,28 +110,22 @@ class Logger {
   // These two need the lock.
   std::string Format(LogLevel level, absl::string_view request_id,
                      absl::string_view message) {
-    std::string text;
+    const LevelStyle& style = kLevelStyles[static_cast<int>(level)];
+    const std::string time = Timestamp(/*utc=*/options_.json);
     if (options_.json) {
-      text = absl::StrCat("\"process\":", Quoted(options_.process),
-                          ",\"message\":", Quoted(message));
-      if (!request_id.empty())
-        absl::StrAppend(&text, ",\"request_id\":", Quoted(request_id));
-    } else {
-      if (!request_id.empty())
-        text = absl::StrCat("request ", request_id, ": ");
-      text = absl::StrReplaceAll(Printable(absl::StrCat(text, message)),
-                                 {{"\n", "\\n"}});
+      return absl::StrFormat(
+          R"({"time":"%sZ","level":"%s","process":%s,"message":%s%s})"
+          "\n",
+          time, style.name, Quoted(options_.process), Quoted(message),
+          request_id.empty() ? "" : ",\"request_id\":" + Quoted(request_id));
     }
-    const spdlog::details::log_msg record(options_.process, ToSpdlog(level),
-                                          text);
-    spdlog::memory_buf_t buffer;
-    formatter_->format(record, buffer);
-    std::string line(buffer.data(), buffer.size());
-    if (colored_) {
-      line.insert(record.color_range_end, "\033[m");
-      line.insert(record.color_range_start, std::string(ColorOf(level)));
-    }
-    return line;
+    const std::string text =
+        Printable(request_id.empty()
+                      ? std::string(message)
+                      : absl::StrCat("request ", request_id, ": ", message));
+    return absl::StrCat(time, " ", colored_ ? style.color : "", style.letter,
+                        colored_ ? "\033[m " : " ", options_.process, ": ",
+                        absl::StrReplaceAll(text, {{"\n", "\\n"}}), "\n");
   }
 
   void Append(std::string line) {
@@ -177,7 +165,6 @@ class Logger {
 
   std::mutex mutex_;  // Never held during a write.
   std::condition_variable changed_;
-  std::unique_ptr<spdlog::pattern_formatter> formatter_;
   bool has_thread_ = false;
   std::vector<std::string> backlog_;
   int64_t backlog_bytes_ = 0;  // With the lines that the thread has taken.

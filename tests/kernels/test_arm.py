@@ -15,14 +15,14 @@ from tests.support.tools import tool
 pytestmark = pytest.mark.full
 
 LIBRARIES = [
-    *["libabsl-dev", "libfmt-dev", "libgmock-dev", "libgtest-dev", "libhwy-dev", "libhwy1"],
-    *["libspdlog-dev", "nlohmann-json3-dev"],
+    *["libabsl-dev", "libgmock-dev", "libgtest-dev", "libhwy-dev", "libhwy1"],
+    *["nlohmann-json3-dev"],
 ]
 SOURCES = [
     *["kernels/cpu/*.cc", "kernels/reference/*.cc", "common/base/*.cc"],
     *["tests/kernels/*_test.cc", "tests/kernels/device.cc"],
 ]
-FLAGS = ["-std=c++20", "-ffp-contract=off", "-DSPDLOG_FMT_EXTERNAL", "-DFMT_HEADER_ONLY"]
+FLAGS = ["-std=c++20", "-ffp-contract=off"]
 
 
 def run(*command, **options):

@@ -13,6 +13,7 @@ namespace anyshard {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::MatchesRegex;
 
 absl::StatusOr<Json> Read(absl::string_view content,
                           int64_t max_bytes = kMaxConfigBytes) {
@@ -148,6 +149,24 @@ TEST(DTypeTest, Bf16RoundsToNearestEven) {
   for (const uint32_t nan : {0x7F800001U, 0xFFFFFFFFU})
     EXPECT_TRUE(
         std::isnan(Bf16ToFloat(FloatToBf16(std::bit_cast<float>(nan)))));
+}
+
+TEST(LogTest, WritesTextAndJson) {
+  const auto logged = [](bool json, LogLevel level) {
+    ConfigureLogging({.process = "test", .json = json});
+    testing::internal::CaptureStderr();
+    Log(level, "100%s {} \"a\"\nb");
+    return testing::internal::GetCapturedStderr();
+  };
+  const std::string time = R"([0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3})";
+  EXPECT_THAT(logged(true, LogLevel::kWarning),
+              MatchesRegex(R"(\{"time":"[0-9]{4}-[0-9]{2}-[0-9]{2}T)" + time +
+                           R"(Z","level":"warning","process":"test",)"
+                           R"("message":"100%s \{\} \\"a\\"\\nb"\})"
+                           "\n"));
+  EXPECT_THAT(logged(false, LogLevel::kError),
+              MatchesRegex(time + R"( E test: 100%s \{\} "a"\\nb)" + "\n"));
+  EXPECT_EQ(logged(false, LogLevel::kDebug), "");
 }
 
 TEST(PrintableTest, EscapesControlCharactersOnly) {
