@@ -15,6 +15,7 @@
 #include "cli/options.h"
 #include "common/base/queue.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "coordinator/text/unicode.h"
 
 namespace anyshard::cli {
@@ -182,8 +183,9 @@ std::optional<std::string> ReadMessage(bool at_terminal) {
   for (std::string line; !message;) {
     if (at_terminal) std::cerr << "> ";
     if (!std::getline(std::cin, line)) break;
-    const absl::string_view text =
-        absl::StripSuffix(absl::StripPrefix(line, "\xEF\xBB\xBF"), "\r");
+    // What cannot be decoded is for the conversation to refuse.
+    line = DecodeText(line + '\n', "").value_or(line);
+    const absl::string_view text = absl::StripSuffix(line, "\n");
     if (!absl::StripAsciiWhitespace(text).empty()) message.emplace(text);
   }
   interrupted = false;

@@ -15,7 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cli/flags/flag_kinds.h"
-#include "common/base/file.h"
+#include "common/base/text_file.h"
 #include "common/net/tls.h"
 
 namespace anyshard::cli {
@@ -90,14 +90,14 @@ bool MayBeNoSecret(absl::string_view line) {
 // One for each line that has more than blanks and a comment.
 std::vector<std::string> SecretsIn(const std::string& flag,
                                    const std::string& path) {
-  const absl::StatusOr<std::string> text = ReadFile(path, kMaxSecretFileBytes);
+  const absl::StatusOr<std::string> text =
+      ReadTextFile(path, kMaxSecretFileBytes);
   if (!text.ok())
     throw CLI::ValidationError(flag, std::string(text.status().message()));
   const std::string source = absl::StrCat(flag, " ", path);
   std::vector<std::string> secrets;
   int number = 0;
-  for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(*text, "\xEF\xBB\xBF"), '\n')) {
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
     ++number;
     const absl::string_view secret = WithoutComment(line);
     if (absl::StripAsciiWhitespace(secret).empty()) continue;

@@ -1,13 +1,10 @@
 #include "common/base/json.h"
 
-#include <iconv.h>
-
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/base/file.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {
@@ -56,24 +53,6 @@ std::string TagNonFiniteNumbers(absl::string_view text) {
   return out;
 }
 
-absl::StatusOr<std::string> Utf16ToUtf8(std::string text) {
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    return absl::InvalidArgumentError("is UTF-16: save it as UTF-8");
-  }
-  const absl::Cleanup closer = [converter] { iconv_close(converter); };
-  std::string out(text.size() * 2, '\0');
-  char* in_at = text.data();
-  char* out_at = out.data();
-  size_t in_left = text.size();
-  size_t out_left = out.size();
-  iconv(converter, &in_at, &in_left, &out_at, &out_left);
-  if (in_left != 0)
-    return absl::InvalidArgumentError("is broken UTF-16: save it as UTF-8");
-  out.resize(out.size() - out_left);
-  return out;
-}
-
 }  // namespace
 
 absl::StatusOr<Json> ParseJson(absl::string_view text, absl::string_view name) {
@@ -95,17 +74,7 @@ absl::StatusOr<Json> ParseJson(absl::string_view text, absl::string_view name) {
 
 absl::StatusOr<Json> ReadJsonObject(const std::string& path,
                                     int64_t max_bytes) {
-  ASSIGN_OR_RETURN(std::string text, ReadFile(path, max_bytes));
-  if (IsGitLfsPointer(text)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        path, " is a Git LFS pointer, not the file: run `git lfs pull`"));
-  }
-  if (absl::StartsWith(text, "\xFF\xFE") ||
-      absl::StartsWith(text, "\xFE\xFF")) {
-    absl::StatusOr<std::string> converted = Utf16ToUtf8(std::move(text));
-    if (!converted.ok()) return Annotate(converted.status(), path);
-    text = *std::move(converted);
-  }
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, max_bytes));
   ASSIGN_OR_RETURN(Json value, ParseJson(TagNonFiniteNumbers(text), path));
   if (!value.is_object()) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -24,9 +24,9 @@ inline constexpr int64_t kMaxConfigBytes = 16 * kMiB;
 // kMaxJsonDepth deep. Errors begin with `name` and give line and column.
 absl::StatusOr<Json> ParseJson(absl::string_view text, absl::string_view name);
 
-// Reads and parses a file whose top level is an object. NotFound if absent.
-// Also takes UTF-16 with a byte-order mark, and Python's NaN and Infinity,
-// which it writes as transformers does: {"__float__": "NaN"}.
+// Reads a file as ReadTextFile does, and parses the object that it must hold.
+// NotFound if absent. Also takes Python's NaN and Infinity, which it writes as
+// transformers does: {"__float__": "NaN"}.
 absl::StatusOr<Json> ReadJsonObject(const std::string& path, int64_t max_bytes);
 
 // Writes compact JSON. Invalid UTF-8 in strings becomes U+FFFD.

@@ -17,6 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "common/base/units.h"
 #include "common/hub/connection.h"
 
@@ -98,7 +99,7 @@ absl::StatusOr<int64_t> Timeout(const char* name) {
 // `origin` names where it came from.
 absl::StatusOr<std::string> CleanToken(std::string token,
                                        absl::string_view origin) {
-  if (absl::StartsWith(token, "\xEF\xBB\xBF")) token.erase(0, 3);
+  ASSIGN_OR_RETURN(token, DecodeText(std::move(token), origin));
   absl::StripAsciiWhitespace(&token);
   if (std::all_of(token.begin(), token.end(), absl::ascii_isgraph))
     return token;

@@ -13,11 +13,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "absl/time/time.h"
-#include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "common/base/units.h"
 
 namespace anyshard::net {
@@ -119,11 +118,10 @@ absl::StatusOr<std::string> ReadPem(
   if (path.empty()) return "";
   if (absl::StrContains(path, "-----BEGIN"))
     return Refusal(absl::StrCat(flag, " takes a file's path, not its content"));
-  const absl::StatusOr<std::string> text = ReadFile(path, kMaxFileBytes);
+  const absl::StatusOr<std::string> text = ReadTextFile(path, kMaxFileBytes);
   if (!text.ok())
     return Refusal(absl::StrCat(flag, ": ", text.status().message()));
-  absl::StatusOr<std::string> pem =
-      plain(absl::StripPrefix(*text, "\xEF\xBB\xBF"));
+  absl::StatusOr<std::string> pem = plain(*text);
   if (!pem.ok()) return Annotate(pem.status(), absl::StrCat(flag, " ", path));
   return pem;
 }

@@ -4,10 +4,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "coordinator/text/chat/builtin_templates.h"
 #include "coordinator/text/jinja/limits.h"
 #include "nlohmann/json.hpp"
@@ -25,14 +25,9 @@ absl::StatusOr<Json> ReadOptionalObject(const std::string& path) {
 
 absl::StatusOr<TemplateText> ReadTemplate(const std::string& path) {
   const absl::StatusOr<std::string> text =
-      ReadFile(path, jinja::kMaxTemplateBytes);
+      ReadTextFile(path, jinja::kMaxTemplateBytes);
   if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
-  if (IsGitLfsPointer(*text)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        path, " is a Git LFS pointer, not the file: run `git lfs pull`"));
-  }
-  return TemplateText{std::string(absl::StripPrefix(*text, "\xEF\xBB\xBF")),
-                      path};
+  return TemplateText{*text, path};
 }
 
 absl::StatusOr<NamedTemplates> TemplatesIn(const Json& config,

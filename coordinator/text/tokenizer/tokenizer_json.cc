@@ -5,8 +5,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/base/file.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "nlohmann/json.hpp"
 
@@ -168,15 +168,9 @@ absl::StatusOr<TokenizerJson> ParseTokenizerJson(absl::string_view text,
 }
 
 absl::StatusOr<TokenizerJson> ReadTokenizerJson(const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxTokenizerBytes));
-  Reader reader;
-  if (reader.Parse(text) || !reader.problem().empty()) {
-    return std::move(reader).Finish(path);
-  }
-  // The general reader takes more encodings, and recognizes what else the file
-  // might be.
-  ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path, kMaxTokenizerBytes));
-  return ParseTokenizerJson(DumpJson(json), path);
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadTextFile(path, kMaxTokenizerBytes));
+  return ParseTokenizerJson(text, path);
 }
 
 std::vector<JsonField> PipelineSteps(const JsonField& stage,

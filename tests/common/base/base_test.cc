@@ -4,6 +4,7 @@
 #include "common/base/dtype.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
+#include "common/base/text_file.h"
 #include "common/base/units.h"
 #include "nlohmann/json.hpp"
 #include "tests/support/status_matchers.h"
@@ -51,10 +52,16 @@ TEST(JsonTest, ReadsFilesAsEditorsSaveThem) {
   constexpr std::u16string_view kWide = u"\uFEFF{\r\n\"name\": \"é😀\"\r\n}\r\n";
   EXPECT_EQ(Read("\xEF\xBB\xBF{\r\n\"name\": \"é😀\"\r\n}\r\n").value(),
             expected);
-  EXPECT_EQ(Read(Utf16(kWide, false)).value(), expected);
-  EXPECT_EQ(Read(Utf16(kWide, true)).value(), expected);
-  EXPECT_THAT(Read(Utf16(kWide, false) + "x"),
-              AllOf(FailsWith("config.json"), FailsWith("save it as UTF-8")));
+  for (const bool big_endian : {false, true}) {
+    EXPECT_THAT(Read(Utf16(kWide, big_endian)),
+                FailsWith("config.json is UTF-16: save it as UTF-8"));
+  }
+}
+
+TEST(TextFileTest, TakesOutOnlyTheFirstMarkAndTheCrOfCrlf) {
+  const TempDir folder;
+  const std::string path = folder.Write("text", "\uFEFFa\r\n\uFEFFb\rc\r\n");
+  EXPECT_EQ(ReadTextFile(path, kKiB).value(), "a\n\uFEFFb\rc\n");
 }
 
 TEST(JsonTest, TagsNonFiniteNumbersInFilesOnly) {

@@ -85,7 +85,7 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
         (b"", "the file is empty"),
         (b"\xef\xbb\xbf \r\n", "the file is empty"),
         (f"# {SECRET}\n".encode(), "the file is empty, or has only comments"),
-        (SECRET.encode("utf-16"), "a secret is one line"),
+        (SECRET.encode("utf-16-le"), "a secret is one line"),
         *[
             (f"\n{line}\n".encode(), "line 2 may be a note")
             for line in [f";{SECRET}", f"//{SECRET}", "[prod]", f"{SECRET}# a", f"{SECRET} alice"]
@@ -94,6 +94,8 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
     ] + (name != "api-key") * [(f"{SECRET}\n{SECRET}".encode(), "it has more than one line")]:
         file.write_bytes(content)
         assert f"--{name}-file {file}: {message}" in error(f"--{name}-file", file)
+    file.write_text(SECRET, encoding="utf-16")
+    assert f"{file} is UTF-16: save it as UTF-8" in error(f"--{name}-file", file)
     file.write_text(SECRET)
     assert "excludes" in error(f"--{name}", SECRET, f"--{name}-file", file)
     assert "must not be empty" in error(f"--{name}", "")

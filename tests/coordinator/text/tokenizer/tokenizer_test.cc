@@ -115,14 +115,16 @@ TEST(TokenizerTest, SaysWhatToDoWithoutTokenizerJson) {
 }
 
 TEST(TokenizerTest, ReadsFilesSavedOnWindows) {
+  const TempDir dir;
+  dir.Write("tokenizer.json", "\xEF\xBB\xBF" + File() + "\r\n");
+  ASSERT_OK_AND_ASSIGN(auto tokenizer, Tokenizer::Load(dir.path()));
+  EXPECT_EQ(tokenizer->IdOf("ab"), 2);
+
   std::string utf16 = "\xFF\xFE";
   for (const char c : File()) utf16 += {c, '\0'};
-  for (const std::string& content : {"\xEF\xBB\xBF" + File() + "\r\n", utf16}) {
-    const TempDir dir;
-    dir.Write("tokenizer.json", content);
-    ASSERT_OK_AND_ASSIGN(auto tokenizer, Tokenizer::Load(dir.path()));
-    EXPECT_EQ(tokenizer->IdOf("ab"), 2);
-  }
+  dir.Write("tokenizer.json", utf16);
+  EXPECT_THAT(Tokenizer::Load(dir.path()),
+              FailsWith("tokenizer.json is UTF-16"));
 }
 
 TEST(TokenizerTest, RefusesEveryTruncation) {
