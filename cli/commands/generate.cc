@@ -5,6 +5,7 @@
 
 #include "cli/local/local_cluster.h"
 #include "cli/options.h"
+#include "common/base/queue.h"
 #include "common/base/status.h"
 
 namespace anyshard::cli {

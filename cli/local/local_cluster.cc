@@ -10,6 +10,7 @@
 #include "cli/local/devices.h"
 #include "cli/local/local_interface.h"
 #include "cli/local/profile.h"
+#include "common/base/queue.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "kernels/cpu/self_check.h"

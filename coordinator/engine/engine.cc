@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/log.h"
+#include "common/base/queue.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "coordinator/weights/file_watcher.h"
@@ -72,7 +73,8 @@ Engine::Engine(weights::ModelRef model, EngineOptions options)
                   std::move(model), std::exchange(options_.adapters, {})) {
   Share(CurrentInventory());
   Publish();
-  thread_ = std::thread(&Engine::Main, this);
+  next_reason_ = Clock::now() + kReasonLogInterval;
+  Post([] {});  // For the first tick.
   watcher_ =
       std::make_unique<weights::FileWatcher>(weights::FileWatcher::Callbacks{
           .model = [this] { return Model(); },
@@ -88,22 +90,31 @@ Engine::Engine(weights::ModelRef model, EngineOptions options)
 Engine::~Engine() {
   watcher_.reset();
   Stop();
-  Post([this] { exiting_ = true; });
-  thread_.join();
 }
 
-void Engine::Post(std::function<void()> task) {
-  tasks_.Push({Clock::now(), std::move(task)});
+void Engine::Post(std::function<void()> event) {
+  ++pending_events_;
+  thread_.Post([this, posted = Clock::now(), event = std::move(event)] {
+    now_ = std::max(now_.load(), posted);
+    event();
+    Advance();
+  });
 }
 
-void Engine::Drain() {
+void Engine::PostAndWait(const std::function<void()>& event) {
   Queue<bool> done;
   Post([&] {
-    controller_.Drain();
-    Publish();
+    event();
     done.Push(true);
   });
   done.Pop();
+}
+
+void Engine::Drain() {
+  PostAndWait([this] {
+    controller_.Drain();
+    Publish();
+  });
 }
 
 bool Engine::IsIdle() const {
@@ -112,16 +123,13 @@ bool Engine::IsIdle() const {
 }
 
 void Engine::Stop() {
-  Queue<bool> done;
-  Post([&] {
+  PostAndWait([this] {
     stopped_ = true;
     controller_.Stop();
     Settle();
     for (const auto& [id, link] : std::exchange(links_, {}))
       link->Close(absl::OkStatus());
-    done.Push(true);
   });
-  done.Pop();
 }
 
 absl::StatusOr<v1::Capacity> Engine::Capacity() const {
@@ -153,9 +161,9 @@ std::shared_ptr<const weights::AdapterMap> Engine::Adapters() const {
 }
 
 ClusterReport Engine::Report() {
-  Queue<ClusterReport> answer;
-  Post([&] { answer.Push(controller_.Report(now_)); });
-  return answer.Pop();
+  ClusterReport report;
+  PostAndWait([&] { report = controller_.Report(now_); });
+  return report;
 }
 
 std::string Engine::Excess(const v1::Capacity& capacity, int64_t sequences,
@@ -312,32 +320,26 @@ void Engine::Disconnect(membership::WorkerId worker) {
   });
 }
 
-void Engine::Main() {
-  TimePoint next_tick = Clock::now();
-  TimePoint next_reason = next_tick + kReasonLogInterval;
-  while (!exiting_) {
-    const std::optional<Task> task = tasks_.PopUntil(next_tick);
-    const TimePoint now =
-        std::max(now_.load(), task ? task->posted : Clock::now());
-    now_ = now;
-    if (task) task->run();
-    const bool ticked = now >= next_tick;
-    if (ticked) {
-      if (!stopped_) controller_.OnTick(now);
-      next_tick = now + kTickInterval;
-    }
-    Settle();
-    if (now >= next_reason && !stopped_) {
-      std::string reason =
-          controller_.health().ok() ? "" : controller_.membership().Reason();
-      if (!reason.empty() && reason != logged_reason_)
-        LogInfo("not ready: %s", reason);
-      logged_reason_ = std::move(reason);
-      next_reason = now + kReasonLogInterval;
-    }
-    // What arrived together should go into one step.
-    if (ticked || tasks_.empty()) Dispatch();
+void Engine::Advance() {
+  const TimePoint now = now_;
+  const bool ticked = now >= next_tick_;
+  if (ticked) {
+    if (!stopped_) controller_.OnTick(now);
+    next_tick_ = now + kTickInterval;
+    // In case no other event comes by then.
+    thread_.PostAt(next_tick_, [this] { Post([] {}); });
   }
+  Settle();
+  if (now >= next_reason_ && !stopped_) {
+    std::string reason =
+        controller_.health().ok() ? "" : controller_.membership().Reason();
+    if (!reason.empty() && reason != logged_reason_)
+      LogInfo("not ready: %s", reason);
+    logged_reason_ = std::move(reason);
+    next_reason_ = now + kReasonLogInterval;
+  }
+  // What arrived together should go into one step.
+  if (--pending_events_ == 0 || ticked) Dispatch();
 }
 
 void Engine::Handle(membership::WorkerId worker, v1::WorkerMessage message) {

@@ -8,11 +8,10 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/base/queue.h"
+#include "common/base/executor.h"
 #include "coordinator/engine/controller.h"
 #include "coordinator/weights/served_model.h"
 
@@ -133,17 +132,14 @@ class Engine {
     int64_t prompt_tokens = 0;
   };
 
-  struct Task {
-    TimePoint posted;
-    std::function<void()> run;
-  };
-
-  void Post(std::function<void()> task);
+  void Post(std::function<void()> event);
+  void PostAndWait(const std::function<void()>& event);
   void RenewLeaseIfBehind(membership::WorkerId worker);
   // Why the queue cannot hold so much, or nothing if it can.
   std::string Excess(const v1::Capacity& capacity, int64_t sequences,
                      int64_t prompt_tokens) const;
-  void Main();
+  // Follows each event.
+  void Advance();
   void Handle(membership::WorkerId worker, v1::WorkerMessage message);
   void Restore(const v1::Catalog& catalog);
   void Share(const weights::Inventory& inventory) const;
@@ -157,7 +153,7 @@ class Engine {
   void Dispatch();
 
   EngineOptions options_;  // Constant once the thread runs.
-  Queue<Task> tasks_;
+  std::atomic<int64_t> pending_events_ = 0;
   // When the event that is being handled arrived.
   std::atomic<TimePoint> now_ = Clock::now();
   std::atomic<uint64_t> last_worker_ = 0;
@@ -187,9 +183,11 @@ class Engine {
   absl::Status logged_trouble_;
   bool warned_of_overflow_ = false;
   bool stopped_ = false;
-  bool exiting_ = false;
+  TimePoint next_tick_ = Clock::now();
+  TimePoint next_reason_;
 
-  std::thread thread_;
+  // Last, since they use the rest.
+  Executor thread_{1};
   std::unique_ptr<weights::FileWatcher> watcher_;
 };
 

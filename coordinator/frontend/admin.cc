@@ -139,7 +139,7 @@ void Admin::Run(
         done(outcome);
       };
   if (!allowed.ok()) return finish(allowed);
-  const absl::Status posted = pool_.Post(
+  const absl::Status posted = pool_.TryPost(
       static_cast<int64_t>(bytes) + kBytesPerCall,
       [this, make = std::move(make), finish] {
         const absl::StatusOr<weights::Change> change = make();

@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
+#include "common/base/executor.h"
 #include "coordinator/engine/engine.h"
-#include "coordinator/frontend/work_pool.h"
 #include "coordinator/metrics/metrics.h"
 #include "coordinator/weights/admin_options.h"
 #include "coordinator/weights/folder_history.h"
@@ -67,7 +67,7 @@ class Admin {
   metrics::Metrics& metrics_;
   std::atomic<int> updates_ = 0;
   weights::FolderHistory history_;
-  WorkPool pool_;  // Last, since it runs its remaining tasks when destroyed.
+  Executor pool_;  // Last, since it runs its remaining tasks when destroyed.
 };
 
 }  // namespace anyshard::frontend

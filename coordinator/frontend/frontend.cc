@@ -16,7 +16,6 @@
 #include "coordinator/frontend/request_rules.h"
 #include "coordinator/frontend/resume.h"
 #include "coordinator/frontend/stop_matcher.h"
-#include "coordinator/frontend/work_pool.h"
 
 namespace anyshard::frontend {
 namespace {
@@ -27,6 +26,12 @@ constexpr int64_t kOverheadBytes = kKiB;  // What any waiting request holds.
 constexpr size_t kMaxNamesListed = 20;
 // What SGLang's clients call whichever model is served.
 constexpr absl::string_view kDefaultModel = "default";
+
+std::array<Executor, kSizeClasses> ForEachSizeClass(int threads,
+                                                    int64_t bytes) {
+  return {Executor(threads, bytes), Executor(threads, bytes),
+          Executor(threads, bytes)};
+}
 
 uint64_t RandomWord() {
   std::random_device device;
@@ -55,10 +60,8 @@ Frontend::Frontend(const weights::ServedModel& model, engine::Engine& engine,
       access_(std::move(access)),
       encoder_(std::move(encoder)),
       next_seed_(Mix64(options_.seed.value_or(0))),
-      next_id_(RandomWord()) {
-  for (std::unique_ptr<WorkPool>& pool : pools_)
-    pool = std::make_unique<WorkPool>(kPoolThreads, kMaxPoolBytes);
-}
+      next_id_(RandomWord()),
+      pools_(ForEachSizeClass(kPoolThreads, kMaxPoolBytes)) {}
 
 Frontend::~Frontend() = default;
 
@@ -125,7 +128,7 @@ CancelFunction Frontend::GenerateAll(
   batch->settings = std::move(settings);
   batch->tenant = tenant;
   if (status.ok()) {
-    status = pools_[SizeClassOf(bytes)]->Post(bytes, [this, batch] {
+    status = pools_[SizeClassOf(bytes)].TryPost(bytes, [this, batch] {
       const absl::Status refusal = Submit(*batch);
       if (!refusal.ok()) batch->Refuse(refusal);
     });

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "anyshard/v1/inference.pb.h"
+#include "common/base/executor.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/credentials.h"
 #include "coordinator/frontend/frontend_options.h"
@@ -24,7 +25,6 @@ namespace anyshard::frontend {
 
 class Generation;
 class PromptEncoder;
-class WorkPool;
 
 // Stops a request, whose sink then finishes with Cancelled unless it has
 // finished already. Thread-safe, and a sink may call it too. Not to be called
@@ -100,7 +100,7 @@ class Frontend {
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> next_id_;
   // Declared last, since they run their remaining tasks when destroyed.
-  std::array<std::unique_ptr<WorkPool>, kSizeClasses> pools_;
+  std::array<Executor, kSizeClasses> pools_;
 };
 
 }  // namespace anyshard::frontend

@@ -18,18 +18,15 @@ constexpr int kQuietLooks = 8;
 }  // namespace
 
 FileWatcher::FileWatcher(Callbacks callbacks)
-    : callbacks_(std::move(callbacks)), thread_(&FileWatcher::Main, this) {}
-
-FileWatcher::~FileWatcher() {
-  stopping_ = true;
-  wake_.Push(true);
-  thread_.join();
+    : callbacks_(std::move(callbacks)) {
+  LookAt(Clock::now());
 }
 
-void FileWatcher::Main() {
-  do {
+void FileWatcher::LookAt(TimePoint time) {
+  thread_.PostAt(time, [this] {
     callbacks_.report(Look());
-  } while (!wake_.PopUntil(Clock::now() + kInterval));
+    LookAt(Clock::now() + kInterval);
+  });
 }
 
 ChangedFiles FileWatcher::Look() {

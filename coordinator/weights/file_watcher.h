@@ -10,11 +10,9 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <thread>
 #include <utility>
 
-#include "common/base/clock.h"
-#include "common/base/queue.h"
+#include "common/base/executor.h"
 #include "coordinator/weights/weights.h"
 
 namespace anyshard::weights {
@@ -29,7 +27,7 @@ class FileWatcher {
   };
 
   explicit FileWatcher(Callbacks callbacks);
-  ~FileWatcher();
+  ~FileWatcher() { stopping_ = true; }
 
  private:
   struct Sighting {
@@ -40,7 +38,7 @@ class FileWatcher {
   // By path and expected hash.
   using Sightings = std::map<std::pair<std::string, uint64_t>, Sighting>;
 
-  void Main();
+  void LookAt(TimePoint time);
   ChangedFiles Look();
   bool Matches(const std::string& path, const v1::WeightsFile& entry,
                const Sightings& before);
@@ -48,8 +46,7 @@ class FileWatcher {
   const Callbacks callbacks_;
   Sightings sightings_;
   std::atomic<bool> stopping_ = false;
-  Queue<bool> wake_;
-  std::thread thread_;
+  Executor thread_{1};  // Last, since its tasks use the rest.
 };
 
 }  // namespace anyshard::weights

@@ -3,17 +3,16 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <list>
 #include <map>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "anyshard/v1/files.grpc.pb.h"
+#include "common/base/executor.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 
@@ -37,19 +36,7 @@ class FilesService final : public v1::Files::CallbackService {
       std::function<absl::Status(const grpc::ServerContextBase&)>;
 
   FilesService(const weights::SharedFiles& files, Authorizer authorize)
-      : files_(files), authorize_(std::move(authorize)) {
-    for (int i = 0; i < kThreads; ++i)
-      threads_.emplace_back(&FilesService::Main, this);
-  }
-
-  ~FilesService() override {
-    {
-      const std::lock_guard lock(mutex_);
-      stopped_ = true;
-    }
-    changed_.notify_all();
-    for (std::thread& thread : threads_) thread.join();
-  }
+      : files_(files), authorize_(std::move(authorize)) {}
 
   grpc::ServerUnaryReactor* Read(grpc::CallbackServerContext* context,
                                  const v1::FileRequest* request,
@@ -62,7 +49,7 @@ class FilesService final : public v1::Files::CallbackService {
     auto* call = new Call(*this, context->peer(), *request, *reply);
     const std::lock_guard lock(mutex_);
     waiting_.push_back(call);
-    changed_.notify_one();
+    AnswerNext();
     return call;
   }
 
@@ -110,34 +97,33 @@ class FilesService final : public v1::Files::CallbackService {
     if (!call.taken) return;
     --replies_;
     if (--replies_to_[call.peer] == 0) replies_to_.erase(call.peer);
-    changed_.notify_one();
+    AnswerNext();
   }
 
-  // Null once the service stops.
+  // Null if no call waits for which there is room.
   Call* Take() {
-    const auto has_room = [this](const Call* call) {
+    const std::lock_guard lock(mutex_);
+    const auto next = std::ranges::find_if(waiting_, [this](const Call* call) {
       const auto replies = replies_to_.find(call->peer);
       return replies == replies_to_.end() ||
              replies->second < kMaxRepliesPerPeer;
-    };
-    for (std::unique_lock lock(mutex_); !stopped_; changed_.wait(lock)) {
-      if (replies_ == kMaxReplies) continue;
-      const auto next =
-          std::find_if(waiting_.begin(), waiting_.end(), has_room);
-      if (next == waiting_.end()) continue;
-      Call* const call = *next;
-      waiting_.erase(next);
-      call->taken = true;
-      ++replies_;
-      ++replies_to_[call->peer];
-      return call;
-    }
-    return nullptr;
+    });
+    if (replies_ == kMaxReplies || next == waiting_.end()) return nullptr;
+    Call* const call = *next;
+    waiting_.erase(next);
+    call->taken = true;
+    ++replies_;
+    ++replies_to_[call->peer];
+    return call;
   }
 
-  void Main() {
-    while (Call* call = Take())
-      call->Finish(ToGrpc(Answer(call->request, call->reply)));
+  // Each call that comes, and each reply that ends, lets at most one more
+  // begin.
+  void AnswerNext() {
+    readers_.Post([this] {
+      if (Call* call = Take())
+        call->Finish(ToGrpc(Answer(call->request, call->reply)));
+    });
   }
 
   absl::Status Answer(const v1::FileRequest& request,
@@ -158,12 +144,10 @@ class FilesService final : public v1::Files::CallbackService {
   const weights::SharedFiles& files_;
   const Authorizer authorize_;
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::list<Call*> waiting_;
   int replies_ = 0;
   std::map<std::string, int> replies_to_;  // By peer.
-  bool stopped_ = false;
-  std::vector<std::thread> threads_;
+  Executor readers_{kThreads};  // Last, since its tasks use the rest.
 };
 
 }  // namespace

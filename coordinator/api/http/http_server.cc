@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <boost/asio/executor_work_guard.hpp>
+#include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
@@ -19,6 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "common/base/executor.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/tls.h"
@@ -33,9 +34,8 @@ namespace asio = boost::asio;
 using Tcp = asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
-using Pools = std::array<asio::io_context, frontend::kSizeClasses>;
+using Pools = std::array<Executor, frontend::kSizeClasses>;
 
-constexpr std::array<int, frontend::kSizeClasses> kPoolThreads = {4, 2, 2};
 // Descriptors left to gRPC and files, and to clients that are being told that
 // the server is full.
 constexpr int64_t kOtherDescriptors = 256;
@@ -71,8 +71,10 @@ class Gate final : public HttpThreads {
   }
   void PostToPool(int64_t bytes, std::function<void()> task) override {
     const std::lock_guard lock(mutex_);
-    if (open_)
-      asio::post(pools_[frontend::SizeClassOf(bytes)], std::move(task));
+    if (!open_) return;
+    pools_[frontend::SizeClassOf(bytes)].Post([this, task = std::move(task)] {
+      if (open_) task();
+    });
   }
   void Shut() {
     const std::lock_guard lock(mutex_);
@@ -83,7 +85,7 @@ class Gate final : public HttpThreads {
   asio::io_context& loop_;
   Pools& pools_;
   std::mutex mutex_;
-  bool open_ = true;
+  std::atomic<bool> open_ = true;
 };
 
 class Server final : public HttpServer {
@@ -103,8 +105,7 @@ class Server final : public HttpServer {
       loop_thread_.join();
     }
     gate_->Shut();
-    for (asio::io_context& pool : pools_) pool.stop();
-    for (std::thread& thread : pool_threads_) thread.join();
+    for (Executor& pool : pools_) pool.Stop();
     for (const auto& connection : Snapshot()) connection->Close();
   }
 
@@ -128,8 +129,6 @@ class Server final : public HttpServer {
       BlockSigpipe();
       loop_.run();
     });
-    for (int i = 0; i < frontend::kSizeClasses; ++i)
-      StartPool(pools_[i], kPoolThreads[i]);
     return absl::OkStatus();
   }
 
@@ -144,13 +143,6 @@ class Server final : public HttpServer {
                                                .key = pem->key}));
     pem_ = std::move(pem);
     return absl::OkStatus();
-  }
-
-  void StartPool(asio::io_context& pool, int threads) {
-    for (int i = 0; i < threads; ++i) {
-      pool_threads_.emplace_back(
-          [&pool, work = asio::make_work_guard(pool)] { pool.run(); });
-    }
   }
 
   // Stops the loop once no client is owed anything, or at `deadline`.
@@ -232,7 +224,7 @@ class Server final : public HttpServer {
   // No hint of a single thread: it would let other threads' posts overtake the
   // loop's own.
   asio::io_context loop_;
-  Pools pools_;
+  Pools pools_ = {Executor(4), Executor(2), Executor(2)};
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>(loop_, pools_);
   std::shared_ptr<const net::TlsPem> pem_;  // What `tls_` was made from.
   net::SslContext tls_;
@@ -242,7 +234,6 @@ class Server final : public HttpServer {
   bool accepting_ = false;
   int port_ = 0;
   std::thread loop_thread_;
-  std::vector<std::thread> pool_threads_;
 };
 
 }  // namespace
