@@ -22,6 +22,7 @@ namespace {
 
 constexpr int kPoolThreads = 2;
 constexpr int64_t kMaxPoolBytes = 256 * kMiB;
+constexpr int64_t kMaxOutputBytes = 128 * kMiB;
 constexpr int64_t kOverheadBytes = kKiB;  // What any waiting request holds.
 constexpr size_t kMaxNamesListed = 20;
 // What SGLang's clients call whichever model is served.
@@ -61,9 +62,14 @@ Frontend::Frontend(const weights::ServedModel& model, engine::Engine& engine,
       encoder_(std::move(encoder)),
       next_seed_(Mix64(options_.seed.value_or(0))),
       next_id_(RandomWord()),
+      output_threads_(ForEachSizeClass(1, kMaxOutputBytes)),
       pools_(ForEachSizeClass(kPoolThreads, kMaxPoolBytes)) {}
 
-Frontend::~Frontend() = default;
+// In this order, nothing is posted to threads that have ended.
+Frontend::~Frontend() {
+  for (Executor& pool : pools_) pool.Stop();
+  engine_.Stop();
+}
 
 // A request with one prompt or several.
 struct Frontend::Batch {
@@ -142,7 +148,7 @@ CancelFunction Frontend::GenerateAll(
   };
 }
 
-absl::Status Frontend::Submit(Batch& batch) const {
+absl::Status Frontend::Submit(Batch& batch) {
   v1::GenerateRequest& request = batch.settings;
   const std::vector<Batch::Item>& all = batch.items;
   // A restarted coordinator learns of its adapters from the workers, so until
@@ -185,6 +191,9 @@ absl::Status Frontend::Submit(Batch& batch) const {
 
   const StopMatcher stops({request.stop().begin(), request.stop().end()},
                           request.include_stop_in_output());
+  // Each choice may return the prompt's ids and scores.
+  Executor& output = output_threads_[SizeClassOf(
+      count * kOverheadBytes + n * tokens * int64_t{sizeof(int32_t)})];
   // Submitted as one, so that no update of the weights comes between them.
   std::vector<engine::Engine::Submission> submissions;
   submissions.reserve(count);
@@ -200,7 +209,8 @@ absl::Status Frontend::Submit(Batch& batch) const {
         std::vector(sequences.size(), encoder_->MakeParser(prompts[i])),
         &stops);
     RETURN_IF_ERROR(ApplyResume(request, model_.spec, sequences, choices));
-    generation.Prepare(std::move(sequences), std::move(choices), submissions);
+    generation.Prepare(std::move(sequences), std::move(choices), output,
+                       submissions);
     bounds.push_back(submissions.size());
   }
   ASSIGN_OR_RETURN(const std::vector<scheduler::SequenceId> ids,

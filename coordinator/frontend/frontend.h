@@ -40,16 +40,16 @@ using CancelFunction = std::function<void()>;
 // Unavailable if the cluster is not ready or loses a worker.
 class Frontend {
  public:
-  // The first three must outlive the frontend, and `engine` must be stopped
-  // before the frontend is destroyed.
+  // The first three must outlive the frontend.
   static absl::StatusOr<std::unique_ptr<Frontend>> Create(
       const weights::ServedModel& model, engine::Engine& engine,
       metrics::Metrics& metrics, FrontendOptions options, AccessPolicy access);
-  // Finishes the sinks of the requests that have not reached the engine.
+  // Stops the engine, and finishes all sinks.
   ~Frontend();
 
   // Returns at once, though `sink` may have been finished by then. The prompt
-  // is rendered and tokenized on the frontend's own threads.
+  // is rendered and tokenized on the frontend's own threads, and the output
+  // detokenized and parsed.
   CancelFunction Generate(v1::GenerateRequest request,
                           std::shared_ptr<ResponseSink> sink,
                           Tenant tenant = Tenant::kAnonymous);
@@ -89,7 +89,7 @@ class Frontend {
            AccessPolicy access, std::unique_ptr<PromptEncoder> encoder);
 
   uint64_t SeedOf(const v1::GenerateRequest& request);
-  absl::Status Submit(Batch& batch) const;
+  absl::Status Submit(Batch& batch);
 
   const weights::ServedModel& model_;
   engine::Engine& engine_;
@@ -100,6 +100,9 @@ class Frontend {
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> next_id_;
   // Declared last, since they run their remaining tasks when destroyed.
+  // Prompts are encoded on the pools. All output of a request passes one of the
+  // output threads, and so keeps its order.
+  std::array<Executor, kSizeClasses> output_threads_;
   std::array<Executor, kSizeClasses> pools_;
 };
 

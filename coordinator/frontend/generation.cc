@@ -8,8 +8,15 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/base/log.h"
+#include "common/base/units.h"
 
 namespace anyshard::frontend {
+namespace {
+
+// Without the scores of a prompt, which have a limit of their own.
+constexpr int64_t kBytesPerUpdate = kKiB;
+
+}  // namespace
 
 Generation::Generation(std::string id, std::shared_ptr<ResponseSink> sink,
                        engine::Engine& engine, metrics::Metrics& metrics)
@@ -19,7 +26,7 @@ Generation::Generation(std::string id, std::shared_ptr<ResponseSink> sink,
       sink_(std::move(sink)) {}
 
 void Generation::Prepare(std::vector<scheduler::SequenceRequest> sequences,
-                         std::vector<Choice> choices,
+                         std::vector<Choice> choices, Executor& output,
                          std::vector<engine::Engine::Submission>& submissions) {
   choices_ = std::move(choices);
   records_.resize(choices_.size());
@@ -28,9 +35,9 @@ void Generation::Prepare(std::vector<scheduler::SequenceRequest> sequences,
     ++unfinished_;
     submissions.push_back(
         {std::move(sequences[index]),
-         [self = shared_from_this(),
+         [self = shared_from_this(), &output,
           index](absl::StatusOr<scheduler::SequenceUpdate> update) {
-           self->OnUpdate(index, std::move(update));
+           self->HandOn(output, index, std::move(update));
          }});
   }
 }
@@ -65,14 +72,37 @@ absl::Status Generation::CheckNotCancelled() const {
                     : absl::OkStatus();
 }
 
+void Generation::HandOn(Executor& output, size_t index,
+                        absl::StatusOr<scheduler::SequenceUpdate> update) {
+  if (overrun_) return;
+  const bool last =
+      !update.ok() || update->finish != v1::FINISH_REASON_UNSPECIFIED;
+  auto task = [self = shared_from_this(), index,
+               update = std::move(update)]() mutable {
+    self->OnUpdate(index, std::move(update));
+  };
+  // The engine's queue bounds the number of last updates.
+  if (last) return output.Post(std::move(task));
+  if (output.TryPost(kBytesPerUpdate, std::move(task)).ok()) return;
+  overrun_ = true;
+  Cancel();
+  output.Post([self = shared_from_this()] {
+    self->Fail(absl::ResourceExhaustedError(
+        "the server has fallen too far behind in turning tokens into text"));
+  });
+}
+
+void Generation::Fail(const absl::Status& status) {
+  Start();
+  Cancel();
+  if (sink_ != nullptr) Finish(status);
+}
+
 void Generation::OnUpdate(size_t index,
                           absl::StatusOr<scheduler::SequenceUpdate> update) {
   Start();
   if (sink_ == nullptr || choices_[index].finished()) return;
-  if (!update.ok()) {
-    Cancel();
-    return Finish(update.status());
-  }
+  if (!update.ok()) return Fail(update.status());
   const scheduler::SequenceId id = update->id;
   const TimePoint started = update->started;
   const bool goes_on = update->finish == v1::FINISH_REASON_UNSPECIFIED;

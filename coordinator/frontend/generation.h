@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/base/clock.h"
+#include "common/base/executor.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/choice.h"
 #include "coordinator/frontend/response_sink.h"
@@ -19,7 +20,8 @@
 namespace anyshard::frontend {
 
 // One request from its arrival to its sink's Finish, its line in the log and
-// its metrics. The engine keeps it alive while its sequences run.
+// its metrics. The engine keeps it alive while its sequences run. The engine's
+// thread only hands updates on: they become text on an output thread.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
   Generation(std::string id, std::shared_ptr<ResponseSink> sink,
@@ -27,9 +29,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   // Appends a submission for each unfinished choice. If the engine refuses
   // them, or is never asked, the caller calls Finish. Otherwise it calls
-  // OnSubmitted, and the engine's thread takes over.
+  // OnSubmitted, and `output` takes over, which must have one thread. If that
+  // has no room for an update, the request fails with ResourceExhausted.
   void Prepare(std::vector<scheduler::SequenceRequest> sequences,
-               std::vector<Choice> choices,
+               std::vector<Choice> choices, Executor& output,
                std::vector<engine::Engine::Submission>& submissions);
   void OnSubmitted(std::span<const scheduler::SequenceId> ids);
   void Finish(const absl::Status& status);
@@ -42,7 +45,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
  private:
   void Start();
+  void HandOn(Executor& output, size_t index,
+              absl::StatusOr<scheduler::SequenceUpdate> update);
   void OnUpdate(size_t index, absl::StatusOr<scheduler::SequenceUpdate> update);
+  void Fail(const absl::Status& status);
   void Record(size_t index, TimePoint started,
               const v1::GenerateResponse& response);
   std::string Summary(const absl::Status& status) const;
@@ -57,7 +63,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   bool cancelled_ = false;
   std::vector<scheduler::SequenceId> sequences_;
 
-  // Once the sequences are submitted, these are the engine thread's.
+  bool overrun_ = false;  // The engine thread's: an update has been dropped.
+
+  // Once the sequences are submitted, these are the output thread's.
   std::shared_ptr<ResponseSink> sink_;  // Null once it is finished.
   std::vector<Choice> choices_;
   std::vector<std::optional<metrics::ChoiceRecord>>

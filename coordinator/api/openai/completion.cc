@@ -20,8 +20,8 @@ constexpr int64_t kMaxTokensOnLoop = 256;
 // Roughly what a token with its scores adds to a reply.
 constexpr int64_t kBytesPerToken = 64;
 
-// The engine's thread leaves news in a mailbox, and one task at a time, on the
-// loop or the pool, turns it into the reply.
+// The frontend leaves news in a mailbox, and one task at a time, on the loop or
+// the pool, turns it into the reply.
 class Completion : public std::enable_shared_from_this<Completion> {
  public:
   Completion(const frontend::Frontend& frontend, absl::string_view model,
