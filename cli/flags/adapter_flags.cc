@@ -2,7 +2,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "common/base/json.h"
+#include "common/base/json_field.h"
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
 
@@ -14,8 +14,8 @@ absl::StatusOr<weights::NamedAdapter> ParseNamedAdapter(
   if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{")) {
     ASSIGN_OR_RETURN(const Json json, ParseJson(text, text));
     const auto either = [&](const std::string& key) {
-      const Json value = json.value(key, json.value("lora_" + key, Json()));
-      return value.is_string() ? value.get<std::string>() : "";
+      return std::string(
+          JsonView(json)[json.contains(key) ? key : "lora_" + key].text());
     };
     adapter = {either("name"), either("path")};
   } else if (const size_t equals = text.find('=');

@@ -1,21 +1,34 @@
+// Collects and words the refusals of a config. JsonField checks the types.
+
 #include "common/base/config_reader.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
+#include <cfloat>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/json_field.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard {
 namespace {
 
 // "NaN", "Infinity" or "-Infinity" if `value` stands for that. Otherwise empty.
-absl::string_view NonFiniteName(const Json& value) {
-  const auto name = value.find("__float__");
-  if (name == value.end() || !name->is_string()) return {};
-  return name->get_ref<const std::string&>();
+absl::string_view NonFiniteName(JsonView value) {
+  return value["__float__"].text();
+}
+
+// What `read` makes of a field of `object`. If that is an error, `config` words
+// it with `reason`, and the result is `harmless`.
+template <typename T, typename Read>
+T ReadOrRefuse(const ConfigReader& config, const Json& object,
+               const std::string& key, absl::string_view reason, T harmless,
+               Read read) {
+  absl::Status error;
+  T value = read(JsonField(object, error)[key]);
+  if (error.ok()) return value;
+  config.Refuse(key, reason);
+  return harmless;
 }
 
 }  // namespace
@@ -69,71 +82,60 @@ bool ConfigReader::WasRefused(const std::string& key) const {
 
 int64_t ConfigReader::Integer(const std::string& key, int64_t min, int64_t max,
                               std::optional<int64_t> fallback) const {
-  const Json* value = Find(key);
-  if (value == nullptr && fallback) return *fallback;
-  if (value != nullptr && value->is_number()) {
-    const auto number = value->get<double>();  // 4096.0 is an integer too.
-    if (number == std::floor(number) && number >= static_cast<double>(min) &&
-        number <= static_cast<double>(max)) {
-      return static_cast<int64_t>(number);
-    }
-  }
-  Refuse(key, absl::StrCat("must be an integer from ", min, " to ", max));
-  return min;
+  if (!Has(key) && fallback) return *fallback;
+  return ReadOrRefuse(
+      *this, *object_, key,
+      absl::StrCat("must be an integer from ", min, " to ", max), min,
+      [&](const JsonField& field) { return field.Int(min, max); });
 }
 
 double ConfigReader::Number(const std::string& key,
                             std::optional<double> fallback) const {
-  const Json* value = Find(key);
-  if (value == nullptr && fallback) return *fallback;
+  if (!Has(key) && fallback) return *fallback;
   // The arithmetic is in F32, where a larger one would be infinite.
-  if (value != nullptr && value->is_number() && value->get<double>() >= 0 &&
-      value->get<double>() <= std::numeric_limits<float>::max()) {
-    return value->get<double>();
-  }
-  Refuse(key, "must be a finite number, and not negative");
-  return fallback.value_or(1);
+  return ReadOrRefuse(
+      *this, *object_, key, "must be a finite number, and not negative",
+      fallback.value_or(1),
+      [](const JsonField& field) { return field.Number(0, FLT_MAX); });
 }
 
 bool ConfigReader::Flag(const std::string& key, bool fallback) const {
-  const Json* value = Find(key);
-  if (value == nullptr) return fallback;
-  if (value->is_boolean()) return value->get<bool>();
-  Refuse(key, "must be true or false");
-  return fallback;
+  if (!Has(key)) return fallback;
+  return ReadOrRefuse(*this, *object_, key, "must be true or false", fallback,
+                      [](const JsonField& field) { return field.Bool(false); });
 }
 
 std::string ConfigReader::Text(const std::string& key,
                                absl::string_view fallback) const {
-  const Json* value = Find(key);
-  if (value != nullptr && value->is_string()) return value->get<std::string>();
-  if (value != nullptr) Refuse(key, "must be a string");
-  return std::string(fallback);
+  if (!Has(key)) return std::string(fallback);
+  return ReadOrRefuse(*this, *object_, key, "must be a string",
+                      std::string(fallback),
+                      [](const JsonField& field) { return field.Text(); });
 }
 
 std::vector<std::string> ConfigReader::TextList(const std::string& key) const {
-  const Json* value = Find(key);
-  if (value == nullptr) return {};
-  std::vector<std::string> list;
-  for (const Json& item : *value) {
-    if (item.is_string()) list.push_back(item.get<std::string>());
-  }
-  if (value->is_array() && list.size() == value->size()) return list;
-  Refuse(key, "must be a list of strings");
-  return {};
+  if (!Has(key)) return {};
+  const auto read = [](const JsonField& field) {
+    std::vector<std::string> list;
+    for (const JsonField& item : field.Items())
+      list.emplace_back(item.String());
+    return list;
+  };
+  return ReadOrRefuse(*this, *object_, key, "must be a list of strings",
+                      std::vector<std::string>(), read);
 }
 
 std::vector<int64_t> ConfigReader::IntegerList(const std::string& key) const {
-  const Json* value = Find(key);
-  if (value == nullptr) return {};
-  const auto is_integer = [](const Json& item) {
-    return item.is_number_integer();
+  if (!Has(key)) return {};
+  const auto read = [](const JsonField& field) {
+    constexpr int64_t kMaxExact = int64_t{1} << 53;
+    std::vector<int64_t> list;
+    for (const JsonField& item : field.Items())
+      list.push_back(item.Int(-kMaxExact, kMaxExact));
+    return list;
   };
-  if (value->is_array() &&
-      std::all_of(value->begin(), value->end(), is_integer))
-    return value->get<std::vector<int64_t>>();
-  Refuse(key, "must be a list of integers");
-  return {};
+  return ReadOrRefuse(*this, *object_, key, "must be a list of integers",
+                      std::vector<int64_t>(), read);
 }
 
 std::optional<ConfigReader> ConfigReader::Object(const std::string& key) const {

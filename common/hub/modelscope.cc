@@ -12,7 +12,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/base/json.h"
+#include "common/base/json_field.h"
 #include "common/base/status.h"
 #include "common/hub/client.h"
 #include "nlohmann/json.hpp"
@@ -22,17 +22,6 @@ namespace {
 
 // The server cuts a listing off here, and does not say so.
 constexpr size_t kMaxListedFiles = 3000;
-
-// Null if `object` is none, or lacks `key`.
-const Json& Member(const Json& object, const char* key) {
-  static const auto* const kNull = new Json;
-  const auto found = object.find(key);
-  return found == object.end() ? *kNull : *found;
-}
-
-std::string TextOf(const Json& value) {
-  return value.is_string() ? value.get<std::string>() : "";
-}
 
 bool IsSha256(absl::string_view text) {
   return text.size() == size_t{2} * SHA256_DIGEST_LENGTH &&
@@ -68,8 +57,7 @@ class ModelScopeClient : public HubClient {
     const auto found = files_.find(name);
     if (found == files_.end()) return Lookup{};
     RemoteFile file = found->second;
-    if (!IsSha256(file.etag) || file.size < 0 ||
-        file.size > RemoteFile::kMaxBytes)
+    if (!IsSha256(file.etag) || file.size < 0)
       return NotModelScope(absl::StrCat("Sha256 and Size for ", name));
     file.commit = commit_;
     return Lookup{.file = std::move(file)};
@@ -113,8 +101,8 @@ class ModelScopeClient : public HubClient {
 
   absl::Status List() {
     ASSIGN_OR_RETURN(const Json listing, FetchListing());
-    const Json& entries = Member(Member(listing, "Data"), "Files");
-    if (!entries.is_array())
+    const JsonView entries = JsonView(listing)["Data"]["Files"];
+    if (!entries.is_list())
       return NotModelScope(absl::StrCat("list of files at ", revision_));
     if (entries.size() >= kMaxListedFiles) {
       return absl::FailedPreconditionError(absl::StrFormat(
@@ -122,14 +110,17 @@ class ModelScopeClient : public HubClient {
           "`modelscope download`, and name the folder",
           kMaxListedFiles));
     }
-    for (const Json& entry : entries) {
-      if (TextOf(Member(entry, "Type")) == "tree") continue;
-      const std::string name = TextOf(Member(entry, "Path"));
-      const Json& size = Member(entry, "Size");
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const JsonView entry = entries.item(i);
+      if (entry["Type"].text() == "tree") continue;
+      const std::string name(entry["Path"].text());
+      // An entry is refused only if its file is asked for.
+      absl::Status error;
       files_[name] = {
           .name = name,
-          .etag = TextOf(Member(entry, "Sha256")),
-          .size = size.is_number_integer() ? size.get<int64_t>() : -1};
+          .etag = std::string(entry["Sha256"].text()),
+          .size =
+              JsonField(entry["Size"], error).Int(-1, RemoteFile::kMaxBytes)};
     }
     commit_ = IsCommitHash(revision_) ? revision_ : CommitOf(files_);
     return absl::OkStatus();

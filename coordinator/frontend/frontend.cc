@@ -74,7 +74,7 @@ Frontend::~Frontend() {
 // A request with one prompt or several.
 struct Frontend::Batch {
   struct Item {
-    v1::Prompt prompt;
+    Prompt prompt;
     uint64_t seed;
     std::shared_ptr<Generation> generation;
   };
@@ -106,20 +106,21 @@ uint64_t Frontend::SeedOf(const v1::GenerateRequest& request) {
 CancelFunction Frontend::Generate(v1::GenerateRequest request,
                                   std::shared_ptr<ResponseSink> sink,
                                   Tenant tenant) {
-  std::vector<v1::Prompt> one(1);
-  one.front().Swap(request.mutable_prompt());
+  std::vector<Prompt> one(1);
+  one.front().message.Swap(request.mutable_prompt());
   return GenerateAll(std::move(request), std::move(one), {std::move(sink)},
                      tenant);
 }
 
 CancelFunction Frontend::GenerateAll(
-    v1::GenerateRequest settings, std::vector<v1::Prompt> prompts,
+    v1::GenerateRequest settings, std::vector<Prompt> prompts,
     std::vector<std::shared_ptr<ResponseSink>> sinks, Tenant tenant) {
   absl::Status status = CheckSettings(settings, model_);
   if (status.ok()) status = CheckResume(settings);
   const auto batch = std::make_shared<Batch>();
   std::vector<std::weak_ptr<Generation>> generations;
   auto bytes = static_cast<int64_t>(settings.ByteSizeLong());
+  int64_t parsed_bytes = 0;
   for (size_t i = 0; i < prompts.size(); ++i) {
     const auto generation = std::make_shared<Generation>(
         settings.request_id().empty()
@@ -127,14 +128,19 @@ CancelFunction Frontend::GenerateAll(
             : settings.request_id().substr(0, kMaxLabelBytes),
         std::move(sinks[i]), engine_, metrics_);
     generations.push_back(generation);
-    bytes += static_cast<int64_t>(prompts[i].ByteSizeLong()) + kOverheadBytes;
+    bytes += static_cast<int64_t>(prompts[i].message.ByteSizeLong()) +
+             prompts[i].conversation_bytes + kOverheadBytes;
+    if (prompts[i].conversation)
+      parsed_bytes += prompts[i].conversation->arena->bytes();
     batch->items.push_back({std::move(prompts[i]),
                             status.ok() ? SeedOf(settings) : 0, generation});
   }
   batch->settings = std::move(settings);
   batch->tenant = tenant;
   if (status.ok()) {
-    status = pools_[SizeClassOf(bytes)].TryPost(bytes, [this, batch] {
+    // Values take more memory than their text, but always fit an empty queue.
+    const int64_t held = std::max(bytes, std::min(parsed_bytes, kMaxPoolBytes));
+    status = pools_[SizeClassOf(bytes)].TryPost(held, [this, batch] {
       const absl::Status refusal = Submit(*batch);
       if (!refusal.ok()) batch->Refuse(refusal);
     });
@@ -241,7 +247,7 @@ absl::StatusOr<std::string> Frontend::AdapterNamed(
 }
 
 absl::StatusOr<std::vector<int32_t>> Frontend::Tokenize(
-    const v1::Prompt& prompt) const {
+    const Prompt& prompt) const {
   ASSIGN_OR_RETURN(EncodedPrompt encoded,
                    encoder_->Encode(prompt, std::nullopt));
   return std::move(encoded.ids);

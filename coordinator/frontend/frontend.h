@@ -17,6 +17,7 @@
 #include "coordinator/engine/engine.h"
 #include "coordinator/frontend/credentials.h"
 #include "coordinator/frontend/frontend_options.h"
+#include "coordinator/frontend/prompt.h"
 #include "coordinator/frontend/response_sink.h"
 #include "coordinator/frontend/size_class.h"
 #include "coordinator/metrics/metrics.h"
@@ -58,13 +59,13 @@ class Frontend {
   // `settings`. They must fit an empty queue together, and run with the same
   // weights. A refusal is logged once, and finishes all sinks.
   CancelFunction GenerateAll(v1::GenerateRequest settings,
-                             std::vector<v1::Prompt> prompts,
+                             std::vector<Prompt> prompts,
                              std::vector<std::shared_ptr<ResponseSink>> sinks,
                              Tenant tenant);
 
   // These two take time in proportion to their input, on the caller's thread.
   // They need no workers, and the context length does not bound them.
-  absl::StatusOr<std::vector<int32_t>> Tokenize(const v1::Prompt& prompt) const;
+  absl::StatusOr<std::vector<int32_t>> Tokenize(const Prompt& prompt) const;
   absl::StatusOr<std::string> Detokenize(std::span<const int32_t> ids,
                                          bool skip_special_tokens) const;
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
-#include "nlohmann/json.hpp"
+#include "coordinator/text/jinja/operators.h"
 
 namespace anyshard::frontend {
 namespace {
@@ -14,12 +14,9 @@ constexpr const char* kMediaFields[] = {
     "image_data",      "video_data", "audio_data", "multi_modal_data",
     "multimodal_data", "images",     "videos",     "audio"};
 
-absl::Status RefuseFields(const Json& object, const std::string& place) {
+absl::Status RefuseFields(jinja::Value object, const std::string& place) {
   for (const char* name : kMediaFields) {
-    const auto field = object.find(name);
-    if (field == object.end() || field->empty() || *field == "" ||
-        *field == false)
-      continue;
+    if (!jinja::IsTrue(object[name])) continue;
     return absl::InvalidArgumentError(
         absl::StrCat(place, name,
                      " is not supported: this server takes and gives no "
@@ -30,16 +27,13 @@ absl::Status RefuseFields(const Json& object, const std::string& place) {
 
 }  // namespace
 
-absl::Status RefuseMedia(const Json& request) {
+absl::Status RefuseMedia(jinja::Value request) {
   RETURN_IF_ERROR(RefuseFields(request, ""));
-  if (const auto prompt = request.find("prompt"); prompt != request.end())
-    RETURN_IF_ERROR(RefuseFields(*prompt, "prompt."));
-  const auto messages = request.find("messages");
-  if (messages == request.end() || !messages->is_array())
-    return absl::OkStatus();
-  for (size_t i = 0; i < messages->size(); ++i)
+  RETURN_IF_ERROR(RefuseFields(request["prompt"], "prompt."));
+  const jinja::Value messages = request["messages"];
+  for (size_t i = 0; messages.is_list() && i < messages.size(); ++i)
     RETURN_IF_ERROR(
-        RefuseFields((*messages)[i], absl::StrCat("messages[", i, "].")));
+        RefuseFields(messages.item(i), absl::StrCat("messages[", i, "].")));
   return absl::OkStatus();
 }
 

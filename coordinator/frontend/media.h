@@ -2,7 +2,7 @@
 #define ANYSHARD_COORDINATOR_FRONTEND_MEDIA_H_
 
 #include "absl/status/status.h"
-#include "common/base/json.h"
+#include "coordinator/text/jinja/value.h"
 
 namespace anyshard::frontend {
 
@@ -10,7 +10,7 @@ namespace anyshard::frontend {
 // some other server takes images, video or audio. Ignoring it would have the
 // model answer about what it never saw. Parts of a message's content are the
 // chat template's to refuse.
-absl::Status RefuseMedia(const Json& request);
+absl::Status RefuseMedia(jinja::Value request);
 
 }  // namespace anyshard::frontend
 

@@ -6,57 +6,53 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "coordinator/frontend/media.h"
-#include "nlohmann/json.hpp"
+#include "coordinator/text/chat/messages.h"
+#include "coordinator/text/jinja/from_json.h"
 
 namespace anyshard::frontend {
 namespace {
 
-absl::Status CheckTools(const Json& request,
+absl::Status CheckTools(const chat::Conversation& conversation,
                         const chat::ChatTemplate& chat_template) {
-  const auto choice = request.find("tool_choice");
-  if (choice != request.end() && *choice == "none") return absl::OkStatus();
-  if (const auto tools = request.find("tools");
-      tools != request.end() && tools->is_array() && !tools->empty() &&
-      !absl::StrContains(chat_template.source(), "tools")) {
-    return absl::InvalidArgumentError(
-        "tools is not supported by this model's chat template, which never "
-        "reads it: leave it out, set tool_choice to \"none\", or start the "
-        "server with another --chat-template");
-  }
-  if (choice == request.end() || choice->is_null() || *choice == "auto")
+  if (!conversation.may_call_tools || !conversation.tools.is_list() ||
+      conversation.tools.size() == 0 ||
+      absl::StrContains(chat_template.source(), "tools"))
     return absl::OkStatus();
   return absl::InvalidArgumentError(
-      "tool_choice must be \"auto\" or \"none\": forcing a call needs "
-      "constrained decoding, which is not implemented");
+      "tools is not supported by this model's chat template, which never "
+      "reads it: leave it out, set tool_choice to \"none\", or start the "
+      "server with another --chat-template");
 }
 
-// Joins the two parts of a chat into the body of one OpenAI request.
-absl::StatusOr<std::string> ChatJson(const v1::Chat& chat,
-                                     const chat::ChatTemplate& chat_template) {
-  const absl::string_view given =
+// A chat of the gRPC API. It is parsed here, since gRPC's threads must not
+// wait.
+absl::StatusOr<chat::Conversation> ParseChat(const v1::Chat& chat) {
+  using jinja::Value;
+  const auto arena = std::make_shared<jinja::Arena>();
+  const absl::string_view json =
       chat.openai_json().empty() ? absl::string_view("{}") : chat.openai_json();
-  ASSIGN_OR_RETURN(const Json fields, ParseJson(given, "openai_json"));
-  if (!fields.is_object())
-    return absl::InvalidArgumentError("openai_json must be a JSON object");
-  RETURN_IF_ERROR(RefuseMedia(fields));
-  RETURN_IF_ERROR(CheckTools(fields, chat_template));
-  if (chat.messages().empty()) return std::string(given);
-  if (fields.contains("messages")) {
+  ASSIGN_OR_RETURN(Value request,
+                   jinja::ObjectFromJson(json, "openai_json", *arena));
+  RETURN_IF_ERROR(RefuseMedia(request));
+  if (chat.messages().empty()) return chat::ConversationOf(request, arena);
+  if (!request["messages"].is(jinja::Kind::kUndefined)) {
     return absl::InvalidArgumentError(
         "the chat has messages both as a list and in openai_json: keep one");
   }
-  Json messages = Json::array();
-  for (const v1::ChatMessage& message : chat.messages())
-    messages.push_back(
-        {{"role", message.role()}, {"content", message.content()}});
-  // Joined as text, since the order of a tool's keys shows in the prompt.
-  return absl::StrCat("{\"messages\":", DumpJson(messages),
-                      fields.empty() ? "" : ",",
-                      given.substr(given.find('{') + 1));
+  std::vector<Value> messages;
+  for (const v1::ChatMessage& message : chat.messages()) {
+    jinja::Dict& dict = arena->NewDict();
+    arena->Set(dict, "role", arena->NewString(message.role()));
+    arena->Set(dict, "content", arena->NewString(message.content()));
+    messages.push_back(Value::Object(dict));
+    RETURN_IF_ERROR(chat::CheckMemory(*arena));
+  }
+  request =
+      jinja::WithEntry(request, "messages", arena->NewList(messages), *arena);
+  return chat::ConversationOf(request, arena);
 }
 
 }  // namespace
@@ -103,12 +99,14 @@ absl::StatusOr<const text::Tokenizer*> PromptEncoder::tokenizer() const {
 }
 
 absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
-    const v1::Prompt& prompt, std::optional<int> context_tokens) const {
-  EncodedPrompt encoded;
-  if (prompt.kind_case() == v1::Prompt::KIND_NOT_SET)
+    const Prompt& prompt, std::optional<int> context_tokens) const {
+  const v1::Prompt& given = prompt.message;
+  const bool is_chat = prompt.conversation || given.has_chat();
+  EncodedPrompt encoded = {.conversation = prompt.conversation};
+  if (!is_chat && given.kind_case() == v1::Prompt::KIND_NOT_SET)
     return absl::InvalidArgumentError("the prompt is missing");
-  if (prompt.has_token_ids()) {
-    const auto& ids = prompt.token_ids().ids();
+  if (given.has_token_ids()) {
+    const auto& ids = given.token_ids().ids();
     encoded.ids.assign(ids.begin(), ids.end());
     RETURN_IF_ERROR(CheckTokenIds(encoded.ids, model_.spec, "the prompt"));
     return encoded;
@@ -116,17 +114,19 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
 
   ASSIGN_OR_RETURN(const text::Tokenizer* const words, tokenizer());
   std::string mark, marked_text;
-  if (prompt.has_chat()) {
+  if (is_chat) {
     if (!template_.ok())
       return absl::InvalidArgumentError(template_.status().message());
-    ASSIGN_OR_RETURN(encoded.chat_json, ChatJson(prompt.chat(), *template_));
+    if (!encoded.conversation) {
+      ASSIGN_OR_RETURN(encoded.conversation, ParseChat(given.chat()));
+    }
+    RETURN_IF_ERROR(CheckTools(*encoded.conversation, *template_));
     mark = chat::ControlTokens::NewMark();
-    ASSIGN_OR_RETURN(marked_text, template_->Render(encoded.chat_json,
-                                                    *control_tokens_, mark));
+    ASSIGN_OR_RETURN(marked_text, template_->Render(*encoded.conversation,
+                                                    &*control_tokens_, mark));
     encoded.chat_text = absl::StrReplaceAll(marked_text, {{mark, ""}});
   }
-  const std::string& text =
-      prompt.has_chat() ? encoded.chat_text : prompt.text();
+  const std::string& text = is_chat ? encoded.chat_text : given.text();
   if (context_tokens &&
       std::ssize(text) > *context_tokens * words->max_token_bytes()) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -135,9 +135,8 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
         *context_tokens, text.size(), words->max_token_bytes()));
   }
   absl::StatusOr<std::vector<int32_t>> ids = words->Encode(
-      prompt.has_chat() ? marked_text : text,
-      prompt.has_add_special_tokens() ? prompt.add_special_tokens()
-                                      : !prompt.has_chat(),
+      is_chat ? marked_text : text,
+      given.has_add_special_tokens() ? given.add_special_tokens() : !is_chat,
       mark);
   if (!ids.ok()) return absl::InvalidArgumentError(ids.status().message());
   encoded.ids = *std::move(ids);
@@ -148,11 +147,11 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
 
 std::optional<chat::OutputParser> PromptEncoder::MakeParser(
     const EncodedPrompt& prompt) const {
-  if (prompt.chat_json.empty() ||
+  if (!prompt.conversation ||
       (format_.reasoning == chat::ReasoningFormat::kNone &&
        format_.tool_calls == chat::ToolCallFormat::kNone))
     return std::nullopt;
-  return chat::OutputParser(format_, prompt.chat_json, prompt.chat_text);
+  return chat::OutputParser(format_, *prompt.conversation, prompt.chat_text);
 }
 
 absl::Status CheckTokenIds(std::span<const int32_t> ids,

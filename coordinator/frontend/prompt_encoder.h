@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "anyshard/v1/inference.pb.h"
 #include "coordinator/frontend/frontend_options.h"
+#include "coordinator/frontend/prompt.h"
 #include "coordinator/text/chat/chat_template.h"
 #include "coordinator/text/chat/control_tokens.h"
 #include "coordinator/text/chat/output_parser.h"
@@ -20,8 +20,8 @@ namespace anyshard::frontend {
 
 struct EncodedPrompt {
   std::vector<int32_t> ids;
-  // Of a chat: the request as the template got it, and what that wrote.
-  std::string chat_json;
+  // Of a chat: what the template got, and what it wrote.
+  std::optional<chat::Conversation> conversation;
   std::string chat_text;
 };
 
@@ -35,7 +35,7 @@ class PromptEncoder {
 
   // Text too long to make `context_tokens` or fewer is refused unread. Every
   // error here is InvalidArgument.
-  absl::StatusOr<EncodedPrompt> Encode(const v1::Prompt& prompt,
+  absl::StatusOr<EncodedPrompt> Encode(const Prompt& prompt,
                                        std::optional<int> context_tokens) const;
   absl::StatusOr<const text::Tokenizer*> tokenizer() const;
 

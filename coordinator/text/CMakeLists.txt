@@ -2,7 +2,7 @@ add_subdirectory(chat)
 add_subdirectory(jinja)
 
 anyshard_library(text
-  SOURCES generation_config.cc json_field.cc unicode.cc tokenizer/added_tokens.cc
+  SOURCES generation_config.cc unicode.cc tokenizer/added_tokens.cc
           tokenizer/bpe.cc tokenizer/detokenizer.cc tokenizer/normalizer.cc
           tokenizer/pre_tokenizer.cc tokenizer/recent_characters.cc tokenizer/regex.cc
           tokenizer/token_decoder.cc tokenizer/tokenizer.cc

@@ -4,9 +4,8 @@
 #include <limits>
 
 #include "absl/functional/function_ref.h"
-#include "common/base/json.h"
+#include "common/base/json_field.h"
 #include "common/base/status.h"
-#include "coordinator/text/json_field.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard::text {
@@ -14,11 +13,9 @@ namespace {
 
 absl::Status ReadIfPresent(const std::string& path,
                            absl::FunctionRef<void(const JsonField&)> read) {
-  const absl::StatusOr<Json> json = ReadJsonObject(path, kMaxConfigBytes);
-  if (absl::IsNotFound(json.status())) return absl::OkStatus();
-  if (!json.ok()) return json.status();
+  ASSIGN_OR_RETURN(const Json json, ReadOptionalConfig(path));
   absl::Status error;
-  read(JsonField(*json, error));
+  read(JsonField(json, error));
   return Annotate(error, path);
 }
 

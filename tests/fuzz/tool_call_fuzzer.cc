@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/jinja/from_json.h"
 #include "coordinator/text/unicode.h"
@@ -54,11 +55,13 @@ bool FuzzOne(absl::string_view input) {
   const absl::StatusOr<chat::ToolCallFormat> format =
       chat::ParseToolCallFormat(lines[0]);
   if (!format.ok()) return false;
-  const chat::OutputParser parser(
-      {chat::ReasoningFormat::kThinkTags, *format},
-      absl::StrCat(R"({"tools": [{"function": {"name": "f", "parameters": )",
-                   lines[1], "}}]}"),
-      "");
+  const absl::StatusOr<chat::Conversation> conversation =
+      chat::ParseConversation(absl::StrCat(
+          R"({"tools": [{"function": {"name": "f", "parameters": )", lines[1],
+          "}}]}"));
+  if (!conversation.ok()) return false;
+  const chat::OutputParser parser({chat::ReasoningFormat::kThinkTags, *format},
+                                  *conversation, "");
   const std::string text = ToValidUtf8(lines[2]);
   for (const bool cut_off : {false, true}) {
     const chat::OutputDelta whole = Parse(parser, text, text.size(), cut_off);

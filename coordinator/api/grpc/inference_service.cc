@@ -123,7 +123,7 @@ class InferenceService final
     return ToGrpc([&]() -> absl::Status {
       RETURN_IF_ERROR(Authorize(*context).status());
       ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
-                       frontend_.Tokenize(request->prompt()));
+                       frontend_.Tokenize({request->prompt()}));
       response->mutable_token_ids()->Add(ids.begin(), ids.end());
       return absl::OkStatus();
     }());

@@ -4,20 +4,19 @@
 #ifndef ANYSHARD_COORDINATOR_API_OPENAI_FOREIGN_FIELDS_H_
 #define ANYSHARD_COORDINATOR_API_OPENAI_FOREIGN_FIELDS_H_
 
-#include <string>
-
-#include "absl/status/status.h"
-#include "common/base/json.h"
+#include "absl/status/statusor.h"
+#include "common/base/json_field.h"
+#include "coordinator/text/jinja/from_json.h"
 
 namespace anyshard::api {
 
-// `body` is the object that `text` spells. Both get the fields that others
-// stand for. The text is only added to, since the order of its keys shows in a
-// prompt; of two equal keys the later counts.
-//
-// Errors name the field. They are InvalidArgument, or Unimplemented for one
-// that has no equal here.
-absl::Status TranslateForeignFields(Json& body, std::string& text);
+using RequestField = BasicJsonField<jinja::Value>;
+
+// Returns the object `request` with the fields that others stand for. Errors
+// name the field. They are InvalidArgument, or Unimplemented for one that has
+// no equal here.
+absl::StatusOr<jinja::Value> TranslateForeignFields(jinja::Value request,
+                                                    jinja::Arena& arena);
 
 }  // namespace anyshard::api
 

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
 #include "anyshard/v1/inference.pb.h"
+#include "coordinator/frontend/prompt.h"
 
 namespace anyshard::api {
 
@@ -45,13 +46,13 @@ struct ReplyShape {
 struct CompletionCall {
   std::string model;
   v1::GenerateRequest settings;  // Without a prompt.
-  std::vector<v1::Prompt> prompts;
+  std::vector<frontend::Prompt> prompts;
   ReplyShape shape;
 };
 
 struct TokenizeCall {
   std::string model;
-  v1::Prompt prompt;
+  frontend::Prompt prompt;
   bool spellings = false;
 };
 
@@ -61,9 +62,9 @@ struct DetokenizeCall {
   bool skip_special_tokens = false;
 };
 
-absl::StatusOr<CompletionCall> ParseCompletion(std::string body);
-absl::StatusOr<CompletionCall> ParseChatCompletion(std::string body);
-absl::StatusOr<TokenizeCall> ParseTokenize(std::string body);
+absl::StatusOr<CompletionCall> ParseCompletion(const std::string& body);
+absl::StatusOr<CompletionCall> ParseChatCompletion(const std::string& body);
+absl::StatusOr<TokenizeCall> ParseTokenize(const std::string& body);
 absl::StatusOr<DetokenizeCall> ParseDetokenize(const std::string& body);
 
 absl::StatusOr<v1::LoadAdapterRequest> ParseLoadAdapter(

@@ -174,7 +174,7 @@ class Api final : public HttpHandler {
     return capacity.ok() ? absl::StrCat(capacity->context_tokens()) : "null";
   }
 
-  template <absl::StatusOr<CompletionCall> (*Parse)(std::string)>
+  template <absl::StatusOr<CompletionCall> (*Parse)(const std::string&)>
   absl::Status Complete(const HttpRequest& request, const Client& client) {
     ASSIGN_OR_RETURN(
         const frontend::Tenant tenant,

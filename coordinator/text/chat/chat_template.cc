@@ -7,10 +7,8 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/status.h"
 #include "coordinator/text/chat/control_tokens.h"
-#include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/chat/messages.h"
 #include "coordinator/text/chat/template_files.h"
-#include "coordinator/text/jinja/from_json.h"
 #include "coordinator/text/jinja/strings.h"
 
 namespace anyshard::chat {
@@ -18,7 +16,6 @@ namespace {
 
 using jinja::Arena;
 using jinja::Dict;
-using jinja::Kind;
 using jinja::Value;
 
 // Put after a message that is to be continued, to find its end in the prompt.
@@ -29,54 +26,6 @@ absl::StatusOr<jinja::Template> Parse(const TemplateText& source) {
   absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
   if (!parsed.ok()) return Annotate(parsed.status(), source.origin);
   return parsed;
-}
-
-absl::StatusOr<bool> ReadFlag(Value request, absl::string_view name,
-                              bool fallback) {
-  if (request[name].is_nothing()) return fallback;
-  if (!request[name].is(Kind::kBool)) return MustBe(name, "true or false");
-  return request[name].integer() != 0;
-}
-
-// Sets the variables that say how to render, and returns
-// continue_final_message.
-absl::StatusOr<bool> SetOptions(Value request, Dict& variables, Arena& arena) {
-  ASSIGN_OR_RETURN(const bool continues,
-                   ReadFlag(request, "continue_final_message", false));
-  ASSIGN_OR_RETURN(const bool prompts,
-                   ReadFlag(request, "add_generation_prompt", !continues));
-  if (continues && prompts) {
-    return absl::InvalidArgumentError(
-        "continue_final_message and add_generation_prompt cannot both be true");
-  }
-  arena.Set(variables, "add_generation_prompt", Value::Bool(prompts));
-  arena.Set(variables, "documents", Value::None());
-
-  if (const Value effort = request["reasoning_effort"]; effort.is_string()) {
-    arena.Set(variables, "reasoning_effort", effort);
-    arena.Set(variables, "enable_thinking",
-              Value::Bool(effort.text() != "none"));
-  } else if (!effort.is_nothing()) {
-    return MustBe("reasoning_effort", "a string");
-  }
-
-  const Value extra = request["chat_template_kwargs"];
-  if (extra.is_nothing()) return continues;
-  if (!extra.is_dict()) return MustBe("chat_template_kwargs", "an object");
-  for (const auto& [key, value] : extra.dict().entries()) {
-    const absl::string_view name = key.text();
-    const auto differs = [given = value](bool flag) {
-      return !given.is(Kind::kBool) || (given.integer() != 0) != flag;
-    };
-    if (name == "messages" || name == "tools" ||
-        (name == "add_generation_prompt" && differs(prompts)) ||
-        (name == "continue_final_message" && differs(continues))) {
-      return MustBe(absl::StrCat("chat_template_kwargs.", name),
-                    "given at the top level of the request instead");
-    }
-    arena.Set(variables, key, value);
-  }
-  return continues;
 }
 
 Value WithLastItem(Value list, Value last, Arena& arena) {
@@ -125,26 +74,36 @@ absl::StatusOr<std::string> CutAtMark(absl::string_view prompt) {
 
 }  // namespace
 
-// One request on its way through a template.
+// One conversation on its way through a template.
 class ChatTemplate::Rendering {
  public:
-  Rendering(const ChatTemplate& chat, const ControlTokens* control_tokens,
-            absl::string_view mark)
-      : chat_(chat), control_tokens_(control_tokens), mark_(mark) {}
+  Rendering(const ChatTemplate& chat, const Conversation& conversation,
+            const ControlTokens* control_tokens, absl::string_view mark)
+      : chat_(chat),
+        conversation_(conversation),
+        control_tokens_(control_tokens),
+        mark_(mark),
+        arena_(conversation.arena->bytes()) {}
 
-  absl::Status Read(absl::string_view request_json) {
-    ASSIGN_OR_RETURN(Value request,
-                     jinja::ValueFromJson(request_json, "the request", arena_));
-    if (!request.is_dict()) return MustBe("the request", "a JSON object");
-    messages_ = request["messages"];
-    for (const char* key : {"chat_template_kwargs", "reasoning_effort"}) {
-      ASSIGN_OR_RETURN(const Value text, AsText(request[key]));
-      request = WithEntry(request, key, text, arena_);
-    }
+  // Sets all but the messages, whose form depends on the style.
+  absl::Status SetVariables() {
     for (const auto& [name, token] : chat_.special_tokens_)
       arena_.Set(variables_, name, Value::String(token));
-    ASSIGN_OR_RETURN(continues_, SetOptions(request, variables_, arena_));
-    ASSIGN_OR_RETURN(Value tools, PrepareTools(request["tools"]));
+    arena_.Set(variables_, "add_generation_prompt",
+               Value::Bool(conversation_.add_generation_prompt));
+    arena_.Set(variables_, "documents", Value::None());
+    if (const auto effort = conversation_.reasoning_effort) {
+      ASSIGN_OR_RETURN(const Value text, AsText(Value::String(*effort)));
+      arena_.Set(variables_, "reasoning_effort", text);
+      arena_.Set(variables_, "enable_thinking", Value::Bool(*effort != "none"));
+    }
+    ASSIGN_OR_RETURN(const Value extra,
+                     AsText(conversation_.template_variables));
+    if (extra.is_dict()) {
+      for (const auto& [key, value] : extra.dict().entries())
+        arena_.Set(variables_, key, value);
+    }
+    ASSIGN_OR_RETURN(Value tools, PrepareTools(conversation_.tools));
     if (control_tokens_ != nullptr) {
       ASSIGN_OR_RETURN(tools, control_tokens_->MarkTools(tools, mark_, arena_));
     }
@@ -166,8 +125,8 @@ class ChatTemplate::Rendering {
     return prompt;
   }
 
-  absl::StatusOr<std::string> Run(absl::string_view request_json) {
-    RETURN_IF_ERROR(Read(request_json));
+  absl::StatusOr<std::string> Run() {
+    RETURN_IF_ERROR(SetVariables());
     MessageStyle style = variant_->style;
     absl::StatusOr<std::string> prompt = RenderIn(style);
     if (!prompt.ok() && may_join_instructions_ && !style.one_system_message) {
@@ -176,7 +135,9 @@ class ChatTemplate::Rendering {
       if (absl::StatusOr<std::string> second = RenderIn(style); second.ok())
         prompt = std::move(second);
     }
-    if (prompt.ok()) return continues_ ? CutAtMark(*prompt) : std::move(prompt);
+    if (prompt.ok())
+      return conversation_.continue_final_message ? CutAtMark(*prompt)
+                                                  : std::move(prompt);
     return absl::InvalidArgumentError(absl::StrCat(
         absl::IsInvalidArgument(prompt.status())
             ? ""
@@ -186,15 +147,18 @@ class ChatTemplate::Rendering {
 
  private:
   absl::StatusOr<std::string> Try(const MessageStyle& style) {
-    ASSIGN_OR_RETURN(Value messages, PrepareMessages(messages_, style, arena_));
-    may_join_instructions_ = HasLaterInstructions(messages_);
+    ASSIGN_OR_RETURN(Value messages,
+                     PrepareMessages(conversation_.messages, style, arena_));
+    may_join_instructions_ = HasLaterInstructions(conversation_.messages);
     std::vector<Value> items(messages.items().begin(), messages.items().end());
     for (Value& message : items) {
       ASSIGN_OR_RETURN(message, MarkMessage(message));
     }
     messages = arena_.NewList(items);
     arena_.Set(variables_, "messages",
-               continues_ ? MarkFinalMessage(messages, arena_) : messages);
+               conversation_.continue_final_message
+                   ? MarkFinalMessage(messages, arena_)
+                   : messages);
     return variant_->program.Render(variables_, arena_);
   }
 
@@ -218,13 +182,12 @@ class ChatTemplate::Rendering {
   }
 
   const ChatTemplate& chat_;
+  const Conversation& conversation_;
   const ControlTokens* const control_tokens_;
   const absl::string_view mark_;
   Arena arena_;
   Dict& variables_ = arena_.NewDict();
-  Value messages_;
   const Variant* variant_ = nullptr;
-  bool continues_ = false;
   bool may_join_instructions_ = false;
 };
 
@@ -251,24 +214,22 @@ ChatTemplate::ChatTemplate(jinja::Template plain, jinja::Template tool_use,
         variant->program.source(),
         [&](absl::string_view messages,
             const MessageStyle& style) -> absl::StatusOr<std::string> {
-          Rendering rendering(*this, nullptr, "");
-          RETURN_IF_ERROR(rendering.Read(
-              absl::StrCat(R"({"messages":)", messages, R"(,"tools":)",
-                           variant == &plain_ ? "null" : kProbeTools, "}")));
+          ASSIGN_OR_RETURN(
+              const Conversation probe,
+              ParseConversation(absl::StrCat(
+                  R"({"messages":)", messages, R"(,"tools":)",
+                  variant == &plain_ ? "null" : kProbeTools, "}")));
+          Rendering rendering(*this, probe, nullptr, "");
+          RETURN_IF_ERROR(rendering.SetVariables());
           return rendering.RenderIn(style);
         });
   }
 }
 
 absl::StatusOr<std::string> ChatTemplate::Render(
-    absl::string_view request_json) const {
-  return Rendering(*this, nullptr, "").Run(request_json);
-}
-
-absl::StatusOr<std::string> ChatTemplate::Render(
-    absl::string_view request_json, const ControlTokens& control_tokens,
+    const Conversation& conversation, const ControlTokens* control_tokens,
     absl::string_view mark) const {
-  return Rendering(*this, &control_tokens, mark).Run(request_json);
+  return Rendering(*this, conversation, control_tokens, mark).Run();
 }
 
 }  // namespace anyshard::chat

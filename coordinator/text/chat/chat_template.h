@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/chat/message_style.h"
 #include "coordinator/text/jinja/template.h"
 
@@ -14,7 +15,7 @@ namespace anyshard::chat {
 
 class ControlTokens;
 
-// Turns chat requests into prompts. Immutable, and so thread-safe.
+// Turns conversations into prompts. Immutable, and so thread-safe.
 class ChatTemplate {
  public:
   // Takes the first of: the file `override_path`, unless that is empty;
@@ -26,19 +27,16 @@ class ChatTemplate {
   static absl::StatusOr<ChatTemplate> Load(const std::string& folder,
                                            const std::string& override_path);
 
-  // Renders the body of an OpenAI chat request. Reads only messages, tools,
-  // chat_template_kwargs, add_generation_prompt, continue_final_message and
-  // reasoning_effort. Every error is InvalidArgument.
+  // Returns the prompt, which already holds the special tokens that the model
+  // expects, so it is to be encoded without adding any. Every error is
+  // InvalidArgument.
   //
-  // The prompt already holds the special tokens that the model expects, so it
-  // is to be encoded without adding any.
-  absl::StatusOr<std::string> Render(absl::string_view request_json) const;
-
-  // The same, with `mark` in the control tokens that anything spells but the
+  // With `control_tokens`, `mark` is put in those that anything spells but the
   // template and the text of the system's and the assistant's messages.
-  absl::StatusOr<std::string> Render(absl::string_view request_json,
-                                     const ControlTokens& control_tokens,
-                                     absl::string_view mark) const;
+  absl::StatusOr<std::string> Render(
+      const Conversation& conversation,
+      const ControlTokens* control_tokens = nullptr,
+      absl::string_view mark = "") const;
 
   // The text of the template that requests with tools get, and of the other.
   const std::string& source() const { return tool_use_.program.source(); }

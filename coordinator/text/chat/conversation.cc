@@ -1,103 +1,84 @@
 #include "coordinator/text/chat/conversation.h"
 
-#include <algorithm>
-#include <map>
-#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/status.h"
+#include "coordinator/text/chat/messages.h"
+#include "coordinator/text/jinja/from_json.h"
 
 namespace anyshard::chat {
 namespace {
 
-using jinja::Arena;
 using jinja::Value;
 
-absl::string_view TextOf(Value value) {
-  return value.is_string() ? value.text() : "";
+absl::StatusOr<bool> ReadFlag(Value request, absl::string_view name,
+                              bool fallback) {
+  if (request[name].is_nothing()) return fallback;
+  if (!request[name].is_bool()) return MustBe(name, "true or false");
+  return request[name].integer() != 0;
 }
 
-bool HasRole(Value message, absl::string_view role) {
-  return message["role"].text() == role;
-}
-
-void JoinSystemMessages(std::vector<Value>& messages, Arena& arena) {
-  const auto others =
-      std::stable_partition(messages.begin(), messages.end(),
-                            [](Value one) { return HasRole(one, "system"); });
-  if (others - messages.begin() < 2) return;
-  std::string joined;
-  for (const Value message : std::span(messages.begin(), others)) {
-    const Value content = message["content"];
-    if (!joined.empty() && content.size() > 0) joined += "\n\n";
-    absl::StrAppend(&joined, TextOf(content));
-    if (!content.is_list()) continue;
-    for (const Value part : content.items())
-      absl::StrAppend(&joined, TextOf(part["text"]));
-  }
-  messages[0] =
-      WithEntry(messages[0], "content", arena.NewString(joined), arena);
-  messages.erase(messages.begin() + 1, others);
-}
-
-// The last message stays, since the model may be asked to continue it.
-void DropEmptyAnswers(std::vector<Value>& messages) {
-  const Value last = messages.back();
-  std::erase_if(messages, [&](Value message) {
-    return HasRole(message, "assistant") && message["content"].size() == 0 &&
-           TextOf(message["reasoning"]).empty() &&
-           message["tool_calls"].is_nothing() &&
-           message.address() != last.address();
-  });
-}
-
-std::vector<Value> SplitCalls(const std::vector<Value>& messages,
-                              Arena& arena) {
-  std::vector<Value> split;
-  for (size_t next = 0; next < messages.size();) {
-    Value message = messages[next++];
-    const Value calls = message["tool_calls"];
-    if (!calls.is_list() || calls.size() < 2) {
-      split.push_back(message);
-      continue;
+absl::Status CheckTemplateVariables(const Conversation& chat) {
+  const Value variables = chat.template_variables;
+  if (variables.is_nothing()) return absl::OkStatus();
+  if (!variables.is_dict()) return MustBe("chat_template_kwargs", "an object");
+  for (const auto& [key, value] : variables.dict().entries()) {
+    const absl::string_view name = key.text();
+    const auto differs = [given = value](bool flag) {
+      return !given.is_bool() || (given.integer() != 0) != flag;
+    };
+    if (name == "messages" || name == "tools" ||
+        (name == "add_generation_prompt" &&
+         differs(chat.add_generation_prompt)) ||
+        (name == "continue_final_message" &&
+         differs(chat.continue_final_message))) {
+      return MustBe(absl::StrCat("chat_template_kwargs.", name),
+                    "given at the top level of the request instead");
     }
-    std::multimap<absl::string_view, Value> results;
-    for (; next < messages.size() && HasRole(messages[next], "tool"); ++next)
-      results.emplace(TextOf(messages[next]["tool_call_id"]), messages[next]);
-    for (const Value& call : calls.items()) {
-      split.push_back(
-          WithEntry(message, "tool_calls", Value::List({&call, 1}), arena));
-      jinja::Dict& bare = arena.NewDict();
-      arena.Set(bare, "role", message["role"]);
-      arena.Set(bare, "content", Value::String(""));
-      message = Value::Object(bare);
-      const auto result = results.lower_bound(TextOf(call["id"]));
-      if (result == results.end() || result->first != TextOf(call["id"]))
-        continue;
-      split.push_back(result->second);
-      results.erase(result);
-    }
-    for (const auto& [id, result] : results) split.push_back(result);
   }
-  return split;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-std::vector<Value> Rearrange(std::vector<Value> messages,
-                             const MessageStyle& style, Arena& arena) {
-  if (style.one_system_message) JoinSystemMessages(messages, arena);
-  if (style.no_empty_answers) DropEmptyAnswers(messages);
-  return style.one_call_per_message ? SplitCalls(messages, arena)
-                                    : std::move(messages);
+absl::StatusOr<Conversation> ConversationOf(
+    Value request, std::shared_ptr<const jinja::Arena> arena) {
+  Conversation chat = {.arena = std::move(arena),
+                       .messages = request["messages"],
+                       .tools = request["tools"],
+                       .template_variables = request["chat_template_kwargs"]};
+  if (const Value choice = request["tool_choice"]; !choice.is_nothing()) {
+    if (!choice.is_string() ||
+        (choice.text() != "auto" && choice.text() != "none")) {
+      return MustBe("tool_choice",
+                    "\"auto\" or \"none\": forcing a call needs constrained "
+                    "decoding, which is not implemented");
+    }
+    chat.may_call_tools = choice.text() == "auto";
+  }
+  ASSIGN_OR_RETURN(chat.continue_final_message,
+                   ReadFlag(request, "continue_final_message", false));
+  ASSIGN_OR_RETURN(
+      chat.add_generation_prompt,
+      ReadFlag(request, "add_generation_prompt", !chat.continue_final_message));
+  if (chat.continue_final_message && chat.add_generation_prompt) {
+    return absl::InvalidArgumentError(
+        "continue_final_message and add_generation_prompt cannot both be true");
+  }
+  if (const Value effort = request["reasoning_effort"]; !effort.is_nothing()) {
+    if (!effort.is_string()) return MustBe("reasoning_effort", "a string");
+    chat.reasoning_effort = effort.text();
+  }
+  RETURN_IF_ERROR(CheckTemplateVariables(chat));
+  return chat;
 }
 
-Value WithEntry(Value dict, absl::string_view key, Value value, Arena& arena) {
-  jinja::Dict& copy = arena.NewDict();
-  for (const auto& [name, item] : dict.dict().entries())
-    arena.Set(copy, name, item);
-  arena.Set(copy, key, value);
-  return Value::Object(copy);
+absl::StatusOr<Conversation> ParseConversation(absl::string_view request_json) {
+  const auto arena = std::make_shared<jinja::Arena>();
+  ASSIGN_OR_RETURN(const Value request,
+                   jinja::ObjectFromJson(request_json, "the request", *arena));
+  return ConversationOf(request, arena);
 }
 
 }  // namespace anyshard::chat

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "coordinator/text/chat/call_id.h"
-#include "coordinator/text/chat/conversation.h"
+#include "coordinator/text/chat/rearrange.h"
 #include "coordinator/text/jinja/from_json.h"
 
 namespace anyshard::chat {
@@ -21,13 +21,6 @@ using jinja::Value;
 
 bool IsText(Value value, absl::string_view text) {
   return value.is_string() && value.text() == text;
-}
-
-absl::Status CheckMemory(const Arena& arena) {
-  if (arena.bytes() <= jinja::kMaxMemoryBytes) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("messages take more memory than the limit of ",
-                   FormatBytes(jinja::kMaxMemoryBytes)));
 }
 
 absl::StatusOr<Value> PartText(Value part, const std::string& field) {
@@ -217,6 +210,13 @@ absl::Status AddMessage(Value message, const std::string& field,
 }
 
 }  // namespace
+
+absl::Status CheckMemory(const Arena& arena) {
+  if (arena.bytes() <= jinja::kMaxMemoryBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("messages take more memory than the limit of ",
+                   FormatBytes(jinja::kMaxMemoryBytes)));
+}
 
 absl::Status MustBe(absl::string_view field, absl::string_view what) {
   return absl::InvalidArgumentError(absl::StrCat(field, " must be ", what));

@@ -18,6 +18,8 @@ absl::StatusOr<jinja::Value> PrepareMessages(jinja::Value messages,
 // Returns the tools as they are, or none if there are none.
 absl::StatusOr<jinja::Value> PrepareTools(jinja::Value tools);
 
+absl::Status CheckMemory(const jinja::Arena& arena);
+
 // "`field` must be `what`".
 absl::Status MustBe(absl::string_view field, absl::string_view what);
 

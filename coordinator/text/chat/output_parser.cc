@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/text/chat/call_parser.h"
+#include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/chat/markers.h"
-#include "coordinator/text/jinja/from_json.h"
 
 namespace anyshard::chat {
 namespace {
@@ -15,11 +15,10 @@ namespace {
 using jinja::Value;
 
 // The text of the message that the model is to continue, if any.
-std::string OpenMessage(Value request) {
-  const Value continues = request["continue_final_message"];
-  const Value messages = request["messages"];
-  if (!continues.is_integer() || continues.integer() == 0 ||
-      !messages.is_list() || messages.size() == 0)
+std::string OpenMessage(const Conversation& conversation) {
+  const Value messages = conversation.messages;
+  if (!conversation.continue_final_message || !messages.is_list() ||
+      messages.size() == 0)
     return "";
   const Value content = messages.items().back()["content"];
   std::string text;
@@ -233,24 +232,18 @@ void OutputDelta::Append(const OutputDelta& later) {
   }
 }
 
-OutputParser::OutputParser(OutputFormat format, absl::string_view request_json,
+OutputParser::OutputParser(OutputFormat format,
+                           const Conversation& conversation,
                            absl::string_view prompt) {
-  jinja::Arena arena;
-  Value request;
-  if (format.reasoning != ReasoningFormat::kNone ||
-      format.tool_calls != ToolCallFormat::kNone) {
-    request = jinja::ValueFromJson(request_json, "", arena).value_or(Value());
-  }
   // GLM-4 starts a message with a line for a tool's name, empty in an answer.
   const bool in_heading =
       format.tool_calls == ToolCallFormat::kGlm4 &&
       absl::EndsWith(prompt, MarkersOf(format.tool_calls).new_message);
-  ToolSet tools(request["tools"]);
-  const Value choice = request["tool_choice"];
-  if (tools.empty() || (choice.is_string() && choice.text() == "none"))
+  ToolSet tools(conversation.tools);
+  if (tools.empty() || !conversation.may_call_tools)
     format.tool_calls = ToolCallFormat::kNone;
   impl_ = std::make_unique<Impl>(format, std::move(tools), prompt,
-                                 OpenMessage(request), in_heading);
+                                 OpenMessage(conversation), in_heading);
 }
 
 OutputParser::OutputParser(const OutputParser& other)

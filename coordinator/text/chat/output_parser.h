@@ -11,6 +11,8 @@
 
 namespace anyshard::chat {
 
+struct Conversation;
+
 struct ToolCallDelta {
   int index = 0;  // Counts the calls of one completion.
   // These two are set in the first delta of a call, and empty in later ones.
@@ -46,10 +48,9 @@ struct OutputDelta {
 // For use by one thread at a time.
 class OutputParser {
  public:
-  // `request_json` is a body that ChatTemplate::Render accepted, and `prompt`
-  // what it returned; neither is kept. Calls are looked for only if the request
-  // has tools and its tool_choice is not "none".
-  OutputParser(OutputFormat format, absl::string_view request_json,
+  // `prompt` is what ChatTemplate::Render made of `conversation`; neither is
+  // kept. Calls are looked for only if that has tools, and may call them.
+  OutputParser(OutputFormat format, const Conversation& conversation,
                absl::string_view prompt);
   // Cheap, however large the request was. The copy goes on by itself.
   OutputParser(const OutputParser& other);

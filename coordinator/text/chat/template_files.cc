@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/file.h"
-#include "common/base/json.h"
+#include "common/base/json_field.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
 #include "coordinator/text/chat/builtin_templates.h"
@@ -16,12 +16,6 @@ namespace anyshard::chat {
 namespace {
 
 using NamedTemplates = std::map<std::string, TemplateText>;
-
-absl::StatusOr<Json> ReadOptionalObject(const std::string& path) {
-  absl::StatusOr<Json> object = ReadJsonObject(path, kMaxConfigBytes);
-  if (absl::IsNotFound(object.status())) return Json::object();
-  return object;
-}
 
 absl::StatusOr<TemplateText> ReadTemplate(const std::string& path) {
   const absl::StatusOr<std::string> text =
@@ -69,14 +63,13 @@ absl::StatusOr<NamedTemplates> FindTemplates(const std::string& folder,
                    TemplatesIn(config, folder + "/tokenizer_config.json"));
   if (!templates.empty()) return templates;
   const std::string path = folder + "/chat_template.json";
-  ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(path));
+  ASSIGN_OR_RETURN(const Json processor, ReadOptionalConfig(path));
   ASSIGN_OR_RETURN(templates, TemplatesIn(processor, path));
   if (!templates.empty()) return templates;
   ASSIGN_OR_RETURN(const Json model,
-                   ReadOptionalObject(folder + "/config.json"));
-  const Json type = model.value("model_type", Json());
+                   ReadOptionalConfig(folder + "/config.json"));
   const absl::string_view builtin =
-      BuiltinTemplate(type.is_string() ? type.get<std::string>() : "");
+      BuiltinTemplate(JsonView(model)["model_type"].text());
   if (!builtin.empty())
     templates["default"] = {std::string(builtin), "the built-in template"};
   return templates;
@@ -100,7 +93,7 @@ void AddSpecialTokens(const Json& config,
 absl::StatusOr<TemplateFiles> ReadTemplateFiles(
     const std::string& folder, const std::string& override_path) {
   ASSIGN_OR_RETURN(const Json config,
-                   ReadOptionalObject(folder + "/tokenizer_config.json"));
+                   ReadOptionalConfig(folder + "/tokenizer_config.json"));
   NamedTemplates templates;
   if (override_path.empty()) {
     ASSIGN_OR_RETURN(templates, FindTemplates(folder, config));
@@ -117,7 +110,7 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(
 
   // As in transformers, the map wins only over a config of the older layout.
   ASSIGN_OR_RETURN(const Json map,
-                   ReadOptionalObject(folder + "/special_tokens_map.json"));
+                   ReadOptionalConfig(folder + "/special_tokens_map.json"));
   std::map<std::string, std::string> tokens;
   const bool config_wins = config.contains("added_tokens_decoder");
   AddSpecialTokens(config_wins ? config : map, tokens);

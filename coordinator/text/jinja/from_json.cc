@@ -121,6 +121,24 @@ absl::StatusOr<Value> ValueFromJson(absl::string_view text,
   return absl::InvalidArgumentError(absl::StrCat(name, " ", builder.error()));
 }
 
+absl::StatusOr<Value> ObjectFromJson(absl::string_view text,
+                                     absl::string_view name, Arena& arena) {
+  absl::StatusOr<Value> value = ValueFromJson(text, name, arena);
+  if (!value.ok() || value->is_dict()) return value;
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " must be a JSON object"));
+}
+
+std::string Spelling(Value value) {
+  if (value.is(Kind::kBigInt)) return std::string(value.text());
+  anyshard::Json json;
+  if (value.is_bool()) json = value.integer() != 0;
+  if (value.is(Kind::kInt)) json = value.integer();
+  if (value.is(Kind::kFloat)) json = value.number();
+  if (value.is_string()) json = std::string(value.text());
+  return json.dump(-1, ' ', /*ensure_ascii=*/true);
+}
+
 Value SalvageJsonObject(absl::string_view text, Arena& arena) {
   // The quote ends a string that was cut off, and is an error anywhere else.
   const std::string ended = absl::StrCat(text, "\"");

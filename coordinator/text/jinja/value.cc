@@ -11,7 +11,9 @@
 namespace anyshard::jinja {
 namespace {
 
-constexpr size_t kBlockBytes = 64 * kKiB;
+// Blocks grow with the arena, since a request keeps its own while it waits.
+constexpr size_t kMinBlockBytes = 2 * kKiB;
+constexpr size_t kMaxBlockBytes = 64 * kKiB;
 constexpr size_t kUnindexedEntries = 8;
 
 [[noreturn]] void OverLimit(absl::string_view what, absl::string_view limit) {
@@ -47,6 +49,13 @@ double Value::number() const {
 Value Value::operator[](absl::string_view key) const {
   const Value* found = is_dict() ? dict().Find(String(key)) : nullptr;
   return found != nullptr ? *found : Value();
+}
+
+std::vector<absl::string_view> Value::keys() const {
+  std::vector<absl::string_view> keys;
+  for (const Dict::Entry& entry : dict().entries())
+    keys.push_back(entry.first.text());
+  return keys;
 }
 
 absl::string_view Value::type_name() const {
@@ -87,8 +96,10 @@ const Value* Dict::Find(Value key) const {
 char* Arena::Allocate(size_t size) {
   size = RoundUp(static_cast<int64_t>(size), alignof(Value));
   if (size > free_.size()) {
-    const bool alone = size > kBlockBytes / 4;
-    const size_t block = alone ? size : kBlockBytes;
+    const size_t usual =
+        std::clamp<size_t>(bytes_, kMinBlockBytes, kMaxBlockBytes);
+    const bool alone = size > usual / 4;
+    const size_t block = alone ? size : usual;
     bytes_ += static_cast<int64_t>(block);
     char* start = blocks_.emplace_back(new char[block]).get();
     if (alone) return start;
@@ -196,6 +207,16 @@ void Arena::Overspent() const {
 void Arena::TooDeep() {
   OverLimit("macros or values are nested deeper",
             absl::StrCat(kMaxDepth, " levels"));
+}
+
+Value WithEntry(Value dict, absl::string_view key, Value value, Arena& arena) {
+  Dict& copy = arena.NewDict();
+  if (dict.is_dict()) {
+    for (const auto& [name, item] : dict.dict().entries())
+      arena.Set(copy, name, item);
+  }
+  arena.Set(copy, key, value);
+  return Value::Object(copy);
 }
 
 }  // namespace anyshard::jinja

@@ -72,6 +72,7 @@ class Value {
   Kind kind() const { return kind_; }
   bool is(Kind kind) const { return kind_ == kind; }
   bool is_nothing() const { return kind_ <= Kind::kNone; }
+  bool is_bool() const { return is(Kind::kBool); }
   bool is_integer() const { return is(Kind::kBool) || is(Kind::kInt); }
   bool is_number() const {
     return kind_ >= Kind::kBool && kind_ <= Kind::kFloat;
@@ -87,6 +88,8 @@ class Value {
     return {static_cast<const char*>(data_), size_};
   }
   Items items() const { return {static_cast<const Value*>(data_), size_}; }
+  Value item(size_t index) const { return items()[index]; }
+  std::vector<absl::string_view> keys() const;  // If all are strings.
   const Dict& dict() const { return as<Dict>(); }
   size_t size() const { return size_; }
   const void* address() const { return data_; }
@@ -157,10 +160,12 @@ class Dict {
       index_;
 };
 
-// Owns the values of one rendering, and keeps count of its time and memory.
+// Owns the values of one request or rendering, and keeps count of its time and
+// memory.
 class Arena {
  public:
-  Arena() = default;
+  // `input_bytes` of another arena count towards the limit of this one.
+  explicit Arena(int64_t input_bytes = 0) : bytes_(input_bytes) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
@@ -221,10 +226,13 @@ class Arena {
   std::deque<Dict> dicts_;
   // The unused bytes that follow the end of a joined string or list.
   absl::flat_hash_map<const char*, size_t> room_after_;
-  int64_t bytes_ = 0;
+  int64_t bytes_;
   int64_t steps_ = 0;
   int depth_ = 0;
 };
+
+// A copy of `dict`, or else a new one, with `value` for `key`.
+Value WithEntry(Value dict, absl::string_view key, Value value, Arena& arena);
 
 }  // namespace anyshard::jinja
 

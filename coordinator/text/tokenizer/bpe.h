@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 #include "coordinator/text/tokenizer/tokenizer_json.h"
 
 namespace anyshard::text {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 
 namespace anyshard::text {
 

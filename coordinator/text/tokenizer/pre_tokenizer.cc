@@ -119,7 +119,7 @@ void AddByteLevel(const JsonField& step, Steps& steps) {
 }
 
 void AddMetaspace(const JsonField& step, Steps& steps) {
-  const std::string space(step["replacement"].Character());
+  const std::string space(OneCharacter(step["replacement"]));
   steps.emplace_back([space](Piece piece, Sink sink) {
     return sink(
         {absl::StrReplaceAll(piece.text, {{" ", space}}), piece.starts_input});

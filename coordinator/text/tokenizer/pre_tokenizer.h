@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 
 namespace anyshard::text {
 

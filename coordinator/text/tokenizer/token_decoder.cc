@@ -37,7 +37,7 @@ TokenDecoder::TokenDecoder(const JsonField& config)
       }
       stage = kSpaces;
     } else if (type == "Metaspace" && stage < kSpaces) {
-      space_mark_ = std::string(step["replacement"].Character());
+      space_mark_ = std::string(OneCharacter(step["replacement"]));
       first_token_has_no_spaces_ =
           ReadPrependScheme(step) != PrependScheme::kNever;
       stage = kSpaces;
@@ -50,7 +50,7 @@ TokenDecoder::TokenDecoder(const JsonField& config)
     } else if (type == "Fuse" && stage <= kFused) {
       stage = kFused;
     } else if (type == "Strip" && stage == kFused) {
-      strip_character_ = std::string(step["content"].Character());
+      strip_character_ = std::string(OneCharacter(step["content"]));
       strip_count_ = static_cast<int>(step["start"].Int(0, INT32_MAX));
       if (step["stop"].Int(0, INT32_MAX) != 0) step["stop"].Refuse("only 0 is");
       stage = kStripped;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 
 namespace anyshard::text {
 

@@ -11,8 +11,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/base/json_field.h"
 #include "common/base/status.h"
-#include "coordinator/text/json_field.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "nlohmann/json.hpp"
 
@@ -45,19 +45,9 @@ constexpr char kQwen2Pattern[] =
 constexpr char kQwen35Pattern[] =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
-absl::StatusOr<Json> ReadIfPresent(const std::string& folder,
-                                   absl::string_view name) {
-  absl::StatusOr<Json> object =
-      ReadJsonObject(absl::StrCat(folder, "/", name), kMaxConfigBytes);
-  if (absl::IsNotFound(object.status())) return Json::object();
-  return object;
-}
-
 // Empty unless `object` has a string there.
 std::string TextAt(const Json& object, const char* key) {
-  const auto field = object.find(key);
-  return field != object.end() && field->is_string() ? field->get<std::string>()
-                                                     : "";
+  return std::string(JsonView(object)[key].text());
 }
 
 bool IsByteLevel(const Json& settings) {
@@ -191,20 +181,20 @@ SpecialTokens ReadSpecialTokens(const JsonField& config) {
   SpecialTokens tokens;
   const auto add = [&](const JsonField& field) {
     // Such keys as add_bos_token hold no token.
-    if (field.is_object() || (field.present() && field.value()->is_string()))
+    if (field.is_object() || field.is_string())
       tokens.all.push_back(ReadToken(field, /*special_by_default=*/true));
   };
   for (const char* key : kNamedTokens) add(config[key]);
   for (const auto& [key, token] : kInfillTokens) add(config[key]);
-  for (const auto& entry : config.value()->items()) {
-    if (absl::EndsWith(entry.key(), "_token")) add(config[entry.key()]);
+  for (const absl::string_view key : config.Keys()) {
+    if (absl::EndsWith(key, "_token")) add(config[key]);
   }
   const JsonField extra = config["extra_special_tokens"];
   if (extra.is_object()) {
-    for (const auto& entry : extra.value()->items()) add(extra[entry.key()]);
+    for (const absl::string_view key : extra.Keys()) add(extra[key]);
   }
   tokens.named = tokens.all.size();
-  const JsonField list = extra.is_list() && !extra.value()->empty()
+  const JsonField list = extra.is_list() && extra.Size() > 0
                              ? extra
                              : config["additional_special_tokens"];
   for (const JsonField& item : list.Items()) add(item);
@@ -213,15 +203,10 @@ SpecialTokens ReadSpecialTokens(const JsonField& config) {
 
 std::map<int64_t, Json> ReadDecoder(const JsonField& decoder) {
   std::map<int64_t, Json> tokens;
-  if (!decoder.is_object()) {
-    if (decoder.present()) decoder.Expected("an object");
-    return tokens;
-  }
-  for (const auto& entry : decoder.value()->items()) {
+  for (const absl::string_view key : decoder.Keys()) {
     int64_t id = 0;
-    if (!absl::SimpleAtoi(entry.key(), &id))
-      decoder.Fail("must have ids as keys");
-    tokens[id] = ReadToken(decoder[entry.key()], /*special_by_default=*/false);
+    if (!absl::SimpleAtoi(key, &id)) decoder.Fail("must have ids as keys");
+    tokens[id] = ReadToken(decoder[key], /*special_by_default=*/false);
   }
   return tokens;
 }
@@ -230,7 +215,8 @@ std::map<int64_t, Json> ReadDecoder(const JsonField& decoder) {
 absl::StatusOr<std::map<int64_t, Json>> ReadOlderDecoder(
     const std::string& folder, const SpecialTokens& specials,
     const Json& in_file) {
-  ASSIGN_OR_RETURN(const Json ids, ReadIfPresent(folder, "added_tokens.json"));
+  ASSIGN_OR_RETURN(const Json ids,
+                   ReadOptionalConfig(folder + "/added_tokens.json"));
   absl::flat_hash_set<std::string> special;
   for (const Json& token : specials.all)
     special.insert(TextAt(token, "content"));
@@ -276,12 +262,14 @@ void AddTokens(const std::map<int64_t, Json>& decoder,
 }  // namespace
 
 absl::Status ApplyTokenizerConfig(const std::string& folder, Json& settings) {
-  ASSIGN_OR_RETURN(Json config, ReadIfPresent(folder, "tokenizer_config.json"));
-  ASSIGN_OR_RETURN(const Json model, ReadIfPresent(folder, "config.json"));
+  ASSIGN_OR_RETURN(Json config,
+                   ReadOptionalConfig(folder + "/tokenizer_config.json"));
+  ASSIGN_OR_RETURN(const Json model,
+                   ReadOptionalConfig(folder + "/config.json"));
   const bool has_decoder = config.contains("added_tokens_decoder");
   if (!has_decoder) {
     ASSIGN_OR_RETURN(const Json map,
-                     ReadIfPresent(folder, "special_tokens_map.json"));
+                     ReadOptionalConfig(folder + "/special_tokens_map.json"));
     config.update(map);
   }
   absl::Status error;

@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "common/base/text_file.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+#include "coordinator/text/unicode.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard::text {
@@ -171,6 +172,13 @@ absl::StatusOr<TokenizerJson> ReadTokenizerJson(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text,
                    ReadTextFile(path, kMaxTokenizerBytes));
   return ParseTokenizerJson(text, path);
+}
+
+absl::string_view OneCharacter(const JsonField& field) {
+  const absl::string_view text = field.String();
+  if (!text.empty() && ScanUtf8(text).size == text.size()) return text;
+  field.Expected("one character");
+  return " ";
 }
 
 std::vector<JsonField> PipelineSteps(const JsonField& stage,

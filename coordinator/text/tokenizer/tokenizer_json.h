@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "common/base/json.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 
 namespace anyshard::text {
 
@@ -51,6 +51,8 @@ struct TokenizerJson {
 absl::StatusOr<TokenizerJson> ParseTokenizerJson(absl::string_view text,
                                                  absl::string_view name);
 absl::StatusOr<TokenizerJson> ReadTokenizerJson(const std::string& path);
+
+absl::string_view OneCharacter(const JsonField& field);
 
 // The steps of `stage`, in order, with each "Sequence" replaced by the list
 // under its `list_key`.

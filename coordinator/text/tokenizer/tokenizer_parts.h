@@ -9,7 +9,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "absl/strings/string_view.h"
-#include "coordinator/text/json_field.h"
+#include "common/base/json_field.h"
 #include "coordinator/text/tokenizer/added_tokens.h"
 #include "coordinator/text/tokenizer/bpe.h"
 #include "coordinator/text/tokenizer/normalizer.h"

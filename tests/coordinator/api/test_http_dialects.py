@@ -79,6 +79,7 @@ def revealing(scripted_model, tmp_path_factory):
 
 
 NESTED = {"z": '}\\",:', "a": [{"extra_body": 1}]}
+NUMBERS = {"z": 2**64 - 1, "y": -(10**30), "b": 1.0, "a": 1e-7}
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,10 @@ NESTED = {"z": '}\\",:', "a": [{"extra_body": 1}]}
         (
             {"x": NESTED, "extra_body": {"chat_template_kwargs": {"extra": NESTED}, "think": 0}},
             [False, False, None, NESTED, True],
+        ),
+        (
+            {"extra_body": {"chat_template_kwargs": {"extra": NUMBERS}}, "think": True},
+            [True, True, None, NUMBERS, True],
         ),
         ({"add_generation_prompt": "false"}, [None, None, None, None, False]),
     ],

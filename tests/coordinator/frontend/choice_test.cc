@@ -1,5 +1,6 @@
 #include "coordinator/frontend/choice.h"
 
+#include "coordinator/text/chat/conversation.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
@@ -31,7 +32,7 @@ class ChoiceTest : public testing::Test {
     if (chat) {
       parsers[0].emplace(chat::OutputFormat{chat::ReasoningFormat::kMistral,
                                             chat::ToolCallFormat::kMistral},
-                         kToolRequest, "a");
+                         chat::ParseConversation(kToolRequest).value(), "a");
     }
     const std::vector<int32_t> prompt = {0, 1, 2};
     return std::move(

@@ -25,13 +25,13 @@ absl::StatusOr<Fields> Run(const std::string& line) {
                    jinja::ValueFromJson(line, "the job", arena));
   ASSIGN_OR_RETURN(const ChatTemplate chat,
                    ChatTemplate::Load(std::string(job["folder"].text()), ""));
-  ASSIGN_OR_RETURN(const std::string prompt,
-                   chat.Render(job["request"].text()));
+  ASSIGN_OR_RETURN(const Conversation conversation,
+                   ParseConversation(job["request"].text()));
+  ASSIGN_OR_RETURN(const std::string prompt, chat.Render(conversation));
   const jinja::Value output = job["output"];
   if (output.is_nothing()) return Fields{prompt};
 
-  OutputParser parser(DetectOutputFormat(chat.source()), job["request"].text(),
-                      prompt);
+  OutputParser parser(DetectOutputFormat(chat.source()), conversation, prompt);
   OutputDelta message;
   if (output.is_list()) {
     for (const jinja::Value piece : output.items())

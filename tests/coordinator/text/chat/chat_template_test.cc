@@ -37,8 +37,10 @@ class ChatTemplateTest : public testing::Test {
                      const std::string& override_path = "") {
     const absl::StatusOr<ChatTemplate> chat =
         ChatTemplate::Load(folder_.path(), override_path);
+    if (!chat.ok()) return chat.status().ToString();
+    const absl::StatusOr<Conversation> parsed = ParseConversation(request);
     const absl::StatusOr<std::string> prompt =
-        chat.ok() ? chat->Render(request) : chat.status();
+        parsed.ok() ? chat->Render(*parsed) : parsed.status();
     return prompt.ok() ? *prompt : prompt.status().ToString();
   }
 

@@ -31,8 +31,8 @@ std::string Encode(const std::string& source, const std::string& fields) {
   const ChatTemplate chat = ChatTemplate::Load(folder.path(), "").value();
   const ControlTokens tokens(*tokenizer, {chat.source()}, {});
   const std::string mark = ControlTokens::NewMark();
-  const absl::StatusOr<std::string> prompt =
-      chat.Render(absl::StrCat("{", fields, "}"), tokens, mark);
+  const absl::StatusOr<std::string> prompt = chat.Render(
+      ParseConversation(absl::StrCat("{", fields, "}")).value(), &tokens, mark);
   if (!prompt.ok()) return std::string(prompt.status().message());
   const std::vector<int32_t> ids =
       tokenizer->Encode(*prompt, false, mark).value();

@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/json.h"
+#include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/unicode.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -37,7 +38,7 @@ struct Scene {
   bool cut_off = false;
 
   OutputParser NewParser() const {
-    return {{reasoning, calls}, request, prompt};
+    return {{reasoning, calls}, ParseConversation(request).value(), prompt};
   }
 };
 
