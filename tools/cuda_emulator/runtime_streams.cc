@@ -383,6 +383,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   if (graph == nullptr || graph->device != &found->device())
     return emulator::NoSuch("graph on the stream's device");
   found->device().Count(&emulator::Counters::graph_launches);
+  // Once a peer has answered the step, this process may be ended at any time.
+  emulator::PublishCounters(found->device());
   for (const emulator::Work& work : graph->work)
     EMULATOR_TRY(found->Submit(work));
   return cudaSuccess;
