@@ -33,6 +33,19 @@ absl::Status PrintShareOfStates(const model::ModelSpec& model,
   return absl::OkStatus();
 }
 
+// Nor does it count the windows of further sequences.
+absl::Status PrintShareOfWindows(const model::ModelSpec& model,
+                                 const planner::DeploymentOptions& options,
+                                 const planner::Plan& plan) {
+  ASSIGN_OR_RETURN(const v1::Capacity capacity,
+                   planner::SizeCapacity(model, options, plan));
+  std::cout << "With these flags, the context is " << capacity.context_tokens()
+            << " tokens, and the windows of all sequences share room for "
+            << int64_t{capacity.groups().rbegin()->pages()} * model::kPageTokens
+            << ".\n";
+  return absl::OkStatus();
+}
+
 // Whether any flag speaks of the workers, and not just of the layout.
 bool DescribesWorkers(const Options& options) {
   return WorkersIn(options.layout) > 0 || !options.memory.empty() ||
@@ -142,6 +155,8 @@ absl::Status PrintPlan(const model::ModelSpec& model, const Options& options,
     std::cout << planner::HowToFit(model, attempt) << '\n';
   } else if (plan.context_tokens && planner::HasState(plan)) {
     RETURN_IF_ERROR(PrintShareOfStates(model, deployment, plan));
+  } else if (plan.context_tokens && plan.ranks.front().groups.size() > 1) {
+    RETURN_IF_ERROR(PrintShareOfWindows(model, deployment, plan));
   }
   if (deployment.max_loras > 0)
     std::cout << planner::DescribeAdapterRoom(model, deployment, plan) << '\n';

@@ -9,6 +9,7 @@
 #include "cli/local/local_cluster.h"
 #include "cli/options.h"
 #include "common/base/status.h"
+#include "common/model/slicing.h"
 
 namespace anyshard::cli {
 namespace {

@@ -464,7 +464,7 @@ void Engine::Announce() const {
       deployment.plan.ranks.size() == 1 ? "" : "s", FormatBytes(weight_bytes),
       deployment.shard_plans.front().numerics().exact() ? "exact" : "fast",
       deployment.capacity.context_tokens(),
-      int64_t{deployment.capacity.pages()} * model::kPageTokens,
+      int64_t{deployment.capacity.groups(0).pages()} * model::kPageTokens,
       deployment.capacity.slots());
 }
 

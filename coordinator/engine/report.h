@@ -14,6 +14,7 @@ struct ClusterReport {
   v1::ClusterStatus status;
   bool accepting = false;  // Requests, that is.
   bool updating = false;
+  double cache_usage = 0;  // Of the fullest cache group.
   int snapshots_cached = 0;
   int adapters_held = 0;
   // The adapters that sequences run with, and those that they wait for.

@@ -386,6 +386,7 @@ void Sequences::Describe(ClusterReport& report) const {
 
   const scheduler::SchedulerStats stats =
       epoch_ ? epoch_->scheduler.stats() : scheduler::SchedulerStats();
+  report.cache_usage = stats.cache_usage;
   report.snapshots_cached = stats.snapshots_cached;
   v1::SchedulerStatus& status = *report.status.mutable_scheduler();
   status.set_running(stats.running);

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/model/slicing.h"
 #include "common/net/conversions.h"
 
 namespace anyshard::membership {
@@ -114,8 +113,7 @@ v1::ClusterStatus Epoch::Describe() const {
     *out.mutable_layers() = net::ToWire(plan.layers);
     out.set_threads(deployment_->shard_plans[plan.rank].threads());
     out.set_weight_bytes(plan.weight_bytes);
-    out.set_kv_bytes(plan.kv_bytes_per_token * model::kPageTokens *
-                     deployment_->capacity.pages());
+    out.set_kv_bytes(planner::CacheBytesOf(plan, deployment_->capacity));
     out.set_state_bytes(
         plan.state_bytes_per_seq *
         (deployment_->capacity.slots() + deployment_->capacity.snapshots()));

@@ -38,9 +38,7 @@ void AddScheduler(const engine::ClusterReport& report, bool prefix_caching,
         "Sequences that hold KV cache.");
   Level(out, "num_requests_waiting", scheduler.waiting(),
         "Sequences in the queue.");
-  Level(out, "kv_cache_usage_perc",
-        static_cast<double>(scheduler.pages_in_use()) /
-            std::max(1, capacity.pages()),
+  Level(out, "kv_cache_usage_perc", report.cache_usage,
         "Share of the KV cache in use, from 0 to 1.");
   Total(out, "num_preemptions_total", scheduler.preemptions(),
         "Times that a sequence gave up its KV cache.");

@@ -71,10 +71,12 @@ struct Kind {
 };
 
 std::vector<Kind> KindsOf(const model::ModelSpec& model) {
-  std::map<std::tuple<model::BlockKind, int64_t, double, double>, Kind> found;
+  std::map<std::tuple<model::BlockKind, int64_t, double, double, int64_t>, Kind>
+      found;
   for (const model::BlockSpec& block : model.blocks) {
     Kind& kind = found[{block.kind, block.owned.units,
-                        Bytes(block, {0, block.owned.units}), block.use}];
+                        Bytes(block, {0, block.owned.units}), block.use,
+                        block.cache.window}];
     kind = {&block, kind.count + 1};
   }
   std::vector<Kind> kinds;
@@ -86,7 +88,7 @@ std::vector<Kind> KindsOf(const model::ModelSpec& model) {
 
 CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     : layers_(model.layers),
-      loads_(model, options.cache_dtype),
+      loads_(model, options.cache_dtype, options.wanted),
       hidden_(static_cast<double>(model.hidden)),
       sum_bytes_(static_cast<double>(SizeOf(options.sum_dtype))),
       cuts_(options.max_width + 1) {
@@ -115,6 +117,7 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
           (holders * Bytes(block, most) + (width - holders) * Bytes(block, {}));
       cut.footprint.cache_bytes +=
           count * holders *
+          model::CacheGroup{block.cache.window}.ShareHeld(options.wanted) *
           static_cast<double>(
               model::CacheBytesPerToken(block, most, options.cache_dtype));
       if (block.is_sparse()) continue;

@@ -53,7 +53,7 @@ struct Estimate {
 // stage had all layers.
 struct Footprint {
   double weight_bytes = 0;  // With one sequence's recurrent state.
-  double cache_bytes = 0;   // Per token.
+  double cache_bytes = 0;   // Per token, as in Load.
 };
 
 class CostModel {
@@ -68,6 +68,7 @@ class CostModel {
     DType sum_dtype = DType::kF64;  // What ranks all-reduce.
     DType cache_dtype = DType::kF16;
     bool whole_experts = false;
+    model::StepLimits wanted;
   };
 
   CostModel(const model::ModelSpec& model, const Options& options);

@@ -97,6 +97,13 @@ bool DeploymentOptions::IsExact(const v1::Registration& worker) const {
                                              : numerics == NumericsMode::kExact;
 }
 
+int64_t CacheBytesOf(const RankPlan& rank, const v1::Capacity& capacity) {
+  std::vector<int64_t> pages;
+  for (const v1::CacheGroup& group : capacity.groups())
+    pages.push_back(group.pages());
+  return rank.PoolBytes(pages);
+}
+
 absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                                             const DeploymentOptions& options) {
   if (options.max_model_len > model.max_positions) {
@@ -108,7 +115,8 @@ absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                      .ranks = std::vector<RankResources>(options.ranks()),
                      .cache_dtype = options.cache_dtype(),
                      .whole_experts = options.expert_parallel,
-                     .wanted_context = options.WantedContext(model)};
+                     .wanted_context = options.WantedContext(model),
+                     .step_tokens = options.max_num_batched_tokens};
 }
 
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt) {

@@ -73,6 +73,9 @@ struct Deployment {
   Merit held_merit;
 };
 
+// What the pools of `capacity` take on `rank`.
+int64_t CacheBytesOf(const RankPlan& rank, const v1::Capacity& capacity);
+
 struct Share;
 
 // A plan for certain workers, which may not fit them.

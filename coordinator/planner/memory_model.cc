@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_format.h"
 #include "common/adapter/adapter.h"
 #include "common/base/status.h"
@@ -64,8 +65,8 @@ int64_t StepRoom(const model::ModelSpec& model,
   return adapter::AdapterStepBytes(model, capacity);
 }
 
-// Cache slots are numbered in 32 bits.
-constexpr int64_t kMaxPages = (int64_t{1} << 31) / model::kPageTokens - 1;
+// Cache slots are numbered in 32 bits, and positions in fewer.
+constexpr int64_t kMaxPages = model::kMaxPositions / model::kPageTokens;
 
 // How many copies of a sequence's recurrent state to make room for, out of
 // `wanted`. Beyond the first they get half of the memory that is free, but none
@@ -82,22 +83,67 @@ int64_t CountStates(const Plan& plan, int64_t context, int64_t wanted) {
   return wanted;
 }
 
-int64_t CountPages(const DeploymentOptions& options, const Plan& plan,
-                   int64_t states) {
-  int64_t pages = model::kMaxPositions / model::kPageTokens;
-  for (const RankPlan& rank : plan.ranks) {
-    if (rank.kv_bytes_per_token == 0) continue;
-    const int64_t page_bytes = rank.CacheBytes(model::kPageTokens);
-    if (rank.memory_bytes) {
-      pages = std::min(pages, (*rank.memory_bytes - rank.weight_bytes -
-                               states * rank.state_bytes_per_seq) /
-                                  page_bytes);
-    }
-    if (options.kv_cache_bytes)
-      pages = std::min(pages, *options.kv_cache_bytes / page_bytes);
+// The largest number of pages that `fits`, which holds for all below it too.
+int64_t MostThatFit(absl::FunctionRef<bool(int64_t pages)> fits) {
+  int64_t most = 0;
+  for (int64_t step = kMaxPages; step > 0; step /= 2) {
+    if (most + step <= kMaxPages && fits(most + step)) most += step;
   }
-  return std::min(pages, kMaxPages);
+  return most;
 }
+
+// Divides the memory beside the weights and `states` among the cache groups.
+// Each pool gets what the longest sequence needs. Short sequences need equally
+// many pages in all groups, so the pools are then filled to a common level.
+class PoolSizes {
+ public:
+  PoolSizes(const DeploymentOptions& options, const Plan& plan, int64_t states)
+      : options_(options), plan_(plan), states_(states) {}
+
+  // In tokens, if the pools are to reach `level`.
+  int64_t LongestContext(int64_t level) const {
+    return model::kPageTokens * MostThatFit([&](int64_t pages) {
+             return Fit(Pools(pages * model::kPageTokens, level));
+           });
+  }
+  // The pages of each pool, if all are equal.
+  int64_t EvenLevel() const {
+    return MostThatFit([&](int64_t level) {
+      return Fit(std::vector(plan_.ranks.front().groups.size(), level));
+    });
+  }
+  std::vector<int64_t> Largest(int64_t context) const {
+    return Pools(context, MostThatFit([&](int64_t level) {
+                   return Fit(Pools(context, level));
+                 }));
+  }
+
+ private:
+  std::vector<int64_t> Pools(int64_t context, int64_t level) const {
+    std::vector<int64_t> pools;
+    for (const GroupShard& shard : plan_.ranks.front().groups) {
+      const int64_t one =
+          shard.group.MostPages({options_.max_num_batched_tokens, context});
+      pools.push_back(
+          std::clamp(level, one, options_.max_num_seqs * (one + 1)));
+    }
+    return pools;
+  }
+
+  bool Fit(const std::vector<int64_t>& pools) const {
+    return std::ranges::all_of(plan_.ranks, [&](const RankPlan& rank) {
+      const int64_t cache = rank.PoolBytes(pools);
+      const int64_t all =
+          rank.weight_bytes + states_ * rank.state_bytes_per_seq + cache;
+      return cache <= options_.kv_cache_bytes.value_or(cache) &&
+             all <= rank.memory_bytes.value_or(all);
+    });
+  }
+
+  const DeploymentOptions& options_;
+  const Plan& plan_;
+  const int64_t states_;
+};
 
 }  // namespace
 
@@ -186,8 +232,8 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
     slots = std::min(slots, states - snapshots);
   }
 
-  const int64_t pages = CountPages(options, plan, slots + snapshots);
-  const int64_t room = pages * model::kPageTokens;
+  const PoolSizes sizes(options, plan, slots + snapshots);
+  const int64_t room = sizes.LongestContext(/*level=*/0);
   if (room == 0)
     return absl::ResourceExhaustedError(
         "--kv-cache-memory-bytes leaves no room for one page of the KV cache");
@@ -197,14 +243,22 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
         "--max-model-len, or give it more memory",
         room, options.max_model_len));
   }
-  const int64_t context = options.max_model_len > 0
-                              ? options.max_model_len
-                              : std::min(room, model.max_positions);
+  // A context that nobody asked for may take from the windows' pools at most
+  // half of their even share, since they limit how many sequences run at once.
+  const int64_t context =
+      options.max_model_len > 0
+          ? options.max_model_len
+          : std::min(sizes.LongestContext(sizes.EvenLevel() / 2),
+                     model.max_positions);
   v1::Capacity capacity;
   capacity.set_context_tokens(static_cast<int32_t>(context));
-  capacity.set_pages(static_cast<int32_t>(std::min(
-      pages,
-      options.max_num_seqs * (CeilDiv(context, model::kPageTokens) + 1))));
+  for (const int64_t pages : sizes.Largest(context)) {
+    const GroupShard& shard = plan.ranks.front().groups[capacity.groups_size()];
+    v1::CacheGroup& group = *capacity.add_groups();
+    group.set_window(static_cast<int32_t>(shard.group.window));
+    group.set_pages(static_cast<int32_t>(pages));
+    capacity.set_pages(capacity.pages() + group.pages());
+  }
   capacity.set_slots(static_cast<int32_t>(slots));
   capacity.set_snapshots(static_cast<int32_t>(snapshots));
   capacity.set_step_tokens(options.max_num_batched_tokens);

@@ -36,7 +36,7 @@ std::string DescribeAdapterRoom(const model::ModelSpec& model,
 // Whether sequences have recurrent state on any rank.
 bool HasState(const Plan& plan);
 
-// Divides what `plan` leaves free between the KV cache and recurrent state.
+// Divides what `plan` leaves free between the cache groups and recurrent state.
 absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
                                           const DeploymentOptions& options,
                                           const Plan& plan);

@@ -90,12 +90,34 @@ std::string Verdict(const model::ModelSpec& model, const Plan& plan) {
   int64_t weights = 0;
   int64_t cache = 0;
   for (const RankPlan& rank : plan.ranks) {
+    if (rank.memory_bytes && rank.kv_bytes_per_token > 0) {
+      return absl::StrFormat(
+          "Fits, with room for any context (the model allows %d in one "
+          "sequence).",
+          model.max_positions);
+    }
     weights += rank.weight_bytes;
     cache += rank.kv_bytes_per_token;
   }
   return absl::StrFormat(
       "Needs %s in all, plus %s per token of context; no memory limit applies.",
       FormatBytes(weights), FormatBytes(cache));
+}
+
+// A line for each cache group that has a window.
+std::string Windows(const model::ModelSpec& model, const Plan& plan) {
+  std::string lines;
+  const RankPlan& rank = plan.ranks.front();
+  for (const GroupShard& shard : rank.groups) {
+    if (shard.group.window == 0) continue;
+    absl::StrAppendFormat(
+        &lines,
+        "Layers with a window of %d keep at most %d tokens of a sequence.\n",
+        shard.group.window,
+        shard.group.MostPages({rank.step_tokens, model.max_positions}) *
+            model::kPageTokens);
+  }
+  return lines;
 }
 
 Json ToJson(Range range) { return Json::array_t{range.begin, range.end}; }
@@ -138,7 +160,8 @@ std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
     if (!hosts.empty()) row.push_back(hosts[rank.rank]);
     rows.push_back(std::move(row));
   }
-  return absl::StrCat(AlignRight(rows), Verdict(model, plan), "\n");
+  return absl::StrCat(AlignRight(rows), Windows(model, plan),
+                      Verdict(model, plan), "\n");
 }
 
 Json PlanJson(const model::ModelSpec& model, const Plan& plan) {

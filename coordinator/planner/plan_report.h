@@ -13,9 +13,9 @@
 
 namespace anyshard::planner {
 
-// A row for each rank, then a line that says whether the model fits and how
-// much context is left, or which ranks lack how much. Ends with a newline.
-// `hosts` is empty, or names that of each rank.
+// A row for each rank, a line for each window, then a line that says whether
+// the model fits and how much context is left, or which ranks lack how much.
+// Ends with a newline. `hosts` is empty, or names that of each rank.
 std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
                       std::span<const std::string> hosts = {});
 

@@ -63,15 +63,32 @@ absl::Status Validate(const model::ModelSpec& model,
   return absl::OkStatus();
 }
 
+// The pages of tokens in the longest sequence that `rank` has room for, if
+// there is a longest.
+std::optional<int64_t> ContextPages(const RankPlan& rank) {
+  if (!rank.memory_bytes) return std::nullopt;
+  int64_t free = *rank.memory_bytes - rank.fixed_bytes();
+  int64_t growing = rank.kv_bytes_per_token * model::kPageTokens;
+  // The groups stop growing one after another, the narrowest first.
+  for (auto shard = rank.groups.rbegin(); growing > 0; ++shard) {
+    const int64_t most =
+        shard->group.MostPages({rank.step_tokens, model::kMaxPositions});
+    if (shard->group.window == 0 || free / growing < most)
+      return free / growing;
+    free -= most * shard->page_bytes;
+    growing -= shard->page_bytes;
+  }
+  return std::nullopt;
+}
+
 std::optional<int64_t> ContextTokens(const std::vector<RankPlan>& ranks) {
   std::optional<int64_t> context;
   for (const RankPlan& rank : ranks) {
     if (MissingBytes(rank) > 0) return 0;
-    if (!rank.memory_bytes || rank.kv_bytes_per_token == 0) continue;
-    const int64_t pages = (*rank.memory_bytes - rank.fixed_bytes()) /
-                          rank.kv_bytes_per_token / model::kPageTokens;
-    context = std::min(pages * model::kPageTokens,
-                       context.value_or(pages * model::kPageTokens));
+    if (const std::optional<int64_t> pages = ContextPages(rank)) {
+      const int64_t tokens = *pages * model::kPageTokens;
+      context = std::min(tokens, context.value_or(tokens));
+    }
   }
   return context;
 }
@@ -118,11 +135,14 @@ class Planner {
   Planner(const model::ModelSpec& model, const PlanRequest& request)
       : model_(model),
         request_(request),
-        loads_(model, request.cache_dtype),
+        loads_(model, request.cache_dtype,
+               {request.step_tokens, request.wanted_context}),
         wanted_(model::kPageTokens *
                 std::max(1.0,
                          std::ceil(static_cast<double>(request.wanted_context) /
                                    model::kPageTokens))) {
+    for (const model::CacheGroup group : model::CacheGroupsOf(model))
+      groups_.push_back({group});
     for (const int width : request.stage_widths) {
       const int64_t begin = stages_.empty() ? 0 : stages_.back().end;
       stages_.push_back({begin, begin + width});
@@ -194,11 +214,11 @@ class Planner {
         const Load load = loads_.Of(rank.layers);
         const double share = shares[rank.rank];
         const double weights = rank.fixed_bytes() / load.weight_bytes;
-        const double cache =
-            rank.kv_bytes_per_token / std::max(1.0, load.cache_bytes);
+        const double per_token =
+            rank.CacheBytes(request_.wanted_context) / wanted_;
+        const double cache = per_token / std::max(1.0, load.cache_bytes);
         const bool overfull =
-            rank.fixed_bytes() + context * rank.kv_bytes_per_token >
-            memory_[rank.rank];
+            rank.fixed_bytes() + context * per_token > memory_[rank.rank];
         // Estimates only grow: a small rank that happened to get no spare atom
         // would otherwise be given too much again.
         Overhead& overhead = overheads[rank.rank];
@@ -243,7 +263,9 @@ class Planner {
         plan.ranks.push_back({.rank = r,
                               .stage = s,
                               .layers = layers[s],
-                              .memory_bytes = request_.ranks[r].memory_bytes});
+                              .memory_bytes = request_.ranks[r].memory_bytes,
+                              .groups = groups_,
+                              .step_tokens = request_.step_tokens});
       }
       const std::span<const double> mine = OfStage(shares, s);
       Dealer dealer({mine.begin(), mine.end()}, priority);
@@ -266,8 +288,13 @@ class Planner {
         ranks[r].shards.push_back({b, cuts[b][r]});
         ranks[r].weight_bytes += sizes.WeightBytesOf(cuts[b][r]);
         ranks[r].state_bytes_per_seq += model::StateBytes(block, cuts[b][r]);
-        ranks[r].kv_bytes_per_token +=
+        const int64_t cached =
             model::CacheBytesPerToken(block, cuts[b][r], request_.cache_dtype);
+        ranks[r].kv_bytes_per_token += cached;
+        for (GroupShard& shard : ranks[r].groups) {
+          if (shard.group.window == block.cache.window)
+            shard.page_bytes += cached * model::kPageTokens;
+        }
       }
     }
   }
@@ -275,14 +302,29 @@ class Planner {
   const model::ModelSpec& model_;
   const PlanRequest& request_;
   const LayerLoads loads_;
-  const double wanted_;        // Tokens, in whole pages and at least one.
-  std::vector<Range> stages_;  // The ranks of each.
+  const double wanted_;             // Tokens, in whole pages and at least one.
+  std::vector<Range> stages_;       // The ranks of each.
+  std::vector<GroupShard> groups_;  // Without bytes.
   std::vector<double> speeds_;
   std::vector<double> memory_;
   std::vector<int64_t> atoms_;  // For each block; a tie has to suit both ends.
 };
 
 }  // namespace
+
+int64_t RankPlan::CacheBytes(int64_t tokens) const {
+  int64_t bytes = 0;
+  for (const GroupShard& shard : groups)
+    bytes += shard.group.MostPages({step_tokens, tokens}) * shard.page_bytes;
+  return bytes;
+}
+
+int64_t RankPlan::PoolBytes(std::span<const int64_t> pages) const {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < groups.size(); ++i)
+    bytes += pages[i] * groups[i].page_bytes;
+  return bytes;
+}
 
 int64_t MissingBytes(const RankPlan& rank, int64_t tokens) {
   const int64_t needed = rank.fixed_bytes() + rank.CacheBytes(tokens);

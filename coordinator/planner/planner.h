@@ -3,15 +3,15 @@
 #ifndef ANYSHARD_COORDINATOR_PLANNER_PLANNER_H_
 #define ANYSHARD_COORDINATOR_PLANNER_PLANNER_H_
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/base/dtype.h"
 #include "common/base/range.h"
-#include "common/model/model_spec.h"
+#include "common/model/cache_groups.h"
 
 namespace anyshard::planner {
 
@@ -30,6 +30,7 @@ struct PlanRequest {
   // Shares follow speed, unless that leaves a rank without room for this many
   // tokens of KV cache; then they shift towards the ranks that have room.
   int64_t wanted_context = 0;
+  int64_t step_tokens = 1;  // A layer with a window keeps these besides.
 };
 
 // One rank's part of one block. The parts of a block are not in rank order.
@@ -38,23 +39,30 @@ struct Shard {
   Range owned;    // Units of the block's owned axis: whole atoms, or empty.
 };
 
+// One rank's part of a cache group.
+struct GroupShard {
+  model::CacheGroup group;
+  int64_t page_bytes = 0;
+};
+
 struct RankPlan {
   int rank = 0;
   int stage = 0;
   Range layers;
   std::vector<Shard> shards;  // Every block of the stage, in order.
   int64_t weight_bytes = 0;
-  int64_t kv_bytes_per_token = 0;
+  int64_t kv_bytes_per_token = 0;       // While no window is full.
   std::optional<int64_t> memory_bytes;  // As requested.
   int64_t state_bytes_per_seq = 0;
+  std::vector<GroupShard> groups;  // In the order of CacheGroupsOf.
+  int64_t step_tokens = 1;         // As requested.
 
   // What it needs before its first token.
   int64_t fixed_bytes() const { return weight_bytes + state_bytes_per_seq; }
   // The cache of a sequence with `tokens`: whole pages, and at least one.
-  int64_t CacheBytes(int64_t tokens) const {
-    return RoundUp(std::max<int64_t>(tokens, 1), model::kPageTokens) *
-           kv_bytes_per_token;
-  }
+  int64_t CacheBytes(int64_t tokens) const;
+  // Of pools that have this many pages, group by group.
+  int64_t PoolBytes(std::span<const int64_t> pages) const;
 };
 
 struct Plan {
@@ -62,7 +70,7 @@ struct Plan {
   std::vector<RankPlan> ranks;
   // Tokens of KV cache that every rank has room for beside one sequence's
   // recurrent state, in whole pages. Zero if the model does not fit; empty if
-  // no rank that caches has a limit.
+  // no rank that caches has a limit, or if windows keep the cache within it.
   std::optional<int64_t> context_tokens;
 
   bool fits() const { return context_tokens != 0; }

@@ -77,7 +77,8 @@ std::vector<double> CappedShares(std::span<const double> speeds,
   return shares;
 }
 
-LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype)
+LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype,
+                       model::StepLimits wanted)
     : before_(model.layers + 1) {
   for (const model::BlockSpec& block : model.blocks) {
     const Range all = {0, block.owned.units};
@@ -88,7 +89,9 @@ LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype)
     load.work +=
         kTokensAttended * model::CacheBytesPerToken(block, all, cache_dtype);
     load.weight_bytes += bytes + state;
-    load.cache_bytes += model::CacheBytesPerToken(block, all, cache_dtype);
+    load.cache_bytes +=
+        model::CacheGroup{block.cache.window}.ShareHeld(wanted) *
+        model::CacheBytesPerToken(block, all, cache_dtype);
     if (block.tied_to) {
       ties_.push_back(
           {{model.blocks[*block.tied_to].layer, block.layer + 1},

@@ -9,7 +9,7 @@
 
 #include "common/base/dtype.h"
 #include "common/base/range.h"
-#include "common/model/model_spec.h"
+#include "common/model/cache_groups.h"
 
 namespace anyshard::planner {
 
@@ -26,14 +26,15 @@ std::vector<double> CappedShares(std::span<const double> speeds,
 struct Load {
   double work = 0;  // Bytes read in a step, which stands for time.
   double weight_bytes = 0;
-  double cache_bytes = 0;  // Per token.
+  double cache_bytes = 0;  // Per token, on average over the wanted context.
 };
 
 // The load of any run of layers, with the embedding and the output head
 // counted in the first and last.
 class LayerLoads {
  public:
-  LayerLoads(const model::ModelSpec& model, DType cache_dtype);
+  LayerLoads(const model::ModelSpec& model, DType cache_dtype,
+             model::StepLimits wanted = {});
 
   int layers() const { return static_cast<int>(before_.size()) - 1; }
   Load Of(Range run) const;

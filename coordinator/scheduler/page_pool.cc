@@ -2,27 +2,39 @@
 
 #include <openssl/sha.h>
 
-#include <algorithm>
-#include <cstring>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 
 namespace anyshard::scheduler {
+namespace {
 
+Prefix Sha256(const std::string& text) {
+  Prefix digest;
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(),
+         digest.data());
+  return digest;
+}
+
+template <typename Array>
+absl::string_view BytesOf(const Array& values) {
+  return {reinterpret_cast<const char*>(values.data()),
+          values.size() * sizeof(values[0])};
+}
+
+}  // namespace
+
+// The two labels keep a salt from spelling a longer prefix.
 Prefix EmptyPrefix(absl::string_view cache_salt,
                    absl::string_view adapter_digest) {
-  // With a weaker hash, a client could find a salt that files one adapter's
-  // pages under another's prefix.
-  const std::string text = absl::StrCat(adapter_digest, ":", cache_salt);
-  unsigned char digest[SHA256_DIGEST_LENGTH];
-  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-         digest);
-  uint64_t word = 0;
-  std::memcpy(&word, digest, sizeof(word));
-  // The top bit sets these apart from the prefixes that a pool counts up.
-  return Prefix{word | uint64_t{1} << 63};
+  return Sha256(absl::StrCat("salt", adapter_digest, ":", cache_salt));
+}
+
+Prefix Extend(const Prefix& before,
+              std::span<const int32_t, model::kPageTokens> tokens) {
+  return Sha256(absl::StrCat("page", BytesOf(before), BytesOf(tokens)));
 }
 
 PageId PagePool::Take() {
@@ -37,8 +49,8 @@ PageId PagePool::Take() {
   } else {
     page = unused_.front();
     unused_.pop_front();
-    published_.erase(*pages_[page].key);
-    const Prefix before = pages_[page].key->first;
+    published_.erase(pages_[page].key->prefix);
+    const Prefix before = pages_[page].key->before;
     if (--continuations_[before] == 0) continuations_.erase(before);
     pages_[page].key.reset();
   }
@@ -64,25 +76,18 @@ void PagePool::Release(PageId page) {
   }
 }
 
-PagePool::Key PagePool::KeyOf(Prefix before, Tokens tokens) {
-  Key key = {before, {}};
-  std::copy(tokens.begin(), tokens.end(), key.second.begin());
-  return key;
-}
-
-std::optional<PagePool::Hit> PagePool::Find(Prefix before,
-                                            Tokens tokens) const {
-  const auto found = published_.find(KeyOf(before, tokens));
+std::optional<PageId> PagePool::Find(const Prefix& prefix) const {
+  const auto found = published_.find(prefix);
   if (found == published_.end()) return std::nullopt;
   return found->second;
 }
 
-Prefix PagePool::Publish(PageId page, Prefix before, Tokens tokens) {
-  const auto [entry, added] = published_.try_emplace(
-      KeyOf(before, tokens), Hit{page, Prefix{++last_prefix_}});
-  PageId& holder = entry->second.page;
+void PagePool::Publish(PageId page, const Prefix& before,
+                       const Prefix& prefix) {
+  const auto [entry, added] = published_.try_emplace(prefix, page);
+  PageId& holder = entry->second;
   if (added) {
-    pages_[page].key = entry->first;
+    pages_[page].key = Key{before, prefix};
     ++continuations_[before];
   } else if (!IsInUse(holder)) {
     // The older copy would be forgotten before the pages that follow this one.
@@ -90,7 +95,6 @@ Prefix PagePool::Publish(PageId page, Prefix before, Tokens tokens) {
     pages_[page].key = std::exchange(pages_[holder].key, std::nullopt);
     empty_.push_back(std::exchange(holder, page));
   }
-  return entry->second.prefix;
 }
 
 }  // namespace anyshard::scheduler

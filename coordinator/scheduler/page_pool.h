@@ -6,37 +6,37 @@
 #include <list>
 #include <optional>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
-#include "common/model/slicing.h"
+#include "common/model/limits.h"
 
 namespace anyshard::scheduler {
 
 using PageId = int32_t;
 
-// Names a run of whole pages of tokens from the start of a sequence. Names are
-// handed out, not hashed from tokens, so two prefixes cannot collide.
-enum class Prefix : uint64_t {};
+// Names a run of whole pages of tokens from the start of a sequence. It is a
+// SHA-256, so it outlives those pages, and no client can make two collide.
+using Prefix = std::array<uint8_t, 32>;
 
 // The prefix before a sequence's first page.
 Prefix EmptyPrefix(absl::string_view cache_salt,
                    absl::string_view adapter_digest = "");
+Prefix Extend(const Prefix& before,
+              std::span<const int32_t, model::kPageTokens> tokens);
 
-// Counts references to the pages of the KV cache, and remembers which prefixes
+// Counts references to the pages of a cache group, and remembers which prefixes
 // they hold. A page number means the same page on every rank.
 class PagePool {
  public:
-  using Tokens = std::span<const int32_t, model::kPageTokens>;
-
   // Workers commit a page's memory when it is first used. So rather than start
   // on an untouched page, the pool forgets the oldest unused prefix once
   // `max_cached` pages hold such.
   PagePool(int pages, int max_cached)
       : capacity_(pages), max_cached_(max_cached) {}
 
+  int capacity() const { return capacity_; }
   int available() const { return capacity_ - in_use_; }
   int in_use() const { return in_use_; }
   int cached() const { return static_cast<int>(unused_.size()); }
@@ -49,38 +49,35 @@ class PagePool {
   void Release(PageId page);
   bool IsInUse(PageId page) const { return pages_[page].references > 0; }
 
-  struct Hit {
-    PageId page;
-    Prefix prefix;  // Through that page.
-  };
-  std::optional<Hit> Find(Prefix before, Tokens tokens) const;
+  // The last page of `prefix`.
+  std::optional<PageId> Find(const Prefix& prefix) const;
   // Whether any page follows `prefix`.
-  bool IsContinued(Prefix prefix) const {
+  bool IsContinued(const Prefix& prefix) const {
     return continuations_.contains(prefix);
   }
 
-  // Records that `page` holds `tokens` after `before`, unless another page in
-  // use does already, and returns the prefix through them.
-  Prefix Publish(PageId page, Prefix before, Tokens tokens);
+  // Records that `page` leads from `before` to `prefix`, unless another page in
+  // use does already.
+  void Publish(PageId page, const Prefix& before, const Prefix& prefix);
 
  private:
-  using Key = std::pair<Prefix, std::array<int32_t, model::kPageTokens>>;
+  struct Key {
+    Prefix before;
+    Prefix prefix;
+  };
   struct Page {
     int references = 0;
     std::optional<Key> key;
     std::list<PageId>::iterator place;  // In unused_, if it is there.
   };
 
-  static Key KeyOf(Prefix before, Tokens tokens);
-
   int capacity_;
   int max_cached_;
   int in_use_ = 0;
-  uint64_t last_prefix_ = 0;
   std::vector<Page> pages_;  // Those touched so far.
   std::vector<PageId> empty_;
   std::list<PageId> unused_;  // Holding a prefix, oldest first.
-  absl::flat_hash_map<Key, Hit> published_;
+  absl::flat_hash_map<Prefix, PageId> published_;
   absl::flat_hash_map<Prefix, int> continuations_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
@@ -14,9 +13,9 @@ struct Scheduler::Sequence {
   SequenceRequest request;      // Without its prompt, which starts `tokens`.
   std::vector<int32_t> tokens;  // All that the coordinator has heard of.
   int prompt_size;
-  Prefix root{};
-  int reported =
-      0;  // Prompt tokens whose scores, logits or traces are delivered.
+  std::vector<Prefix> named;  // The start of what prefixes() returns.
+  // Prompt tokens whose scores, logits or traces are delivered.
+  int reported = 0;
   std::optional<TimePoint> started;
   int cached_tokens = 0;
   int computed = 0;  // As in PausedSequence.
@@ -24,11 +23,10 @@ struct Scheduler::Sequence {
 
   // While it runs.
   int slot = -1;
-  std::vector<PageId> pages;
-  int planned = 0;  // Positions that are computed or in flight.
-  int published = 0;
-  Prefix prefix{};  // Through the published pages.
-  bool history_sent = false;
+  bool slot_set_up = false;
+  PageTables tables;
+  int planned = 0;    // Positions that are computed or in flight.
+  int published = 0;  // Pages.
   int steps_in_flight = 0;
   int draws_in_flight = 0;
 
@@ -50,11 +48,35 @@ struct Scheduler::Sequence {
     return (request.prompt_logprobs || request.logits || request.trace) &&
            reported < prompt_size;
   }
-  PagePool::Tokens Page(int page) const {
-    return PagePool::Tokens(&tokens[size_t{model::kPageTokens} * page],
-                            model::kPageTokens);
+  // Through the last page that `tokens` fill.
+  Prefixes prefixes() {
+    while (named.size() * model::kPageTokens <= tokens.size()) {
+      const auto page =
+          std::span(tokens).subspan((named.size() - 1) * model::kPageTokens);
+      named.push_back(Extend(named.back(), page.first<model::kPageTokens>()));
+    }
+    return named;
   }
+  void SetUpSlot(v1::SlotSetup& setup) const;
 };
+
+void Scheduler::Sequence::SetUpSlot(v1::SlotSetup& setup) const {
+  if (request.adapter) setup.set_adapter(request.adapter->slot);
+  if (request.max_tokens == 0) return;
+  v1::Sampler& sampler = *setup.mutable_sampler() = request.sampler;
+  sampler.mutable_bias()->insert(request.bias.begin(), request.bias.end());
+  if (drawn() < request.min_tokens) {
+    sampler.mutable_stop_ids()->Add(request.stop_ids.begin(),
+                                    request.stop_ids.end());
+    sampler.set_min_length(prompt_size + request.min_tokens);
+  }
+  if (sampler.has_penalties()) {
+    const auto prompt_end = tokens.begin() + prompt_size;
+    v1::History& history = *sampler.mutable_history();
+    history.mutable_prompt()->Add(tokens.begin(), prompt_end);
+    history.mutable_output()->Add(prompt_end, tokens.end());
+  }
+}
 
 struct Scheduler::StepInFlight {
   struct Entry {
@@ -69,8 +91,7 @@ struct Scheduler::StepInFlight {
 };
 
 struct Scheduler::CacheHit {
-  std::vector<PageId> pages;
-  Prefix prefix{};  // Through them.
+  int pages = 0;
   std::optional<SnapshotPool::Hit> snapshot;
   // Where the tokens part from others that are cached, if they do.
   int fork = 0;
@@ -81,10 +102,6 @@ namespace {
 // Pipeline stages get smaller chunks, so that a single prompt occupies them
 // all, but none so small that reading the weights outweighs the arithmetic.
 constexpr int kMinPipelineTokens = 128;
-
-int MaxCachedPages(const SchedulerOptions& options) {
-  return options.prefix_caching ? options.capacity.pages() / 4 : 0;
-}
 
 // Puts the ranks' columns together, leaving out the first `skipped` rows.
 absl::StatusOr<std::vector<float>> JoinLogits(const v1::ChunkResult& result,
@@ -119,7 +136,7 @@ absl::StatusOr<std::vector<float>> JoinLogits(const v1::ChunkResult& result,
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
-      pages_(options.capacity.pages(), MaxCachedPages(options)),
+      cache_(options.capacity, options.prefix_caching),
       snapshots_(options.recurrent && options.prefix_caching
                      ? options.capacity.snapshots()
                      : 0) {
@@ -141,8 +158,8 @@ void Scheduler::Resume(SequenceId id, PausedSequence paused) {
   sequence->started = paused.started;
   sequence->cached_tokens = paused.cached_tokens;
   sequence->computed = paused.computed;
-  sequence->root = EmptyPrefix(request.cache_salt,
-                               request.adapter ? request.adapter->digest : "");
+  sequence->named = {EmptyPrefix(
+      request.cache_salt, request.adapter ? request.adapter->digest : "")};
   sequence->request = std::move(request);
   waiting_[sequence->urgency()] = sequence.get();
   sequences_[id] = std::move(sequence);
@@ -183,8 +200,7 @@ void Scheduler::End(Sequence& sequence) {
 }
 
 void Scheduler::Unload(Sequence& sequence) {
-  for (; !sequence.pages.empty(); sequence.pages.pop_back())
-    pages_.Release(sequence.pages.back());
+  cache_.Release(sequence.tables);
   if (const auto saved = std::exchange(sequence.unpublished, std::nullopt))
     snapshots_.Release(saved->snapshot);
   if (sequence.slot >= 0)
@@ -200,16 +216,16 @@ bool Scheduler::IsReady(const Sequence& sequence) const {
          sequence.planned < options_.capacity.context_tokens();
 }
 
-// Gives each running sequence the page for its next token, preempting the least
-// urgent ones if need be. False if that has to wait for the steps in flight.
+// Gives each running sequence the pages for its next chunk, preempting the
+// least urgent ones if need be. False if that has to wait for the steps in
+// flight.
 bool Scheduler::GrowRunning() {
   for (auto next = running_.begin(); next != running_.end();) {
     Sequence& sequence = *next->second;
     if (!IsReady(sequence) ||
-        sequence.planned < std::ssize(sequence.pages) * model::kPageTokens) {
+        cache_.Grow(std::max(sequence.known(), sequence.planned + 1),
+                    sequence.tables)) {
       ++next;
-    } else if (pages_.available() > 0) {
-      sequence.pages.push_back(pages_.Take());
     } else if (!in_flight_.empty()) {
       return false;
     } else {
@@ -223,35 +239,28 @@ bool Scheduler::GrowRunning() {
   return true;
 }
 
-Scheduler::CacheHit Scheduler::LookUp(const Sequence& sequence) const {
+Scheduler::CacheHit Scheduler::LookUp(Sequence& sequence) const {
+  if (!options_.prefix_caching || sequence.inspects()) return {};
+  const Prefixes prefixes = sequence.prefixes();
   // The last token is computed even if it is cached: its logits are needed.
-  const int usable = options_.prefix_caching && !sequence.inspects()
-                         ? (sequence.known() - 1) / model::kPageTokens
-                         : 0;
-  Prefix prefix = sequence.root;
-  CacheHit best{.prefix = prefix};
-  size_t best_pages = 0;
-  for (int page = 0; page < usable; ++page) {
-    const auto hit = pages_.Find(prefix, sequence.Page(page));
-    if (!hit) break;
-    best.pages.push_back(hit->page);
-    prefix = hit->prefix;
-    const auto snapshot = snapshots_.Find(prefix);
-    if (options_.recurrent && !snapshot) continue;
-    best.prefix = prefix;
-    best.snapshot = snapshot;
-    best_pages = best.pages.size();
+  const std::vector<int> hits = cache_.Hits(
+      prefixes.first(CeilDiv(sequence.known(), model::kPageTokens)));
+  CacheHit best;
+  if (cache_.IsContinued(prefixes[hits.back()]))
+    best.fork = hits.back() * model::kPageTokens;
+  for (auto pages = hits.rbegin(); pages != hits.rend(); ++pages) {
+    best.pages = *pages;
+    best.snapshot = snapshots_.Find(prefixes[*pages]);
+    if (best.snapshot || !options_.recurrent) break;
   }
-  if (pages_.IsContinued(prefix))
-    best.fork = static_cast<int>(best.pages.size()) * model::kPageTokens;
-  best.pages.resize(best_pages);
   return best;
 }
 
 // How many tokens a waiting sequence has in common with the one behind it.
 int Scheduler::SharedWithNextInLine(const Sequence& sequence) const {
   const auto next = waiting_.upper_bound(sequence.urgency());
-  if (next == waiting_.end() || next->second->root != sequence.root) return 0;
+  if (next == waiting_.end() || next->second->named[0] != sequence.named[0])
+    return 0;
   const std::vector<int32_t>& own = sequence.tokens;
   const std::vector<int32_t>& other = next->second->tokens;
   return static_cast<int>(
@@ -261,25 +270,17 @@ int Scheduler::SharedWithNextInLine(const Sequence& sequence) const {
 
 bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
   if (free_slots_.empty()) return false;
-  CacheHit hit = LookUp(sequence);
+  const CacheHit hit = LookUp(sequence);
   // The step that is being planned saves it: the next one can start from there.
   if (hit.snapshot && hit.snapshot->step > last_step_) return false;
-  std::vector<PageId>& pages = hit.pages;
-  const int64_t wanted =
-      CeilDiv(sequence.known(), model::kPageTokens) -
-      std::count_if(pages.begin(), pages.end(),
-                    [&](PageId page) { return pages_.IsInUse(page); });
   // Without a page to spare for each of the others, this one would soon be
   // preempted.
-  if (wanted + std::ssize(running_) > pages_.available()) return false;
+  if (!cache_.Admit(Prefixes(sequence.named).first(hit.pages + 1),
+                    sequence.known(), std::ssize(running_), sequence.tables))
+    return false;
 
-  for (const PageId page : pages) pages_.Retain(page);
-  sequence.published = static_cast<int>(pages.size());
-  sequence.planned = sequence.published * model::kPageTokens;
-  while (std::ssize(pages) * model::kPageTokens < sequence.known())
-    pages.push_back(pages_.Take());
-  sequence.pages = std::move(pages);
-  sequence.prefix = hit.prefix;
+  sequence.published = hit.pages;
+  sequence.planned = hit.pages * model::kPageTokens;
   if (hit.snapshot) {
     sequence.restore = hit.snapshot->snapshot;
     snapshots_.MarkRestored(*sequence.restore);
@@ -294,7 +295,7 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
   }
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
-  sequence.history_sent = false;
+  sequence.slot_set_up = false;
   if (!sequence.started) {
     sequence.started = now;
     sequence.cached_tokens = sequence.planned;
@@ -308,34 +309,25 @@ void Scheduler::Publish(Sequence& sequence) {
   for (int& page = sequence.published;
        page < std::min(sequence.planned, sequence.known()) / model::kPageTokens;
        ++page) {
-    sequence.prefix = pages_.Publish(sequence.pages[page], sequence.prefix,
-                                     sequence.Page(page));
+    const Prefixes prefixes = sequence.prefixes();
+    cache_.Publish(prefixes, page, sequence.tables);
     const int end = (page + 1) * model::kPageTokens;
     if (!sequence.unpublished || sequence.unpublished->position != end)
       continue;
-    snapshots_.Publish(sequence.unpublished->snapshot, sequence.prefix);
+    snapshots_.Publish(sequence.unpublished->snapshot, prefixes[page + 1]);
     sequence.unpublished.reset();
-    if (end >= sequence.prompt_size) sequence.answer_snapshot = sequence.prefix;
+    if (end >= sequence.prompt_size)
+      sequence.answer_snapshot = prefixes[page + 1];
   }
-}
-
-bool Scheduler::HasSnapshotAt(const Sequence& sequence, int position) const {
-  if (position > sequence.known()) return false;
-  Prefix prefix = sequence.prefix;
-  for (int page = sequence.published; page < position / model::kPageTokens;
-       ++page) {
-    const auto hit = pages_.Find(prefix, sequence.Page(page));
-    if (!hit) return false;
-    prefix = hit->prefix;
-  }
-  return snapshots_.Find(prefix).has_value();
 }
 
 // Has a chunk that could go on to `end` save a snapshot, if one is due. Returns
 // where the chunk ends: state can be copied only there.
 int Scheduler::PlanSnapshot(Sequence& sequence, int end, v1::Chunk& chunk) {
   const auto save = [&](int position, std::optional<Prefix> outdated) {
-    if (HasSnapshotAt(sequence, position)) return false;
+    if (position <= sequence.known() &&
+        snapshots_.Find(sequence.prefixes()[position / model::kPageTokens]))
+      return false;
     const auto snapshot = snapshots_.Take(last_step_ + 1, outdated);
     if (!snapshot) return false;
     chunk.set_save_snapshot(*snapshot);
@@ -370,12 +362,11 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
       sequence, begin + std::clamp(sequence.known() - begin, 1, budget), chunk);
   chunk.set_slot(sequence.slot);
   chunk.set_position(begin);
-  if (request.adapter) chunk.set_adapter(request.adapter->slot);
+  if (!std::exchange(sequence.slot_set_up, true))
+    sequence.SetUpSlot(*chunk.mutable_setup());
   if (begin < sequence.known())
     chunk.mutable_tokens()->Add(tokens + begin, tokens + end);
-  chunk.mutable_pages()->Add(
-      sequence.pages.begin(),
-      sequence.pages.begin() + CeilDiv(end, model::kPageTokens));
+  KvCache::AddChanges(end, sequence.tables, chunk);
 
   if (sequence.inspects() && sequence.reported < end &&
       end <= sequence.prompt_size) {
@@ -390,23 +381,11 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
   }
 
   if (end >= sequence.known() && request.max_tokens > 0) {
-    v1::Sampler& sampler = *chunk.mutable_sampler() = request.sampler;
-    sampler.mutable_bias()->insert(request.bias.begin(), request.bias.end());
-    if (sequence.drawn() < request.min_tokens) {
-      for (const int32_t id : request.stop_ids)
-        (*sampler.mutable_bias())[id] = -std::numeric_limits<float>::infinity();
-    }
-    if (sampler.has_penalties() &&
-        !std::exchange(sequence.history_sent, true)) {
-      sampler.mutable_history()->mutable_prompt()->Add(
-          tokens, tokens + sequence.prompt_size);
-      sampler.mutable_history()->mutable_output()->Add(
-          tokens + sequence.prompt_size, sequence.tokens.end());
-    }
+    chunk.set_draws(true);
     ++sequence.draws_in_flight;
   }
 
-  flight.entries.push_back({&sequence, {begin, end}, chunk.has_sampler()});
+  flight.entries.push_back({&sequence, {begin, end}, chunk.draws()});
   ++sequence.steps_in_flight;
   sequence.planned = end;
   Publish(sequence);
@@ -450,6 +429,9 @@ std::optional<v1::Step> Scheduler::PlanStep(TimePoint now) {
     }
   }
   if (flight->entries.empty()) return std::nullopt;
+  // No sooner, or a chunk could overwrite what another of this step reads.
+  for (const StepInFlight::Entry& entry : flight->entries)
+    cache_.Slide(entry.positions.end, entry.sequence->tables);
 
   step.set_id(flight->id = ++last_step_);
   if (step.all_ranks_reply()) flight->replies_awaited = options_.ranks;
@@ -550,8 +532,9 @@ absl::Status Scheduler::Retire(StepInFlight& flight,
 SchedulerStats Scheduler::stats() const {
   return {.running = static_cast<int>(running_.size()),
           .waiting = static_cast<int>(waiting_.size()),
-          .pages_in_use = pages_.in_use(),
-          .pages_cached = pages_.cached(),
+          .pages_in_use = cache_.in_use(),
+          .pages_cached = cache_.cached(),
+          .cache_usage = cache_.usage(),
           .snapshots_cached = snapshots_.cached(),
           .preemptions = preemptions_};
 }

@@ -2,8 +2,9 @@
 // no clock. For one thread.
 //
 // Every rank runs steps in the order in which they are planned. So a page can
-// be shared as soon as the step that fills it is planned, and several steps can
-// be in flight.
+// be shared as soon as the step that fills it is planned, and freed from a
+// window as soon as the last step that reads it is. Several steps can be in
+// flight.
 
 #ifndef ANYSHARD_COORDINATOR_SCHEDULER_SCHEDULER_H_
 #define ANYSHARD_COORDINATOR_SCHEDULER_SCHEDULER_H_
@@ -19,14 +20,14 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "anyshard/v1/cluster.pb.h"
-#include "coordinator/scheduler/page_pool.h"
+#include "coordinator/scheduler/kv_cache.h"
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/snapshot_pool.h"
 
 namespace anyshard::scheduler {
 
 struct SchedulerOptions {
-  v1::Capacity capacity;  // Its pages hold at least one whole context.
+  v1::Capacity capacity;  // Each pool has room for the longest sequence.
   int stages = 1;
   int ranks = 1;
   int64_t vocabulary = 0;
@@ -41,6 +42,7 @@ struct SchedulerStats {
   int waiting = 0;
   int pages_in_use = 0;
   int pages_cached = 0;
+  double cache_usage = 0;  // Of the fullest pool, from 0 to 1.
   int snapshots_cached = 0;
   int64_t preemptions = 0;
 };
@@ -100,10 +102,9 @@ class Scheduler {
 
   bool IsReady(const Sequence& sequence) const;
   bool GrowRunning();
-  CacheHit LookUp(const Sequence& sequence) const;
+  CacheHit LookUp(Sequence& sequence) const;
   int SharedWithNextInLine(const Sequence& sequence) const;
   bool Admit(Sequence& sequence, TimePoint now);
-  bool HasSnapshotAt(const Sequence& sequence, int position) const;
   int PlanSnapshot(Sequence& sequence, int end, v1::Chunk& chunk);
   int AddChunk(Sequence& sequence, int budget, v1::Step& step,
                StepInFlight& flight);
@@ -114,7 +115,7 @@ class Scheduler {
                       std::vector<SequenceUpdate>& updates);
 
   const SchedulerOptions options_;
-  PagePool pages_;
+  KvCache cache_;
   SnapshotPool snapshots_;
   std::vector<int> free_slots_;
   absl::flat_hash_map<SequenceId, std::unique_ptr<Sequence>> sequences_;

@@ -37,7 +37,7 @@ struct Versions {
 struct SequenceRequest {
   std::vector<int32_t> prompt;
   int max_tokens = 0;   // Zero only runs the prompt.
-  v1::Sampler sampler;  // Without a history or a bias.
+  v1::Sampler sampler;  // Without a history, a bias or stop ids.
   // These can be long, and a request can have thousands of sequences. Their ids
   // are in the vocabulary.
   SharedList<std::pair<int32_t, float>> bias;

@@ -30,7 +30,8 @@ SnapshotPool::SnapshotPool(int snapshots) : snapshots_(snapshots) {
   while (snapshots-- > 0) empty_.push_back(snapshots);
 }
 
-std::optional<SnapshotPool::Hit> SnapshotPool::Find(Prefix prefix) const {
+std::optional<SnapshotPool::Hit> SnapshotPool::Find(
+    const Prefix& prefix) const {
   const auto found = published_.find(prefix);
   if (found == published_.end()) return std::nullopt;
   return Hit{found->second, snapshots_[found->second].step};
@@ -72,7 +73,7 @@ std::optional<SnapshotId> SnapshotPool::Take(uint64_t step,
   return snapshot;
 }
 
-void SnapshotPool::Publish(SnapshotId snapshot, Prefix prefix) {
+void SnapshotPool::Publish(SnapshotId snapshot, const Prefix& prefix) {
   if (!published_.try_emplace(prefix, snapshot).second)
     return Release(snapshot);
   snapshots_[snapshot].prefix = prefix;

@@ -46,14 +46,14 @@ class SnapshotPool {
     SnapshotId snapshot;
     uint64_t step;  // That saves it. Only later ones can restore it.
   };
-  std::optional<Hit> Find(Prefix prefix) const;
+  std::optional<Hit> Find(const Prefix& prefix) const;
   void MarkRestored(SnapshotId snapshot);
 
   // One for `step` to save to, unless it saves to all already. Prefers that of
   // `outdated`, if it was never restored. Publish or Release must follow.
   std::optional<SnapshotId> Take(uint64_t step, std::optional<Prefix> outdated);
   // Releases it if `prefix` has one already.
-  void Publish(SnapshotId snapshot, Prefix prefix);
+  void Publish(SnapshotId snapshot, const Prefix& prefix);
   void Release(SnapshotId snapshot);
 
  private:

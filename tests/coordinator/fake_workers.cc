@@ -1,17 +1,18 @@
 #include "tests/coordinator/fake_workers.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "common/base/random.h"
 #include "gtest/gtest.h"
 
 namespace anyshard {
 namespace {
 
-// The toy model. A token's state is Fold(all states before it, the token).
+// The toy model. In each group, a token's cell is Fold(the cells before it that
+// it sees, the token). Its state comes from all its cells.
 uint64_t Fold(uint64_t so_far, uint64_t next) {
   return Mix64(Mix64(so_far + 1) + next);
 }
@@ -39,6 +40,25 @@ int32_t Draw(uint64_t state, const v1::Sampler& sampler,
 
 int Length(const v1::Chunk& chunk) { return std::max(1, chunk.tokens_size()); }
 
+int FirstSeen(const v1::CacheGroup& group, int position) {
+  return group.window() == 0 ? 0 : std::max(0, position - group.window() + 1);
+}
+
+// Stores the cells of the token at `position`, and returns its state.
+uint64_t Feed(const v1::Capacity& capacity, uint64_t start, int position,
+              int32_t token,
+              absl::FunctionRef<uint64_t&(int group, int position)> cell) {
+  uint64_t state = 0;
+  for (int group = 0; group < capacity.groups_size(); ++group) {
+    uint64_t context = Fold(start, group);
+    for (int at = FirstSeen(capacity.groups(group), position); at < position;
+         ++at)
+      context = context * 31 + cell(group, at);
+    state = Fold(state, cell(group, position) = Fold(context, token));
+  }
+  return state;
+}
+
 }  // namespace
 
 void Transcript::Append(const scheduler::SequenceUpdate& update) {
@@ -58,15 +78,21 @@ Transcript RunAlone(const scheduler::SequenceRequest& request,
                     const std::string& weights) {
   Transcript out{.finish = v1::FINISH_REASON_LENGTH};
   std::vector<int32_t> history;
-  uint64_t context =
+  std::vector<std::vector<uint64_t>> cells(
+      options.capacity.groups_size(),
+      std::vector<uint64_t>(request.prompt.size() +
+                            std::max(0, request.max_tokens)));
+  const uint64_t start =
       FirstContext(weights, request.adapter ? request.adapter->digest : "");
   uint64_t memory = 0;
   uint64_t state = 0;
   const auto feed = [&](int32_t token) {
-    history.push_back(token);
     if (options.recurrent) memory = Fold(memory, token);
-    state = Fold(context + memory, token);
-    context = Fold(context, state);
+    state =
+        Feed(options.capacity, start + memory, static_cast<int>(history.size()),
+             token,
+             [&](int group, int at) -> uint64_t& { return cells[group][at]; });
+    history.push_back(token);
   };
   for (const int32_t token : request.prompt) {
     if (request.prompt_logprobs && !history.empty())
@@ -99,12 +125,14 @@ Transcript RunAlone(const scheduler::SequenceRequest& request,
 FakeWorkers::FakeWorkers(const scheduler::SchedulerOptions& options,
                          std::string weights)
     : options_(options),
-      cache_(size_t{model::kPageTokens} * options.capacity.pages()),
       slots_(options.capacity.slots()),
       snapshots_(options.capacity.snapshots()),
       adapters_(options.capacity.adapters()),
       weights_(std::move(weights)),
-      replies_(options.ranks) {}
+      replies_(options.ranks) {
+  for (const v1::CacheGroup& group : options.capacity.groups())
+    caches_.emplace_back(size_t{model::kPageTokens} * group.pages());
+}
 
 void FakeWorkers::Check(const v1::Step& step) const {
   const v1::Capacity& capacity = options_.capacity;
@@ -114,12 +142,13 @@ void FakeWorkers::Check(const v1::Step& step) const {
     const int end = chunk.position() + Length(chunk);
     tokens += Length(chunk);
     ASSERT_LE(end, capacity.context_tokens());
-    ASSERT_EQ(chunk.pages_size(), CeilDiv(end, model::kPageTokens));
-    for (const int page : chunk.pages())
-      ASSERT_TRUE(page >= 0 && page < capacity.pages()) << page;
+    for (const v1::PageRun& run : chunk.pages()) {
+      ASSERT_LT(run.group(), capacity.groups_size());
+      for (const int page : run.pages())
+        ASSERT_TRUE(page >= 0 && page < capacity.groups(run.group()).pages());
+    }
     ASSERT_TRUE(chunk.slot() >= 0 && chunk.slot() < capacity.slots());
     ASSERT_TRUE(slots.insert(chunk.slot()).second);
-    ASSERT_FALSE(chunk.has_adapter() && Adapter(chunk.adapter()).empty());
     const Range snapshots = {0, capacity.snapshots()};
     if (chunk.has_restore_snapshot()) {
       ASSERT_TRUE(snapshots.Contains(chunk.restore_snapshot()));
@@ -133,50 +162,76 @@ void FakeWorkers::Check(const v1::Step& step) const {
     ASSERT_TRUE(step.all_ranks_reply() || !(chunk.logits() || chunk.trace()));
     if (chunk.tokens().empty()) {
       ASSERT_EQ(options_.stages, 1) << "only the last stage knows the draw";
-      ASSERT_TRUE(slots_[chunk.slot()].last_drawn);
+      ASSERT_TRUE(slots_[chunk.slot()].last_drawn && !chunk.has_setup());
     }
   }
   ASSERT_GT(tokens, 0);
   ASSERT_LE(tokens, capacity.step_tokens());
 }
 
-std::vector<uint64_t> FakeWorkers::Forward(const v1::Chunk& chunk) {
-  std::vector<uint64_t> states;
-  uint64_t context = FirstContext(
-      weights_, chunk.has_adapter() ? Adapter(chunk.adapter()) : "");
+void FakeWorkers::Update(const v1::Chunk& chunk, Pages& read) {
+  const v1::Capacity& capacity = options_.capacity;
   Slot& slot = slots_[chunk.slot()];
-  if (chunk.position() == 0) slot.memory = 0;
-  for (int at = 0; at < chunk.position() + Length(chunk); ++at) {
-    uint64_t& cell =
-        cache_[chunk.pages(at / model::kPageTokens) * model::kPageTokens +
-               at % model::kPageTokens];
-    if (at >= chunk.position()) {
-      const int32_t token = chunk.tokens().empty()
-                                ? slot.last_drawn.value()
-                                : chunk.tokens(at - chunk.position());
-      if (options_.recurrent) slot.memory = Fold(slot.memory, token);
-      cell = Fold(context + slot.memory, token);
-      states.push_back(cell);
+  if (chunk.has_setup()) {
+    const v1::History& history = chunk.setup().sampler().history();
+    slot.setup = chunk.setup();
+    slot.tables.assign(capacity.groups_size(), {});
+    slot.last_drawn.reset();
+    slot.history.assign(history.prompt().begin(), history.prompt().end());
+    slot.history.insert(slot.history.end(), history.output().begin(),
+                        history.output().end());
+  }
+  ASSERT_TRUE(slot.setup);
+  ASSERT_FALSE(slot.setup->has_adapter() &&
+               Adapter(slot.setup->adapter()).empty());
+  for (const v1::PageRun& run : chunk.pages()) {
+    std::vector<int>& table = slot.tables[run.group()];
+    ASSERT_GE(run.first(), std::ssize(table)) << "an entry was sent twice";
+    table.resize(run.first(), -1);
+    table.insert(table.end(), run.pages().begin(), run.pages().end());
+  }
+  const int last = (chunk.position() + Length(chunk) - 1) / model::kPageTokens;
+  for (int group = 0; group < capacity.groups_size(); ++group) {
+    const std::vector<int>& table = slot.tables[group];
+    const int first = FirstSeen(capacity.groups(group), chunk.position());
+    for (int entry = first / model::kPageTokens; entry <= last; ++entry) {
+      ASSERT_TRUE(entry < std::ssize(table) && table[entry] >= 0);
+      // Real workers store all of a step's tokens before they read any.
+      const bool unread = read.emplace(group, table[entry]).second;
+      ASSERT_TRUE(unread || entry < chunk.position() / model::kPageTokens)
+          << "a chunk overwrites a page that is read in the same step";
     }
-    context = Fold(context, cell);
+  }
+}
+
+std::vector<uint64_t> FakeWorkers::Forward(const v1::Chunk& chunk) {
+  Slot& slot = slots_[chunk.slot()];
+  const uint64_t start = FirstContext(
+      weights_,
+      slot.setup->has_adapter() ? Adapter(slot.setup->adapter()) : "");
+  const auto cell = [&](int group, int at) -> uint64_t& {
+    const int page = slot.tables[group][at / model::kPageTokens];
+    return caches_[group][page * model::kPageTokens + at % model::kPageTokens];
+  };
+  if (chunk.position() == 0) slot.memory = 0;
+  std::vector<uint64_t> states;
+  for (int i = 0; i < Length(chunk); ++i) {
+    const int32_t token =
+        chunk.tokens().empty() ? slot.last_drawn.value() : chunk.tokens(i);
+    if (options_.recurrent) slot.memory = Fold(slot.memory, token);
+    states.push_back(Feed(options_.capacity, start + slot.memory,
+                          chunk.position() + i, token, cell));
   }
   return states;
 }
 
 void FakeWorkers::Sample(const v1::Chunk& chunk, uint64_t state,
                          v1::ChunkResult& result) {
-  const v1::Sampler& sampler = chunk.sampler();
   Slot& slot = slots_[chunk.slot()];
-  if (sampler.has_history()) {
-    const v1::History& history = sampler.history();
-    slot.history.assign(history.prompt().begin(), history.prompt().end());
-    slot.history.insert(slot.history.end(), history.output().begin(),
-                        history.output().end());
-  }
+  const v1::Sampler& sampler = slot.setup->sampler();
   std::set<int32_t> banned;
-  for (const auto& entry : sampler.bias()) {
-    if (std::isinf(entry.second)) banned.insert(entry.first);
-  }
+  if (chunk.position() + Length(chunk) < sampler.min_length())
+    banned.insert(sampler.stop_ids().begin(), sampler.stop_ids().end());
   const int32_t token =
       Draw(state, sampler, slot.history, banned, options_.vocabulary);
   slot.last_drawn = token;
@@ -217,7 +272,9 @@ void FakeWorkers::Run(const v1::Step& step) {
   ASSERT_NO_FATAL_FAILURE(Check(step));
   const int leader = options_.stages - 1;
   std::vector<v1::StepResult> results(options_.ranks);
+  Pages read;
   for (const v1::Chunk& chunk : step.chunks()) {
+    ASSERT_NO_FATAL_FAILURE(Update(chunk, read));
     if (chunk.has_restore_snapshot())
       slots_[chunk.slot()].memory = snapshots_[chunk.restore_snapshot()];
   }
@@ -231,7 +288,7 @@ void FakeWorkers::Run(const v1::Step& step) {
     const std::vector<uint64_t> states = Forward(chunk);
     if (chunk.has_save_snapshot())
       snapshots_[chunk.save_snapshot()] = slots_[chunk.slot()].memory;
-    if (chunk.has_sampler()) Sample(chunk, states.back(), entry(leader));
+    if (chunk.draws()) Sample(chunk, states.back(), entry(leader));
     for (int i = 0; i < chunk.scoring().targets_size(); ++i)
       entry(leader).add_target_scores()->mutable_token()->set_rank(
           Score(states[i], chunk.scoring().targets(i)));

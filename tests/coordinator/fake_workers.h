@@ -1,7 +1,7 @@
 // Ranks that run a toy model on a real paged cache. As in a transformer, what
 // is stored for a token depends on all that is read back for the tokens before
-// it, so any wrong page changes every later result. So does any wrong recurrent
-// state, if the model has it.
+// it, within its group's window, so any wrong page changes every later result.
+// So does any wrong recurrent state, if the model has it.
 
 #ifndef ANYSHARD_TESTS_COORDINATOR_FAKE_WORKERS_H_
 #define ANYSHARD_TESTS_COORDINATOR_FAKE_WORKERS_H_
@@ -10,6 +10,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -57,12 +58,18 @@ class FakeWorkers {
 
  private:
   struct Slot {
+    std::optional<v1::SlotSetup> setup;
+    std::vector<std::vector<int>> tables;  // By group. -1 was never sent.
     std::optional<int32_t> last_drawn;
     std::vector<int32_t> history;
     uint64_t memory = 0;  // Recurrent state.
   };
 
+  using Pages = std::set<std::pair<int, int>>;  // Each with its group.
+
   void Check(const v1::Step& step) const;
+  // Takes the chunk's setup and pages. Adds those that it reads to `read`.
+  void Update(const v1::Chunk& chunk, Pages& read);
   // Returns the state of each of the chunk's tokens.
   std::vector<uint64_t> Forward(const v1::Chunk& chunk);
   void Sample(const v1::Chunk& chunk, uint64_t state, v1::ChunkResult& result);
@@ -70,7 +77,7 @@ class FakeWorkers {
                   const std::vector<uint64_t>& states);
 
   const scheduler::SchedulerOptions options_;
-  std::vector<uint64_t> cache_;
+  std::vector<std::vector<uint64_t>> caches_;  // By group.
   std::vector<Slot> slots_;
   std::vector<uint64_t> snapshots_;
   std::vector<std::string> adapters_;

@@ -124,8 +124,8 @@ def test_decoding_replays_a_graph_and_neither_allocates_nor_waits_midway(model, 
         assert after[name] == loaded[name], name
     assert after["nccl_calls"] == 0
     assert after["graph_launches"] - before["graph_launches"] == steps - 1
-    # For the drawn token, and at the end. The last of them may not have been written yet.
-    assert after["synchronizations"] - before["synchronizations"] <= 2 * steps + 1
+    # One wait for each step. The last of them may not have been written yet.
+    assert after["synchronizations"] - before["synchronizations"] <= steps + 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
-#include "google/protobuf/text_format.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/model/sampler.h"
 
@@ -35,7 +34,8 @@ class Alone final : public Collective {
 
 // Logits are normal, with one of them `lead` standard deviations above the
 // mean.
-void Sample(benchmark::State& state, const char* settings, float lead = 9) {
+void Sample(benchmark::State& state, const runner::SamplingParams& sampling,
+            float lead = 9) {
   constexpr float kDeviation = 2.5F;
   const std::unique_ptr<Backend> backend =
       cpu::MakeBackend({cpu::SupportedKernelSets().front()});
@@ -43,8 +43,7 @@ void Sample(benchmark::State& state, const char* settings, float lead = 9) {
   Alone alone;
   model::ModelSpec model;
   model.vocabulary = kVocabulary;
-  v1::ShardPlan plan;
-  plan.mutable_capacity()->set_slots(1);
+  const runner::ShardPlan plan = {.capacity = {.slots = 1}};
   runner::Sampler sampler =
       runner::Sampler::Create({model, plan, *backend, alone, {0, 1}},
                               {0, kVocabulary}, memory)
@@ -58,29 +57,30 @@ void Sample(benchmark::State& state, const char* settings, float lead = 9) {
   logits[kVocabulary / 2] = lead * kDeviation;
   backend->Upload(logits.data(), sampler.logits().Rows({0, 1}));
 
-  v1::Chunk chunk;
-  ANYSHARD_CHECK(google::protobuf::TextFormat::ParseFromString(
-      settings, chunk.mutable_sampler()));
+  const runner::Chunk chunk;
   while (state.KeepRunning()) {
-    v1::ChunkResult result;
-    const runner::LogitRow row = {&chunk, runner::LogitRow::kDraw, &result};
+    runner::ChunkResult result;
+    const runner::LogitRow row = {&chunk, 0, &sampling, &result};
     runner::Sampler::Answers answers;
     ANYSHARD_CHECK(sampler.Queue({&row, 1}, last_tokens, answers).ok());
     answers.WriteResults();
   }
 }
 
-BENCHMARK_CAPTURE(Sample, greedy, "");
-BENCHMARK_CAPTURE(Sample, temperature, "temperature: 1 top_p: 1");
-BENCHMARK_CAPTURE(Sample, penalties, "penalties { repetition: 1.1 }");
-BENCHMARK_CAPTURE(Sample, logprobs, "logprobs: 20");
-BENCHMARK_CAPTURE(Sample, top_k_20_top_p_logprobs,
-                  "temperature: 1 top_k: 20 top_p: 0.95 logprobs: 20");
-BENCHMARK_CAPTURE(Sample, top_k_1000_top_p_logprobs,
-                  "temperature: 1 top_k: 1000 top_p: 0.95 logprobs: 20");
-BENCHMARK_CAPTURE(Sample, top_p, "temperature: 1 top_p: 0.95");
+BENCHMARK_CAPTURE(Sample, greedy, {});
+BENCHMARK_CAPTURE(Sample, temperature, {.temperature = 1});
+BENCHMARK_CAPTURE(Sample, penalties,
+                  {.penalties = runner::Penalties{.repetition = 1.1F}});
+BENCHMARK_CAPTURE(Sample, logprobs, {.logprobs = 20});
+BENCHMARK_CAPTURE(
+    Sample, top_k_20_top_p_logprobs,
+    {.temperature = 1, .top_k = 20, .top_p = 0.95F, .logprobs = 20});
+BENCHMARK_CAPTURE(
+    Sample, top_k_1000_top_p_logprobs,
+    {.temperature = 1, .top_k = 1000, .top_p = 0.95F, .logprobs = 20});
+BENCHMARK_CAPTURE(Sample, top_p, {.temperature = 1, .top_p = 0.95F});
 BENCHMARK_CAPTURE(Sample, top_p_without_a_favorite,
-                  "temperature: 1 top_p: 0.95", 0);
+                  {.temperature = 1, .top_p = 0.95F}, 0);
 
 }  // namespace
 }  // namespace anyshard

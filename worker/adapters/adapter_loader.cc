@@ -79,14 +79,14 @@ class AdapterLoader::Job {
   absl::Status Open() {
     const runner::RankContext& rank = bank_.rank();
     ASSIGN_OR_RETURN(adapter_, callbacks_.open(request_.source(), rank.model));
-    const int limit = rank.plan.capacity().adapter_rank();
+    const int limit = rank.plan.capacity.adapter_rank;
     if (adapter_.binding.rank > limit) {
       return adapter::RefuseAdapter(
           request_.source().folder(),
           {absl::StrFormat("its r is %d, but --max-lora-rank is %d",
                            adapter_.binding.rank, limit)});
     }
-    reader_.emplace(adapter_, rank.plan.numerics().float32());
+    reader_.emplace(adapter_, rank.plan.float32);
     AnnounceFactors();
     return absl::OkStatus();
   }

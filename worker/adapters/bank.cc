@@ -9,7 +9,7 @@ AdapterBank::AdapterBank(const runner::RankContext& rank,
     : rank_(rank),
       blocks_(blocks),
       sites_(rank, blocks),
-      slots_(rank.plan.capacity().adapters()) {}
+      slots_(rank.plan.capacity.adapters) {}
 
 absl::StatusOr<std::unique_ptr<MatrixSet>> AdapterBank::MakeSet(
     const SiteId& id, Range lanes, Factor factor) const {

@@ -4,12 +4,10 @@
 #include <vector>
 
 #include "common/model/slicing.h"
-#include "common/net/conversions.h"
+#include "common/net/limits.h"
 
 namespace anyshard::lora {
 namespace {
-
-constexpr int32_t kNone = -1;
 
 // GatherRows copies bits, whatever they stand for.
 void GatherIntegers(Backend& backend, View x, View indices, View out) {
@@ -38,7 +36,7 @@ absl::Status AdapterProducts::Allocate(runner::Workspace& memory) {
     entries_[site.lanes] = {};
     for (const Site::Run& run : site.runs) entries_[run.lanes.size()] = {};
   }
-  const int64_t tokens = bank_.rank().plan.capacity().step_tokens();
+  const int64_t tokens = bank_.rank().plan.capacity.step_tokens;
   for (auto& [lanes, entries] : entries_) {
     ASSIGN_OR_RETURN(entries, memory.Make(DType::kI32, tokens, lanes));
   }
@@ -60,7 +58,7 @@ absl::Status AdapterProducts::AllocateForExperts(runner::Workspace& memory) {
     ASSIGN_OR_RETURN(table, memory.Make(DType::kI32, experts, columns));
     backend_.Upload(entries.data(), table);
   }
-  const int64_t tokens = bank_.rank().plan.capacity().step_tokens();
+  const int64_t tokens = bank_.rank().plan.capacity.step_tokens;
   for (auto& [chosen, picks] : picks_) {
     ASSIGN_OR_RETURN(picks, memory.MakeRecords<int32_t>(tokens * chosen));
   }
@@ -70,12 +68,7 @@ absl::Status AdapterProducts::AllocateForExperts(runner::Workspace& memory) {
   return absl::OkStatus();
 }
 
-void AdapterProducts::Upload(const v1::Step& step) {
-  std::vector<int32_t> slots;
-  for (const v1::Chunk& chunk : step.chunks()) {
-    slots.insert(slots.end(), net::TokenCount(chunk),
-                 chunk.has_adapter() ? chunk.adapter() : kNone);
-  }
+void AdapterProducts::Upload(std::span<const int32_t> slots) {
   tokens_ = std::ssize(slots);
   std::vector<int32_t> words;
   for (const auto& [lanes, entries] : entries_) {

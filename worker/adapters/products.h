@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "worker/adapters/bank.h"
@@ -14,6 +15,8 @@ namespace anyshard::lora {
 // Tokens without an adapter are never touched.
 class AdapterProducts {
  public:
+  static constexpr int32_t kNone = -1;
+
   // Borrows both arguments.
   static absl::StatusOr<std::unique_ptr<AdapterProducts>> Create(
       const AdapterBank& bank, runner::Workspace& memory);
@@ -21,8 +24,9 @@ class AdapterProducts {
   // The 32-bit words for each token that must be free behind a branch's sums.
   int64_t spare_words() const { return spare_words_; }
 
-  // Starts a step. The bank must hold all adapters that it names.
-  void Upload(const v1::Step& step);
+  // Starts a step, given each token's adapter: kNone, or one that the bank
+  // holds.
+  void Upload(std::span<const int32_t> slots);
 
   // Starts the branch that begins with `block`. Its `sums` are dense.
   void Begin(const loader::LoadedBlock& block, View sums);

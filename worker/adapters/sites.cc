@@ -42,9 +42,9 @@ Site DescribeExperts(const model::BlockSpec& router, model::Role role) {
 
 Sites::Sites(const runner::RankContext& rank,
              std::span<const loader::LoadedBlock> blocks)
-    : pitch(RoundUp(rank.plan.capacity().adapter_rank(),
+    : pitch(RoundUp(rank.plan.capacity.adapter_rank,
                     adapter::kAdapterRankAlignment)) {
-  if (rank.plan.capacity().adapters() == 0) return;
+  if (rank.plan.capacity.adapters == 0) return;
   std::map<int, std::vector<SiteId>> members;
   const loader::LoadedBlock* leader = &blocks.front();
   for (const loader::LoadedBlock& block : blocks) {
@@ -59,7 +59,7 @@ Sites::Sites(const runner::RankContext& rank,
     }
   }
 
-  const int64_t sum_words = rank.plan.numerics().exact() ? 2 : 1;
+  const int64_t sum_words = rank.plan.exact ? 2 : 1;
   for (const auto& [branch, ids] : members) {
     BranchRoom& room = rooms[branch];
     for (const SiteId& id : ids) {

@@ -21,6 +21,7 @@ class Attention final : public Branch {
  private:
   void Attend(const Pass& pass, View out) const {
     const Batch& batch = pass.batch;
+    const CachePlaces& places = PlacesIn(batch);
     ColumnCursor projected(ProjectIn(pass, block_));
     const View qkv =
         projected.Take(out.columns + 2 * heads_.kv().size() * heads_.dim);
@@ -31,13 +32,13 @@ class Attention final : public Branch {
                            .epsilon = spec_.norm.epsilon,
                            .angles = pass.Angles(spec_.rope),
                            .interleaved = spec_.rope->interleaved,
-                           .slots = batch.slots,
+                           .slots = places.slots,
                            .cache = block_.cache});
     backend_.Attention({.queries = qkv.Columns({0, out.columns}),
                         .heads = heads_,
                         .cache = block_.cache,
                         .chunks = batch.chunks,
-                        .pages = batch.pages,
+                        .pages = places.pages,
                         .window = block_.spec->cache.window,
                         .out = out});
     if (spec_.gated)

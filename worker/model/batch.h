@@ -5,10 +5,10 @@
 
 #include <map>
 
-#include "anyshard/v1/cluster.pb.h"
 #include "common/model/model_spec.h"
 #include "kernels/backend.h"
 #include "kernels/collective.h"
+#include "worker/model/shard_plan.h"
 
 namespace anyshard::lora {
 class AdapterProducts;
@@ -19,21 +19,26 @@ namespace anyshard::runner {
 // What a rank computes with. All of it is borrowed.
 struct RankContext {
   const model::ModelSpec& model;
-  const v1::ShardPlan& plan;
+  const ShardPlan& plan;
   Backend& backend;
   Collective& collective;
   Range group;  // The ranks of this stage.
+};
+
+// Where a step's tokens lie in one cache group.
+struct CachePlaces {
+  View slots;  // As in RopeAndCacheArgs.
+  View pages;  // As in AttentionArgs.
 };
 
 // One step's inputs, on the device.
 struct Batch {
   View tokens;
   View last_tokens;
-  View slots;
   // For each rope of the stage, with rows to spare. See Pass::Angles.
   std::map<const model::RopeSpec*, View> angles;
   View chunks;
-  View pages;
+  std::map<int64_t, CachePlaces> caches;  // By window.
   // [tokens, hidden]: each branch adds to it, alike on every rank.
   View residual;
   lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.

@@ -64,6 +64,10 @@ class Branch {
 
   // The heads that this rank holds, if each has `dim` channels.
   Heads HeadsOf(int64_t dim) const;
+  // Those of the block's cache group.
+  const CachePlaces& PlacesIn(const Batch& batch) const {
+    return batch.caches.at(block_.spec->cache.window);
+  }
 
   const RankContext rank_;
   Backend& backend_;

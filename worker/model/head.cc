@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/net/conversions.h"
 #include "worker/model/branch.h"
 
 namespace anyshard::runner {
@@ -63,28 +62,33 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
   return logits;
 }
 
-absl::Status Head::Run(const v1::Step& step, const Batch& batch,
-                       const ResultSink& early, v1::StepResult& result) {
+absl::Status Head::Run(const Step& step, const SlotTable& slots,
+                       const Batch& batch, const ResultSink& early,
+                       StepResult& result) {
   RETURN_IF_ERROR(SendLogits(step, batch, early));
 
   std::vector<LogitRow> rows;
   std::vector<int32_t> tokens;  // For each of them, its row in the batch.
+  // The rows point to their results, which therefore must not move.
+  result.chunks.reserve(result.chunks.size() + step.chunks.size());
   int32_t first_token = 0;
-  for (int index = 0; index < step.chunks_size(); ++index) {
-    const v1::Chunk& chunk = step.chunks(index);
-    if (chunk.has_sampler() || chunk.has_scoring()) {
-      v1::ChunkResult* entry = result.add_chunks();
-      entry->set_chunk(index);
-      for (int i = 0; i < chunk.scoring().targets_size(); ++i) {
-        rows.push_back({&chunk, i, entry});
-        tokens.push_back(first_token + i);
-      }
-      if (chunk.has_sampler()) {
-        rows.push_back({&chunk, LogitRow::kDraw, entry});
-        tokens.push_back(first_token + net::TokenCount(chunk) - 1);
-      }
+  for (int index = 0; index < std::ssize(step.chunks); ++index) {
+    const Chunk& chunk = step.chunks[index];
+    const SamplingParams& sampling = slots.settings(chunk.slot).sampling;
+    if (chunk.setup && sampling.penalties)
+      sampler_.SetHistory(chunk.slot, chunk.setup->history);
+    if (chunk.draws || !chunk.targets.empty())
+      result.chunks.push_back({.chunk = index});
+    for (int i = 0; i < std::ssize(chunk.targets); ++i) {
+      rows.push_back({&chunk, i, nullptr, &result.chunks.back()});
+      tokens.push_back(first_token + i);
     }
-    first_token += net::TokenCount(chunk);
+    if (chunk.draws) {
+      rows.push_back(
+          {&chunk, chunk.size() - 1, &sampling, &result.chunks.back()});
+      tokens.push_back(first_token + chunk.size() - 1);
+    }
+    first_token += chunk.size();
   }
 
   std::vector<Sampler::Answers> answers(
@@ -105,29 +109,26 @@ absl::Status Head::Run(const v1::Step& step, const Batch& batch,
   return absl::OkStatus();
 }
 
-absl::Status Head::SendLogits(const v1::Step& step, const Batch& batch,
+absl::Status Head::SendLogits(const Step& step, const Batch& batch,
                               const ResultSink& sink) {
   // A message is copied several times on its way out, so it has fewer rows.
   constexpr int kRows = net::kLogitRows / 4;
   int32_t first_token = 0;
-  for (int index = 0; index < step.chunks_size(); ++index) {
-    const int count = net::TokenCount(step.chunks(index));
-    for (int first = 0; step.chunks(index).logits() && first < count;
+  for (int index = 0; index < std::ssize(step.chunks); ++index) {
+    const int count = step.chunks[index].size();
+    for (int first = 0; step.chunks[index].logits && first < count;
          first += kRows) {
       std::vector<int32_t> tokens(std::min(kRows, count - first));
       std::iota(tokens.begin(), tokens.end(), first_token + first);
       const View logits = Logits(tokens, batch);
 
-      v1::StepResult message;
-      message.set_step_id(step.id());
-      message.set_more(true);
-      message.add_chunks()->set_chunk(index);
-      v1::LogitsPart& part = *message.mutable_chunks(0)->add_logits();
-      part.set_first_row(first);
-      part.set_first_id(static_cast<int32_t>(block_->owned.begin));
-      part.set_columns(static_cast<int32_t>(logits.columns));
-      part.mutable_values()->resize(logits.bytes());
-      rank_.backend.Download(logits, part.mutable_values()->data());
+      StepResult message = {step.id, {{.chunk = index}}, /*more=*/true};
+      LogitsPart& part = message.chunks.front().logits.emplace(
+          LogitsPart{.first_row = first,
+                     .first_id = static_cast<int32_t>(block_->owned.begin),
+                     .columns = static_cast<int32_t>(logits.columns)});
+      part.values.resize(logits.bytes());
+      rank_.backend.Download(logits, part.values.data());
       RETURN_IF_ERROR(rank_.backend.Synchronize());
       sink(std::move(message));
     }

@@ -5,12 +5,13 @@
 
 #include "absl/status/statusor.h"
 #include "worker/model/sampler.h"
+#include "worker/model/slot_table.h"
 #include "worker/weights/loader.h"
 
 namespace anyshard::runner {
 
 // Takes one message of a step's results.
-using ResultSink = std::function<void(v1::StepResult)>;
+using ResultSink = std::function<void(StepResult)>;
 
 // The end of the last stage: computes the logits that a step needs, and turns
 // them into what it asks for.
@@ -20,10 +21,11 @@ class Head {
                                      const loader::LoadedBlock& block,
                                      Workspace& memory);
 
-  // Adds to `result`. Logits themselves are large, so they go to `early` as
-  // they are made.
-  absl::Status Run(const v1::Step& step, const Batch& batch,
-                   const ResultSink& early, v1::StepResult& result);
+  // Adds to `result`, for which it waits until the device has done all that is
+  // queued. Logits themselves are large, so they go to `early` as they are
+  // made.
+  absl::Status Run(const Step& step, const SlotTable& slots, const Batch& batch,
+                   const ResultSink& early, StepResult& result);
 
  private:
   Head(const RankContext& rank, const loader::LoadedBlock& block,
@@ -33,7 +35,7 @@ class Head {
   absl::Status CheckWeights();
   // Of these rows of the residual, in the sampler's buffer.
   View Logits(const std::vector<int32_t>& tokens, const Batch& batch);
-  absl::Status SendLogits(const v1::Step& step, const Batch& batch,
+  absl::Status SendLogits(const Step& step, const Batch& batch,
                           const ResultSink& sink);
 
   RankContext rank_;

@@ -21,9 +21,8 @@ class LatentAttention final : public Branch {
     if (heads_ == 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(key_up_, SetOf(model::Role::kKeyUp));
     ASSIGN_OR_RETURN(value_up_, SetOf(model::Role::kValueUp));
-    ASSIGN_OR_RETURN(
-        every_head_,
-        memory.Make(DType::kI32, capacity().step_tokens(), heads_));
+    ASSIGN_OR_RETURN(every_head_,
+                     memory.Make(DType::kI32, capacity().step_tokens, heads_));
     std::vector<int32_t> choices(every_head_.size());
     for (int64_t i = 0; i < every_head_.size(); ++i)
       choices[i] = static_cast<int32_t>(i % heads_);
@@ -37,7 +36,7 @@ class LatentAttention final : public Branch {
   }
 
  private:
-  const v1::Capacity& capacity() const { return rank_.plan.capacity(); }
+  const Capacity& capacity() const { return rank_.plan.capacity; }
 
   absl::StatusOr<std::unique_ptr<MatrixSet>> SetOf(model::Role role) const {
     std::vector<const Matrix*> matrices;
@@ -79,7 +78,7 @@ class LatentAttention final : public Branch {
                      spec_.inner_epsilon, latent);
     ops.Rotate(entry.Columns({spec_.rank, entry.columns}), rope_dim, angles,
                interleaved);
-    ops.Store(entry, batch.slots, cache);
+    ops.Store(entry, PlacesIn(batch).slots, cache);
 
     ColumnCursor queries =
         spec_.query_rank > 0
@@ -103,7 +102,7 @@ class LatentAttention final : public Branch {
                 .rope_queries = rope_queries,
                 .cache = cache,
                 .chunks = batch.chunks,
-                .pages = batch.pages,
+                .pages = PlacesIn(batch).pages,
                 .selected = selected,
                 .scale = spec_.scale,
                 .out = attended});
@@ -130,15 +129,15 @@ class LatentAttention final : public Branch {
     for (const View turned : {key, queries})
       ops.Rotate(turned, spec_.indexer.dim, pass.Angles(spec_.rope),
                  /*interleaved=*/false);
-    ops.Store(key, batch.slots, cache);
-    const int64_t context = capacity().context_tokens();
+    ops.Store(key, PlacesIn(batch).slots, cache);
+    const int64_t context = capacity().context_tokens;
     const View scores = pass.Scratch(model::Scratch::kScores);
     const View selected = pass.Scratch(model::Scratch::kSelected);
     ops.Select({.queries = queries,
                 .weights = weights,
                 .cache = cache,
                 .chunks = batch.chunks,
-                .pages = batch.pages,
+                .pages = PlacesIn(batch).pages,
                 .scores = View::Dense(
                     scores.address, DType::kF32,
                     scores.columns * pass.scratch.rows / context, context),

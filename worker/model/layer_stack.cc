@@ -43,9 +43,9 @@ absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
 void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
   if (blocks.front().spec->kind == model::BlockKind::kEmbedding)
     embedding_ = &blocks.front();
-  const v1::Capacity& capacity = rank_.plan.capacity();
-  const model::StepLimits limits = {capacity.step_tokens(),
-                                    capacity.context_tokens()};
+  const Capacity& capacity = rank_.plan.capacity;
+  const model::StepLimits limits = {capacity.step_tokens,
+                                    capacity.context_tokens};
   const auto owned = [&](int block) {
     return blocks[block - blocks.front().index].owned;
   };
@@ -58,7 +58,7 @@ void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
 }
 
 absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
-  const int64_t tokens = rank_.plan.capacity().step_tokens();
+  const int64_t tokens = rank_.plan.capacity.step_tokens;
   const int64_t hidden = rank_.model.hidden;
   for (const std::unique_ptr<Branch>& branch : branches_)
     RETURN_IF_ERROR(branch->Prepare(memory));
@@ -67,9 +67,8 @@ absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
     scratch_columns = std::max(scratch_columns, layout.columns());
   ASSIGN_OR_RETURN(input_, memory.Make(DType::kF32, tokens, hidden));
   ASSIGN_OR_RETURN(
-      sums_,
-      memory.Make(rank_.plan.numerics().exact() ? DType::kF64 : DType::kF32,
-                  tokens, hidden, tokens * spare_words * SizeOf(DType::kF32)));
+      sums_, memory.Make(rank_.plan.exact ? DType::kF64 : DType::kF32, tokens,
+                         hidden, tokens * spare_words * SizeOf(DType::kF32)));
   ASSIGN_OR_RETURN(scratch_, memory.Make(DType::kF32, tokens, scratch_columns));
   ASSIGN_OR_RETURN(overflows_, memory.Make(DType::kI32, 1, 1));
   return absl::OkStatus();

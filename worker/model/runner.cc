@@ -5,9 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "common/model/slicing.h"
-#include "common/net/conversions.h"
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
 
@@ -20,76 +19,54 @@ constexpr int64_t kMostRepeatedSequences = 64;
 
 // Every rank of a stage ends with the whole residual, so the ranks of the next
 // stage take turns in whom they get it from.
-int SourceOf(const v1::ShardPlan& plan, int stage, int64_t rank) {
-  const Range before = net::FromWire(plan.stages(stage - 1));
+int SourceOf(const ShardPlan& plan, int stage, int64_t rank) {
+  const Range before = plan.stages[stage - 1];
   return static_cast<int>(before.begin + (rank - before.end) % before.size());
 }
 
-std::vector<int> SinksOf(const v1::ShardPlan& plan) {
+std::vector<int> SinksOf(const ShardPlan& plan) {
   std::vector<int> sinks;
-  const int next = plan.stage() + 1;
-  if (next == plan.stages_size()) return sinks;
-  for (int64_t rank = plan.stages(next).begin(); rank < plan.stages(next).end();
+  const int next = plan.stage + 1;
+  if (next == std::ssize(plan.stages)) return sinks;
+  for (int64_t rank = plan.stages[next].begin; rank < plan.stages[next].end;
        ++rank) {
-    if (SourceOf(plan, next, rank) == plan.rank())
+    if (SourceOf(plan, next, rank) == plan.rank)
       sinks.push_back(static_cast<int>(rank));
   }
   return sinks;
 }
 
-bool AllWithin(const google::protobuf::RepeatedField<int32_t>& values,
-               int64_t end) {
-  return std::all_of(values.begin(), values.end(), [&](int32_t value) {
-    return Range{0, end}.Contains(value);
-  });
-}
-
-// Kernels trust their indices, so a wrong step must not reach them.
-bool IsValid(const v1::Step& step, const model::ModelSpec& model,
-             const v1::Capacity& capacity, const lora::AdapterBank& adapters) {
-  const Range snapshots = {0, capacity.snapshots()};
-  int64_t tokens = 0;
-  for (const v1::Chunk& chunk : step.chunks()) {
-    const int64_t end = int64_t{chunk.position()} + net::TokenCount(chunk);
-    tokens += net::TokenCount(chunk);
-    if (chunk.position() < 0 || end > capacity.context_tokens() ||
-        chunk.pages_size() != CeilDiv(end, model::kPageTokens) ||
-        !Range{0, capacity.slots()}.Contains(chunk.slot()) ||
-        (chunk.has_restore_snapshot() &&
-         !snapshots.Contains(chunk.restore_snapshot())) ||
-        (chunk.has_save_snapshot() &&
-         !snapshots.Contains(chunk.save_snapshot())) ||
-        (chunk.has_adapter() && !adapters.Holds(chunk.adapter())) ||
-        !AllWithin(chunk.pages(), capacity.pages()) ||
-        !AllWithin(chunk.tokens(), model.vocabulary) ||
-        !Sampler::Accepts(chunk, model.vocabulary)) {
+bool IsInRange(const Chunk& chunk, const RankContext& rank) {
+  const Capacity& capacity = rank.plan.capacity;
+  for (const auto snapshot : {chunk.restore_snapshot, chunk.save_snapshot}) {
+    if (snapshot && !Range{0, capacity.snapshots}.Contains(*snapshot))
       return false;
-    }
   }
-  return tokens <= capacity.step_tokens() &&
-         step.chunks_size() <= capacity.slots();
+  for (const int32_t token : chunk.tokens) {
+    if (!Range{0, rank.model.vocabulary}.Contains(token)) return false;
+  }
+  return chunk.position >= 0 && chunk.end() <= capacity.context_tokens &&
+         Sampler::Accepts(chunk, rank.model.vocabulary);
 }
 
 }  // namespace
 
-std::vector<int> PeersOf(const v1::ShardPlan& plan) {
+std::vector<int> PeersOf(const ShardPlan& plan) {
   std::vector<int> peers = SinksOf(plan);
-  if (plan.stage() > 0)
-    peers.push_back(SourceOf(plan, plan.stage(), plan.rank()));
-  const Range group = net::FromWire(plan.stages(plan.stage()));
+  if (plan.stage > 0) peers.push_back(SourceOf(plan, plan.stage, plan.rank));
+  const Range group = plan.stages[plan.stage];
   for (int64_t rank = group.begin; rank < group.end; ++rank) {
-    if (rank != plan.rank()) peers.push_back(static_cast<int>(rank));
+    if (rank != plan.rank) peers.push_back(static_cast<int>(rank));
   }
   return peers;
 }
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
-    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const model::ModelSpec& model, const ShardPlan& plan,
     const checkpoint::TensorSource& source, loader::WeightStore& store,
     Backend& backend, Collective& collective, profile::Timeline* timeline) {
   std::unique_ptr<Runner> runner(
-      new Runner({model, plan, backend, collective,
-                  net::FromWire(plan.stages(plan.stage()))}));
+      new Runner({model, plan, backend, collective, plan.stages[plan.stage]}));
   runner->timeline_ = timeline;
   ASSIGN_OR_RETURN(
       runner->blocks_,
@@ -100,8 +77,8 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
 }
 
 absl::Status Runner::Allocate() {
-  const v1::Capacity& capacity = rank_.plan.capacity();
-  const int64_t tokens = capacity.step_tokens();
+  const Capacity& capacity = rank_.plan.capacity;
+  const int64_t tokens = capacity.step_tokens;
   for (const loader::LoadedBlock& block : blocks_) {
     const model::RopeSpec* rope = block.spec->rope();
     if (rope == nullptr || frequencies_.contains(rope)) continue;
@@ -112,13 +89,13 @@ absl::Status Runner::Allocate() {
     ASSIGN_OR_RETURN(room_.angles[rope],
                      memory_.Make(DType::kF32, tokens, rope->channels()));
   }
-  for (View* per_token : {&positions_, &room_.tokens, &room_.slots}) {
+  for (View* per_token : {&positions_, &room_.tokens}) {
     ASSIGN_OR_RETURN(*per_token, memory_.MakeRecords<int32_t>(tokens));
   }
   ASSIGN_OR_RETURN(room_.last_tokens,
-                   memory_.MakeRecords<int32_t>(capacity.slots()));
+                   memory_.MakeRecords<int32_t>(capacity.slots));
   ASSIGN_OR_RETURN(room_.chunks,
-                   memory_.MakeRecords<ChunkInfo>(capacity.slots()));
+                   memory_.MakeRecords<ChunkInfo>(capacity.slots));
   ASSIGN_OR_RETURN(room_.residual,
                    memory_.Make(DType::kF32, tokens, rank_.model.hidden));
   adapters_.emplace(rank_, blocks_);
@@ -132,73 +109,81 @@ absl::Status Runner::Allocate() {
                      Head::Create(rank_, blocks_.back(), memory_));
     head_.emplace(head);
   }
-  ASSIGN_OR_RETURN(room_.pages,
-                   memory_.MakeRecords<int32_t>(
-                       capacity.slots() *
-                       CeilDiv(capacity.context_tokens(), model::kPageTokens)));
+  ASSIGN_OR_RETURN(slots_, SlotTable::Create(rank_, memory_));
   return absl::OkStatus();
 }
 
-lora::AdapterProducts* Runner::UploadAdapters(const v1::Step& step) {
+// Kernels trust their indices, so a wrong step must not reach them.
+bool Runner::UpdateSlots(const Step& step) {
+  int64_t tokens = 0;
+  absl::flat_hash_set<int32_t> taken;
+  for (const Chunk& chunk : step.chunks) {
+    if (!IsInRange(chunk, rank_) || !taken.insert(chunk.slot).second ||
+        !slots_->Update(chunk))
+      return false;
+    const std::optional<int> adapter = slots_->settings(chunk.slot).adapter;
+    if (adapter && !adapters_->Holds(*adapter)) return false;
+    tokens += chunk.size();
+  }
+  return tokens <= rank_.plan.capacity.step_tokens;
+}
+
+lora::AdapterProducts* Runner::UploadAdapters(const Step& step) {
   bool any = false;
-  for (const v1::Chunk& chunk : step.chunks()) {
-    if (chunk.has_adapter()) adapters_->Use(chunk.adapter());
-    any |= chunk.has_adapter();
+  std::vector<int32_t> by_token;
+  for (const Chunk& chunk : step.chunks) {
+    const std::optional<int> adapter = slots_->settings(chunk.slot).adapter;
+    if (adapter) adapters_->Use(*adapter);
+    any |= adapter.has_value();
+    by_token.insert(by_token.end(), chunk.size(),
+                    adapter.value_or(lora::AdapterProducts::kNone));
   }
   if (!any) return nullptr;
-  adapter_products_->Upload(step);
+  adapter_products_->Upload(by_token);
   return adapter_products_.get();
 }
 
-absl::StatusOr<Batch> Runner::Upload(const v1::Step& step) {
-  if (!IsValid(step, rank_.model, rank_.plan.capacity(), *adapters_))
+absl::StatusOr<Batch> Runner::Upload(const Step& step) {
+  if (!UpdateSlots(step))
     return absl::InternalError(
-        absl::StrCat("step ", step.id(), " does not fit the plan"));
-  std::vector<int32_t> tokens, positions, slots, pages;
+        absl::StrCat("step ", step.id, " does not fit the plan"));
+  std::vector<int32_t> tokens, positions;
   std::vector<ChunkInfo> chunks;
-  for (const v1::Chunk& chunk : step.chunks()) {
+  for (const Chunk& chunk : step.chunks) {
     chunks.push_back({.first_token = static_cast<int32_t>(tokens.size()),
-                      .tokens = net::TokenCount(chunk),
-                      .position = chunk.position(),
-                      .page_table = static_cast<int32_t>(pages.size()),
-                      .slot = chunk.slot()});
-    pages.insert(pages.end(), chunk.pages().begin(), chunk.pages().end());
-    for (int i = 0; i < net::TokenCount(chunk); ++i) {
-      const int32_t position = chunk.position() + i;
-      tokens.push_back(chunk.tokens().empty() ? -1 - chunk.slot()
-                                              : chunk.tokens(i));
-      positions.push_back(position);
-      slots.push_back(chunk.pages(position / model::kPageTokens) *
-                          model::kPageTokens +
-                      position % model::kPageTokens);
+                      .tokens = chunk.size(),
+                      .position = chunk.position,
+                      .page_table = slots_->TableStart(chunk.slot),
+                      .slot = chunk.slot});
+    for (int i = 0; i < chunk.size(); ++i) {
+      tokens.push_back(chunk.tokens.empty() ? -1 - chunk.slot
+                                            : chunk.tokens[i]);
+      positions.push_back(chunk.position + i);
     }
   }
   Backend& backend = rank_.backend;
-  const Range rows = {0, std::ssize(tokens)};
   UploadRecords(backend, positions, positions_);
-  UploadRecords(backend, pages, room_.pages);
   return Batch{.tokens = UploadRecords(backend, tokens, room_.tokens),
                .last_tokens = room_.last_tokens,
-               .slots = UploadRecords(backend, slots, room_.slots),
                .angles = room_.angles,
                .chunks = UploadRecords(backend, chunks, room_.chunks),
-               .pages = room_.pages,
-               .residual = room_.residual.Rows(rows),
+               .caches = slots_->UploadPlaces(step),
+               .residual = room_.residual.Rows({0, std::ssize(tokens)}),
                .adapters = UploadAdapters(step)};
 }
 
 absl::Status Runner::Forward(const Batch& batch,
                              const LayerStack::Observer& observer) {
-  const v1::ShardPlan& plan = rank_.plan;
+  const ShardPlan& plan = rank_.plan;
   const View residual = batch.residual;
   const Range rows = {0, residual.rows};
   for (const auto& [rope, angles] : batch.angles) {
     rank_.backend.RopeAngles(positions_.Rows(rows), frequencies_.at(rope),
                              rope->magnitude, angles.Rows(rows));
   }
-  if (plan.stage() > 0)
+  if (plan.stage > 0)
     RETURN_IF_ERROR(
-        rank_.collective.Receive(SourceOf(plan, plan.stage(), plan.rank()),
+        rank_.collective.Receive(SourceOf(plan, plan.stage, plan.rank),
                                  residual.address, residual.bytes()));
   RETURN_IF_ERROR(RunLayers(batch, observer));
   for (const int next : SinksOf(plan))
@@ -229,17 +214,17 @@ void Runner::CopyState(int64_t from, int64_t to) {
   }
 }
 
-absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
-  const bool leads_stage = rank_.plan.rank() == rank_.group.begin;
-  const int64_t first_snapshot = rank_.plan.capacity().slots();
+absl::Status Runner::Run(const Step& step, const ResultSink& sink) {
+  const bool leads_stage = rank_.plan.rank == rank_.group.begin;
+  const int64_t first_snapshot = rank_.plan.capacity.slots;
   ASSIGN_OR_RETURN(const Batch batch, Upload(step));
-  v1::StepResult result;
+  StepResult result = {step.id};
 
-  for (const v1::Chunk& chunk : step.chunks()) {
-    if (chunk.has_restore_snapshot())
-      CopyState(first_snapshot + chunk.restore_snapshot(), chunk.slot());
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.restore_snapshot)
+      CopyState(first_snapshot + *chunk.restore_snapshot, chunk.slot);
   }
-  if (std::ranges::any_of(step.chunks(), &v1::Chunk::trace)) {
+  if (std::ranges::any_of(step.chunks, &Chunk::trace)) {
     RETURN_IF_ERROR(Forward(batch, [&](int block) {
       return leads_stage ? Trace(step, block, batch.residual, result)
                          : absl::OkStatus();
@@ -255,45 +240,42 @@ absl::Status Runner::Run(const v1::Step& step, const ResultSink& sink) {
   } else {
     RETURN_IF_ERROR(Forward(batch, {}));
   }
-  for (const v1::Chunk& chunk : step.chunks()) {
-    if (chunk.has_save_snapshot())
-      CopyState(chunk.slot(), first_snapshot + chunk.save_snapshot());
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.save_snapshot)
+      CopyState(chunk.slot, first_snapshot + *chunk.save_snapshot);
   }
+
+  // The head's wait for the device also delivers this.
+  rank_.backend.Download(layers_->overflows(), &sum_overflows_);
+  rank_.backend.Zero(layers_->overflows());
   if (head_) {
     const profile::Timeline::Span span(
         timeline_, profile::Timeline::Kind::kBlock,
         profile::SpanNameOf(model::BlockKind::kHead));
-    RETURN_IF_ERROR(head_->Run(step, batch, sink, result));
+    RETURN_IF_ERROR(head_->Run(step, *slots_, batch, sink, result));
+  } else {
+    RETURN_IF_ERROR(rank_.backend.Synchronize());
   }
 
-  int32_t overflows = 0;
-  rank_.backend.Download(layers_->overflows(), &overflows);
-  rank_.backend.Zero(layers_->overflows());
-  RETURN_IF_ERROR(rank_.backend.Synchronize());
-  sum_overflows_ = overflows;
-
-  if (!leads_stage) result.Clear();  // It would repeat the leader's.
-  result.set_step_id(step.id());
-  if (step.all_ranks_reply() || (head_ && leads_stage)) sink(std::move(result));
+  if (!leads_stage) result.chunks.clear();  // They would repeat the leader's.
+  if (step.all_ranks_reply || (head_ && leads_stage)) sink(std::move(result));
   return absl::OkStatus();
 }
 
-absl::Status Runner::Trace(const v1::Step& step, int block, View residual,
-                           v1::StepResult& result) {
+absl::Status Runner::Trace(const Step& step, int block, View residual,
+                           StepResult& result) {
   Range rows;
-  for (int index = 0; index < step.chunks_size(); ++index) {
-    rows = {rows.end, rows.end + net::TokenCount(step.chunks(index))};
-    if (!step.chunks(index).trace()) continue;
+  for (int index = 0; index < std::ssize(step.chunks); ++index) {
+    rows = {rows.end, rows.end + step.chunks[index].size()};
+    if (!step.chunks[index].trace) continue;
     std::vector<float> states(residual.Rows(rows).size());
     rank_.backend.Download(residual.Rows(rows), states.data());
     RETURN_IF_ERROR(rank_.backend.Synchronize());
-    v1::ChunkResult& entry = *result.add_chunks();
-    entry.set_chunk(index);
-    v1::BlockTrace& trace = *entry.add_traces();
-    trace.set_block(block);
+    BlockTrace trace = {block};
     for (int64_t row = 0; row < rows.size(); ++row)
-      trace.add_hashes(XXH3_64bits(&states[row * residual.columns],
-                                   residual.columns * sizeof(float)));
+      trace.hashes.push_back(XXH3_64bits(&states[row * residual.columns],
+                                         residual.columns * sizeof(float)));
+    result.chunks.push_back({.chunk = index, .trace = std::move(trace)});
   }
   return absl::OkStatus();
 }

@@ -18,7 +18,7 @@ class Timeline;
 namespace anyshard::runner {
 
 // The ranks that the rank of `plan` exchanges data with.
-std::vector<int> PeersOf(const v1::ShardPlan& plan);
+std::vector<int> PeersOf(const ShardPlan& plan);
 
 // One rank's share of a model, ready to run steps. For one thread.
 class Runner {
@@ -27,7 +27,7 @@ class Runner {
   // `source` must outlive the result. `timeline`, if any, gets a span for each
   // block that runs.
   static absl::StatusOr<std::unique_ptr<Runner>> Load(
-      const model::ModelSpec& model, const v1::ShardPlan& plan,
+      const model::ModelSpec& model, const ShardPlan& plan,
       const checkpoint::TensorSource& source, loader::WeightStore& store,
       Backend& backend, Collective& collective,
       profile::Timeline* timeline = nullptr);
@@ -35,9 +35,10 @@ class Runner {
   ~Runner() { rank_.backend.ForgetRepeats(); }
 
   // Every rank of the plan must run the same steps in the same order. If this
-  // rank is to reply, `sink` gets its messages. After an error the runner is of
-  // no further use.
-  absl::Status Run(const v1::Step& step, const ResultSink& sink);
+  // rank is to reply, `sink` gets its messages. It waits for the device once,
+  // unless logits or traces are wanted. After an error the runner is of no
+  // further use.
+  absl::Status Run(const Step& step, const ResultSink& sink);
 
   // May change between steps.
   lora::AdapterBank& adapters() { return *adapters_; }
@@ -50,21 +51,24 @@ class Runner {
       : rank_(rank), memory_(rank.backend) {}
 
   absl::Status Allocate();
-  // Null if the step names no adapter.
-  lora::AdapterProducts* UploadAdapters(const v1::Step& step);
-  absl::StatusOr<Batch> Upload(const v1::Step& step);
+  // False if the step does not fit the plan.
+  bool UpdateSlots(const Step& step);
+  // Null if no chunk has an adapter.
+  lora::AdapterProducts* UploadAdapters(const Step& step);
+  absl::StatusOr<Batch> Upload(const Step& step);
   absl::Status Forward(const Batch& batch,
                        const LayerStack::Observer& observer);
   absl::Status RunLayers(const Batch& batch,
                          const LayerStack::Observer& observer);
   void CopyState(int64_t from, int64_t to);
-  absl::Status Trace(const v1::Step& step, int block, View residual,
-                     v1::StepResult& result);
+  absl::Status Trace(const Step& step, int block, View residual,
+                     StepResult& result);
 
   RankContext rank_;
   Workspace memory_;
   profile::Timeline* timeline_ = nullptr;
   std::vector<loader::LoadedBlock> blocks_;
+  std::optional<SlotTable> slots_;
   std::optional<lora::AdapterBank> adapters_;
   std::unique_ptr<lora::AdapterProducts> adapter_products_;
   std::unique_ptr<LayerStack> layers_;
@@ -72,7 +76,7 @@ class Runner {
   Batch room_;                // Each view at its largest.
   View positions_;
   std::map<const model::RopeSpec*, View> frequencies_;
-  int64_t sum_overflows_ = 0;
+  int32_t sum_overflows_ = 0;
 };
 
 }  // namespace anyshard::runner

@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
-#include "common/net/conversions.h"
 
 namespace anyshard::runner {
 namespace {
@@ -18,64 +17,87 @@ static_assert(net::kMaxAlternatives <= kMaxListed);
 constexpr float kMinTemperature = 1e-30F;
 constexpr float kMaxTemperature = 1e30F;
 
-bool Adjusts(const v1::Sampler& sampler) {
-  return sampler.has_penalties() || !sampler.bias().empty();
+// The ids that must not be drawn yet.
+const std::set<int32_t>* BannedIn(const LogitRow& row) {
+  return row.position() + 1 < row.sampling->min_length ? &row.sampling->stop_ids
+                                                       : nullptr;
+}
+
+bool Adjusts(const LogitRow& row) {
+  return row.draws() && (row.sampling->penalties ||
+                         !row.sampling->bias.empty() || BannedIn(row));
+}
+
+// A row's biases and bans among the ids `held`, each id at most once.
+std::vector<Bias> BiasesOf(const LogitRow& row, Range held) {
+  std::vector<Bias> biases;
+  const auto add = [&](int32_t id, float value) {
+    if (held.Contains(id))
+      biases.push_back({static_cast<int32_t>(id - held.begin), value});
+  };
+  const std::set<int32_t>* banned = BannedIn(row);
+  for (const auto& [id, value] : row.sampling->bias) {
+    if (banned == nullptr || !banned->contains(id)) add(id, value);
+  }
+  if (banned == nullptr) return biases;
+  for (const int32_t id : *banned)
+    add(id, -std::numeric_limits<float>::infinity());
+  return biases;
 }
 
 // How many alternatives go with a row's score. Negative if it wants no score.
 int AlternativesOf(const LogitRow& row) {
-  if (!row.draws()) return row.chunk->scoring().alternatives();
-  const v1::Sampler& sampler = row.chunk->sampler();
-  return sampler.has_logprobs() ? sampler.logprobs() : -1;
+  return row.draws() ? row.sampling->logprobs.value_or(-1)
+                     : row.chunk->alternatives;
 }
 
-Draw MakeDraw(const v1::Chunk& chunk, int32_t row) {
-  const v1::Sampler& sampler = chunk.sampler();
-  const uint64_t key = Mix64(Mix64(sampler.seed()) + chunk.position() +
-                             net::TokenCount(chunk) - 1);
-  return {.temperature = sampler.temperature() >= kMinTemperature
-                             ? std::min(sampler.temperature(), kMaxTemperature)
+Draw MakeDraw(const LogitRow& row, int32_t index) {
+  const SamplingParams& sampling = *row.sampling;
+  const uint64_t key = Mix64(Mix64(sampling.seed) + row.position());
+  return {.temperature = sampling.temperature >= kMinTemperature
+                             ? std::min(sampling.temperature, kMaxTemperature)
                              : 0,
           .key = {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)},
-          .slot = chunk.slot(),
-          .row = Adjusts(sampler) ? static_cast<int32_t>(net::kLogitRows + row)
-                                  : row,
-          .counted = sampler.has_penalties() ? 1 : 0};
+          .slot = row.chunk->slot,
+          .row = Adjusts(row) ? static_cast<int32_t>(net::kLogitRows + index)
+                              : index,
+          .counted = sampling.penalties ? 1 : 0};
 }
 
-std::optional<Filter> MakeFilter(const v1::Sampler& sampler, const Draw& draw,
-                                 int64_t vocabulary) {
-  const bool top_k = sampler.top_k() > 0 && sampler.top_k() < vocabulary;
-  const bool top_p = sampler.top_p() < 1;
-  const bool min_p = sampler.min_p() > 0;
+std::optional<Filter> MakeFilter(const SamplingParams& sampling,
+                                 const Draw& draw, int64_t vocabulary) {
+  const bool top_k = sampling.top_k > 0 && sampling.top_k < vocabulary;
+  const bool top_p = sampling.top_p < 1;
+  const bool min_p = sampling.min_p > 0;
   if (draw.temperature == 0 || !(top_k || top_p || min_p)) return std::nullopt;
   return Filter{
       .row = draw.row,
       .temperature = draw.temperature,
       .max_drop = min_p ? static_cast<float>(
-                              -std::log(std::min<double>(sampler.min_p(), 1)) *
+                              -std::log(std::min<double>(sampling.min_p, 1)) *
                               draw.temperature)
                         : std::numeric_limits<float>::infinity(),
-      .top_k = top_k ? sampler.top_k() : 0,
-      .top_p = top_p ? std::max(sampler.top_p(), 0.0F) : 1};
+      .top_k = top_k ? sampling.top_k : 0,
+      .top_p = top_p ? std::max(sampling.top_p, 0.0F) : 1};
 }
 
 // The operations may stand in the greatest float for what is not finite.
 bool IsFinite(float logit) { return std::abs(logit) < kMaxLogit; }
 
-void WriteScore(std::span<const TokenKey> list, Tally tally, int alternatives,
-                v1::ScoredToken& score) {
+ScoredToken ScoreOf(std::span<const TokenKey> list, Tally tally,
+                    int alternatives) {
   const double peak = LogitOf(list[1]);
   const double log_sum = std::log(static_cast<double>(tally.mass) / kPeakMass);
-  const auto write = [&](TokenKey key, int64_t rank, v1::TokenLogprob& out) {
-    out.set_token_id(IdOf(key));
-    out.set_logprob(static_cast<float>(
-        std::max<double>(LogitOf(key) - peak - log_sum, -kMaxLogit)));
-    out.set_rank(static_cast<int32_t>(rank));
+  const auto logprob = [&](TokenKey key, int64_t rank) {
+    return TokenLogprob{IdOf(key),
+                        static_cast<float>(std::max<double>(
+                            LogitOf(key) - peak - log_sum, -kMaxLogit)),
+                        static_cast<int32_t>(rank)};
   };
-  write(list[0], tally.ahead + 1, *score.mutable_token());
+  ScoredToken score = {logprob(list[0], tally.ahead + 1)};
   for (int rank = 1; rank <= alternatives && list[rank] != 0; ++rank)
-    write(list[rank], rank, *score.add_top());
+    score.top.push_back(logprob(list[rank], rank));
+  return score;
 }
 
 }  // namespace
@@ -109,7 +131,7 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
       {sampler.gathered_, net::kLogitRows * rank.group.size(),
        kWordsIn<Histogram>},
       {sampler.biases_, held.size(), kWordsIn<Bias>},
-      {sampler.seen_, rank.plan.capacity().slots(), held.size()}};
+      {sampler.seen_, rank.plan.capacity.slots, held.size()}};
   for (const auto& buffer : buffers) {
     ASSIGN_OR_RETURN(buffer.view,
                      memory.Make(DType::kI32, buffer.rows, buffer.words));
@@ -117,21 +139,21 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
   return sampler;
 }
 
-bool Sampler::Accepts(const v1::Chunk& chunk, int64_t vocabulary) {
+bool Sampler::Accepts(const Chunk& chunk, int64_t vocabulary) {
   const auto known = [&](int32_t id) { return id >= 0 && id < vocabulary; };
-  const v1::Sampler& sampler = chunk.sampler();
-  const v1::Scoring& scoring = chunk.scoring();
-  for (const auto* ids : {&scoring.targets(), &sampler.history().prompt(),
-                          &sampler.history().output()}) {
-    if (!std::all_of(ids->begin(), ids->end(), known)) return false;
-  }
-  for (const auto& [id, value] : sampler.bias()) {
-    if (!known(id)) return false;
-  }
   constexpr Range kAlternatives = {0, net::kMaxAlternatives + 1};
-  return scoring.targets_size() <= net::TokenCount(chunk) &&
-         kAlternatives.Contains(scoring.alternatives()) &&
-         kAlternatives.Contains(sampler.logprobs());
+  if (std::ssize(chunk.targets) > chunk.size() ||
+      !std::ranges::all_of(chunk.targets, known) ||
+      !kAlternatives.Contains(chunk.alternatives))
+    return false;
+  if (!chunk.setup) return true;
+  const SamplingParams& sampling = chunk.setup->settings.sampling;
+  return std::ranges::all_of(chunk.setup->history.prompt, known) &&
+         std::ranges::all_of(chunk.setup->history.output, known) &&
+         std::ranges::all_of(sampling.stop_ids, known) &&
+         std::ranges::all_of(sampling.bias, known,
+                             &std::pair<int32_t, float>::first) &&
+         kAlternatives.Contains(sampling.logprobs.value_or(0));
 }
 
 template <typename T>
@@ -151,18 +173,17 @@ Sampler::Work Sampler::PlanWork(std::span<const LogitRow> rows,
                                 int64_t vocabulary) {
   Work work;
   for (int32_t i = 0; i < std::ssize(rows); ++i) {
-    const v1::Chunk& chunk = *rows[i].chunk;
     if (const int alternatives = AlternativesOf(rows[i]); alternatives >= 0) {
       work.scores.push_back(
           {.row = i,
            .count = std::max(1, alternatives),
            .token = rows[i].draws()
                         ? -1 - static_cast<int32_t>(work.draws.size())
-                        : chunk.scoring().targets(rows[i].target)});
+                        : rows[i].chunk->targets[rows[i].token]});
     }
     if (!rows[i].draws()) continue;
-    Draw& draw = work.draws.emplace_back(MakeDraw(chunk, i));
-    if (const auto filter = MakeFilter(chunk.sampler(), draw, vocabulary)) {
+    Draw& draw = work.draws.emplace_back(MakeDraw(rows[i], i));
+    if (const auto filter = MakeFilter(*rows[i].sampling, draw, vocabulary)) {
       draw.filter = static_cast<int32_t>(work.filters.size());
       work.filters.push_back(*filter);
     }
@@ -170,20 +191,19 @@ Sampler::Work Sampler::PlanWork(std::span<const LogitRow> rows,
   return work;
 }
 
-void Sampler::SetHistory(int32_t slot, const v1::History& history) {
+void Sampler::SetHistory(int32_t slot, const History& history) {
   const Range held = logits_.held();
   std::vector<int32_t> seen(held.size());
-  for (const int32_t id : history.prompt()) {
+  for (const int32_t id : history.prompt) {
     if (held.Contains(id)) seen[id - held.begin] = kInPrompt;
   }
-  for (const int32_t id : history.output()) {
+  for (const int32_t id : history.output) {
     if (held.Contains(id)) seen[id - held.begin] += kInOutput;
   }
   rank_.backend.Upload(seen.data(), seen_.Rows({slot, slot + 1}));
 }
 
 void Sampler::Adjust(std::span<const LogitRow> rows) {
-  const Range held = logits_.held();
   std::vector<Adjustment> adjustments;
   std::vector<Bias> biases;
   const auto flush = [&] {
@@ -195,27 +215,22 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
     biases.clear();
   };
   for (int32_t i = 0; i < std::ssize(rows); ++i) {
-    const v1::Chunk& chunk = *rows[i].chunk;
-    const v1::Sampler& sampler = chunk.sampler();
-    if (!rows[i].draws() || !Adjusts(sampler)) continue;
-    if (sampler.has_history()) SetHistory(chunk.slot(), sampler.history());
+    if (!Adjusts(rows[i])) continue;
+    const std::vector<Bias> own = BiasesOf(rows[i], logits_.held());
     // There is room for any one row's biases.
-    if (std::ssize(biases) + sampler.bias_size() > biases_.rows) flush();
-    const auto first_bias = static_cast<int32_t>(biases.size());
-    for (const auto& [id, value] : sampler.bias()) {
-      if (held.Contains(id))
-        biases.push_back({static_cast<int32_t>(id - held.begin), value});
-    }
-    const v1::Penalties& penalties = sampler.penalties();
+    if (std::ssize(biases) + std::ssize(own) > biases_.rows) flush();
+    const std::optional<Penalties>& given = rows[i].sampling->penalties;
+    const Penalties penalties = given.value_or(Penalties());
     adjustments.push_back(
         {.from = i,
          .to = static_cast<int32_t>(net::kLogitRows + i),
-         .first_bias = first_bias,
-         .biases = static_cast<int32_t>(biases.size()) - first_bias,
-         .slot = sampler.has_penalties() ? chunk.slot() : -1,
-         .repetition = penalties.repetition() > 0 ? penalties.repetition() : 1,
-         .frequency = penalties.frequency(),
-         .presence = penalties.presence()});
+         .first_bias = static_cast<int32_t>(biases.size()),
+         .biases = static_cast<int32_t>(own.size()),
+         .slot = given ? rows[i].chunk->slot : -1,
+         .repetition = penalties.repetition > 0 ? penalties.repetition : 1,
+         .frequency = penalties.frequency,
+         .presence = penalties.presence});
+    biases.insert(biases.end(), own.begin(), own.end());
   }
   flush();
 }
@@ -308,8 +323,8 @@ void Sampler::Answers::WriteResults() const {
     for (size_t i = draw; i < candidates.size(); i += tokens.size()) {
       if (candidates[i].token >= 0) best = std::max(best, candidates[i].score);
     }
-    if (!IsFinite(best)) row.result->set_not_finite(true);
-    row.result->set_token(tokens[draw++]);
+    if (!IsFinite(best)) row.result->not_finite = true;
+    row.result->token = tokens[draw++];
   }
   for (int64_t i = 0; i < count; ++i) {
     Tally sum = {};
@@ -318,10 +333,13 @@ void Sampler::Answers::WriteResults() const {
     const LogitRow& row = rows[scores[i].row];
     const size_t length = lists.size() / count;
     const std::span list = std::span(lists).subspan(i * length, length);
-    if (!IsFinite(LogitOf(list[1]))) row.result->set_not_finite(true);
-    WriteScore(list, sum, AlternativesOf(row),
-               row.draws() ? *row.result->mutable_token_score()
-                           : *row.result->add_target_scores());
+    if (!IsFinite(LogitOf(list[1]))) row.result->not_finite = true;
+    ScoredToken score = ScoreOf(list, sum, AlternativesOf(row));
+    if (row.draws()) {
+      row.result->token_score = std::move(score);
+    } else {
+      row.result->target_scores.push_back(std::move(score));
+    }
   }
 }
 

@@ -5,21 +5,23 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/net/conversions.h"
+#include "common/net/limits.h"
 #include "worker/model/batch.h"
+#include "worker/model/step.h"
 #include "worker/model/workspace.h"
 
 namespace anyshard::runner {
 
-// What is wanted of one row of logits: a draw, or else the score of a target.
+// What is wanted of the logits after one token of a chunk: a draw, or else the
+// score of that token's target.
 struct LogitRow {
-  static constexpr int kDraw = -1;
+  const Chunk* chunk;
+  int token;                       // An index into the chunk.
+  const SamplingParams* sampling;  // Null unless it draws.
+  ChunkResult* result;
 
-  const v1::Chunk* chunk;
-  int target;  // An index into the chunk's targets, or kDraw.
-  v1::ChunkResult* result;
-
-  bool draws() const { return target == kDraw; }
+  bool draws() const { return sampling != nullptr; }
+  int64_t position() const { return int64_t{chunk->position} + token; }
 };
 
 // Draws and scores tokens from logits whose columns are spread over a stage.
@@ -32,11 +34,14 @@ class Sampler {
   static absl::StatusOr<Sampler> Create(const RankContext& rank, Range held,
                                         Workspace& memory);
 
-  // Whether the ids and counts in a chunk's sampler and scoring are in range.
+  // Whether the ids and counts in a chunk's setup and targets are in range.
   // Settings that are out of range are clamped instead.
-  static bool Accepts(const v1::Chunk& chunk, int64_t vocabulary);
+  static bool Accepts(const Chunk& chunk, int64_t vocabulary);
 
-  // Where Run expects the logits: [kLogitRows, held].
+  // Comes before the first draw of a sequence with penalties.
+  void SetHistory(int32_t slot, const History& history);
+
+  // Where Queue expects the logits: [kLogitRows, held].
   View logits() const { return logits_.values.Rows({0, net::kLogitRows}); }
 
   // What the device says of some rows, once the back end has been synchronized.
@@ -53,8 +58,8 @@ class Sampler {
   };
 
   // Queues the work for `rows`, which notes drawn tokens in `last_tokens`.
-  // Their chunks must be accepted ones. Borrows `rows`, and the device will
-  // write to `answers`.
+  // Their chunks must be accepted ones, and a slot has at most one draw.
+  // Borrows `rows`, and the device will write to `answers`.
   absl::Status Queue(std::span<const LogitRow> rows, View last_tokens,
                      Answers& answers);
 
@@ -71,7 +76,6 @@ class Sampler {
 
   static Work PlanWork(std::span<const LogitRow> rows, int64_t vocabulary);
 
-  void SetHistory(int32_t slot, const v1::History& history);
   void Adjust(std::span<const LogitRow> rows);
   absl::StatusOr<View> SettleFilters(const std::vector<Filter>& filters);
   absl::Status DrawTokens(const Work& work, View last_tokens, Answers& answers);

@@ -14,6 +14,7 @@
 #include "worker/model/runner.h"
 #include "worker/process/coordinator_channel.h"
 #include "worker/process/metered_collective.h"
+#include "worker/process/wire.h"
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
 #include "worker/profile/traced_backend.h"
@@ -39,7 +40,7 @@ RankOptions OptionsFor(const v1::ShardPlan& plan,
   return {.topology = {.rank = plan.rank(),
                        .ranks = static_cast<int>(plan.stages().rbegin()->end()),
                        .stage = net::FromWire(plan.stages(plan.stage())),
-                       .peers = runner::PeersOf(plan)},
+                       .peers = runner::PeersOf(FromWire(plan))},
           .interface = environment.interface,
           .data_ports = environment.options.data_ports,
           .wait_timeout = kWaitTimeout,
@@ -59,6 +60,7 @@ absl::Status Ended() { return absl::CancelledError("the epoch has ended"); }
 Epoch::Epoch(uint64_t number, v1::ShardPlan plan, EpochEnvironment environment)
     : number_(number),
       plan_(std::move(plan)),
+      runner_plan_(FromWire(plan_)),
       environment_(std::move(environment)) {}
 
 void Epoch::Deliver(v1::CoordinatorMessage message) {
@@ -178,7 +180,7 @@ absl::Status Epoch::Connect(Network& network, MeteredCollective& collective) {
   const auto& addresses = invitation.peers().addresses();
   const profile::Timeline::Span span(environment_.timeline, Kind::kSetup,
                                      "connect");
-  return collective.Meter(runner::PeersOf(plan_), /*bytes=*/0, [&] {
+  return collective.Meter(runner::PeersOf(runner_plan_), /*bytes=*/0, [&] {
     return network.Connect(std::vector(addresses.begin(), addresses.end()));
   });
 }
@@ -191,7 +193,7 @@ absl::StatusOr<std::unique_ptr<runner::Runner>> Epoch::Load(
   loader::WeightStore& store = environment_.weights;
   const auto load = [&]() -> absl::StatusOr<std::unique_ptr<runner::Runner>> {
     RETURN_IF_ERROR(store.ForEachMatrix(session.adopt));
-    return runner::Runner::Load(model.spec, plan_, *model.weights, store,
+    return runner::Runner::Load(model.spec, runner_plan_, *model.weights, store,
                                 backend, collective, environment_.timeline);
   };
   store.NarrowTo(model.spec, plan_);
@@ -243,13 +245,13 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
            session.backend->Describe());
   v1::WorkerMessage loaded;
   auto& transports = *loaded.mutable_loaded()->mutable_transports();
-  for (const int peer : runner::PeersOf(plan_))
+  for (const int peer : runner::PeersOf(runner_plan_))
     transports[peer] = network.TransportTo(peer);
   Send(std::move(loaded));
 
-  const runner::ResultSink reply = [this](v1::StepResult result) {
+  const runner::ResultSink reply = [this](runner::StepResult result) {
     v1::WorkerMessage message;
-    *message.mutable_result() = std::move(result);
+    *message.mutable_result() = ToWire(std::move(result));
     Send(std::move(message));
   };
   WorkerCounters& counters = environment_.counters;
@@ -262,12 +264,13 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
       RETURN_IF_ERROR(adapters.Handle(message));
       continue;
     }
-    const profile::Timeline::Span span = steps.Trace(message.step());
+    const runner::Step step = FromWire(message.step());
+    const profile::Timeline::Span span = steps.Trace(step);
     const TimePoint start = Clock::now();
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();
     const int64_t replays_before = session.graph_replays();
-    RETURN_IF_ERROR(runner->Run(message.step(), reply));
+    RETURN_IF_ERROR(runner->Run(step, reply));
     const Clock::duration waited = collective.elapsed() - waited_before;
     counters.collective_seconds += Seconds(waited);
     counters.compute_seconds += Seconds(Clock::now() - start - waited);

@@ -10,6 +10,7 @@
 #include "anyshard/v1/cluster.pb.h"
 #include "common/base/queue.h"
 #include "kernels/device.h"
+#include "worker/model/shard_plan.h"
 #include "worker/process/stall_detector.h"
 #include "worker/process/worker.h"
 
@@ -92,6 +93,7 @@ class Epoch {
 
   const uint64_t number_;
   const v1::ShardPlan plan_;
+  const runner::ShardPlan runner_plan_;  // The same, for the forward pass.
   const EpochEnvironment environment_;
   Queue<v1::CoordinatorMessage> inbox_;
   std::atomic<bool> aborted_ = false;

@@ -1,26 +1,24 @@
 #include "worker/profile/step_tracer.h"
 
-#include "common/net/conversions.h"
-
 namespace anyshard::profile {
 
-Timeline::Span StepTracer::Trace(const v1::Step& step) {
+Timeline::Span StepTracer::Trace(const runner::Step& step) {
   if (timeline_ == nullptr) return {nullptr, Timeline::Kind::kStep, ""};
   int64_t tokens = 0;
   int64_t context = 0;
   bool continues = false;
-  for (const v1::Chunk& chunk : step.chunks()) {
-    int64_t& end = ends_[chunk.slot()];
-    continues |= end > 0 && end == chunk.position();
-    end = int64_t{chunk.position()} + net::TokenCount(chunk);
-    tokens += net::TokenCount(chunk);
+  for (const runner::Chunk& chunk : step.chunks) {
+    int64_t& end = ends_[chunk.slot];
+    continues |= end > 0 && end == chunk.position;
+    end = chunk.end();
+    tokens += chunk.size();
     context += end;
   }
   return {timeline_,
           Timeline::Kind::kStep,
-          tokens == step.chunks_size() ? "decode" : "prefill",
+          tokens == std::ssize(step.chunks) ? "decode" : "prefill",
           {{{"tokens", tokens},
-            {"sequences", step.chunks_size()},
+            {"sequences", std::ssize(step.chunks)},
             {"context", context},
             {"continues", continues ? 1 : 0}}}};
 }

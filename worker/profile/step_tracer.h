@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <map>
 
-#include "anyshard/v1/step.pb.h"
 #include "common/model/model_spec.h"
+#include "worker/model/step.h"
 #include "worker/profile/timeline.h"
 
 namespace anyshard::profile {
@@ -19,7 +19,7 @@ class StepTracer {
   // A step is "decode" if it has one token of each sequence, else "prefill".
   // It `continues` if a sequence goes on from an earlier step: then a wait
   // before it was not for want of requests.
-  Timeline::Span Trace(const v1::Step& step);
+  Timeline::Span Trace(const runner::Step& step);
 
  private:
   Timeline* const timeline_;

@@ -8,7 +8,6 @@
 
 #include "absl/strings/str_format.h"
 #include "common/model/slicing.h"
-#include "common/net/conversions.h"
 #include "common/quant/input_tables.h"
 #include "worker/weights/weight_slice.h"
 #include "worker/weights/weight_store.h"
@@ -168,16 +167,15 @@ class Loader {
 };
 
 absl::StatusOr<LoadedBlock> Locate(const model::ModelSpec& model,
-                                   const v1::BlockShard& shard) {
-  const Range owned = net::FromWire(shard.owned());
-  if (shard.block() < 0 || shard.block() >= std::ssize(model.blocks) ||
-      owned.Intersect({0, model.blocks[shard.block()].owned.units}) != owned) {
+                                   const runner::BlockShard& shard) {
+  const Range owned = shard.owned;
+  if (shard.block < 0 || shard.block >= std::ssize(model.blocks) ||
+      owned.Intersect({0, model.blocks[shard.block].owned.units}) != owned) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "the plan's shard of block %d lies outside the model", shard.block()));
+        "the plan's shard of block %d lies outside the model", shard.block));
   }
-  return LoadedBlock{.index = shard.block(),
-                     .spec = &model.blocks[shard.block()],
-                     .owned = owned};
+  return LoadedBlock{
+      .index = shard.block, .spec = &model.blocks[shard.block], .owned = owned};
 }
 
 // The block among `loaded` whose matrix `block` can use, if any.
@@ -191,23 +189,30 @@ const LoadedBlock* FindTwin(const std::vector<LoadedBlock>& loaded,
   return nullptr;
 }
 
-absl::Status MakeRoomForSequences(const v1::ShardPlan& plan,
+absl::Status MakeRoomForSequences(const runner::ShardPlan& plan,
                                   runner::Workspace& memory,
                                   LoadedBlock& block) {
-  const v1::Capacity& capacity = plan.capacity();
+  const runner::Capacity& capacity = plan.capacity;
   if (block.spec->cache.width > 0) {
     const int64_t width = model::SharedUnits(*block.spec, block.owned).size() *
                           block.spec->cache.width;
+    const auto pool = std::ranges::find(
+        capacity.pools, block.spec->cache.window,
+        [](const runner::CachePool& other) { return other.group.window; });
+    if (pool == capacity.pools.end()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the plan has no cache group for block %d", block.index));
+    }
     ASSIGN_OR_RETURN(
         block.cache,
-        memory.Make(net::CacheDType(plan.numerics()), capacity.pages(),
+        memory.Make(plan.float32 ? DType::kF32 : DType::kF16, pool->pages,
                     width * model::kPageTokens, kCacheSlack));
   }
   if (const int64_t bytes = model::StateBytes(*block.spec, block.owned);
       bytes > 0) {
     ASSIGN_OR_RETURN(
         block.state,
-        memory.Make(DType::kF32, capacity.slots() + capacity.snapshots(),
+        memory.Make(DType::kF32, capacity.slots + capacity.snapshots,
                     bytes / SizeOf(DType::kF32)));
   }
   return absl::OkStatus();
@@ -226,11 +231,11 @@ std::vector<int32_t> HeldIndices(const LoadedBlock& block,
 }
 
 absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
-    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const model::ModelSpec& model, const runner::ShardPlan& plan,
     const checkpoint::TensorSource& source, Backend& backend,
     WeightStore& store, runner::Workspace& memory) {
   std::vector<LoadedBlock> blocks;
-  for (const v1::BlockShard& shard : plan.shards()) {
+  for (const runner::BlockShard& shard : plan.shards) {
     ASSIGN_OR_RETURN(LoadedBlock block, Locate(model, shard));
     if (!store.Fill(block)) {
       RETURN_IF_ERROR(Loader(source, backend, store)

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "anyshard/v1/cluster.pb.h"
 #include "common/checkpoint/tensor_source.h"
 #include "common/model/model_spec.h"
+#include "worker/model/shard_plan.h"
 #include "worker/model/workspace.h"
 
 namespace anyshard::loader {
@@ -60,7 +60,7 @@ class WeightStore;
 // and makes room for their KV cache and state. The store must have been
 // narrowed to this plan. The result borrows `model`, `store` and `memory`.
 absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
-    const model::ModelSpec& model, const v1::ShardPlan& plan,
+    const model::ModelSpec& model, const runner::ShardPlan& plan,
     const checkpoint::TensorSource& source, Backend& backend,
     WeightStore& store, runner::Workspace& memory);
 

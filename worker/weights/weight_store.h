@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "anyshard/v1/cluster.pb.h"
 #include "worker/weights/loader.h"
 
 namespace anyshard::loader {

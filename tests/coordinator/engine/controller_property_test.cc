@@ -71,7 +71,7 @@ class Simulation {
     };
     options.ranks = options.stages + Below(2);
     options.capacity.set_context_tokens(96);
-    options.capacity.set_pages(6 + Below(60));
+    options.capacity.add_groups()->set_pages(6 + Below(60));
     options.capacity.set_slots(1 + Below(6));
     options.capacity.set_step_tokens(30 + Below(70));
     options.capacity.set_snapshots(Below(4));

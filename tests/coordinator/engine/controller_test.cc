@@ -12,7 +12,7 @@ using ::testing::ElementsAre;
 
 scheduler::SchedulerOptions TwoRanks() {
   scheduler::SchedulerOptions options{.ranks = 2, .vocabulary = 100};
-  options.capacity.set_pages(64);
+  options.capacity.add_groups()->set_pages(64);
   options.capacity.set_slots(8);
   options.capacity.set_step_tokens(64);
   options.capacity.set_context_tokens(256);

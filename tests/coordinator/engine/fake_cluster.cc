@@ -226,9 +226,9 @@ bool FakeCluster::Step() {
       EXPECT_TRUE(std::none_of(
           mail.loads.begin(), mail.loads.end(),
           [&](const v1::WorkerMessage& load) {
-            return chunk.has_adapter() &&
+            return chunk.setup().has_adapter() &&
                    load.epoch() == controller_.membership().epoch() &&
-                   load.adapter_loaded().slot() == chunk.adapter();
+                   load.adapter_loaded().slot() == chunk.setup().adapter();
           }))
           << "the adapter is still loading";
     }

@@ -29,7 +29,7 @@ scheduler::SchedulerOptions SimulatedCluster::OptionsFor(int ranks) const {
                                   .recurrent = options_.recurrent};
   const bool whole = ranks == options_.roomiest_ranks.value_or(options_.ranks);
   out.capacity.set_context_tokens(whole ? kLongContext : kShortContext);
-  out.capacity.set_pages(whole ? 24 : 9);
+  out.capacity.add_groups()->set_pages(whole ? 24 : 9);
   out.capacity.set_slots(6);
   out.capacity.set_step_tokens(options_.step_tokens.value_or(40 + ranks % 7));
   out.capacity.set_snapshots(2);

@@ -116,8 +116,7 @@ TEST(MetricsTest, ExportsEachFigureOfRecoveryUnderItsOwnName) {
 TEST(MetricsTest, ExportsUnderVllmsNamesOnlyWhenAsked) {
   const auto render = [](bool vllm_names) {
     engine::ClusterReport report;
-    report.status.mutable_capacity()->set_pages(4);
-    report.status.mutable_scheduler()->set_pages_in_use(4);
+    report.cache_usage = 1;
     report.status.mutable_scheduler()->set_waiting(3);
     metrics::Metrics metrics({.model_name = "m", .vllm_names = vllm_names});
     return metrics.Render([&] { return report; });

@@ -165,6 +165,57 @@ TEST(DeploymentTest, CacheIsNoLargerThanItsSequencesCanUse) {
   EXPECT_LE(deployment.capacity.pages(), 3 * 11);
 }
 
+// Each of the 16 layers takes 64 KiB for a page. The first `layers` get a
+// window of 1,024, for which a sequence needs 97 pages with steps of 512
+// tokens.
+absl::StatusOr<Deployment> DeployWindows(int layers,
+                                         const DeploymentOptions& options) {
+  model::ModelSpec model = TestModel();
+  for (model::BlockSpec& block : model.blocks) {
+    if (block.cache.width > 0 && block.layer < layers)
+      block.cache.window = 1024;
+  }
+  const v1::Registration worker = WorkerOn("a");
+  return PlanDeployment(model, {}, options, {&worker, 1});
+}
+
+// The context, and then the pages of each pool.
+std::vector<int> PoolsOf(int layers, const DeploymentOptions& options) {
+  const Deployment deployment = DeployWindows(layers, options).value();
+  EXPECT_LE(CacheBytesOf(deployment.plan.ranks[0], deployment.capacity),
+            options.kv_cache_bytes);
+  std::vector<int> sizes = {deployment.capacity.context_tokens()};
+  for (const v1::CacheGroup& group : deployment.capacity.groups())
+    sizes.push_back(group.pages());
+  return sizes;
+}
+
+TEST(DeploymentTest, WindowsHoldAnyContextInABoundedCache) {
+  EXPECT_THAT(PoolsOf(16, {.kv_cache_bytes = 97 * kMiB}),
+              ElementsAre(32768, 97));
+  EXPECT_THAT(PoolsOf(16, {.kv_cache_bytes = 96 * kMiB}),
+              ElementsAre(1536, 96));
+  EXPECT_THAT(PoolsOf(16, {.max_num_seqs = 2, .kv_cache_bytes = kGiB}),
+              ElementsAre(32768, 2 * 98));
+  EXPECT_FALSE(DeployWindows(16, {}).value().plan.context_tokens);
+}
+
+TEST(DeploymentTest, PoolsAreEqualUnlessTheContextNeedsOtherwise) {
+  EXPECT_THAT(PoolsOf(12, {.max_model_len = 8000, .kv_cache_bytes = kGiB}),
+              ElementsAre(8000, 1024, 1024));
+  EXPECT_THAT(PoolsOf(12, {.kv_cache_bytes = kGiB}),
+              ElementsAre(32768, 2048, (16384 - 4 * 2048) / 12));
+  // The windows keep half of their even share, unless the user wants it.
+  EXPECT_THAT(PoolsOf(12, {.kv_cache_bytes = 600 * kMiB}),
+              ElementsAre(1500 * 16, 1500, 300));
+  EXPECT_THAT(
+      PoolsOf(12, {.max_model_len = 32768, .kv_cache_bytes = 600 * kMiB}),
+      ElementsAre(32768, 2048, (9600 - 4 * 2048) / 12));
+  EXPECT_THAT(
+      DeployWindows(12, {.max_model_len = 32768, .kv_cache_bytes = 500 * kMiB}),
+      FailsWith("room for 27344 tokens"));
+}
+
 TEST(DeploymentTest, RefusesAContextThatCannotBeHad) {
   EXPECT_THAT(Deploy({WorkerOn("a")}, {.max_model_len = 32769}),
               AllOf(FailsWith("--max-model-len"), FailsWith("32768")));

@@ -69,13 +69,26 @@ void AuditOwners(const model::ModelSpec& model, const Plan& plan) {
 
 void AuditMemory(const model::ModelSpec& model, const PlanRequest& request,
                  const Plan& plan) {
+  const auto cache_bytes = [&](const RankPlan& rank, int64_t tokens) {
+    int64_t bytes = 0;
+    for (const auto& [b, owned] : rank.shards) {
+      const model::BlockSpec& block = model.blocks[b];
+      // A chunk and its window may start on the last token of a page.
+      const int64_t reach = RoundUp(
+          model::kPageTokens - 1 + block.cache.window - 1 + request.step_tokens,
+          model::kPageTokens);
+      bytes += (block.cache.window > 0 ? std::min(tokens, reach) : tokens) *
+               model::CacheBytesPerToken(block, owned, request.cache_dtype);
+    }
+    return bytes;
+  };
   const auto has_room = [&](int64_t tokens) {
-    return std::all_of(
-        plan.ranks.begin(), plan.ranks.end(), [&](const RankPlan& rank) {
-          return !rank.memory_bytes ||
-                 rank.weight_bytes + tokens * rank.kv_bytes_per_token <=
-                     *rank.memory_bytes;
-        });
+    return std::all_of(plan.ranks.begin(), plan.ranks.end(),
+                       [&](const RankPlan& rank) {
+                         return !rank.memory_bytes ||
+                                rank.weight_bytes + cache_bytes(rank, tokens) <=
+                                    *rank.memory_bytes;
+                       });
   };
   for (const RankPlan& rank : plan.ranks) {
     int64_t weights = 0;

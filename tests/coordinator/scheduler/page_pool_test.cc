@@ -16,6 +16,16 @@ std::array<int32_t, model::kPageTokens> PageOf(int32_t token) {
 
 const Prefix kStart = EmptyPrefix("");
 
+Prefix After(const Prefix& before, int32_t token) {
+  return Extend(before, PageOf(token));
+}
+
+Prefix Publish(PagePool& pool, PageId page, const Prefix& before,
+               int32_t token) {
+  pool.Publish(page, before, After(before, token));
+  return After(before, token);
+}
+
 TEST(PagePoolTest, HandsOutEachPageOnce) {
   PagePool pool(5, 5);
   std::set<PageId> pages;
@@ -41,31 +51,28 @@ TEST(PagePoolTest, FindsAPageOnlyByItsTokensAndAllBeforeThem) {
   PagePool pool(4, 4);
   const PageId first = pool.Take();
   const PageId second = pool.Take();
-  const Prefix one_page = pool.Publish(first, kStart, PageOf(1));
-  const Prefix two_pages = pool.Publish(second, one_page, PageOf(2));
+  const Prefix one_page = Publish(pool, first, kStart, 1);
+  const Prefix two_pages = Publish(pool, second, one_page, 2);
 
-  const auto hit = pool.Find(one_page, PageOf(2));
-  ASSERT_TRUE(hit);
-  EXPECT_EQ(hit->page, second);
-  EXPECT_EQ(hit->prefix, two_pages);
+  EXPECT_EQ(pool.Find(two_pages), second);
   auto almost = PageOf(1);
   almost.back() = 2;
-  EXPECT_FALSE(pool.Find(kStart, almost));
-  EXPECT_FALSE(pool.Find(kStart, PageOf(2)));
-  EXPECT_FALSE(pool.Find(EmptyPrefix("salt"), PageOf(1)));
+  EXPECT_FALSE(pool.Find(Extend(kStart, almost)));
+  EXPECT_FALSE(pool.Find(After(kStart, 2)));
+  EXPECT_FALSE(pool.Find(After(EmptyPrefix("salt"), 1)));
 }
 
 TEST(PagePoolTest, SecondCopyOfAPrefixIsNotKept) {
   PagePool pool(4, 4);
   const PageId first = pool.Take();
   const PageId copy = pool.Take();
-  const Prefix prefix = pool.Publish(first, kStart, PageOf(1));
-  EXPECT_EQ(pool.Publish(copy, kStart, PageOf(1)), prefix);
+  const Prefix prefix = Publish(pool, first, kStart, 1);
+  EXPECT_EQ(Publish(pool, copy, kStart, 1), prefix);
   pool.Release(copy);
   EXPECT_EQ(pool.cached(), 0);
   pool.Release(first);
   EXPECT_EQ(pool.cached(), 1);
-  EXPECT_EQ(pool.Find(kStart, PageOf(1)).value().page, first);
+  EXPECT_EQ(pool.Find(After(kStart, 1)), first);
 }
 
 TEST(PagePoolTest, EvictsThePrefixThatWasUsedLeastRecently) {
@@ -73,7 +80,7 @@ TEST(PagePoolTest, EvictsThePrefixThatWasUsedLeastRecently) {
   std::array<PageId, 3> pages;
   for (int i = 0; i < 3; ++i) {
     pages[i] = pool.Take();
-    pool.Publish(pages[i], kStart, PageOf(i));
+    Publish(pool, pages[i], kStart, i);
     pool.Release(pages[i]);
   }
   EXPECT_EQ(pool.available(), 3);
@@ -81,18 +88,18 @@ TEST(PagePoolTest, EvictsThePrefixThatWasUsedLeastRecently) {
   pool.Release(pages[0]);
 
   EXPECT_EQ(pool.Take(), pages[1]);
-  EXPECT_FALSE(pool.Find(kStart, PageOf(1)));
-  EXPECT_TRUE(pool.Find(kStart, PageOf(0)));
-  EXPECT_TRUE(pool.Find(kStart, PageOf(2)));
+  EXPECT_FALSE(pool.Find(After(kStart, 1)));
+  EXPECT_TRUE(pool.Find(After(kStart, 0)));
+  EXPECT_TRUE(pool.Find(After(kStart, 2)));
 }
 
 TEST(PagePoolTest, ReusedPageDoesNotInheritTheContinuationOfItsOldTokens) {
   PagePool pool(2, 2);
   const PageId first = pool.Take();
-  pool.Publish(pool.Take(), pool.Publish(first, kStart, PageOf(1)), PageOf(2));
+  Publish(pool, pool.Take(), Publish(pool, first, kStart, 1), 2);
   pool.Release(first);
   ASSERT_EQ(pool.Take(), first);
-  EXPECT_FALSE(pool.Find(pool.Publish(first, kStart, PageOf(3)), PageOf(2)));
+  EXPECT_FALSE(pool.Find(After(Publish(pool, first, kStart, 3), 2)));
 }
 
 TEST(PagePoolTest, OldPrefixesDoNotCommitTheWholeCache) {
@@ -101,7 +108,7 @@ TEST(PagePoolTest, OldPrefixesDoNotCommitTheWholeCache) {
   for (int i = 0; i < 100; ++i) {
     const PageId page = pool.Take();
     EXPECT_LE(page, kMaxCached);
-    pool.Publish(page, kStart, PageOf(i));
+    Publish(pool, page, kStart, i);
     pool.Release(page);
   }
   EXPECT_GE(pool.cached(), kMaxCached);

@@ -13,7 +13,7 @@
 namespace anyshard::scheduler {
 namespace {
 
-constexpr int kSeeds = 500;
+constexpr int kSeeds = 1000;
 constexpr int kSequences = 24;
 constexpr int kMaxEvents = 1'000'000;  // Far more than any run needs.
 
@@ -26,6 +26,9 @@ struct Coverage {
   int planned_ahead = 0;
   int restores = 0;
   int saves_planned_ahead = 0;
+  int64_t preemptions_with_windows = 0;
+  int hits_past_a_window = 0;
+  int longer_than_a_pool = 0;
 };
 
 template <typename T>
@@ -85,6 +88,15 @@ class Simulation {
     return Between(0, static_cast<int>(options_.vocabulary) - 1);
   }
 
+  // A tight pool has little more than one sequence needs.
+  void AddGroup(int window, bool tight, v1::Capacity& capacity) {
+    const auto most = static_cast<int>(model::CacheGroup{window}.MostPages(
+        {capacity.step_tokens(), capacity.context_tokens()}));
+    v1::CacheGroup& group = *capacity.add_groups();
+    group.set_window(window);
+    group.set_pages(most + Between(0, tight ? 4 : 60));
+  }
+
   SchedulerOptions RandomOptions() {
     SchedulerOptions options{.stages = Between(1, 3),
                              .vocabulary = Between(5, 40),
@@ -94,12 +106,13 @@ class Simulation {
     options.recurrent = Chance(50);
     capacity.set_context_tokens(Between(options.recurrent ? 70 : 20, 120));
     capacity.set_adapters(2);
-    capacity.set_pages(
-        static_cast<int>(
-            CeilDiv(capacity.context_tokens(), model::kPageTokens)) +
-        Between(0, Chance(options.recurrent ? 35 : 70) ? 4 : 60));
     capacity.set_slots(Between(1, 8));
     capacity.set_step_tokens(Between(1, Chance(30) ? 4 : 100));
+    const bool windows = Chance(50);
+    const bool tight = Chance(options.recurrent ? 35 : 70);
+    if (!windows || Chance(50)) AddGroup(0, tight, capacity);
+    if (windows && Chance(30)) AddGroup(Between(41, 70), tight, capacity);
+    if (windows) AddGroup(Between(1, Chance(20) ? 3 : 40), tight, capacity);
     if (options.recurrent)
       capacity.set_snapshots(Between(0, Chance(50) ? 3 : 16));
     options.spacing = {.min_gain = model::kPageTokens * (Chance(75) ? 1 : 2),
@@ -181,6 +194,11 @@ class Simulation {
       coverage_.restores += chunk.has_restore_snapshot();
       coverage_.saves_planned_ahead +=
           chunk.tokens().empty() && chunk.has_save_snapshot();
+      for (const v1::PageRun& run : chunk.pages()) {
+        coverage_.hits_past_a_window += chunk.has_setup() && run.first() > 0;
+        coverage_.longer_than_a_pool +=
+            run.first() >= options_.capacity.groups(run.group()).pages();
+      }
     }
     workers_.Run(*step);
     return true;
@@ -246,6 +264,8 @@ class Simulation {
   void CheckNothingLeaked() {
     const SchedulerStats stats = scheduler_.stats();
     coverage_.preemptions += stats.preemptions;
+    if (options_.capacity.groups().rbegin()->window() > 0)
+      coverage_.preemptions_with_windows += stats.preemptions;
     EXPECT_EQ(stats.running, 0);
     EXPECT_EQ(stats.waiting, 0);
     EXPECT_EQ(stats.pages_in_use, 0);
@@ -285,6 +305,9 @@ TEST(SchedulerPropertyTest, EverySequenceGetsWhatItWouldGetAlone) {
   EXPECT_GT(coverage.planned_ahead, 100);
   EXPECT_GT(coverage.restores, 100);
   EXPECT_GT(coverage.saves_planned_ahead, 100);
+  EXPECT_GT(coverage.preemptions_with_windows, 100);
+  EXPECT_GT(coverage.hits_past_a_window, 100);
+  EXPECT_GT(coverage.longer_than_a_pool, 100);
 }
 
 }  // namespace

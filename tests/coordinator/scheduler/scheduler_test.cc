@@ -3,6 +3,8 @@
 
 #include "coordinator/scheduler/scheduler.h"
 
+#include <algorithm>
+#include <iostream>
 #include <numeric>
 #include <vector>
 
@@ -24,15 +26,19 @@ struct Sizes {
   int step_tokens = 64;
   int stages = 1;
   std::optional<int> snapshots;  // For a model with recurrent state.
+  int window = 0;
 };
 
 SchedulerOptions OptionsOf(const Sizes& sizes) {
   SchedulerOptions options{
       .stages = sizes.stages, .ranks = sizes.stages, .vocabulary = 10'000};
-  options.capacity.set_pages(sizes.pages);
+  v1::CacheGroup& group = *options.capacity.add_groups();
+  group.set_window(sizes.window);
+  group.set_pages(sizes.pages);
   options.capacity.set_slots(sizes.slots);
   options.capacity.set_step_tokens(sizes.step_tokens);
-  options.capacity.set_context_tokens(sizes.pages * model::kPageTokens);
+  options.capacity.set_context_tokens(
+      sizes.window > 0 ? 100 * sizes.window : sizes.pages * model::kPageTokens);
   options.recurrent = sizes.snapshots.has_value();
   options.capacity.set_snapshots(sizes.snapshots.value_or(0));
   return options;
@@ -165,9 +171,80 @@ TEST(SchedulerTest, CancelledSequenceKeepsItsPagesUntilItsStepRetires) {
   rig.Plan();
   rig.scheduler.Cancel(kFirst);
   EXPECT_EQ(rig.scheduler.stats().pages_in_use, 3);
+  EXPECT_EQ(rig.scheduler.stats().cache_usage, 3.0 / 256);
   rig.Collect();
   EXPECT_EQ(rig.scheduler.stats().pages_in_use, 0);
   EXPECT_THAT(rig.finished, ElementsAre());
+}
+
+TEST(SchedulerTest, DecodeStepOf256LongStreamsIsUnder16KiB) {
+  constexpr int kStreams = 256, kTokens = 8000, kPages = 512;
+  for (const int stages : {1, 2}) {
+    SchedulerOptions options = OptionsOf({.pages = kStreams * kPages,
+                                          .slots = kStreams,
+                                          .step_tokens = 1 << 22,
+                                          .stages = stages});
+    options.vocabulary = 150'000;
+    options.capacity.set_context_tokens(kPages * model::kPageTokens);
+    Scheduler scheduler(options);
+    for (uint64_t i = 0; i < kStreams; ++i) {
+      SequenceRequest request = {
+          .prompt = Counting(static_cast<int32_t>(i), kTokens),
+          .max_tokens = 100,
+          .bias = SharedList(std::vector<std::pair<int32_t, float>>{{7, 1}}),
+          .stop_ids = {1, 2},
+          .min_tokens = 100};
+      request.sampler.mutable_penalties()->set_repetition(1.1F);
+      request.sampler.set_seed(~i);
+      scheduler.Add(SequenceId{i}, std::move(request));
+    }
+    // The streams keep in step, so they all start a page at once.
+    size_t least = SIZE_MAX, most = 0;
+    for (int round = 0; round < 40; ++round) {
+      v1::CoordinatorMessage message;
+      const v1::Step& step = *message.mutable_step() =
+          scheduler.PlanStep(TimePoint()).value();
+      v1::StepResult reply;
+      reply.set_step_id(step.id());
+      for (int i = 0; i < step.chunks_size(); ++i) {
+        v1::ChunkResult& result = *reply.add_chunks();
+        result.set_chunk(i);
+        result.set_token(149'999);
+      }
+      ASSERT_OK(scheduler.OnResult(reply));
+      if (round == 0) continue;
+      ASSERT_EQ(step.chunks_size(), kStreams / stages);
+      least = std::min(least, message.ByteSizeLong());
+      most = std::max(most, message.ByteSizeLong());
+    }
+    std::cout << stages << " stages: " << least << " to " << most << " bytes\n";
+    EXPECT_LT(most, 16 << 10);
+  }
+}
+
+TEST(WindowSchedulerTest, SequenceHoldsItsWindowAndOneChunk) {
+  Rig rig({.step_tokens = 32, .window = 64});
+  rig.scheduler.Add(kFirst, {.prompt = Counting(0, 640), .max_tokens = 640});
+  int most = 0;
+  while (!rig.Plan().empty()) {
+    most = std::max(most, rig.scheduler.stats().pages_in_use);
+    rig.Collect();
+  }
+  EXPECT_EQ(rig.answer.size(), 640);
+  EXPECT_THAT(most, testing::AllOf(testing::Ge(4), testing::Le(7)));
+}
+
+TEST(WindowSchedulerTest, PrefixHitsThoughItsStartIsGone) {
+  Rig rig({.pages = 8, .step_tokens = 32, .window = 64});
+  EXPECT_EQ(rig.Ask(Counting(0, 650)), 0);
+  EXPECT_EQ(rig.Ask(Counting(0, 660)), 640);
+  EXPECT_EQ(rig.Ask(Counting(0, 320)), 0);
+}
+
+TEST(WindowSchedulerTest, SharedOpeningHitsAfterTheWindowHasLeftIt) {
+  Rig rig({.window = 64});
+  rig.Ask(Counting(0, 200) + Counting(1000, 300));
+  EXPECT_EQ(rig.Ask(Counting(0, 200) + Counting(2000, 300)), 192);
 }
 
 TEST(RecurrentSchedulerTest, SamePromptHitsForOneCopy) {

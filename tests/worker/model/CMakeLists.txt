@@ -1,3 +1,4 @@
-anyshard_test(sampler_test
-  SOURCES mixed_layers_test.cc sampler_test.cc stage.cc
-  DEPS anyshard_cpu_backend anyshard_reference_backend anyshard_runner)
+anyshard_test(runner_test
+  SOURCES mixed_layers_test.cc sampler_test.cc stage.cc thread_collective.cc
+  DEPS anyshard_cpu_backend anyshard_planner anyshard_reference_backend anyshard_runner
+       anyshard_scheduler anyshard_wire)

@@ -5,38 +5,15 @@
 
 #include "common/model/architectures.h"
 #include "common/model/dummy_weights.h"
-#include "common/net/conversions.h"
 #include "kernels/reference/reference_backend.h"
 #include "nlohmann/json.hpp"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/model/thread_collective.h"
 #include "worker/model/runner.h"
 #include "worker/weights/weight_store.h"
 
 namespace anyshard::runner {
 namespace {
-
-// For stages of one rank each, which run one after another.
-class Mailbox final : public Collective {
- public:
-  absl::Status AllReduce(Range, DType, void*, int64_t) override {
-    return absl::OkStatus();
-  }
-  absl::Status AllGather(Range, const void*, int64_t, void*) override {
-    return absl::UnimplementedError("AllGather");
-  }
-  absl::Status Send(int, const void* data, int64_t bytes) override {
-    letter_.assign(static_cast<const char*>(data), bytes);
-    return absl::OkStatus();
-  }
-  absl::Status Receive(int, void* data, int64_t bytes) override {
-    letter_.copy(static_cast<char*>(data), bytes);
-    return absl::OkStatus();
-  }
-  void Abort(absl::Status) override {}
-
- private:
-  std::string letter_;
-};
 
 model::ModelSpec TwoLayers(const char* fields) {
   Json config = Json::parse(fields);
@@ -50,42 +27,38 @@ model::ModelSpec TwoLayers(const char* fields) {
 
 // The logits of a prompt, where stage i runs its layers of `stages[i]`.
 std::string LogitsOf(const std::vector<model::ModelSpec>& stages) {
-  v1::Step step;
-  v1::Chunk& chunk = *step.add_chunks();
-  for (const int token : {3, 1, 4, 1, 5, 9, 2, 6}) chunk.add_tokens(token);
-  chunk.add_pages(0);
-  chunk.set_logits(true);
-
-  Mailbox mailbox;
+  ThreadCollective::Mail mail;
   std::string logits;
   const int count = static_cast<int>(stages.size());
   for (int stage = 0; stage < count; ++stage) {
     const model::ModelSpec& spec = stages[stage];
-    v1::ShardPlan plan;
-    plan.set_rank(stage);
-    plan.set_stage(stage);
-    for (int i = 0; i < count; ++i)
-      *plan.add_stages() = net::ToWire({i, i + 1});
-    v1::Capacity& capacity = *plan.mutable_capacity();
-    capacity.set_pages(1);
-    capacity.set_slots(1);
-    capacity.set_step_tokens(model::kPageTokens);
-    capacity.set_context_tokens(model::kPageTokens);
+    ShardPlan plan = {.capacity = {.step_tokens = model::kPageTokens,
+                                   .slots = 1,
+                                   .context_tokens = model::kPageTokens},
+                      .rank = stage,
+                      .stage = stage};
+    Chunk chunk = {.tokens = {3, 1, 4, 1, 5, 9, 2, 6},
+                   .setup = SlotSetup(),
+                   .logits = true};
+    for (const model::CacheGroup group : model::CacheGroupsOf(spec)) {
+      plan.capacity.pools.push_back({group, 1});
+      chunk.pages.push_back({static_cast<int>(chunk.pages.size()), 0, {0}});
+    }
+    for (int i = 0; i < count; ++i) plan.stages.push_back({i, i + 1});
     for (int i = 0; i < std::ssize(spec.blocks); ++i) {
-      if (spec.blocks[i].layer * count / spec.layers != stage) continue;
-      v1::BlockShard& shard = *plan.add_shards();
-      shard.set_block(i);
-      shard.mutable_owned()->set_end(spec.blocks[i].owned.units);
+      if (spec.blocks[i].layer * count / spec.layers == stage)
+        plan.shards.push_back({i, {0, spec.blocks[i].owned.units}});
     }
 
     const std::unique_ptr<Backend> backend = reference::MakeBackend();
+    ThreadCollective collective(mail, stage);
     loader::WeightStore store;
     const std::unique_ptr<Runner> runner =
         Runner::Load(spec, plan, *model::MakeDummyWeights(spec), store,
-                     *backend, mailbox)
+                     *backend, collective)
             .value();
-    EXPECT_OK(runner->Run(step, [&](const v1::StepResult& result) {
-      if (result.more()) logits += result.chunks(0).logits(0).values();
+    EXPECT_OK(runner->Run({.chunks = {chunk}}, [&](const StepResult& result) {
+      if (result.more) logits += result.chunks[0].logits->values;
     }));
   }
   return logits;

@@ -12,6 +12,7 @@
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/worker/model/stage.h"
+#include "worker/process/wire.h"
 
 namespace anyshard::runner {
 namespace {
@@ -62,7 +63,8 @@ std::vector<double> Chances(const Logits& logits, const Settings& settings) {
 Question Drawing(const Logits& logits, const Settings& settings,
                  uint64_t seed = 0) {
   Question question = {logits};
-  v1::Sampler& sampler = *question.chunk.mutable_sampler();
+  question.chunk.set_draws(true);
+  v1::Sampler& sampler = *question.chunk.mutable_setup()->mutable_sampler();
   sampler.set_temperature(settings.temperature);
   sampler.set_top_k(settings.top_k);
   sampler.set_top_p(settings.top_p);
@@ -193,7 +195,10 @@ TEST_P(SamplerTest, FilteringEqualsBanningWhatTheFiltersDrop) {
     const std::vector<double> chances = Chances(logits, settings);
     for (int id = 0; id < kVocabulary; ++id) {
       if (chances[id] == 0)
-        (*banned.back().chunk.mutable_sampler()->mutable_bias())[id] = -kInf;
+        (*banned.back()
+              .chunk.mutable_setup()
+              ->mutable_sampler()
+              ->mutable_bias())[id] = -kInf;
     }
   }
   EXPECT_EQ(Tokens(stage.Ask(filtered)), Tokens(stage.Ask(banned)));
@@ -226,7 +231,7 @@ TEST_P(SamplerTest, PenaltiesFollowEachSlotsHistoryAndItsOwnDraws) {
       const Logits logits = inputs_.Row(kVocabulary, slot - 2.0F, 1);
       v1::Chunk& chunk = questions.emplace_back(Drawing(logits, {0})).chunk;
       chunk.set_slot(Stage::kSlots - 1 - slot);
-      v1::Sampler& sampler = *chunk.mutable_sampler();
+      v1::Sampler& sampler = *chunk.mutable_setup()->mutable_sampler();
       sampler.mutable_penalties()->set_repetition(kRepetition);
       sampler.mutable_penalties()->set_frequency(kFrequency);
       sampler.mutable_penalties()->set_presence(kPresence);
@@ -254,6 +259,17 @@ TEST_P(SamplerTest, PenaltiesFollowEachSlotsHistoryAndItsOwnDraws) {
     }
     ASSERT_EQ(Tokens(stage.Ask(questions)), expected) << "step " << step;
   }
+}
+
+TEST_P(SamplerTest, StopIdsAreBannedUntilTheSequenceIsLongEnough) {
+  Stage stage = MakeStage(5);
+  Question question = Drawing({0, 3, 1, 2, 0}, {0});
+  v1::Sampler& sampler = *question.chunk.mutable_setup()->mutable_sampler();
+  (*sampler.mutable_bias())[4] = 9;
+  sampler.add_stop_ids(4);
+  sampler.add_stop_ids(1);
+  sampler.set_min_length(3);
+  EXPECT_EQ(Tokens(stage.Ask(Repeated(question, 4))), (Ids{3, 3, 4, 4}));
 }
 
 TEST_P(SamplerTest, ScoresAreTheLogSoftmax) {
@@ -312,7 +328,7 @@ std::vector<Question> Medley(Inputs& inputs, int vocabulary, bool finite) {
     v1::Chunk& chunk =
         questions.emplace_back(Drawing(logits, settings, i)).chunk;
     chunk.set_slot(i % Stage::kSlots);
-    v1::Sampler& sampler = *chunk.mutable_sampler();
+    v1::Sampler& sampler = *chunk.mutable_setup()->mutable_sampler();
     if (inputs.Below(2) == 0) sampler.set_logprobs(inputs.Below(21));
     if (inputs.Below(2) == 0)
       (*sampler.mutable_bias())[inputs.Below(vocabulary)] = setting({-kInf, 9});
@@ -329,7 +345,7 @@ std::vector<Question> Medley(Inputs& inputs, int vocabulary, bool finite) {
 TEST_P(SamplerTest, ADrawnTokenScoresAsItWouldAsATarget) {
   Stage stage = MakeStage(517);
   for (const Question& question : Medley(inputs_, 517, true)) {
-    const v1::Sampler& sampler = question.chunk.sampler();
+    const v1::Sampler& sampler = question.chunk.setup().sampler();
     const v1::ChunkResult drawn = stage.Ask({question})[0];
     ASSERT_EQ(drawn.has_token_score(), sampler.has_logprobs());
     if (!sampler.has_logprobs()) continue;
@@ -394,8 +410,8 @@ TEST(SamplerAcceptsTest, RefusesIdsAndCountsThatAreOutOfRange) {
   using Change = void (*)(v1::Sampler&, v1::Scoring&);
   const auto accepts = [](Change change) {
     v1::Chunk chunk;
-    change(*chunk.mutable_sampler(), *chunk.mutable_scoring());
-    return Sampler::Accepts(chunk, 10);
+    change(*chunk.mutable_setup()->mutable_sampler(), *chunk.mutable_scoring());
+    return Sampler::Accepts(worker::FromWire(chunk), 10);
   };
   EXPECT_TRUE(accepts([](auto& sampler, auto& scoring) {
     sampler.set_logprobs(20);
@@ -407,6 +423,7 @@ TEST(SamplerAcceptsTest, RefusesIdsAndCountsThatAreOutOfRange) {
       [](auto& s, auto&) { (*s.mutable_bias())[10] = 1; },
       [](auto& s, auto&) { s.mutable_history()->add_prompt(-1); },
       [](auto& s, auto&) { s.mutable_history()->add_output(10); },
+      [](auto& s, auto&) { s.add_stop_ids(10); },
       [](auto&, auto& s) { s.set_alternatives(21); },
       [](auto&, auto& s) { s.add_targets(10); },
       [](auto&, auto& s) { s.mutable_targets()->Resize(2, 0); }};

@@ -8,11 +8,12 @@
 #include "anyshard/v1/step.pb.h"
 #include "common/base/range.h"
 #include "kernels/backend.h"
+#include "tests/worker/model/thread_collective.h"
 
 namespace anyshard::runner {
 
 // A row of logits for the whole vocabulary, and a chunk that asks for one draw
-// or one target's score.
+// or one target's score. Without a history, its slot goes on counting.
 struct Question {
   std::vector<float> logits;
   v1::Chunk chunk;
@@ -35,10 +36,9 @@ class Stage {
   int exchanges() const;
 
  private:
-  class Exchange;
   struct Rank;
 
-  std::unique_ptr<Exchange> exchange_;
+  ThreadCollective::Mail mail_;
   std::vector<std::unique_ptr<Rank>> ranks_;
 };
 

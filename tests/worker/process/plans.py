@@ -17,7 +17,8 @@ CONFIG = {
 DUMMY = {"config_json": json.dumps(CONFIG), "dummy_weights": True}
 # Of each block: the embedding, attention and MLP twice over, and the head.
 UNITS = [256, 2, 256, 2, 256, 256]
-STEP = {"id": 1, "chunks": [{"tokens": [5, 6, 7], "pages": [0], "logits": True}]}
+CHUNK = {"tokens": [5, 6, 7], "setup": {}, "pages": [{"pages": [0]}], "logits": True}
+STEP = {"id": 1, "chunks": [CHUNK]}
 
 
 def span(begin, end):
@@ -29,7 +30,7 @@ def plan(rank, stages, shards, **fields):
     return {
         "model": DUMMY,
         "numerics": {"exact": True},
-        "capacity": {"step_tokens": 8, "slots": 2, "pages": 4, "context_tokens": 32},
+        "capacity": {"step_tokens": 8, "slots": 2, "groups": [{"pages": 4}], "context_tokens": 32},
         "stages": [span(*ranks) for ranks in stages],
         "rank": rank,
         "stage": next(i for i, ranks in enumerate(stages) if rank in range(*ranks)),

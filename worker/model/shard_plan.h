@@ -1,0 +1,46 @@
+#ifndef ANYSHARD_WORKER_MODEL_SHARD_PLAN_H_
+#define ANYSHARD_WORKER_MODEL_SHARD_PLAN_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "common/base/range.h"
+#include "common/model/cache_groups.h"
+
+namespace anyshard::runner {
+
+struct CachePool {
+  model::CacheGroup group;
+  int64_t pages = 0;
+};
+
+// What buffers are sized for.
+struct Capacity {
+  int64_t step_tokens = 0;
+  int64_t slots = 0;
+  int64_t context_tokens = 0;
+  int64_t snapshots = 0;         // Copies of a sequence's recurrent state.
+  int adapters = 0;              // Loaded at once.
+  int adapter_rank = 0;          // The largest r.
+  std::vector<CachePool> pools;  // One for each cache group.
+};
+
+struct BlockShard {
+  int block = 0;  // In ModelSpec::blocks.
+  Range owned;
+};
+
+// One rank's part of a plan.
+struct ShardPlan {
+  bool exact = false;
+  bool float32 = false;  // Activations and KV cache stay F32.
+  Capacity capacity;
+  std::vector<Range> stages;  // The ranks of each.
+  int rank = 0;
+  int stage = 0;
+  std::vector<BlockShard> shards;  // Every block of the stage, in order.
+};
+
+}  // namespace anyshard::runner
+
+#endif  // ANYSHARD_WORKER_MODEL_SHARD_PLAN_H_

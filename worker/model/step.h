@@ -1,0 +1,133 @@
+// A step and its results, as the forward pass sees them. The messages in
+// step.proto say more about each field.
+
+#ifndef ANYSHARD_WORKER_MODEL_STEP_H_
+#define ANYSHARD_WORKER_MODEL_STEP_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace anyshard::runner {
+
+struct Penalties {
+  float repetition = 1;
+  float presence = 0;
+  float frequency = 0;
+};
+
+struct SamplingParams {
+  float temperature = 0;  // Zero is greedy.
+  uint64_t seed = 0;
+  int32_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  std::optional<Penalties> penalties;
+  std::optional<int> logprobs;  // Scores the token, and this many alternatives.
+  std::vector<std::pair<int32_t, float>> bias;  // No id comes twice.
+  std::set<int32_t> stop_ids;  // Banned while the sequence is shorter than:
+  int64_t min_length = 0;
+};
+
+// What holds for as long as a sequence has its slot.
+struct SlotSettings {
+  SamplingParams sampling;
+  std::optional<int> adapter;
+};
+
+// The tokens from which penalties start to count.
+struct History {
+  std::vector<int32_t> prompt;
+  std::vector<int32_t> output;
+};
+
+struct SlotSetup {
+  SlotSettings settings;
+  History history;
+};
+
+struct PageRun {
+  int group = 0;
+  int32_t first = 0;
+  std::vector<int32_t> pages;
+};
+
+// Consecutive tokens of one sequence. They may take the place of tokens that
+// the slot has had before, unless the model has recurrent state.
+struct Chunk {
+  int32_t slot = 0;
+  int32_t position = 0;         // Of the first token.
+  std::vector<int32_t> tokens;  // None means the slot's last drawn token.
+  std::optional<SlotSetup> setup;
+  std::vector<PageRun> pages;
+  std::optional<int32_t> restore_snapshot;
+  std::optional<int32_t> save_snapshot;
+
+  // What is wanted of it.
+  bool draws = false;
+  std::vector<int32_t>
+      targets;           // To be scored, after each of its first tokens.
+  int alternatives = 0;  // For each target.
+  bool logits = false;
+  bool trace = false;
+
+  int32_t size() const {
+    return std::max(1, static_cast<int32_t>(tokens.size()));
+  }
+  int64_t end() const { return int64_t{position} + size(); }
+};
+
+struct Step {
+  uint64_t id = 0;
+  std::vector<Chunk> chunks;
+  bool all_ranks_reply = false;
+};
+
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+  int32_t rank = 0;
+};
+
+struct ScoredToken {
+  TokenLogprob token;
+  std::vector<TokenLogprob> top;
+};
+
+// This rank's columns of some rows of a chunk's logits.
+struct LogitsPart {
+  int32_t first_row = 0;
+  int32_t first_id = 0;
+  int32_t columns = 0;
+  std::string values;  // F32.
+};
+
+struct BlockTrace {
+  int block = 0;
+  std::vector<uint64_t> hashes;  // One for each token.
+};
+
+// Some of what is wanted of a chunk.
+struct ChunkResult {
+  int chunk = 0;  // Index in the step.
+  std::optional<int32_t> token;
+  std::optional<ScoredToken> token_score;
+  std::vector<ScoredToken> target_scores;
+  std::optional<LogitsPart> logits;
+  std::optional<BlockTrace> trace;
+  bool not_finite = false;
+};
+
+struct StepResult {
+  uint64_t step_id = 0;
+  std::vector<ChunkResult> chunks;
+  bool more = false;  // This rank has another for the step.
+};
+
+}  // namespace anyshard::runner
+
+#endif  // ANYSHARD_WORKER_MODEL_STEP_H_

@@ -1,0 +1,136 @@
+#include "worker/process/wire.h"
+
+#include <utility>
+
+#include "common/net/conversions.h"
+
+namespace anyshard::worker {
+namespace {
+
+std::vector<int32_t> ListOf(
+    const google::protobuf::RepeatedField<int32_t>& ids) {
+  return {ids.begin(), ids.end()};
+}
+
+runner::SlotSetup SetupOf(const v1::SlotSetup& in) {
+  const v1::Sampler& sampler = in.sampler();
+  runner::SlotSetup setup = {.history = {ListOf(sampler.history().prompt()),
+                                         ListOf(sampler.history().output())}};
+  if (in.has_adapter()) setup.settings.adapter = in.adapter();
+  runner::SamplingParams& sampling = setup.settings.sampling;
+  sampling = {.temperature = sampler.temperature(),
+              .seed = sampler.seed(),
+              .top_k = sampler.top_k(),
+              .top_p = sampler.top_p(),
+              .min_p = sampler.min_p(),
+              .min_length = sampler.min_length()};
+  if (sampler.has_penalties()) {
+    sampling.penalties = {.repetition = sampler.penalties().repetition(),
+                          .presence = sampler.penalties().presence(),
+                          .frequency = sampler.penalties().frequency()};
+  }
+  if (sampler.has_logprobs()) sampling.logprobs = sampler.logprobs();
+  for (const auto& [id, value] : sampler.bias())
+    sampling.bias.emplace_back(id, value);
+  sampling.stop_ids.insert(sampler.stop_ids().begin(),
+                           sampler.stop_ids().end());
+  return setup;
+}
+
+void WriteScore(const runner::ScoredToken& score, v1::ScoredToken& out) {
+  const auto write = [](runner::TokenLogprob from, v1::TokenLogprob& to) {
+    to.set_token_id(from.token);
+    to.set_logprob(from.logprob);
+    to.set_rank(from.rank);
+  };
+  write(score.token, *out.mutable_token());
+  for (const runner::TokenLogprob other : score.top)
+    write(other, *out.add_top());
+}
+
+}  // namespace
+
+runner::ShardPlan FromWire(const v1::ShardPlan& plan) {
+  const v1::Capacity& capacity = plan.capacity();
+  runner::ShardPlan out = {
+      .exact = plan.numerics().exact(),
+      .float32 = plan.numerics().float32(),
+      .capacity = {.step_tokens = capacity.step_tokens(),
+                   .slots = capacity.slots(),
+                   .context_tokens = capacity.context_tokens(),
+                   .snapshots = capacity.snapshots(),
+                   .adapters = capacity.adapters(),
+                   .adapter_rank = capacity.adapter_rank()},
+      .rank = plan.rank(),
+      .stage = plan.stage()};
+  for (const v1::CacheGroup& group : capacity.groups())
+    out.capacity.pools.push_back({{group.window()}, group.pages()});
+  for (const v1::Span& stage : plan.stages())
+    out.stages.push_back(net::FromWire(stage));
+  for (const v1::BlockShard& shard : plan.shards())
+    out.shards.push_back({shard.block(), net::FromWire(shard.owned())});
+  return out;
+}
+
+runner::Chunk FromWire(const v1::Chunk& chunk) {
+  runner::Chunk out = {.slot = chunk.slot(),
+                       .position = chunk.position(),
+                       .tokens = ListOf(chunk.tokens()),
+                       .draws = chunk.draws(),
+                       .targets = ListOf(chunk.scoring().targets()),
+                       .alternatives = chunk.scoring().alternatives(),
+                       .logits = chunk.logits(),
+                       .trace = chunk.trace()};
+  if (chunk.has_setup()) out.setup = SetupOf(chunk.setup());
+  for (const v1::PageRun& run : chunk.pages())
+    out.pages.push_back({run.group(), run.first(), ListOf(run.pages())});
+  if (chunk.has_restore_snapshot())
+    out.restore_snapshot = chunk.restore_snapshot();
+  if (chunk.has_save_snapshot()) out.save_snapshot = chunk.save_snapshot();
+  return out;
+}
+
+runner::Step FromWire(const v1::Step& step) {
+  runner::Step out = {.id = step.id(),
+                      .all_ranks_reply = step.all_ranks_reply()};
+  out.chunks.reserve(step.chunks_size());
+  for (const v1::Chunk& chunk : step.chunks())
+    out.chunks.push_back(FromWire(chunk));
+  return out;
+}
+
+v1::ChunkResult ToWire(runner::ChunkResult result) {
+  v1::ChunkResult out;
+  out.set_chunk(result.chunk);
+  out.set_not_finite(result.not_finite);
+  if (result.token) out.set_token(*result.token);
+  if (result.token_score)
+    WriteScore(*result.token_score, *out.mutable_token_score());
+  for (const runner::ScoredToken& score : result.target_scores)
+    WriteScore(score, *out.add_target_scores());
+  if (result.logits) {
+    v1::LogitsPart& part = *out.add_logits();
+    part.set_first_row(result.logits->first_row);
+    part.set_first_id(result.logits->first_id);
+    part.set_columns(result.logits->columns);
+    part.set_values(std::move(result.logits->values));
+  }
+  if (result.trace) {
+    v1::BlockTrace& trace = *out.add_traces();
+    trace.set_block(result.trace->block);
+    trace.mutable_hashes()->Add(result.trace->hashes.begin(),
+                                result.trace->hashes.end());
+  }
+  return out;
+}
+
+v1::StepResult ToWire(runner::StepResult result) {
+  v1::StepResult out;
+  out.set_step_id(result.step_id);
+  out.set_more(result.more);
+  for (runner::ChunkResult& chunk : result.chunks)
+    *out.add_chunks() = ToWire(std::move(chunk));
+  return out;
+}
+
+}  // namespace anyshard::worker

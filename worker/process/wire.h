@@ -1,0 +1,21 @@
+// Converts between messages and the plain structs of the forward pass. It
+// checks nothing: the runner does.
+
+#ifndef ANYSHARD_WORKER_PROCESS_WIRE_H_
+#define ANYSHARD_WORKER_PROCESS_WIRE_H_
+
+#include "anyshard/v1/cluster.pb.h"
+#include "worker/model/shard_plan.h"
+#include "worker/model/step.h"
+
+namespace anyshard::worker {
+
+runner::ShardPlan FromWire(const v1::ShardPlan& plan);
+runner::Chunk FromWire(const v1::Chunk& chunk);
+runner::Step FromWire(const v1::Step& step);
+v1::ChunkResult ToWire(runner::ChunkResult result);
+v1::StepResult ToWire(runner::StepResult result);
+
+}  // namespace anyshard::worker
+
+#endif  // ANYSHARD_WORKER_PROCESS_WIRE_H_
