@@ -5,18 +5,16 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <variant>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/model/router.h"
-#include "kernels/latent.h"
 #include "kernels/matrix.h"
-#include "kernels/operands.h"
-#include "kernels/recurrent.h"
-#include "kernels/sampling.h"
-#include "kernels/view.h"
+#include "kernels/ops.h"
 
 namespace anyshard {
+
+using Op = ops::AllOps<std::variant>;
 
 // Device memory, freed on destruction.
 class Buffer {
@@ -28,8 +26,7 @@ class Buffer {
 // The arithmetic of one device.
 //
 // Operations are queued and run in order; they may still be running when a call
-// returns. One thread makes all calls. Views are F32 with a row for each token
-// unless said otherwise, and may have no rows or no columns.
+// returns. One thread makes all calls.
 //
 // The bits of a token's results depend on that token's inputs alone: not on
 // the other rows of a call, on the number of threads, or on which other
@@ -73,66 +70,7 @@ class Backend {
   // Drops the graphs, as is needed before anything that they use is freed.
   virtual void ForgetRepeats() {}
 
-  // Gives each token its row of `table`, which holds the ids `held`, or zeros
-  // if another rank has it. `out` is F64 or F32. A token -1 - s stands for the
-  // one in row s of `last_tokens`.
-  virtual void Embed(const Matrix& table, Range held, View tokens,
-                     View last_tokens, View out) = 0;
-
-  // out[i] = x[indices[i]]
-  virtual void GatherRows(View x, View indices, View out) = 0;
-
-  virtual void RmsNorm(View x, View weight, float epsilon, View out) = 0;
-
-  // out = x * transpose(weights) + bias. The bias is optional.
-  virtual void MatMul(View x, const Matrix& weights, View bias, View out) = 0;
-
-  // The same product for a rank that holds only some inputs. If `out` is F64,
-  // the sum over each run of `atom` inputs is rounded to a multiple of
-  // kSumQuantum before it is added. If F32, it is a plain sum.
-  virtual void PartialMatMul(View x, const Matrix& weights, int64_t atom,
-                             View out) = 0;
-
-  // For each token and each of its choices, adds the product with the chosen
-  // matrix to `out`.
-  virtual void GroupedMatMul(const GroupedMatMulArgs& args) = 0;
-
-  // residual += F32(sum) + bias. The bias is optional. Adds the number of F64
-  // sums that are not below kSumLimit to the I32 in `overflows`. If `next` has
-  // a weight, goes on as RmsNorm of the residual would, to the same bits.
-  virtual void AddToResidual(View sum, View bias, View residual, View overflows,
-                             const NextNorm& next) = 0;
-
-  // out = silu(gate) * up, where each row of `gate_up` is [gate | up].
-  virtual void SiluGate(View gate_up, View out) = 0;
-
-  // x *= activation(gate), where `gate` has the columns of `x`, or one for all.
-  virtual void Gate(Activation activation, View gate, View x) = 0;
-
-  // Fills each token's row of `experts` (I32) and of `weights`, best expert
-  // first. The bias is optional. Ties go to the lower index, and NaN is below
-  // every number.
-  virtual void Route(const model::RouterSpec& router, View logits, View bias,
-                     View experts, View weights) = 0;
-
-  // Each row of `out` becomes magnitude * [cos | sin] of position *
-  // frequencies.
-  // That angle is rounded to F32.
-  virtual void RopeAngles(View positions, View frequencies, float magnitude,
-                          View out) = 0;
-
-  // Rotates queries and keys, then stores keys and values. An F16 cache gets
-  // NaN for what is beyond its range, so that the sequence fails: clamped, the
-  // value would give other tokens, and as infinity a key might go unnoticed.
-  virtual void RopeAndCache(const RopeAndCacheArgs& args) = 0;
-
-  // Causal attention, scaled by dim^-0.5, reading all keys and values, this
-  // step's too, from the cache.
-  virtual void Attention(const AttentionArgs& args) = 0;
-
-  virtual LatentOps& latent() = 0;
-  virtual RecurrentOps& recurrent() = 0;
-  virtual SamplingOps& sampling() = 0;
+  virtual void Run(const Op& op) = 0;
 };
 
 }  // namespace anyshard

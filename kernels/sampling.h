@@ -1,4 +1,4 @@
-// The operations that turn logits into tokens and scores.
+// The records of the operations that turn logits into tokens and scores.
 //
 // A rank holds some columns of the logits. Operations that read them leave a
 // small record for each row. The caller gathers those of all ranks, one rank
@@ -162,45 +162,6 @@ constexpr uint32_t Noise(const Draw& draw, uint32_t token) {
   x = (x ^ (x >> 15)) * kThird;
   return x ^ (x >> 16);
 }
-
-// Part of a Backend: on its queue, and under its contract.
-class SamplingOps {
- public:
-  virtual ~SamplingOps() = default;
-
-  virtual void Adjust(View logits, View adjustments, View biases,
-                      View seen) = 0;
-
-  // Answers each query from this rank's tokens, and then from all.
-  virtual void FindLists(const LogitShard& logits, View queries, View drawn,
-                         View lists) = 0;
-  virtual void MergeLists(View gathered, View lists) = 0;
-
-  // This rank's Tally for each query, given the merged lists.
-  virtual void TallyUp(const LogitShard& logits, View queries, View lists,
-                       View tallies) = 0;
-
-  // Sets each filter's peak and cut from its merged list, leaving out what the
-  // filter searches for.
-  virtual void StartFilters(View lists, View filters) = 0;
-
-  // One round of a search, which skips the filters that do not take part. The
-  // round of the last digit raises the cut.
-  virtual void FillHistograms(const LogitShard& logits, View filters,
-                              Weight weight, int digit, View histograms) = 0;
-  virtual void ChooseDigits(View gathered, Weight weight, int digit,
-                            View filters) = 0;
-
-  // Finds this rank's best token for each draw. Ties go to the lower id.
-  virtual void FindCandidates(const LogitShard& logits, View draws,
-                              View filters, View candidates) = 0;
-
-  // Writes each draw's winner to `drawn` and to its slot of `last_tokens`, and
-  // counts it in `seen`, which has the ids `held`. Token 0 wins if no logit is
-  // above minus infinity.
-  virtual void PickTokens(View gathered, View draws, View drawn,
-                          View last_tokens, Range held, View seen) = 0;
-};
 
 }  // namespace anyshard
 

@@ -11,7 +11,7 @@ set_source_files_properties(${kernel_sets} PROPERTIES SKIP_UNITY_BUILD_INCLUSION
 
 anyshard_library(cpu_backend
   SOURCES arena.cc cpu_attention.cc cpu_backend.cc cpu_latent.cc cpu_matrix.cc
-          cpu_recurrent.cc cpu_sampling.cc kernel_set.cc multiplier.cc
+          cpu_sampling.cc kernel_set.cc multiplier.cc
           packing.cc prepared_inputs.cc routing.cc self_check.cc
           thread_pool.cc transform.cc ${kernel_sets}
   PUBLIC anyshard_base

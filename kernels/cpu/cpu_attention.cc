@@ -22,7 +22,7 @@ CacheView HeadOf(CacheView cache, const Heads& heads, int64_t head) {
       Range{head, head + 1}.Scaled(heads.dim * 2 * model::kPageTokens));
 }
 
-Range VisibleTo(const AttentionArgs& args, const ChunkInfo& chunk,
+Range VisibleTo(const ops::Attention& args, const ChunkInfo& chunk,
                 int64_t token) {
   const int64_t end = chunk.position + token + 1;
   return {args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0, end};
@@ -35,7 +35,7 @@ class PagedAttention::Job {
  public:
   using Pages = std::array<const void*, kSegmentPages>;
 
-  Job(const KernelSet& kernels, const AttentionArgs& args, const Item& item)
+  Job(const KernelSet& kernels, const ops::Attention& args, const Item& item)
       : kernels_(kernels),
         item_(item),
         dim_(args.heads.dim),
@@ -106,7 +106,7 @@ class PagedAttention::Job {
   float* outs_[kMaxItemRows];
 };
 
-void PagedAttention::RopeAndCache(const RopeAndCacheArgs& args) {
+void PagedAttention::Run(const ops::RopeAndCache& args) {
   const Heads& heads = args.heads;
   if (heads.queries.empty()) return;  // Within a group, kv() is not empty.
   const int64_t tokens = args.qkv.rows;
@@ -139,7 +139,7 @@ void PagedAttention::RopeAndCache(const RopeAndCacheArgs& args) {
       });
 }
 
-void PagedAttention::Attend(const AttentionArgs& args) {
+void PagedAttention::Run(const ops::Attention& args) {
   ANYSHARD_CHECK(args.pages.stride == 1);
   const int64_t wanted =
       pool_.threads() > 1 ? kItemsPerThread * pool_.threads() : 1;
@@ -156,7 +156,7 @@ void PagedAttention::Attend(const AttentionArgs& args) {
   RunByItem(args);
 }
 
-void PagedAttention::ListItems(const AttentionArgs& args,
+void PagedAttention::ListItems(const ops::Attention& args,
                                int64_t rows_in_item) {
   items_.clear();
   for (int64_t head = 0; head < args.heads.kv().size(); ++head) {
@@ -184,7 +184,7 @@ void PagedAttention::ListItems(const AttentionArgs& args,
   }
 }
 
-void PagedAttention::RunByItem(const AttentionArgs& args) {
+void PagedAttention::RunByItem(const ops::Attention& args) {
   const int64_t items = std::ssize(items_);
   pool_.For(items, args.heads.dim * kSegmentTokens, [&](int64_t i, int) {
     const Item& item = items_[i];
@@ -212,7 +212,7 @@ void PagedAttention::RunByItem(const AttentionArgs& args) {
   });
 }
 
-void PagedAttention::RunBySegment(const AttentionArgs& args,
+void PagedAttention::RunBySegment(const ops::Attention& args,
                                   int64_t most_segments) {
   const int64_t items = std::ssize(items_);
   const int64_t wave = std::min(

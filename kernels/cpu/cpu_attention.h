@@ -17,8 +17,8 @@ class PagedAttention {
   PagedAttention(const KernelSet& kernels, ThreadPool& pool)
       : kernels_(kernels), pool_(pool) {}
 
-  void RopeAndCache(const RopeAndCacheArgs& args);
-  void Attend(const AttentionArgs& args);
+  void Run(const ops::RopeAndCache& args);
+  void Run(const ops::Attention& args);
 
  private:
   // Rows of one chunk that share a KV head.
@@ -35,11 +35,11 @@ class PagedAttention {
   };
   class Job;
 
-  void ListItems(const AttentionArgs& args, int64_t rows_in_item);
+  void ListItems(const ops::Attention& args, int64_t rows_in_item);
   // Each thread takes whole items.
-  void RunByItem(const AttentionArgs& args);
+  void RunByItem(const ops::Attention& args);
   // For items of one tile that are too few for the threads, as in decoding.
-  void RunBySegment(const AttentionArgs& args, int64_t most_segments);
+  void RunBySegment(const ops::Attention& args, int64_t most_segments);
 
   const KernelSet& kernels_;
   ThreadPool& pool_;

@@ -1,16 +1,15 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "common/base/status.h"
 #include "kernels/cpu/arena.h"
 #include "kernels/cpu/cpu_attention.h"
 #include "kernels/cpu/cpu_latent.h"
 #include "kernels/cpu/cpu_matrix.h"
-#include "kernels/cpu/cpu_recurrent.h"
 #include "kernels/cpu/cpu_sampling.h"
 #include "kernels/cpu/multiplier.h"
 #include "kernels/cpu/routing.h"
@@ -37,9 +36,8 @@ class CpuBackend final : public Backend {
         pool_(options.threads, options.spin),
         multiplier_(kernels_, pool_),
         attention_(kernels_, pool_),
-        latent_(MakeLatentOps(kernels_, pool_)),
-        recurrent_(MakeRecurrentOps(kernels_, pool_)),
-        sampling_(MakeSamplingOps(kernels_, pool_)),
+        latent_(kernels_, pool_),
+        sampling_(kernels_, pool_),
         row_scratch_(options.threads) {}
 
   std::string Describe() const override {
@@ -96,126 +94,117 @@ class CpuBackend final : public Backend {
   }
   absl::Status Synchronize() override { return absl::OkStatus(); }
 
-  void Embed(const Matrix& table, Range held, View tokens, View last_tokens,
-             View out) override {
-    pool_.For(out.rows, out.columns, [&](int64_t t, int thread) {
-      int32_t token = *tokens.Row<int32_t>(t);
-      if (token < 0) token = *last_tokens.Row<int32_t>(-1 - token);
+  void Run(const Op& op) override {
+    std::visit([this](const auto& args) { Execute(args); }, op);
+  }
+
+ private:
+  template <typename Args>
+  void Execute(const Args& args) {
+    if constexpr (requires { attention_.Run(args); }) {
+      attention_.Run(args);
+    } else if constexpr (requires { latent_.Run(args); }) {
+      latent_.Run(args);
+    } else if constexpr (requires { sampling_.Run(args); }) {
+      sampling_.Run(args);
+    } else {
+      const auto kernel = std::get<RowKernel<Args>>(kernels_.rows);
+      const View main = args.signature().main;
+      pool_.For(main.rows, main.columns,
+                [&](int64_t row, int) { kernel(args, row); });
+    }
+  }
+
+  void Execute(const ops::Embed& args) {
+    pool_.For(args.out.rows, args.out.columns, [&](int64_t t, int thread) {
+      int32_t token = *args.tokens.Row<int32_t>(t);
+      if (token < 0) token = *args.last_tokens.Row<int32_t>(-1 - token);
       std::vector<float>& row = row_scratch_[thread];
-      row.assign(out.columns, 0);
-      if (held.Contains(token))
-        UnpackRow(CpuMatrix::Of(table).packed, token - held.begin, row.data());
-      if (out.dtype == DType::kF64) {
-        std::copy(row.begin(), row.end(), out.Row<double>(t));
+      row.assign(args.out.columns, 0);
+      if (args.held.Contains(token))
+        UnpackRow(CpuMatrix::Of(args.table).packed, token - args.held.begin,
+                  row.data());
+      if (args.out.dtype == DType::kF64) {
+        std::copy(row.begin(), row.end(), args.out.Row<double>(t));
       } else {
-        std::copy(row.begin(), row.end(), out.Row<float>(t));
+        std::copy(row.begin(), row.end(), args.out.Row<float>(t));
       }
     });
   }
 
-  void GatherRows(View x, View indices, View out) override {
-    pool_.For(out.rows, out.columns, [&](int64_t i, int) {
-      std::copy_n(x.Row<float>(*indices.Row<int32_t>(i)), out.columns,
-                  out.Row<float>(i));
-    });
+  void Execute(const ops::MatMul& args) {
+    multiplier_.Multiply(args.x, CpuMatrix::Of(args.weights), args.bias, 0,
+                         args.out);
   }
 
-  void RmsNorm(View x, View weight, float epsilon, View out) override {
-    pool_.For(x.rows, x.columns, [&](int64_t t, int) {
-      kernels_.rms_norm(x.Row<float>(t), weight.Row<float>(0), epsilon,
-                        x.columns, out.Row<float>(t));
-    });
+  void Execute(const ops::PartialMatMul& args) {
+    multiplier_.Multiply(args.x, CpuMatrix::Of(args.weights), {}, args.atom,
+                         args.out);
   }
 
-  void MatMul(View x, const Matrix& weights, View bias, View out) override {
-    multiplier_.Multiply(x, CpuMatrix::Of(weights), bias, 0, out);
-  }
-
-  void PartialMatMul(View x, const Matrix& weights, int64_t atom,
-                     View out) override {
-    multiplier_.Multiply(x, CpuMatrix::Of(weights), {}, atom, out);
-  }
-
-  void GroupedMatMul(const GroupedMatMulArgs& args) override {
+  void Execute(const ops::GroupedMatMul& args) {
     multiplier_.MultiplyGrouped(args);
   }
 
-  void AddToResidual(View sum, View bias, View residual, View overflows,
-                     const NextNorm& next) override {
-    pool_.For(sum.rows, sum.columns, [&](int64_t t, int) {
-      const int64_t count = kernels_.add_to_residual(
-          sum.Rows({t, t + 1}).address, sum.dtype, bias.Row<float>(0),
-          sum.columns, residual.Row<float>(t));
-      if (count != 0)
-        std::atomic_ref(*overflows.Row<int32_t>(0)) +=
-            static_cast<int32_t>(count);
-      if (next.weight)
-        kernels_.rms_norm(residual.Row<float>(t), next.weight.Row<float>(0),
-                          next.epsilon, sum.columns, next.out.Row<float>(t));
-    });
-  }
-
-  void SiluGate(View gate_up, View out) override {
-    pool_.For(out.rows, gate_up.columns, [&](int64_t t, int) {
-      const float* gate = gate_up.Row<float>(t);
-      kernels_.silu_gate(gate, gate + out.columns, out.columns,
-                         out.Row<float>(t));
-    });
-  }
-
-  void Gate(Activation activation, View gate, View x) override {
-    pool_.For(x.rows, x.columns, [&](int64_t t, int) {
-      kernels_.gate(activation, gate.Row<float>(t), gate.columns == 1,
-                    x.columns, x.Row<float>(t));
-    });
-  }
-
-  void Route(const model::RouterSpec& router, View logits, View bias,
-             View experts, View weights) override {
+  void Execute(const ops::Route& args) {
     constexpr int64_t kRankingCost = 16;
-    pool_.For(logits.rows, logits.columns * kRankingCost, [&](int64_t t, int) {
-      RouteToken(kernels_, router, logits.Row<float>(t), bias.Row<float>(0),
-                 logits.columns, experts.Row<int32_t>(t),
-                 weights.Row<float>(t));
-    });
+    pool_.For(args.logits.rows, args.logits.columns * kRankingCost,
+              [&](int64_t t, int) {
+                RouteToken(kernels_, args.router, args.logits.Row<float>(t),
+                           args.bias.Row<float>(0), args.logits.columns,
+                           args.experts.Row<int32_t>(t),
+                           args.weights.Row<float>(t));
+              });
   }
 
-  void RopeAngles(View positions, View frequencies, float magnitude,
-                  View out) override {
+  void Execute(const ops::RopeAngles& args) {
     constexpr int64_t kSineCost = 64;
-    const int64_t pairs = frequencies.columns;
-    pool_.For(out.rows, pairs * kSineCost, [&](int64_t t, int) {
+    const int64_t pairs = args.frequencies.columns;
+    pool_.For(args.out.rows, pairs * kSineCost, [&](int64_t t, int) {
       for (int64_t i = 0; i < pairs; ++i) {
         // The angle is F32, as in training.
         const Turn turn =
-            TurnBy(static_cast<float>(*positions.Row<int32_t>(t)) *
-                   frequencies.Row<float>(0)[i]);
-        out.Row<float>(t)[i] = turn.cos * magnitude;
-        out.Row<float>(t)[pairs + i] = turn.sin * magnitude;
+            TurnBy(static_cast<float>(*args.positions.Row<int32_t>(t)) *
+                   args.frequencies.Row<float>(0)[i]);
+        args.out.Row<float>(t)[i] = turn.cos * args.magnitude;
+        args.out.Row<float>(t)[pairs + i] = turn.sin * args.magnitude;
       }
     });
   }
 
-  void RopeAndCache(const RopeAndCacheArgs& args) override {
-    attention_.RopeAndCache(args);
-  }
-  void Attention(const AttentionArgs& args) override {
-    attention_.Attend(args);
+  void Execute(const ops::Convolve& args) {
+    ANYSHARD_CHECK(args.weights.columns <= kMaxTaps);
+    const Range channels = {0, args.x.columns};
+    pool_.For(
+        CeilDiv(channels.end, kConvolvedChannels),
+        kConvolvedChannels * args.weights.columns * args.x.rows,
+        [&](int64_t i, int) {
+          kernels_.convolve(
+              args,
+              Range{i, i + 1}.Scaled(kConvolvedChannels).Intersect(channels));
+        });
   }
 
-  LatentOps& latent() override { return *latent_; }
-  RecurrentOps& recurrent() override { return *recurrent_; }
-  SamplingOps& sampling() override { return *sampling_; }
+  void Execute(const ops::DeltaRule& args) {
+    const int64_t chunks = args.chunks.rows;
+    if (chunks == 0) return;
+    // Heads come first, so that each thread has its share of a long chunk.
+    pool_.For(args.heads.queries.size() * chunks,
+              args.heads.dim * args.value_dim * args.qkv.rows / chunks,
+              [&](int64_t i, int) {
+                kernels_.delta_rule(args,
+                                    args.chunks.Record<ChunkInfo>(i % chunks),
+                                    i / chunks);
+              });
+  }
 
- private:
   const KernelSet& kernels_;
   const bool narrow_;
   ThreadPool pool_;
   Multiplier multiplier_;
   PagedAttention attention_;
-  const std::unique_ptr<LatentOps> latent_;
-  const std::unique_ptr<RecurrentOps> recurrent_;
-  const std::unique_ptr<SamplingOps> sampling_;
+  Latent latent_;
+  Sampling sampling_;
   Arena arena_;
   std::vector<std::vector<float>> row_scratch_;
 };

@@ -54,7 +54,7 @@ class HeadGroup {
  public:
   explicit HeadGroup(const KernelSet& kernels) : kernels_(kernels) {}
 
-  void Attend(const LatentAttentionArgs& args, const Token& token,
+  void Attend(const ops::LatentAttention& args, const Token& token,
               Range heads) {
     const int64_t rank = args.queries.columns / args.heads;
     const int64_t rope = args.rope_queries.columns / args.heads;
@@ -107,7 +107,7 @@ class HeadGroup {
   }
 
   // Fills the indexer's `scores` at `positions`.
-  void Index(const SelectArgs& args, const Token& token, Range positions,
+  void Index(const ops::Select& args, const Token& token, Range positions,
              float* scores) {
     std::fill(scores + positions.begin, scores + positions.end, 0.0F);
     for (int64_t head = 0; head < args.weights.columns; head += kPanelRows) {
@@ -220,110 +220,86 @@ class HeadGroup {
   Scratch queries_, strip_, dots_, weights_, blends_;
 };
 
-class CpuLatentOps final : public LatentOps {
- public:
-  CpuLatentOps(const KernelSet& kernels, ThreadPool& pool)
-      : kernels_(kernels),
-        pool_(pool),
-        groups_(pool.threads(), HeadGroup(kernels)) {}
-
-  void LayerNorm(View x, View weight, View bias, float epsilon,
-                 View out) override {
-    pool_.For(x.rows, x.columns, [&](int64_t t, int) {
-      kernels_.layer_norm(x.Row<float>(t), weight.Row<float>(0),
-                          bias.Row<float>(0), epsilon, x.columns,
-                          out.Row<float>(t));
-    });
-  }
-
-  void Rotate(View x, int64_t dim, View angles, bool interleaved) override {
-    pool_.For(x.rows, x.columns, [&](int64_t t, int) {
-      for (int64_t first = 0; first < x.columns; first += dim)
-        kernels_.rotate(angles.Row<float>(t), angles.columns, interleaved,
-                        x.Row<float>(t) + first);
-    });
-  }
-
-  void Store(View x, View slots, CacheView cache) override {
-    pool_.For(x.rows, x.columns, [&](int64_t t, int) {
-      const int32_t slot = *slots.Row<int32_t>(t);
-      kernels_.narrow(x.Row<float>(t), x.columns, cache.dtype,
-                      VectorAt(cache, slot / model::kPageTokens,
-                               slot % model::kPageTokens));
-    });
-  }
-
-  void Select(const SelectArgs& args) override {
-    const int64_t count = args.out.columns;
-    if (count == 0) return;
-    ListTokens(args.chunks, args.pages, tokens_);
-    // Early tokens keep all their positions, unscored.
-    std::erase_if(tokens_, [&](const Token& token) {
-      if (token.position >= count) return false;
-      int32_t* out = args.out.Row<int32_t>(token.row);
-      std::iota(out, out + token.position + 1, 0);
-      std::fill(out + token.position + 1, out + count, -1);
-      return true;
-    });
-    ANYSHARD_CHECK(tokens_.empty() || args.scores.rows > 0);
-    for (int64_t first = 0; first < std::ssize(tokens_);
-         first += args.scores.rows) {
-      const Token* tokens = &tokens_[first];
-      const int64_t turn =
-          std::min(args.scores.rows, std::ssize(tokens_) - first);
-      int64_t longest = 0;
-      for (int64_t t = 0; t < turn; ++t)
-        longest = std::max(longest, tokens[t].position + 1);
-      const int64_t runs = CeilDiv(longest, kIndexedPositions);
-      pool_.For(turn * runs,
-                std::min(longest, kIndexedPositions) * args.queries.columns,
-                [&](int64_t i, int thread) {
-                  const Token& token = tokens[i / runs];
-                  const Range positions =
-                      Range{i % runs, i % runs + 1}
-                          .Scaled(kIndexedPositions)
-                          .Intersect({0, token.position + 1});
-                  if (!positions.empty())
-                    groups_[thread].Index(args, token, positions,
-                                          args.scores.Row<float>(i / runs));
-                });
-      pool_.For(turn, longest, [&](int64_t t, int thread) {
-        groups_[thread].Choose(args.scores.Row<float>(t),
-                               tokens[t].position + 1, count,
-                               args.out.Row<int32_t>(tokens[t].row));
-      });
-    }
-  }
-
-  void Attend(const LatentAttentionArgs& args) override {
-    ListTokens(args.chunks, args.pages, tokens_);
-    const int64_t tokens = std::ssize(tokens_);
-    int64_t size = kPanelRows;
-    while (size > kMinHeads &&
-           tokens * CeilDiv(args.heads, size) < pool_.threads())
-      size /= 2;
-    const int64_t groups = CeilDiv(args.heads, size);
-    pool_.For(tokens * groups, args.cache.columns * std::min(size, args.heads),
-              [&](int64_t i, int thread) {
-                groups_[thread].Attend(
-                    args, tokens_[i / groups],
-                    Range{i % groups, i % groups + 1}.Scaled(size).Intersect(
-                        {0, args.heads}));
-              });
-  }
-
- private:
-  const KernelSet& kernels_;
-  ThreadPool& pool_;
-  std::vector<HeadGroup> groups_;  // For each thread.
-  std::vector<Token> tokens_;
-};
-
 }  // namespace
 
-std::unique_ptr<LatentOps> MakeLatentOps(const KernelSet& kernels,
-                                         ThreadPool& pool) {
-  return std::make_unique<CpuLatentOps>(kernels, pool);
+struct Latent::State {
+  std::vector<HeadGroup> groups;  // For each thread.
+  std::vector<Token> tokens;
+};
+
+Latent::Latent(const KernelSet& kernels, ThreadPool& pool)
+    : kernels_(kernels),
+      pool_(pool),
+      state_(new State{.groups =
+                           std::vector(pool.threads(), HeadGroup(kernels))}) {}
+
+Latent::~Latent() = default;
+
+void Latent::Run(const ops::Store& args) {
+  pool_.For(args.x.rows, args.x.columns, [&](int64_t t, int) {
+    const int32_t slot = *args.slots.Row<int32_t>(t);
+    kernels_.narrow(args.x.Row<float>(t), args.x.columns, args.cache.dtype,
+                    VectorAt(args.cache, slot / model::kPageTokens,
+                             slot % model::kPageTokens));
+  });
+}
+
+void Latent::Run(const ops::Select& args) {
+  const int64_t count = args.out.columns;
+  if (count == 0) return;
+  ListTokens(args.chunks, args.pages, state_->tokens);
+  // Early tokens keep all their positions, unscored.
+  std::erase_if(state_->tokens, [&](const Token& token) {
+    if (token.position >= count) return false;
+    int32_t* out = args.out.Row<int32_t>(token.row);
+    std::iota(out, out + token.position + 1, 0);
+    std::fill(out + token.position + 1, out + count, -1);
+    return true;
+  });
+  ANYSHARD_CHECK(state_->tokens.empty() || args.scores.rows > 0);
+  for (int64_t first = 0; first < std::ssize(state_->tokens);
+       first += args.scores.rows) {
+    const Token* tokens = &state_->tokens[first];
+    const int64_t turn =
+        std::min(args.scores.rows, std::ssize(state_->tokens) - first);
+    int64_t longest = 0;
+    for (int64_t t = 0; t < turn; ++t)
+      longest = std::max(longest, tokens[t].position + 1);
+    const int64_t runs = CeilDiv(longest, kIndexedPositions);
+    pool_.For(turn * runs,
+              std::min(longest, kIndexedPositions) * args.queries.columns,
+              [&](int64_t i, int thread) {
+                const Token& token = tokens[i / runs];
+                const Range positions = Range{i % runs, i % runs + 1}
+                                            .Scaled(kIndexedPositions)
+                                            .Intersect({0, token.position + 1});
+                if (!positions.empty())
+                  state_->groups[thread].Index(
+                      args, token, positions, args.scores.Row<float>(i / runs));
+              });
+    pool_.For(turn, longest, [&](int64_t t, int thread) {
+      state_->groups[thread].Choose(args.scores.Row<float>(t),
+                                    tokens[t].position + 1, count,
+                                    args.out.Row<int32_t>(tokens[t].row));
+    });
+  }
+}
+
+void Latent::Run(const ops::LatentAttention& args) {
+  ListTokens(args.chunks, args.pages, state_->tokens);
+  const int64_t tokens = std::ssize(state_->tokens);
+  int64_t size = kPanelRows;
+  while (size > kMinHeads &&
+         tokens * CeilDiv(args.heads, size) < pool_.threads())
+    size /= 2;
+  const int64_t groups = CeilDiv(args.heads, size);
+  pool_.For(tokens * groups, args.cache.columns * std::min(size, args.heads),
+            [&](int64_t i, int thread) {
+              state_->groups[thread].Attend(
+                  args, state_->tokens[i / groups],
+                  Range{i % groups, i % groups + 1}.Scaled(size).Intersect(
+                      {0, args.heads}));
+            });
 }
 
 }  // namespace anyshard::cpu

@@ -5,13 +5,26 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/latent.h"
 
 namespace anyshard::cpu {
 
-// Both arguments must outlive the result.
-std::unique_ptr<LatentOps> MakeLatentOps(const KernelSet& kernels,
-                                         ThreadPool& pool);
+// Latent attention and its indexer.
+class Latent {
+ public:
+  Latent(const KernelSet& kernels, ThreadPool& pool);
+  ~Latent();
+
+  void Run(const ops::Store& args);
+  void Run(const ops::Select& args);
+  void Run(const ops::LatentAttention& args);
+
+ private:
+  struct State;
+
+  const KernelSet& kernels_;
+  ThreadPool& pool_;
+  const std::unique_ptr<State> state_;
+};
 
 }  // namespace anyshard::cpu
 

@@ -58,182 +58,163 @@ TokenKey BoundaryBin(const Histogram& histogram, int64_t needed) {
   return bin;
 }
 
-class CpuSampling final : public SamplingOps {
- public:
-  CpuSampling(const KernelSet& kernels, ThreadPool& pool)
-      : kernels_(kernels), pool_(pool) {}
-
-  void Adjust(View logits, View adjustments, View biases, View seen) override {
-    pool_.For(adjustments.rows, logits.columns, [&](int64_t i, int) {
-      const auto& adjustment = adjustments.Record<Adjustment>(i);
-      float* row = logits.Row<float>(adjustment.to);
-      std::copy_n(logits.Row<float>(adjustment.from), logits.columns, row);
-      for (int64_t j = 0; j < adjustment.biases; ++j) {
-        const auto& bias = biases.Record<Bias>(adjustment.first_bias + j);
-        row[bias.column] += bias.value;
-      }
-      if (adjustment.slot >= 0)
-        kernels_.penalize(adjustment, seen.Row<int32_t>(adjustment.slot),
-                          logits.columns, row);
-    });
-  }
-
-  void FindLists(const LogitShard& logits, View queries, View drawn,
-                 View lists) override {
-    pool_.For(queries.rows, logits.values.columns, [&](int64_t i, int) {
-      const auto& query = queries.Record<ListQuery>(i);
-      const LogitSpan row = RowOf(logits, query.row);
-      const std::span<TokenKey> list = ListOf(lists, i);
-      std::fill(list.begin(), list.end(), 0);
-      const int32_t token = query.token < 0
-                                ? drawn.Record<int32_t>(-1 - query.token)
-                                : query.token;
-      if (logits.held().Contains(token))
-        list[0] = KeyOf(row.values[token - row.first_id], token);
-      kernels_.find_greatest(row, query.count, &list[1]);
-    });
-  }
-
-  void MergeLists(View gathered, View lists) override {
-    for (int64_t i = 0; i < lists.rows; ++i) {
-      const std::span<TokenKey> list = ListOf(lists, i);
-      std::fill(list.begin(), list.end(), 0);
-      for (int64_t row = i; row < gathered.rows; row += lists.rows) {
-        const std::span<const TokenKey> next = ListOf(gathered, row);
-        list[0] = std::max(list[0], next[0]);
-        TokenKey both[2 * kMaxListed];
-        std::merge(list.begin() + 1, list.end(), next.begin() + 1, next.end(),
-                   both, std::greater());
-        std::copy_n(both, list.size() - 1, &list[1]);
-      }
-    }
-  }
-
-  void TallyUp(const LogitShard& logits, View queries, View lists,
-               View tallies) override {
-    pool_.For(queries.rows, logits.values.columns, [&](int64_t i, int) {
-      const LogitSpan row = RowOf(logits, queries.Record<ListQuery>(i).row);
-      const std::span<const TokenKey> list = ListOf(lists, i);
-      tallies.Record<Tally>(i) = {
-          kernels_.sum_mass(row, {.temperature = 1, .peak = LogitOf(list[1])}),
-          kernels_.count_ahead(row, list[0])};
-    });
-  }
-
-  void StartFilters(View lists, View filters) override {
-    pool_.For(filters.rows, kMaxListed, [&](int64_t i, int) {
-      auto& filter = filters.Record<Filter>(i);
-      const std::span<const TokenKey> best = ListOf(lists, i).subspan(1);
-      filter.peak = LogitOf(best[0]);
-      filter.cut = KeyOf(filter.peak - filter.max_drop, kMaxId);
-      if (!filter.fits_list()) return;
-      int kept = 1;
-      while (kept < filter.top_k && best[kept] >= filter.cut) ++kept;
-      filter.cut = filter.top_p < 1 ? CutByMass(filter, best.first(kept))
-                                    : best[kept - 1];
-    });
-  }
-
-  void FillHistograms(const LogitShard& logits, View filters, Weight weight,
-                      int digit, View histograms) override {
-    pool_.For(filters.rows, logits.values.columns, [&](int64_t i, int) {
-      const auto& filter = filters.Record<Filter>(i);
-      if (!filter.Searches(weight)) return;
-      const LogitSpan row = RowOf(logits, filter.row);
-      Histogram& histogram = histograms.Record<Histogram>(i) = {};
-      const int shift = ShiftOfDigit(digit);
-      const TokenKey prefix = digit == 0 ? 0 : filter.prefix;
-      TokenKey low = std::max(prefix, filter.cut);
-      const TokenKey high = prefix + (TokenKey{1} << (shift + kDigitBits)) - 1;
-      if (weight == Weight::kMass) {
-        low = std::max(low, FloorOfTopP(filter, logits.vocabulary));
-        if (digit == 0) histogram.total = kernels_.sum_mass(row, filter);
-      }
-      // Whatever is below the boundary of a part is below that of the whole,
-      // so growing parts of the row leave ever fewer tokens to be binned.
-      const bool knows_need = digit > 0 || weight == Weight::kCount;
-      const int64_t needed = digit > 0 ? filter.needed : filter.top_k;
-      constexpr int64_t kFirstPart = 1024;
-      for (int64_t first = 0; first < row.count && low <= high;) {
-        const int64_t count =
-            std::min(std::max(first, kFirstPart), row.count - first);
-        kernels_.fill_bins({row.values + first, count, row.first_id + first},
-                           filter, weight, low, high, shift, histogram.bins);
-        first += count;
-        if (knows_need)
-          low =
-              std::max(low, prefix | (BoundaryBin(histogram, needed) << shift));
-      }
-    });
-  }
-
-  void ChooseDigits(View gathered, Weight weight, int digit,
-                    View filters) override {
-    pool_.For(filters.rows, gathered.columns, [&](int64_t i, int) {
-      auto& filter = filters.Record<Filter>(i);
-      if (!filter.Searches(weight)) return;
-      Histogram sum = {};
-      for (int64_t row = i; row < gathered.rows; row += filters.rows) {
-        const auto& next = gathered.Record<Histogram>(row);
-        sum.total += next.total;
-        std::transform(std::begin(sum.bins), std::end(sum.bins), next.bins,
-                       sum.bins, std::plus());
-      }
-      if (digit == 0) {
-        filter.prefix = 0;
-        filter.needed = weight == Weight::kCount
-                            ? filter.top_k
-                            : MassToKeep(filter, sum.total);
-      }
-      const TokenKey bin = BoundaryBin(sum, filter.needed);
-      filter.needed -=
-          std::accumulate(sum.bins + bin + 1, std::end(sum.bins), int64_t{0});
-      filter.prefix |= bin << ShiftOfDigit(digit);
-      if (digit == kDigits - 1)
-        filter.cut = std::max(filter.cut, filter.prefix);
-    });
-  }
-
-  void FindCandidates(const LogitShard& logits, View draws, View filters,
-                      View candidates) override {
-    pool_.For(draws.rows, logits.values.columns, [&](int64_t i, int) {
-      const auto& draw = draws.Record<Draw>(i);
-      candidates.Record<Candidate>(i) = kernels_.find_candidate(
-          RowOf(logits, draw.row), draw,
-          draw.filter < 0 ? 0 : filters.Record<Filter>(draw.filter).cut);
-    });
-  }
-
-  void PickTokens(View gathered, View draws, View drawn, View last_tokens,
-                  Range held, View seen) override {
-    // In the pool, denormal scores tie with zero here as they do within a rank.
-    pool_.For(draws.rows, 1, [&](int64_t i, int) {
-      Candidate best = {-std::numeric_limits<float>::infinity(), 0};
-      for (int64_t row = i; row < gathered.rows; row += draws.rows) {
-        const auto& next = gathered.Record<Candidate>(row);
-        if (next.token >= 0 &&
-            (next.score > best.score ||
-             (next.score == best.score && next.token < best.token)))
-          best = next;
-      }
-      const auto& draw = draws.Record<Draw>(i);
-      drawn.Record<int32_t>(i) = best.token;
-      last_tokens.Record<int32_t>(draw.slot) = best.token;
-      if (draw.counted != 0 && held.Contains(best.token))
-        seen.Row<int32_t>(draw.slot)[best.token - held.begin] += kInOutput;
-    });
-  }
-
- private:
-  const KernelSet& kernels_;
-  ThreadPool& pool_;
-};
-
 }  // namespace
 
-std::unique_ptr<SamplingOps> MakeSamplingOps(const KernelSet& kernels,
-                                             ThreadPool& pool) {
-  return std::make_unique<CpuSampling>(kernels, pool);
+void Sampling::Run(const ops::Adjust& args) {
+  pool_.For(args.adjustments.rows, args.logits.columns, [&](int64_t i, int) {
+    const auto& adjustment = args.adjustments.Record<Adjustment>(i);
+    float* row = args.logits.Row<float>(adjustment.to);
+    std::copy_n(args.logits.Row<float>(adjustment.from), args.logits.columns,
+                row);
+    for (int64_t j = 0; j < adjustment.biases; ++j) {
+      const auto& bias = args.biases.Record<Bias>(adjustment.first_bias + j);
+      row[bias.column] += bias.value;
+    }
+    if (adjustment.slot >= 0)
+      kernels_.penalize(adjustment, args.seen.Row<int32_t>(adjustment.slot),
+                        args.logits.columns, row);
+  });
+}
+
+void Sampling::Run(const ops::FindLists& args) {
+  pool_.For(args.queries.rows, args.logits.values.columns, [&](int64_t i, int) {
+    const auto& query = args.queries.Record<ListQuery>(i);
+    const LogitSpan row = RowOf(args.logits, query.row);
+    const std::span<TokenKey> list = ListOf(args.lists, i);
+    std::fill(list.begin(), list.end(), 0);
+    const int32_t token = query.token < 0
+                              ? args.drawn.Record<int32_t>(-1 - query.token)
+                              : query.token;
+    if (args.logits.held().Contains(token))
+      list[0] = KeyOf(row.values[token - row.first_id], token);
+    kernels_.find_greatest(row, query.count, &list[1]);
+  });
+}
+
+void Sampling::Run(const ops::MergeLists& args) {
+  for (int64_t i = 0; i < args.lists.rows; ++i) {
+    const std::span<TokenKey> list = ListOf(args.lists, i);
+    std::fill(list.begin(), list.end(), 0);
+    for (int64_t row = i; row < args.gathered.rows; row += args.lists.rows) {
+      const std::span<const TokenKey> next = ListOf(args.gathered, row);
+      list[0] = std::max(list[0], next[0]);
+      TokenKey both[2 * kMaxListed];
+      std::merge(list.begin() + 1, list.end(), next.begin() + 1, next.end(),
+                 both, std::greater());
+      std::copy_n(both, list.size() - 1, &list[1]);
+    }
+  }
+}
+
+void Sampling::Run(const ops::TallyUp& args) {
+  pool_.For(args.queries.rows, args.logits.values.columns, [&](int64_t i, int) {
+    const LogitSpan row =
+        RowOf(args.logits, args.queries.Record<ListQuery>(i).row);
+    const std::span<const TokenKey> list = ListOf(args.lists, i);
+    args.tallies.Record<Tally>(i) = {
+        kernels_.sum_mass(row, {.temperature = 1, .peak = LogitOf(list[1])}),
+        kernels_.count_ahead(row, list[0])};
+  });
+}
+
+void Sampling::Run(const ops::StartFilters& args) {
+  pool_.For(args.filters.rows, kMaxListed, [&](int64_t i, int) {
+    auto& filter = args.filters.Record<Filter>(i);
+    const std::span<const TokenKey> best = ListOf(args.lists, i).subspan(1);
+    filter.peak = LogitOf(best[0]);
+    filter.cut = KeyOf(filter.peak - filter.max_drop, kMaxId);
+    if (!filter.fits_list()) return;
+    int kept = 1;
+    while (kept < filter.top_k && best[kept] >= filter.cut) ++kept;
+    filter.cut =
+        filter.top_p < 1 ? CutByMass(filter, best.first(kept)) : best[kept - 1];
+  });
+}
+
+void Sampling::Run(const ops::FillHistograms& args) {
+  pool_.For(args.filters.rows, args.logits.values.columns, [&](int64_t i, int) {
+    const auto& filter = args.filters.Record<Filter>(i);
+    if (!filter.Searches(args.weight)) return;
+    const LogitSpan row = RowOf(args.logits, filter.row);
+    Histogram& histogram = args.histograms.Record<Histogram>(i) = {};
+    const int shift = ShiftOfDigit(args.digit);
+    const TokenKey prefix = args.digit == 0 ? 0 : filter.prefix;
+    TokenKey low = std::max(prefix, filter.cut);
+    const TokenKey high = prefix + (TokenKey{1} << (shift + kDigitBits)) - 1;
+    if (args.weight == Weight::kMass) {
+      low = std::max(low, FloorOfTopP(filter, args.logits.vocabulary));
+      if (args.digit == 0) histogram.total = kernels_.sum_mass(row, filter);
+    }
+    // Whatever is below the boundary of a part is below that of the whole,
+    // so growing parts of the row leave ever fewer tokens to be binned.
+    const bool knows_need = args.digit > 0 || args.weight == Weight::kCount;
+    const int64_t needed = args.digit > 0 ? filter.needed : filter.top_k;
+    constexpr int64_t kFirstPart = 1024;
+    for (int64_t first = 0; first < row.count && low <= high;) {
+      const int64_t count =
+          std::min(std::max(first, kFirstPart), row.count - first);
+      kernels_.fill_bins({row.values + first, count, row.first_id + first},
+                         filter, args.weight, low, high, shift, histogram.bins);
+      first += count;
+      if (knows_need)
+        low = std::max(low, prefix | (BoundaryBin(histogram, needed) << shift));
+    }
+  });
+}
+
+void Sampling::Run(const ops::ChooseDigits& args) {
+  pool_.For(args.filters.rows, args.gathered.columns, [&](int64_t i, int) {
+    auto& filter = args.filters.Record<Filter>(i);
+    if (!filter.Searches(args.weight)) return;
+    Histogram sum = {};
+    for (int64_t row = i; row < args.gathered.rows; row += args.filters.rows) {
+      const auto& next = args.gathered.Record<Histogram>(row);
+      sum.total += next.total;
+      std::transform(std::begin(sum.bins), std::end(sum.bins), next.bins,
+                     sum.bins, std::plus());
+    }
+    if (args.digit == 0) {
+      filter.prefix = 0;
+      filter.needed = args.weight == Weight::kCount
+                          ? filter.top_k
+                          : MassToKeep(filter, sum.total);
+    }
+    const TokenKey bin = BoundaryBin(sum, filter.needed);
+    filter.needed -=
+        std::accumulate(sum.bins + bin + 1, std::end(sum.bins), int64_t{0});
+    filter.prefix |= bin << ShiftOfDigit(args.digit);
+    if (args.digit == kDigits - 1)
+      filter.cut = std::max(filter.cut, filter.prefix);
+  });
+}
+
+void Sampling::Run(const ops::FindCandidates& args) {
+  pool_.For(args.draws.rows, args.logits.values.columns, [&](int64_t i, int) {
+    const auto& draw = args.draws.Record<Draw>(i);
+    args.candidates.Record<Candidate>(i) = kernels_.find_candidate(
+        RowOf(args.logits, draw.row), draw,
+        draw.filter < 0 ? 0 : args.filters.Record<Filter>(draw.filter).cut);
+  });
+}
+
+void Sampling::Run(const ops::PickTokens& args) {
+  // In the pool, denormal scores tie with zero here as they do within a rank.
+  pool_.For(args.draws.rows, 1, [&](int64_t i, int) {
+    Candidate best = {-std::numeric_limits<float>::infinity(), 0};
+    for (int64_t row = i; row < args.gathered.rows; row += args.draws.rows) {
+      const auto& next = args.gathered.Record<Candidate>(row);
+      if (next.token >= 0 &&
+          (next.score > best.score ||
+           (next.score == best.score && next.token < best.token)))
+        best = next;
+    }
+    const auto& draw = args.draws.Record<Draw>(i);
+    args.drawn.Record<int32_t>(i) = best.token;
+    args.last_tokens.Record<int32_t>(draw.slot) = best.token;
+    if (draw.counted != 0 && args.held.Contains(best.token))
+      args.seen.Row<int32_t>(draw.slot)[best.token - args.held.begin] +=
+          kInOutput;
+  });
 }
 
 }  // namespace anyshard::cpu

@@ -8,13 +8,12 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "common/model/limits.h"
 #include "kernels/cpu/packing.h"
-#include "kernels/operands.h"
-#include "kernels/recurrent.h"
-#include "kernels/sampling.h"
+#include "kernels/ops.h"
 
 namespace anyshard::cpu {
 
@@ -99,8 +98,16 @@ struct LogitSpan {
   int64_t first_id;
 };
 
+// Does an operation's work for one row.
+template <typename Args>
+using RowKernel = void (*)(const Args& args, int64_t row);
+template <typename... Args>
+using RowKernels = std::tuple<RowKernel<Args>...>;
+
 struct KernelSet {
   const char* name;
+
+  ops::RowOps<RowKernels> rows;
 
   // With `narrow`, activations take the weights' width where that is faster:
   // BF16 against BF16, and int8 blocks against integers.
@@ -122,21 +129,17 @@ struct KernelSet {
   void (*narrow)(const float* x, int64_t count, DType dtype, void* out);
   void (*widen)(const void* x, DType dtype, int64_t count, float* out);
 
-  void (*convolve)(const ConvolveArgs& args, Range channels);
-  void (*delta_rule)(const DeltaRuleArgs& args, const ChunkInfo& chunk,
+  void (*convolve)(const ops::Convolve& args, Range channels);
+  void (*delta_rule)(const ops::DeltaRule& args, const ChunkInfo& chunk,
                      int64_t head);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon,
                    int64_t count, float* out);
-  void (*layer_norm)(const float* x, const float* weight, const float* bias,
-                     float epsilon, int64_t count, float* out);
   void (*rotate)(const float* angles, int64_t channels, bool interleaved,
                  float* head);
   // A `shared` gate is one value for all of `x`.
   void (*gate)(Activation activation, const float* gate, bool shared,
                int64_t count, float* x);
-  void (*silu_gate)(const float* gate, const float* up, int64_t count,
-                    float* out);
   // Returns the number of F64 sums outside the exact range.
   int64_t (*add_to_residual)(const void* sum, DType dtype, const float* bias,
                              int64_t count, float* residual);

@@ -13,9 +13,16 @@
 namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
 
+template <typename... Args>
+struct RowKernelsOf {
+  static constexpr RowKernels<Args...> kAll = {
+      static_cast<RowKernel<Args>>(RunRow)...};
+};
+
 template <Extensions kExtensions>
 constexpr KernelSet MakeKernelSet(const char* name) {
   return {.name = name,
+          .rows = ops::RowOps<RowKernelsOf>::kAll,
           .matmul = SelectMatMul<kExtensions>,
           .attend = Attend,
           .store_kv = StoreKv,
@@ -27,10 +34,8 @@ constexpr KernelSet MakeKernelSet(const char* name) {
           .convolve = Convolve,
           .delta_rule = DeltaRule,
           .rms_norm = RmsNorm,
-          .layer_norm = LayerNorm,
           .rotate = Rotate,
           .gate = Gate,
-          .silu_gate = SiluGate,
           .add_to_residual = AddToResidual,
           .penalize = Penalize,
           .find_greatest = FindGreatest,

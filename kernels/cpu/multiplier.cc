@@ -52,7 +52,7 @@ void Multiplier::Multiply(View x, const CpuMatrix& matrix, View bias,
             .out = out.address});
 }
 
-void Multiplier::MultiplyGrouped(const GroupedMatMulArgs& args) {
+void Multiplier::MultiplyGrouped(const ops::GroupedMatMul& args) {
   const bool stacked = args.out_step == 0 && args.choices.columns > 1;
   // F32 sums must be added in the order of the choices, not of the matrices.
   const bool staged = stacked && args.out.dtype == DType::kF32;
@@ -75,7 +75,7 @@ void Multiplier::MultiplyGrouped(const GroupedMatMulArgs& args) {
   }
 }
 
-int64_t Multiplier::Collect(const GroupedMatMulArgs& args, int64_t first) {
+int64_t Multiplier::Collect(const ops::GroupedMatMul& args, int64_t first) {
   const auto& set = static_cast<const CpuMatrixSet&>(*args.weights).matrices;
   inputs_.Clear();
   products_.clear();

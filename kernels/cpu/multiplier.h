@@ -19,7 +19,7 @@ class Multiplier {
   // `atom` is used if `out` is F64.
   void Multiply(View x, const CpuMatrix& matrix, View bias, int64_t atom,
                 View out);
-  void MultiplyGrouped(const GroupedMatMulArgs& args);
+  void MultiplyGrouped(const ops::GroupedMatMul& args);
 
  private:
   // One token's product with one of its choices.
@@ -38,7 +38,7 @@ class Multiplier {
 
   // Lists products from token `first` on, as many as are worth the memory, and
   // returns the next token.
-  int64_t Collect(const GroupedMatMulArgs& args, int64_t first);
+  int64_t Collect(const ops::GroupedMatMul& args, int64_t first);
   // Sorts the products into batches. With `staged`, each is given its own row
   // of `sums_` in place of its outputs.
   void FormBatches(bool staged);

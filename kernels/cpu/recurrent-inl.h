@@ -12,7 +12,7 @@ namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
 
 // A slot's state is [tap][channel], oldest first.
-inline void Convolve(const ConvolveArgs& args, Range channels) {
+inline void Convolve(const ops::Convolve& args, Range channels) {
   const int64_t last = args.weights.columns - 1;
   const int64_t count = channels.size();
   const int64_t pitch = args.x.columns;
@@ -72,7 +72,7 @@ struct DeltaStep {
   float rate;
 };
 
-inline void PlanSteps(const DeltaRuleArgs& args, Range tokens, int64_t head,
+inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
                       DeltaStep* steps) {
   const Heads& heads = args.heads;
   alignas(64) float decays[kStripTokens] = {};
@@ -152,7 +152,7 @@ HWY_INLINE void StepStrip(const DeltaStep& step, int64_t dim, int64_t width,
               out + v * kLanes);
 }
 
-inline void DeltaRule(const DeltaRuleArgs& args, const ChunkInfo& chunk,
+inline void DeltaRule(const ops::DeltaRule& args, const ChunkInfo& chunk,
                       int64_t head) {
   const int64_t dim = args.heads.dim;
   const int64_t values = 2 * args.heads.kv().size() * dim;

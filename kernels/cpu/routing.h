@@ -8,7 +8,7 @@
 
 namespace anyshard::cpu {
 
-// Backend::Route for one token with `count` logits. `bias` may be null.
+// ops::Route for one token with `count` logits. `bias` may be null.
 void RouteToken(const KernelSet& kernels, const model::RouterSpec& router,
                 const float* logits, const float* bias, int64_t count,
                 int32_t* experts, float* weights);

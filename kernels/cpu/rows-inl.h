@@ -3,8 +3,10 @@
 #ifndef ANYSHARD_KERNELS_CPU_ROWS_INL_H_
 #define ANYSHARD_KERNELS_CPU_ROWS_INL_H_
 
+#include <atomic>
+
 #include "kernels/cpu/simd-inl.h"
-#include "kernels/operands.h"
+#include "kernels/ops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace anyshard::cpu {
@@ -51,15 +53,23 @@ inline void RmsNorm(const float* x, const float* weight, float epsilon,
   }
 }
 
-inline void LayerNorm(const float* x, const float* weight, const float* bias,
-                      float epsilon, int64_t count, float* out) {
+inline void RunRow(const ops::RmsNorm& args, int64_t row) {
+  RmsNorm(args.x.Row<float>(row), args.weight.Row<float>(0), args.epsilon,
+          args.x.columns, args.out.Row<float>(row));
+}
+
+inline void RunRow(const ops::LayerNorm& args, int64_t row) {
+  const int64_t count = args.x.columns;
+  const float* x = args.x.Row<float>(row);
+  const float* bias = args.bias.Row<float>(0);
+  float* out = args.out.Row<float>(row);
   const float total = SumAlong(count, [&](Floats sum, int64_t i) HWY_ATTR {
     return hn::Add(sum, LoadSome(x + i, count - i));
   });
   const Floats mean = Splat(total / static_cast<float>(count));
   for (int64_t i = 0; i < count; i += kLanes)
     StoreSome(hn::Sub(LoadSome(x + i, count - i), mean), count - i, out + i);
-  RmsNorm(out, weight, epsilon, count, out);
+  RmsNorm(out, args.weight.Row<float>(0), args.epsilon, count, out);
   for (int64_t i = 0; i < count; i += kLanes)
     StoreSome(
         hn::Add(LoadSome(out + i, count - i), LoadSome(bias + i, count - i)),
@@ -100,6 +110,12 @@ inline void Rotate(const float* angles, int64_t channels, bool interleaved,
   }
 }
 
+inline void RunRow(const ops::Rotate& args, int64_t row) {
+  for (int64_t first = 0; first < args.x.columns; first += args.dim)
+    Rotate(args.angles.Row<float>(row), args.angles.columns, args.interleaved,
+           args.x.Row<float>(row) + first);
+}
+
 // factor / (1 + e^-x), without overflow.
 HWY_INLINE Floats TimesSigmoid(Floats factor, Floats x) {
   const Floats e = ExpOfNonPositive(hn::Neg(hn::Abs(x)));
@@ -111,8 +127,11 @@ HWY_INLINE Floats TimesSigmoid(Floats factor, Floats x) {
 HWY_INLINE Floats Sigmoid(Floats x) { return TimesSigmoid(Splat(1), x); }
 HWY_INLINE Floats Silu(Floats x) { return TimesSigmoid(x, x); }
 
-inline void SiluGate(const float* gate, const float* up, int64_t count,
-                     float* out) {
+inline void RunRow(const ops::SiluGate& args, int64_t row) {
+  const int64_t count = args.out.columns;
+  const float* gate = args.gate_up.Row<float>(row);
+  const float* up = gate + count;
+  float* out = args.out.Row<float>(row);
   for (int64_t i = 0; i < count; i += kLanes)
     StoreSome(hn::Mul(Silu(LoadSome(gate + i, count - i)),
                       LoadSome(up + i, count - i)),
@@ -131,6 +150,16 @@ inline void Gate(Activation activation, const float* gate, bool shared,
     }
     StoreSome(hn::Mul(LoadSome(x + i, count - i), factor), count - i, x + i);
   }
+}
+
+inline void RunRow(const ops::Gate& args, int64_t row) {
+  Gate(args.activation, args.gate.Row<float>(row), args.gate.columns == 1,
+       args.x.columns, args.x.Row<float>(row));
+}
+
+inline void RunRow(const ops::GatherRows& args, int64_t row) {
+  std::copy_n(args.x.Row<float>(*args.indices.Row<int32_t>(row)),
+              args.out.columns, args.out.Row<float>(row));
 }
 
 inline void Narrow(const float* x, int64_t count, DType dtype, void* out) {
@@ -195,6 +224,18 @@ inline int64_t AddToResidual(const void* sum, DType dtype, const float* bias,
     StoreSome(hn::Add(LoadSome(residual + i, left), total), left, residual + i);
   }
   return overflows;
+}
+
+inline void RunRow(const ops::AddToResidual& args, int64_t row) {
+  const int64_t overflows = AddToResidual(
+      args.sum.Rows({row, row + 1}).address, args.sum.dtype,
+      args.bias.Row<float>(0), args.sum.columns, args.residual.Row<float>(row));
+  if (overflows != 0)
+    std::atomic_ref(*args.overflows.Row<int32_t>(0)) +=
+        static_cast<int32_t>(overflows);
+  if (const NextNorm& next = args.next; next.weight)
+    RunRow(ops::RmsNorm{args.residual, next.weight, next.epsilon, next.out},
+           row);
 }
 
 }  // namespace HWY_NAMESPACE

@@ -1,9 +1,12 @@
 #include "kernels/cpu/self_check.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <map>
 #include <numeric>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -19,54 +22,67 @@
 namespace anyshard::cpu {
 namespace {
 
-// The named results of one kernel set on fixed inputs.
+template <typename Args>
+using Of = std::type_identity<Args>;
+
+// The named results of one kernel set, on an example of each operation.
 class Probe {
  public:
   using Results = std::vector<std::pair<std::string, std::string>>;
 
   static absl::StatusOr<Results> Run(const KernelSet& kernels) {
-    Probe probe;
+    Results results;
     for (const bool narrow : {true, false}) {
-      const std::unique_ptr<Backend> backend =
-          MakeBackend({.kernels = &kernels, .narrow_activations = narrow});
-      for (const quant::WeightFormat format :
-           {quant::WeightFormat::kF32, quant::WeightFormat::kF16,
-            quant::WeightFormat::kBF16, quant::WeightFormat::kInt8,
-            quant::WeightFormat::kInt4}) {
-        RETURN_IF_ERROR(probe.Floats(*backend, format));
-      }
-      RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kCoded4,
-                                  {quant::kQuantBlock, DType::kBF16, true}));
-      RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kCoded8,
-                                  {0, DType::kF32, true}));
-      if (narrow)
-        RETURN_IF_ERROR(probe.Codes(*backend, quant::WeightFormat::kFp8,
-                                    {quant::kQuantBlock, DType::kF16}));
-      probe.Attention(*backend, narrow ? DType::kF16 : DType::kF32);
-      probe.Latent(*backend, narrow ? DType::kF16 : DType::kF32);
-      if (narrow) continue;
-      probe.Rows(*backend);
-      probe.Recurrent(*backend);
+      Probe probe(kernels, narrow, results);
+      RETURN_IF_ERROR(probe.LoadMatrices());
+      ops::AllOps<Each>::Try(probe);
     }
-    probe.Sampling(kernels);
-    return std::move(probe.results_);
+    return results;
   }
 
  private:
-  static constexpr int64_t kTokens = 7;
+  using enum quant::WeightFormat;
+
+  static constexpr int64_t kTokens = 7, kWidth = 53;
   // A full panel and a narrow one.
   static constexpr int64_t kRows = kPanelRows + 5, kColumns = 45;
+  // The tokens from here on lie in two segments.
+  static constexpr int32_t kPosition = kSegmentTokens - 3;
+  static constexpr int64_t kPages =
+      CeilDiv(kPosition + kTokens, model::kPageTokens);
+  static constexpr Heads kHeads = {.dim = 18, .queries = {0, 2}, .group = 2};
+  static constexpr int64_t kRank = 17, kRope = 2, kLatent = kRank + kRope;
 
-  // This back end's memory is the host's, so vectors can stand in for buffers.
-  View Make(DType dtype, int64_t rows, int64_t columns) {
-    return View::Dense(
-        memory_.emplace_back(rows * columns * SizeOf(dtype) + kCacheSlack)
-            .data(),
-        dtype, rows, columns);
+  template <typename... Args>
+  struct Each {
+    static void Try(Probe& probe) { (probe.Try(Of<Args>()), ...); }
+  };
+
+  Probe(const KernelSet& kernels, bool narrow, Results& results)
+      : backend_(
+            MakeBackend({.kernels = &kernels, .narrow_activations = narrow})),
+        narrow_(narrow),
+        results_(results) {}
+
+  // The result is all the memory that has been made since the last one.
+  template <typename Args>
+  void Check(const Args& args, absl::string_view detail = "") {
+    backend_->Run(args);
+    std::string bytes;
+    for (const std::vector<char>& buffer : std::exchange(memory_, {}))
+      bytes.append(buffer.data(), buffer.size());
+    results_.emplace_back(absl::StrCat(args.signature().name, detail),
+                          std::move(bytes));
   }
 
-  View Random(DType dtype, int64_t rows, int64_t columns) {
-    const View view = Make(dtype, rows, columns);
+  // This back end's memory is the host's, so vectors can stand in for buffers.
+  View Zeros(int64_t rows, int64_t columns, DType dtype = DType::kF32) {
+    memory_.emplace_back(rows * columns * SizeOf(dtype) + kCacheSlack);
+    return View::Dense(memory_.back().data(), dtype, rows, columns);
+  }
+
+  View Random(int64_t rows, int64_t columns, DType dtype = DType::kF32) {
+    const View view = Zeros(rows, columns, dtype);
     for (int64_t i = 0; i < view.size(); ++i) {
       const float value =
           static_cast<float>(static_cast<int32_t>(Mix64(++draws_))) * 0x1p-30F;
@@ -80,46 +96,59 @@ class Probe {
     return view;
   }
 
-  View Counting(int64_t rows, int32_t first) {
-    const View view = Make(DType::kI32, rows, 1);
+  View Row(int64_t columns = kWidth) { return Random(1, columns); }
+
+  View Counting(int64_t rows, int32_t first = 0, int64_t columns = 1) {
+    const View view = Zeros(rows, columns, DType::kI32);
     std::iota(view.Row<int32_t>(0), view.Row<int32_t>(rows), first);
     return view;
   }
 
-  void Keep(std::string name, View view) {
-    results_.emplace_back(std::move(name),
-                          std::string(view.Row<char>(0), view.bytes()));
-  }
-
   template <typename T>
-  void KeepValue(std::string name, const T& value) {
-    results_.emplace_back(
-        std::move(name),
-        std::string(reinterpret_cast<const char*>(&value), sizeof(value)));
+  View Record(const T& value) {
+    const View view = Zeros(1, kWordsIn<T>, DType::kI32);
+    std::memcpy(view.address, &value, sizeof(value));
+    return view;
   }
 
-  static View Chunks(ChunkInfo& chunk) {
-    return View::Dense(&chunk, DType::kI32, 1, kWordsIn<ChunkInfo>);
+  View Cache(int64_t width) {
+    return Random(kPages, width * model::kPageTokens,
+                  narrow_ ? DType::kF16 : DType::kF32);
   }
 
-  absl::Status Floats(Backend& backend, quant::WeightFormat format) {
-    const DType stored = quant::TraitsOf(format).dtype;
-    const View values = Random(stored, kRows, kColumns);
-    const auto read = [&](Range rows, void* out) {
-      backend.Download(values.Rows(rows), out);
-      return absl::OkStatus();
-    };
-    return MatMuls(backend, {kRows, kColumns, stored, format, read});
+  View Chunk(int32_t tokens, int32_t position) {
+    return Record(ChunkInfo{.tokens = tokens, .position = position});
   }
 
-  absl::Status Codes(Backend& backend, quant::WeightFormat format,
-                     quant::Scaling scaling) {
+  absl::Status LoadMatrices() {
+    for (const quant::WeightFormat format : {kF32, kF16, kBF16, kInt8, kInt4}) {
+      const View values =
+          Random(kRows, kColumns, quant::TraitsOf(format).dtype);
+      const auto read = [&](Range rows, void* out) {
+        backend_->Download(values.Rows(rows), out);
+        return absl::OkStatus();
+      };
+      ASSIGN_OR_RETURN(
+          matrices_[format],
+          backend_->Load({kRows, kColumns, values.dtype, format, read}));
+    }
+    RETURN_IF_ERROR(
+        LoadCodes(kCoded4, {quant::kQuantBlock, DType::kBF16, true}));
+    RETURN_IF_ERROR(LoadCodes(kCoded8, {0, DType::kF32, true}));
+    RETURN_IF_ERROR(LoadCodes(kFp8, {quant::kQuantBlock, DType::kF16}));
+    const Matrix* const members[] = {matrices_[kBF16].get(),
+                                     matrices_[kF16].get()};
+    ASSIGN_OR_RETURN(set_, backend_->MakeSet(members, /*choices=*/2));
+    return absl::OkStatus();
+  }
+
+  absl::Status LoadCodes(quant::WeightFormat format, quant::Scaling scaling) {
     const auto read = [&](Range rows, CodedRows out) {
       const auto code = [&] {
         const auto any = static_cast<uint8_t>(Mix64(++draws_) >>
                                               (64 - quant::BitsOf(format)));
-        return static_cast<uint8_t>(
-            format == quant::WeightFormat::kFp8 ? any & ~8 : any);  // Not NaN.
+        return static_cast<uint8_t>(format == kFp8 ? any & ~8
+                                                   : any);  // Not NaN.
       };
       const int64_t groups = rows.size() * scaling.Groups(kColumns);
       std::generate_n(out.codes, rows.size() * kColumns, code);
@@ -127,144 +156,168 @@ class Probe {
       if (scaling.zeros) std::generate_n(out.zeros, groups, code);
       return absl::OkStatus();
     };
-    return MatMuls(backend, {.rows = kRows,
-                             .columns = kColumns,
-                             .format = format,
-                             .scaling = scaling,
-                             .read_coded = read});
-  }
-
-  absl::Status MatMuls(Backend& backend, const MatrixSource& source) {
-    const quant::WeightFormat format = source.format;
-    ASSIGN_OR_RETURN(const auto weights, backend.Load(source));
-    const View one = Make(DType::kF32, 1, kRows);
-    backend.MatMul(Random(DType::kF32, 1, kColumns), *weights,
-                   Random(DType::kF32, 1, kRows), one);
-    Keep(absl::StrCat(Name(format), " matmul"), one);
-    const View many = Make(DType::kF64, 6, kRows);
-    backend.PartialMatMul(Random(DType::kF32, many.rows, kColumns), *weights,
-                          quant::kQuantBlock, many);
-    Keep(absl::StrCat(Name(format), " partial matmul"), many);
+    ASSIGN_OR_RETURN(matrices_[format], backend_->Load({.rows = kRows,
+                                                        .columns = kColumns,
+                                                        .format = format,
+                                                        .scaling = scaling,
+                                                        .read_coded = read}));
     return absl::OkStatus();
   }
 
-  void Attention(Backend& backend, DType cache_dtype) {
-    constexpr int32_t kPosition = kSegmentTokens - 3;
-    const Heads heads{.dim = 18, .queries = {0, 2}, .group = 2};
-    const int64_t pages = CeilDiv(kPosition + kTokens, model::kPageTokens);
-    const View cache =
-        Random(cache_dtype, pages, heads.dim * 2 * model::kPageTokens);
-    const View qkv = Random(DType::kF32, kTokens, 4 * heads.dim);
-    const View norm = Random(DType::kF32, 1, heads.dim);
-    backend.RopeAndCache({qkv, heads, norm, norm, 1e-6F,
-                          Random(DType::kF32, kTokens, heads.dim), false,
-                          Counting(kTokens, kPosition), cache});
-    Keep("rope", cache);
-    ChunkInfo chunk{.tokens = kTokens, .position = kPosition};
-    const View out = Make(DType::kF32, kTokens, 2 * heads.dim);
-    backend.Attention({qkv.Columns({0, out.columns}), heads, cache,
-                       Chunks(chunk), Counting(pages, 0), 40, out});
-    Keep("attention", out);
+  void Try(Of<ops::Embed>) {
+    Check(ops::Embed{
+        *matrices_[kInt4], {0, kRows}, Counting(2), {}, Zeros(2, kColumns)});
   }
-
-  void Latent(Backend& backend, DType cache_dtype) {
-    constexpr int32_t kPosition = kSegmentTokens + 2;
-    constexpr int64_t kHeads = 2, kRank = 17, kRope = 2, kDim = kRank + kRope;
-    LatentOps& ops = backend.latent();
-    const int64_t pages = CeilDiv(kPosition + 1, model::kPageTokens);
-    const View cache = Random(cache_dtype, pages, kDim * model::kPageTokens);
-    const View entry = Random(DType::kF32, 1, kDim);
-    ops.LayerNorm(entry, Random(DType::kF32, 1, kDim),
-                  Random(DType::kF32, 1, kDim), 1e-6F, entry);
-    Keep("layer norm", entry);
-    ops.Store(entry, Counting(1, kPosition), cache);
-    Keep("latent cache", cache);
-    ChunkInfo chunk{.tokens = 1, .position = kPosition};
-    const View out = Random(DType::kF32, 1, kHeads * kRank);
-    ops.Attend({kHeads,
-                Random(DType::kF32, 1, out.columns),
-                Random(DType::kF32, 1, kHeads * kRope),
-                cache,
-                Chunks(chunk),
-                Counting(pages, 0),
-                {},
-                0.3F,
-                out});
-    Keep("latent attention", out);
-    chunk.position = kTokens;
-    const View scores = Make(DType::kF32, 1, kTokens + 1);
-    ops.Select({Random(DType::kF32, 1, kDim * kDim),
-                Random(DType::kF32, 1, kDim), cache, Chunks(chunk),
-                Counting(pages, 0), scores, Make(DType::kI32, 1, 1)});
-    Keep("the indexer", scores);
+  void Try(Of<ops::GatherRows>) {
+    Check(ops::GatherRows{Row(), Counting(1), Row()});
   }
-
-  void Recurrent(Backend& backend) {
-    constexpr int64_t kDim = 5, kValueDim = 83, kTaps = 3;
-    const View qkv = Random(DType::kF32, kTokens, 2 * kDim + kValueDim);
-    ChunkInfo chunk{.tokens = kTokens};
-    backend.recurrent().Convolve(
-        {qkv, Random(DType::kF32, qkv.columns, kTaps), Chunks(chunk),
-         Make(DType::kF32, 1, (kTaps - 1) * qkv.columns)});
-    Keep("convolution", qkv);
-    const View out = Make(DType::kF32, kTokens, kValueDim);
-    backend.recurrent().DeltaRule({{.dim = kDim, .queries = {0, 1}},
-                                   kValueDim,
-                                   qkv,
-                                   Random(DType::kF32, kTokens, 1),
-                                   Random(DType::kF32, kTokens, 1),
-                                   Random(DType::kF32, 1, 1),
-                                   Random(DType::kF32, 1, 1),
-                                   Chunks(chunk),
-                                   Make(DType::kF32, 1, kDim * kValueDim),
-                                   out});
-    Keep("the delta rule", out);
+  void Try(Of<ops::RmsNorm>) {
+    Check(ops::RmsNorm{Row(), Row(), 1e-6F, Row()});
   }
-
-  void Rows(Backend& backend) {
-    constexpr int64_t kWidth = 53;
-    const View row = Make(DType::kF32, 1, kWidth);
-    backend.SiluGate(Random(DType::kF32, 1, 2 * kWidth), row);
-    Keep("gated activation", row);
-    const View sum = Make(DType::kF64, 1, kWidth);
+  void Try(Of<ops::LayerNorm>) {
+    Check(ops::LayerNorm{Row(), Row(), Row(), 1e-6F, Row()});
+  }
+  void Try(Of<ops::MatMul>) {
+    for (const auto& [format, weights] : matrices_)
+      Check(ops::MatMul{Row(kColumns), *weights, Row(kRows), Row(kRows)},
+            absl::StrCat(" of ", Name(format)));
+  }
+  void Try(Of<ops::PartialMatMul>) {
+    for (const auto& [format, weights] : matrices_)
+      Check(
+          ops::PartialMatMul{Random(6, kColumns), *weights, quant::kQuantBlock,
+                             Zeros(6, kRows, DType::kF64)},
+          absl::StrCat(" of ", Name(format)));
+  }
+  void Try(Of<ops::GroupedMatMul>) {
+    Check(ops::GroupedMatMul{.x = Row(kColumns),
+                             .weights = set_.get(),
+                             .choices = Counting(1, 0, 2),
+                             .out = Row(kRows)});
+  }
+  void Try(Of<ops::AddToResidual>) {
+    const View sum = Zeros(1, kWidth, DType::kF64);
     std::iota(sum.Row<double>(0), sum.Row<double>(1), 0.1);
-    backend.AddToResidual(sum, Random(DType::kF32, 1, kWidth), row,
-                          Make(DType::kI32, 1, 1), {});
-    Keep("residual", row);
-    backend.Gate(Activation::kSigmoid, Random(DType::kF32, 1, kWidth), row);
-    Keep("gate", row);
-    backend.latent().Rotate(row, kWidth, Random(DType::kF32, 1, kWidth - 1),
-                            /*interleaved=*/true);
-    Keep("interleaved rope", row);
+    Check(
+        ops::AddToResidual{sum, Row(), Row(), Counting(1), {Row(), 0, Row()}});
+  }
+  void Try(Of<ops::SiluGate>) { Check(ops::SiluGate{Row(2 * kWidth), Row()}); }
+  void Try(Of<ops::Gate>) {
+    Check(ops::Gate{Activation::kSigmoid, Row(), Row()});
+  }
+  void Try(Of<ops::Route>) {
+    Check(ops::Route{{.chosen = 3, .sigmoid = narrow_},
+                     Row(),
+                     Row(),
+                     Counting(1, 0, 3),
+                     Row(3)});
+  }
+  void Try(Of<ops::RopeAngles>) {
+    Check(ops::RopeAngles{Counting(1, kPosition), Row(3), 1, Row(6)});
+  }
+  void Try(Of<ops::Rotate>) {
+    Check(ops::Rotate{Row(), kWidth, Row(kWidth - 1), narrow_});
+  }
+  void Try(Of<ops::RopeAndCache>) {
+    const int64_t dim = kHeads.dim;
+    Check(ops::RopeAndCache{Random(kTokens, 4 * dim), kHeads, Row(dim),
+                            Row(dim), 1e-6F, Random(kTokens, dim), narrow_,
+                            Counting(kTokens, kPosition), Cache(2 * dim)});
+  }
+  void Try(Of<ops::Attention>) {
+    const int64_t width = 2 * kHeads.dim;
+    Check(ops::Attention{Random(kTokens, width), kHeads, Cache(width),
+                         Chunk(kTokens, kPosition), Counting(kPages), 40,
+                         Zeros(kTokens, width)});
+  }
+  void Try(Of<ops::Store>) {
+    Check(ops::Store{Row(kLatent), Counting(1, kPosition), Cache(kLatent)});
+  }
+  void Try(Of<ops::Select>) {
+    Check(ops::Select{Row(kLatent * kLatent), Row(kLatent), Cache(kLatent),
+                      Chunk(1, kTokens), Counting(kPages),
+                      Zeros(1, kTokens + 1), Counting(1)});
+  }
+  void Try(Of<ops::LatentAttention>) {
+    Check(ops::LatentAttention{2, Row(2 * kRank), Row(2 * kRope),
+                               Cache(kLatent), Chunk(1, kSegmentTokens + 2),
+                               Counting(kPages), View(), 0.3F, Row(2 * kRank)});
+  }
+  void Try(Of<ops::Convolve>) {
+    Check(ops::Convolve{Random(kTokens, kWidth), Random(kWidth, 3),
+                        Chunk(kTokens, 0), Zeros(1, 2 * kWidth)});
+  }
+  void Try(Of<ops::DeltaRule>) {
+    constexpr int64_t kDim = 5, kValueDim = 83;
+    Check(ops::DeltaRule{Heads{.dim = kDim, .queries = Range{0, 1}}, kValueDim,
+                         Random(kTokens, 2 * kDim + kValueDim),
+                         Random(kTokens, 1), Random(kTokens, 1), Row(1), Row(1),
+                         Chunk(kTokens, 0), Zeros(1, kDim * kValueDim),
+                         Zeros(kTokens, kValueDim)});
   }
 
-  void Sampling(const KernelSet& kernels) {
-    constexpr int64_t kWidth = 53, kFirstId = 7, kListed = 5;
-    const View logits = Random(DType::kF32, 1, kWidth);
-    kernels.penalize({.repetition = 1.3F, .frequency = 0.02F, .presence = 0.1F},
-                     Counting(kWidth, 0).Row<int32_t>(0), kWidth,
-                     logits.Row<float>(0));
-    Keep("penalties", logits);
-    const LogitSpan row = {logits.Row<float>(0), kWidth, kFirstId};
-    TokenKey keys[kListed] = {};
-    kernels.find_greatest(row, kListed, keys);
-    KeepValue("likeliest tokens", keys);
-    const Filter filter{
-        .temperature = 0.8F, .peak = LogitOf(keys[0]), .cut = KeyOf(-1, 0)};
-    KeepValue("ranks", kernels.count_ahead(row, keys[kListed - 1]));
-    KeepValue("softmax", kernels.sum_mass(row, filter));
-    Histogram histogram = {};
-    kernels.fill_bins(row, filter, Weight::kMass, filter.cut, keys[1],
-                      ShiftOfDigit(1), histogram.bins);
-    KeepValue("top-p", histogram);
-    KeepValue("sampling",
-              kernels.find_candidate(row, {.temperature = 0.8F, .key = {1, 2}},
-                                     filter.cut));
+  // Each step of sampling takes what the earlier ones made of one row.
+  LogitShard Logits() { return {Row(), /*first_id=*/7, /*vocabulary=*/99}; }
+  View Query() { return Record(ListQuery{.count = 5, .token = 9}); }
+  View OneDraw() { return Record(Draw{.temperature = 0.8F, .key = {1, 2}}); }
+  View EmptyList() { return Record(std::array<TokenKey, kMaxListed + 1>()); }
+  View ListOf(const LogitShard& logits) {
+    const View list = EmptyList();
+    backend_->Run(ops::FindLists{logits, Query(), {}, list});
+    return list;
+  }
+  ops::StartFilters FilterFor(const LogitShard& logits) {
+    return {ListOf(logits),
+            Record(Filter{.temperature = 0.8F, .max_drop = 3, .top_p = 0.9F})};
+  }
+  ops::FillHistograms FirstRound() {
+    const LogitShard logits = Logits();
+    const ops::StartFilters start = FilterFor(logits);
+    backend_->Run(start);
+    return {logits, start.filters, Weight::kMass, 0, Record(Histogram())};
   }
 
+  void Try(Of<ops::Adjust>) {
+    const Adjustment how = {.to = 1,
+                            .biases = 1,
+                            .repetition = 1.3F,
+                            .frequency = 0.02F,
+                            .presence = 0.1F};
+    Check(ops::Adjust{Random(2, kWidth), Record(how), Record(Bias{3, 0.5F}),
+                      Counting(1, 0, kWidth)});
+  }
+  void Try(Of<ops::FindLists>) {
+    Check(ops::FindLists{Logits(), Query(), {}, EmptyList()});
+  }
+  void Try(Of<ops::MergeLists>) {
+    Check(ops::MergeLists{ListOf(Logits()), EmptyList()});
+  }
+  void Try(Of<ops::TallyUp>) {
+    const LogitShard logits = Logits();
+    Check(ops::TallyUp{logits, Query(), ListOf(logits), Record(Tally())});
+  }
+  void Try(Of<ops::StartFilters>) { Check(FilterFor(Logits())); }
+  void Try(Of<ops::FillHistograms>) { Check(FirstRound()); }
+  void Try(Of<ops::ChooseDigits>) {
+    const ops::FillHistograms fill = FirstRound();
+    backend_->Run(fill);
+    Check(ops::ChooseDigits{fill.histograms, fill.weight, 0, fill.filters});
+  }
+  void Try(Of<ops::FindCandidates>) {
+    Check(ops::FindCandidates{Logits(), OneDraw(), {}, Record(Candidate())});
+  }
+  void Try(Of<ops::PickTokens>) {
+    Check(ops::PickTokens{Record(Candidate{1, 3}), OneDraw(), Counting(1),
+                          Counting(1)});
+  }
+
+  const std::unique_ptr<Backend> backend_;
+  const bool narrow_;  // Also chooses between the variants of some examples.
+  Results& results_;
+  std::map<quant::WeightFormat, std::unique_ptr<Matrix>> matrices_;
+  std::unique_ptr<MatrixSet> set_;
   uint64_t draws_ = 0;
-  std::vector<std::vector<std::byte>> memory_;
-  Results results_;
+  std::vector<std::vector<char>> memory_;
 };
 
 }  // namespace

@@ -9,8 +9,9 @@
 
 namespace anyshard::cpu {
 
-// Runs every kernel of `kernels` on a small ragged problem, and names the first
-// whose bits differ from those of the portable set. Takes a few milliseconds.
+// Runs every operation with `kernels` on a small ragged problem, and names the
+// first whose bits differ from those of the portable set. Takes a few
+// milliseconds.
 absl::Status SelfCheck(const KernelSet& kernels);
 
 // The fastest of `sets` that passes its self-check, with a warning for each one

@@ -17,7 +17,6 @@ anyshard_cuda_backend(
     multiply_many.cu
     nccl_environment.cc
     nccl_network.cc
-    operations.cc
     packing.cu
     product_inputs.cu
     product_outputs.cu

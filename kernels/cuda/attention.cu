@@ -1,6 +1,6 @@
 // Chooses the kernels and the tiling for attention, and merges parts.
 
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/launchers.h"
 
 #include <algorithm>
 #include <cmath>
@@ -118,7 +118,7 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem) {
 
 }  // namespace
 
-cudaError_t Attention(const Queue& queue, const AttentionArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::Attention& args) {
   const Heads& heads = args.heads;
   const auto dim = static_cast<int>(heads.dim);
   return Attend(
@@ -139,8 +139,7 @@ cudaError_t Attention(const Queue& queue, const AttentionArgs& args) {
        .scale = static_cast<float>(std::numbers::log2e / std::sqrt(dim))});
 }
 
-cudaError_t LatentAttention(const Queue& queue,
-                            const LatentAttentionArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args) {
   if (args.heads == 0) return cudaSuccess;
   const auto heads = static_cast<int>(args.heads);
   return Attend(

@@ -5,15 +5,13 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
-#include "kernels/cuda/attention.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/graphs.h"
 #include "kernels/cuda/grouped_matmul.h"
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/matmul.h"
-#include "kernels/cuda/operations.h"
 #include "kernels/cuda/packing.h"
-#include "kernels/cuda/rows.h"
 #include "kernels/cuda/status.h"
 #include "kernels/cuda/transfers.h"
 #include "kernels/cuda/weights.h"
@@ -116,77 +114,48 @@ class Dispatcher final : public CudaBackend {
 
   void ForgetRepeats() override { graphs_.Forget(); }
 
-  void Embed(const Matrix& table, Range held, View tokens, View last_tokens,
-             View out) override {
-    context_->Check(CUDA_STATUS(
-        EmbedRows(LayoutOf(table), held, tokens, last_tokens, out, stream())));
+  void Run(const Op& op) override {
+    std::visit([this](const auto& args) { Execute(args); }, op);
   }
 
-  void MatMul(View x, const Matrix& weights, View bias, View out) override {
-    context_->Check(Multiply({.x = x,
-                              .weights = LayoutOf(weights),
-                              .bias = bias.Row<float>(0),
-                              .out = out},
+ private:
+  template <typename Args>
+  void Execute(const Args& args) {
+    const Queue queue = {.stream = stream(),
+                         .multiprocessors = context_->multiprocessors(),
+                         .scratch = context_->scratch(),
+                         .scratch_bytes = context_->scratch_bytes(),
+                         .options = context_->options()};
+    context_->Check(Enqueue(queue, args), args.signature().name);
+  }
+
+  void Execute(const ops::Embed& args) {
+    context_->Check(
+        CUDA_STATUS(EmbedRows(LayoutOf(args.table), args.held, args.tokens,
+                              args.last_tokens, args.out, stream())));
+  }
+
+  void Execute(const ops::MatMul& args) {
+    context_->Check(Multiply({.x = args.x,
+                              .weights = LayoutOf(args.weights),
+                              .bias = args.bias.Row<float>(0),
+                              .out = args.out},
                              *context_, blas_.get()));
   }
 
-  void PartialMatMul(View x, const Matrix& weights, int64_t atom,
-                     View out) override {
-    const DeviceMatrix& layout = LayoutOf(weights);
-    ANYSHARD_CHECK(atom > 0 && (IsFloat(layout.element) || atom % kStep == 0));
-    context_->Check(
-        Multiply({.x = x, .weights = layout, .atom = atom, .out = out},
-                 *context_, blas_.get()));
+  void Execute(const ops::PartialMatMul& args) {
+    const DeviceMatrix& layout = LayoutOf(args.weights);
+    ANYSHARD_CHECK(args.atom > 0 &&
+                   (IsFloat(layout.element) || args.atom % kStep == 0));
+    context_->Check(Multiply(
+        {.x = args.x, .weights = layout, .atom = args.atom, .out = args.out},
+        *context_, blas_.get()));
   }
 
-  void GroupedMatMul(const GroupedMatMulArgs& args) override {
+  void Execute(const ops::GroupedMatMul& args) {
     context_->Check(MultiplyGrouped(args, *context_));
   }
 
-  void GatherRows(View x, View indices, View out) override {
-    CUDA_QUEUE(*context_, GatherRows, x, indices, out);
-  }
-
-  void RmsNorm(View x, View weight, float epsilon, View out) override {
-    CUDA_QUEUE(*context_, RmsNorm, x, weight, epsilon, out);
-  }
-
-  void AddToResidual(View sum, View bias, View residual, View overflows,
-                     const NextNorm& next) override {
-    CUDA_QUEUE(*context_, AddToResidual, sum, bias, residual, overflows, next);
-  }
-
-  void SiluGate(View gate_up, View out) override {
-    CUDA_QUEUE(*context_, SiluGate, gate_up, out);
-  }
-
-  void Gate(Activation activation, View gate, View x) override {
-    CUDA_QUEUE(*context_, Gate, activation, gate, x);
-  }
-
-  void Route(const model::RouterSpec& router, View logits, View bias,
-             View experts, View weights) override {
-    CUDA_QUEUE(*context_, Route, router, logits, bias, experts, weights);
-  }
-
-  void RopeAngles(View positions, View frequencies, float magnitude,
-                  View out) override {
-    CUDA_QUEUE(*context_, RopeAngles, positions, frequencies, magnitude, out);
-  }
-
-  void RopeAndCache(const RopeAndCacheArgs& args) override {
-    CUDA_QUEUE(*context_, RopeAndCache, args);
-  }
-
-  void Attention(const AttentionArgs& args) override {
-    CUDA_QUEUE(*context_, Attention, args);
-  }
-
-  LatentOps& latent() override { return *latent_; }
-  RecurrentOps& recurrent() override { return *recurrent_; }
-  SamplingOps& sampling() override { return *sampling_; }
-
- private:
   template <typename Weights>
   absl::Status Reserve(const Weights& weights) {
     RETURN_IF_ERROR(ReserveScratchFor(weights, *context_));
@@ -201,9 +170,6 @@ class Dispatcher final : public CudaBackend {
   const std::unique_ptr<Blas> blas_;  // Null in exact mode.
   WeightLoader loader_;
   Graphs graphs_;
-  const std::unique_ptr<LatentOps> latent_ = MakeLatentOps(*context_);
-  const std::unique_ptr<RecurrentOps> recurrent_ = MakeRecurrentOps(*context_);
-  const std::unique_ptr<SamplingOps> sampling_ = MakeSamplingOps(*context_);
 };
 
 }  // namespace

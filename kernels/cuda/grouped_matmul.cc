@@ -20,7 +20,7 @@ constexpr int64_t kProductBytes = kManyRows * sizeof(float);
 // [activations | bundles | order].
 class GroupedPass {
  public:
-  GroupedPass(const GroupedMatMulArgs& args, const Context& context)
+  GroupedPass(const ops::GroupedMatMul& args, const Context& context)
       : args_(args),
         set_(static_cast<const CudaSet&>(*args.weights)),
         tuning_(context.options().tuning),
@@ -166,7 +166,7 @@ class GroupedPass {
                                   bundles, Blocks(product), order, stream_));
   }
 
-  const GroupedMatMulArgs& args_;
+  const ops::GroupedMatMul& args_;
   const CudaSet& set_;
   const Tuning& tuning_;
   const ProductScratch scratch_;
@@ -187,7 +187,7 @@ absl::Status ReserveScratchFor(const CudaSet& set, Context& context) {
       context.options().step_tokens * token_bytes(DType::kBF16));
 }
 
-absl::Status MultiplyGrouped(const GroupedMatMulArgs& args,
+absl::Status MultiplyGrouped(const ops::GroupedMatMul& args,
                              const Context& context) {
   const auto& set = static_cast<const CudaSet&>(*args.weights);
   if (args.choices.size() == 0 || set.members == 0) return absl::OkStatus();

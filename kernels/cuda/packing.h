@@ -24,7 +24,7 @@ cudaError_t PackRows(const uint8_t* codes, const float* scales,
 cudaError_t WidenRows(const DeviceMatrix& matrix, Range rows, DType dtype,
                       void* out, cudaStream_t stream);
 
-// See Backend::Embed.
+// See ops::Embed.
 cudaError_t EmbedRows(const DeviceMatrix& table, Range held, View tokens,
                       View last_tokens, View out, cudaStream_t stream);
 

@@ -1,7 +1,7 @@
 // Gated DeltaNet. Both kernels have a block along x for each chunk, which goes
 // through its tokens in order.
 
-#include "kernels/cuda/recurrent.h"
+#include "kernels/cuda/launchers.h"
 
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.h"
@@ -16,7 +16,7 @@ constexpr int kTokensPerWarp = 8;
 
 // A lane for each channel; warps share the tokens. Inputs pass through shared
 // memory, as outputs overwrite them. State is [tap][channel], oldest first.
-__global__ void ConvolveKernel(ConvolveArgs args) {
+__global__ void ConvolveKernel(ops::Convolve args) {
   struct Window {
     float inputs[kMaxTaps - 1 + kMaxConvolveWarps * kTokensPerWarp][kLanes];
   };
@@ -140,7 +140,7 @@ struct DeltaShape {
 // Blocks are [chunk][value head][columns].
 template <int kColumnLanes, int kOwnRows>
 __global__ void __launch_bounds__(kDeltaThreads, 2)
-    DeltaRuleKernel(DeltaRuleArgs args, int key_heads) {
+    DeltaRuleKernel(ops::DeltaRule args, int key_heads) {
   using Shape = DeltaShape<kColumnLanes, kOwnRows>;
   auto* tokens = DynamicShared<typename Shape::Token>();
   const ChunkInfo chunk = Record<ChunkInfo>(args.chunks, blockIdx.x);
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
 }
 
 template <int kColumnLanes, int kOwnRows>
-cudaError_t LaunchDeltaRule(const Queue& queue, const DeltaRuleArgs& args) {
+cudaError_t LaunchDeltaRule(const Queue& queue, const ops::DeltaRule& args) {
   using Shape = DeltaShape<kColumnLanes, kOwnRows>;
   if (args.heads.dim > Shape::kRows) return cudaErrorInvalidValue;
   // A decode step asks for little shared memory, so that more blocks fit.
@@ -229,7 +229,7 @@ cudaError_t LaunchDeltaRule(const Queue& queue, const DeltaRuleArgs& args) {
 
 }  // namespace
 
-cudaError_t Convolve(const Queue& queue, const ConvolveArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::Convolve& args) {
   const int warps = args.x.rows == args.chunks.rows ? 1 : kMaxConvolveWarps;
   return Launch(
       ConvolveKernel,
@@ -238,7 +238,7 @@ cudaError_t Convolve(const Queue& queue, const ConvolveArgs& args) {
       queue.stream, args);
 }
 
-cudaError_t DeltaRule(const Queue& queue, const DeltaRuleArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::DeltaRule& args) {
   if (args.heads.dim <= 32) return LaunchDeltaRule<8, 4>(queue, args);
   if (args.heads.dim <= 128) return LaunchDeltaRule<8, 16>(queue, args);
   return LaunchDeltaRule<16, 16>(queue, args);

@@ -2,8 +2,8 @@
 
 #include "kernels/cuda/cache.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/rows.h"
 
 namespace anyshard::cuda {
 namespace {
@@ -73,7 +73,7 @@ __global__ void RopeAnglesKernel(View positions, View frequencies,
 }
 
 // Heads are counted through the queries, the keys and the values.
-__global__ void RopeAndCacheKernel(RopeAndCacheArgs args, int queries,
+__global__ void RopeAndCacheKernel(ops::RopeAndCache args, int queries,
                                    int kv_heads) {
   const int head = blockIdx.y * kWarps + Warp();
   if (head >= queries + 2 * kv_heads) return;
@@ -136,13 +136,13 @@ __global__ void StoreKernel(View x, View slots, CacheView cache) {
 
 }  // namespace
 
-cudaError_t RopeAngles(const Queue& queue, View positions, View frequencies,
-                       float magnitude, View out) {
-  return Launch(RopeAnglesKernel, {Extent(out.rows), kThreads}, queue.stream,
-                positions, frequencies, magnitude, out);
+cudaError_t Enqueue(const Queue& queue, const ops::RopeAngles& args) {
+  return Launch(RopeAnglesKernel, {Extent(args.out.rows), kThreads},
+                queue.stream, args.positions, args.frequencies, args.magnitude,
+                args.out);
 }
 
-cudaError_t RopeAndCache(const Queue& queue, const RopeAndCacheArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::RopeAndCache& args) {
   const auto queries = static_cast<int>(args.heads.queries.size());
   const auto kv_heads = static_cast<int>(args.heads.kv().size());
   return Launch(RopeAndCacheKernel,
@@ -150,18 +150,19 @@ cudaError_t RopeAndCache(const Queue& queue, const RopeAndCacheArgs& args) {
                 queue.stream, args, queries, kv_heads);
 }
 
-cudaError_t Rotate(const Queue& queue, View x, int64_t dim, View angles,
-                   bool interleaved) {
-  if (x.columns == 0) return cudaSuccess;
-  return Launch(RotateKernel, WarpPerHead(x.rows, x.columns / dim),
-                queue.stream, x, dim, angles, interleaved);
+cudaError_t Enqueue(const Queue& queue, const ops::Rotate& args) {
+  if (args.x.columns == 0) return cudaSuccess;
+  return Launch(RotateKernel,
+                WarpPerHead(args.x.rows, args.x.columns / args.dim),
+                queue.stream, args.x, args.dim, args.angles, args.interleaved);
 }
 
-cudaError_t Store(const Queue& queue, View x, View slots, CacheView cache) {
+cudaError_t Enqueue(const Queue& queue, const ops::Store& args) {
   return Launch(
       StoreKernel,
-      {{Extent(x.rows), Extent(CeilDiv(x.columns, kThreads))}, kThreads},
-      queue.stream, x, slots, cache);
+      {{Extent(args.x.rows), Extent(CeilDiv(args.x.columns, kThreads))},
+       kThreads},
+      queue.stream, args.x, args.slots, args.cache);
 }
 
 }  // namespace anyshard::cuda

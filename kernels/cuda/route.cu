@@ -2,8 +2,8 @@
 
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/rows.h"
 
 namespace anyshard::cuda {
 namespace {
@@ -109,13 +109,15 @@ __global__ void RouteKernel(model::RouterSpec router, View logits, View bias,
 
 }  // namespace
 
-cudaError_t Route(const Queue& queue, const model::RouterSpec& router,
-                  View logits, View bias, View experts, View weights) {
-  const size_t bytes = (logits.columns + router.groups) * sizeof(Standing) +
-                       logits.columns * sizeof(float);
-  return Launch(RouteKernel,
-                {Extent(logits.columns > 0 ? logits.rows : 0), kLanes, bytes},
-                queue.stream, router, logits, bias, experts, weights);
+cudaError_t Enqueue(const Queue& queue, const ops::Route& args) {
+  const size_t bytes =
+      (args.logits.columns + args.router.groups) * sizeof(Standing) +
+      args.logits.columns * sizeof(float);
+  return Launch(
+      RouteKernel,
+      {Extent(args.logits.columns > 0 ? args.logits.rows : 0), kLanes, bytes},
+      queue.stream, args.router, args.logits, args.bias, args.experts,
+      args.weights);
 }
 
 }  // namespace anyshard::cuda

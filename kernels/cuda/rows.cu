@@ -4,8 +4,8 @@
 
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/rows.h"
 
 namespace anyshard::cuda {
 namespace {
@@ -146,41 +146,38 @@ __global__ void GateKernel(Activation activation, View gate, View x, View out) {
 
 }  // namespace
 
-cudaError_t GatherRows(const Queue& queue, View x, View indices, View out) {
-  return Launch(GatherRowsKernel, PartsOfRows(out), queue.stream, x, indices,
-                out);
+cudaError_t Enqueue(const Queue& queue, const ops::GatherRows& args) {
+  return Launch(GatherRowsKernel, PartsOfRows(args.out), queue.stream, args.x,
+                args.indices, args.out);
 }
 
-cudaError_t RmsNorm(const Queue& queue, View x, View weight, float epsilon,
-                    View out) {
-  return Launch(RmsNormKernel, WholeRows(x), queue.stream, x,
-                NextNorm{weight, epsilon, out});
+cudaError_t Enqueue(const Queue& queue, const ops::RmsNorm& args) {
+  return Launch(RmsNormKernel, WholeRows(args.x), queue.stream, args.x,
+                NextNorm{args.weight, args.epsilon, args.out});
 }
 
-cudaError_t LayerNorm(const Queue& queue, View x, View weight, View bias,
-                      float epsilon, View out) {
-  return Launch(LayerNormKernel, WholeRows(x), queue.stream, x, weight, bias,
-                epsilon, out);
+cudaError_t Enqueue(const Queue& queue, const ops::LayerNorm& args) {
+  return Launch(LayerNormKernel, WholeRows(args.x), queue.stream, args.x,
+                args.weight, args.bias, args.epsilon, args.out);
 }
 
-cudaError_t AddToResidual(const Queue& queue, View sum, View bias,
-                          View residual, View overflows, const NextNorm& next) {
-  return Launch(sum.dtype == DType::kF64 ? AddToResidualKernel<double>
-                                         : AddToResidualKernel<float>,
-                WholeRows(sum), queue.stream, sum, bias, residual, overflows,
-                next);
+cudaError_t Enqueue(const Queue& queue, const ops::AddToResidual& args) {
+  return Launch(args.sum.dtype == DType::kF64 ? AddToResidualKernel<double>
+                                              : AddToResidualKernel<float>,
+                WholeRows(args.sum), queue.stream, args.sum, args.bias,
+                args.residual, args.overflows, args.next);
 }
 
-cudaError_t SiluGate(const Queue& queue, View gate_up, View out) {
-  const Range gate = {0, out.columns};
-  return Launch(GateKernel, PartsOfRows(out), queue.stream, Activation::kSilu,
-                gate_up.Columns(gate),
-                gate_up.Columns(gate.Shifted(out.columns)), out);
+cudaError_t Enqueue(const Queue& queue, const ops::SiluGate& args) {
+  const Range gate = {0, args.out.columns};
+  return Launch(GateKernel, PartsOfRows(args.out), queue.stream,
+                Activation::kSilu, args.gate_up.Columns(gate),
+                args.gate_up.Columns(gate.Shifted(args.out.columns)), args.out);
 }
 
-cudaError_t Gate(const Queue& queue, Activation activation, View gate, View x) {
-  return Launch(GateKernel, PartsOfRows(x), queue.stream, activation, gate, x,
-                x);
+cudaError_t Enqueue(const Queue& queue, const ops::Gate& args) {
+  return Launch(GateKernel, PartsOfRows(args.x), queue.stream, args.activation,
+                args.gate, args.x, args.x);
 }
 
 }  // namespace anyshard::cuda

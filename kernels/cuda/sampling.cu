@@ -2,7 +2,7 @@
 // logits into strips, so that even one row keeps the GPU busy. Strips are
 // combined as ranks are: by comparison and integer addition.
 
-#include "kernels/cuda/sampling.h"
+#include "kernels/cuda/launchers.h"
 
 #include <algorithm>
 
@@ -416,78 +416,77 @@ cudaError_t ClearRecords(const Queue& queue, View records) {
 
 }  // namespace
 
-cudaError_t Adjust(const Queue& queue, View logits, View adjustments,
-                   View biases, View seen) {
-  return Launch(AdjustKernel, Strips(adjustments.rows, logits), queue.stream,
-                logits, adjustments, biases, seen);
+cudaError_t Enqueue(const Queue& queue, const ops::Adjust& args) {
+  return Launch(AdjustKernel, Strips(args.adjustments.rows, args.logits),
+                queue.stream, args.logits, args.adjustments, args.biases,
+                args.seen);
 }
 
-cudaError_t FindLists(const Queue& queue, const LogitShard& logits,
-                      View queries, View drawn, View lists) {
-  if (queries.rows == 0) return cudaSuccess;
-  const View strips = RoomForStrips(queue, logits.values, lists);
+cudaError_t Enqueue(const Queue& queue, const ops::FindLists& args) {
+  if (args.queries.rows == 0) return cudaSuccess;
+  const View strips = RoomForStrips(queue, args.logits.values, args.lists);
   const cudaError_t error = Launch(
       FindListsKernel,
-      {{Extent(queries.rows), Extent(strips.rows / lists.rows)}, kThreads},
-      queue.stream, logits, queries, drawn, strips);
-  if (error != cudaSuccess || strips.rows == lists.rows) return error;
-  return Launch(MergeListsKernel, {Extent(queries.rows), kThreads},
-                queue.stream, strips, queries, lists);
+      {{Extent(args.queries.rows), Extent(strips.rows / args.lists.rows)},
+       kThreads},
+      queue.stream, args.logits, args.queries, args.drawn, strips);
+  if (error != cudaSuccess || strips.rows == args.lists.rows) return error;
+  return Launch(MergeListsKernel, {Extent(args.queries.rows), kThreads},
+                queue.stream, strips, args.queries, args.lists);
 }
 
-cudaError_t MergeLists(const Queue& queue, View gathered, View lists) {
-  return Launch(MergeListsKernel, {Extent(lists.rows), kThreads}, queue.stream,
-                gathered, View{}, lists);
+cudaError_t Enqueue(const Queue& queue, const ops::MergeLists& args) {
+  return Launch(MergeListsKernel, {Extent(args.lists.rows), kThreads},
+                queue.stream, args.gathered, View{}, args.lists);
 }
 
-cudaError_t TallyUp(const Queue& queue, const LogitShard& logits, View queries,
-                    View lists, View tallies) {
-  const cudaError_t error = ClearRecords(queue, tallies);
+cudaError_t Enqueue(const Queue& queue, const ops::TallyUp& args) {
+  const cudaError_t error = ClearRecords(queue, args.tallies);
   if (error != cudaSuccess) return error;
-  return Launch(TallyKernel, Strips(queries.rows, logits.values), queue.stream,
-                logits, queries, lists, tallies);
+  return Launch(TallyKernel, Strips(args.queries.rows, args.logits.values),
+                queue.stream, args.logits, args.queries, args.lists,
+                args.tallies);
 }
 
-cudaError_t StartFilters(const Queue& queue, View lists, View filters) {
-  return Launch(StartFiltersKernel, {Extent(filters.rows), kMaxListed},
-                queue.stream, lists, filters);
+cudaError_t Enqueue(const Queue& queue, const ops::StartFilters& args) {
+  return Launch(StartFiltersKernel, {Extent(args.filters.rows), kMaxListed},
+                queue.stream, args.lists, args.filters);
 }
 
-cudaError_t FillHistograms(const Queue& queue, const LogitShard& logits,
-                           View filters, Weight weight, int digit,
-                           View histograms) {
-  const cudaError_t error = ClearRecords(queue, histograms);
+cudaError_t Enqueue(const Queue& queue, const ops::FillHistograms& args) {
+  const cudaError_t error = ClearRecords(queue, args.histograms);
   if (error != cudaSuccess) return error;
-  return Launch(FillHistogramsKernel, Strips(filters.rows, logits.values),
-                queue.stream, logits, filters, weight, digit, histograms);
+  return Launch(FillHistogramsKernel,
+                Strips(args.filters.rows, args.logits.values), queue.stream,
+                args.logits, args.filters, args.weight, args.digit,
+                args.histograms);
 }
 
-cudaError_t ChooseDigits(const Queue& queue, View gathered, Weight weight,
-                         int digit, View filters) {
-  return Launch(ChooseDigitsKernel, {Extent(filters.rows), kBins}, queue.stream,
-                gathered, weight, digit, filters);
+cudaError_t Enqueue(const Queue& queue, const ops::ChooseDigits& args) {
+  return Launch(ChooseDigitsKernel, {Extent(args.filters.rows), kBins},
+                queue.stream, args.gathered, args.weight, args.digit,
+                args.filters);
 }
 
-cudaError_t FindCandidates(const Queue& queue, const LogitShard& logits,
-                           View draws, View filters, View candidates) {
-  if (draws.rows == 0) return cudaSuccess;
-  const View strips = RoomForStrips(queue, logits.values, candidates);
+cudaError_t Enqueue(const Queue& queue, const ops::FindCandidates& args) {
+  if (args.draws.rows == 0) return cudaSuccess;
+  const View strips = RoomForStrips(queue, args.logits.values, args.candidates);
   const int64_t threads = std::clamp<int64_t>(
-      RoundUp(logits.values.columns, kLanes), kLanes, kThreads);
-  const cudaError_t error =
-      Launch(FindCandidatesKernel,
-             {{Extent(draws.rows), Extent(strips.rows / candidates.rows)},
-              Extent(threads)},
-             queue.stream, logits, draws, filters, strips);
-  if (error != cudaSuccess || strips.rows == candidates.rows) return error;
-  return Launch(MergeCandidatesKernel, {Extent(draws.rows), kLanes},
-                queue.stream, strips, candidates);
+      RoundUp(args.logits.values.columns, kLanes), kLanes, kThreads);
+  const cudaError_t error = Launch(
+      FindCandidatesKernel,
+      {{Extent(args.draws.rows), Extent(strips.rows / args.candidates.rows)},
+       Extent(threads)},
+      queue.stream, args.logits, args.draws, args.filters, strips);
+  if (error != cudaSuccess || strips.rows == args.candidates.rows) return error;
+  return Launch(MergeCandidatesKernel, {Extent(args.draws.rows), kLanes},
+                queue.stream, strips, args.candidates);
 }
 
-cudaError_t PickTokens(const Queue& queue, View gathered, View draws,
-                       View drawn, View last_tokens, Range held, View seen) {
-  return Launch(PickTokensKernel, {Extent(draws.rows), kLanes}, queue.stream,
-                gathered, draws, drawn, last_tokens, held, seen);
+cudaError_t Enqueue(const Queue& queue, const ops::PickTokens& args) {
+  return Launch(PickTokensKernel, {Extent(args.draws.rows), kLanes},
+                queue.stream, args.gathered, args.draws, args.drawn,
+                args.last_tokens, args.held, args.seen);
 }
 
 }  // namespace anyshard::cuda

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/attention.h"
 #include "kernels/cuda/cache.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -16,7 +16,7 @@ constexpr int kScoreThreads =
     128;  // And positions that a block scores at once.
 
 struct Token {
-  __device__ Token(const SelectArgs& args, int first_row)
+  __device__ Token(const ops::Select& args, int first_row)
       : row(first_row + blockIdx.x) {
     const ChunkInfo chunk = ChunkOfToken(args.chunks, row);
     positions = chunk.position + (row - chunk.first_token) + 1;
@@ -36,7 +36,7 @@ __device__ __forceinline__ float Relu(float x) { return x < 0 ? 0 : x; }
 // A thread for each position, which adds the heads in order.
 template <typename T>
 __global__ void __launch_bounds__(kScoreThreads, 1)
-    ExactScoresKernel(SelectArgs args, int first_row) {
+    ExactScoresKernel(ops::Select args, int first_row) {
   constexpr int kHeadsAtOnce = kMaxQuads * kQuadRows;
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
@@ -87,7 +87,7 @@ constexpr int kQueryPitch = kTensorDim / 2 + 16;
 // sides take the channels in the order that 16-byte loads bring them in, so
 // keys go straight from the cache to registers.
 __global__ void __launch_bounds__(kScoreThreads, 2)
-    TensorScoresKernel(SelectArgs args, int first_row) {
+    TensorScoresKernel(ops::Select args, int first_row) {
   constexpr int kPages = kLanes / model::kPageTokens;  // Of a warp.
   constexpr int kLoads = kTensorDim / 32;
   static_assert(model::kPageTokens == 16);
@@ -209,7 +209,7 @@ __device__ __forceinline__ Boundary FindBoundary(const float* scores,
 }
 
 __global__ void __launch_bounds__(kMaxListThreads, 1)
-    ListBestKernel(SelectArgs args, int first_row) {
+    ListBestKernel(ops::Select args, int first_row) {
   const Token token(args, first_row);
   const int count = static_cast<int>(args.out.columns);
   int32_t* list = Row<int32_t>(args.out, token.row);
@@ -252,7 +252,7 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
 
 }  // namespace
 
-cudaError_t Select(const Queue& queue, const SelectArgs& args) {
+cudaError_t Enqueue(const Queue& queue, const ops::Select& args) {
   if (args.out.size() == 0) return cudaSuccess;
   if (args.scores.rows == 0) return cudaErrorInvalidValue;
   const int64_t dim = args.cache.columns / model::kPageTokens,

@@ -1,9 +1,8 @@
-#include "kernels/reference/reference_attention.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "common/model/limits.h"
+#include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
@@ -20,7 +19,7 @@ View CachedValue(CacheView page_rows, const Heads& heads, int64_t place,
                 heads.dim);
 }
 
-Vector Attend(const AttentionArgs& args, const Vector& query, int64_t kv_head,
+Vector Attend(const ops::Attention& args, const Vector& query, int64_t kv_head,
               int64_t page_table, Range visible) {
   const int64_t dim = args.heads.dim;
   Vector scores;
@@ -40,7 +39,7 @@ Vector Attend(const AttentionArgs& args, const Vector& query, int64_t kv_head,
 
 }  // namespace
 
-void RopeAndCache(const RopeAndCacheArgs& args) {
+void Execute(const ops::RopeAndCache& args) {
   const Heads& heads = args.heads;
   const int64_t queries = heads.queries.size();
   if (queries == 0) return;
@@ -68,7 +67,7 @@ void RopeAndCache(const RopeAndCacheArgs& args) {
   }
 }
 
-void Attention(const AttentionArgs& args) {
+void Execute(const ops::Attention& args) {
   const Heads& heads = args.heads;
   for (int64_t c = 0; c < args.chunks.rows; ++c) {
     const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);

@@ -4,15 +4,94 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/reference/reference_attention.h"
-#include "kernels/reference/reference_latent.h"
 #include "kernels/reference/reference_matmul.h"
-#include "kernels/reference/reference_recurrent.h"
-#include "kernels/reference/reference_routing.h"
-#include "kernels/reference/reference_sampling.h"
+#include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
+
+static void Execute(const ops::Embed& args) {
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    int32_t token = args.tokens.Record<int32_t>(row);
+    if (token < 0) token = args.last_tokens.Record<int32_t>(-1 - token);
+    SetRow(args.out, row,
+           args.held.Contains(token)
+               ? Rounded(RowOf(args.table, token - args.held.begin))
+               : Vector(args.out.columns));
+  }
+}
+
+static void Execute(const ops::GatherRows& args) {
+  for (int64_t row = 0; row < args.out.rows; ++row)
+    SetRow(args.out, row, GetRow(args.x, args.indices.Record<int32_t>(row)));
+}
+
+static void Execute(const ops::RmsNorm& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row)
+    SetRow(args.out, row,
+           Normalized(GetRow(args.x, row), args.weight, args.epsilon));
+}
+
+static void Execute(const ops::MatMul& args) {
+  Multiply(args.x, args.weights, args.bias, 0, args.out);
+}
+
+static void Execute(const ops::PartialMatMul& args) {
+  Multiply(args.x, args.weights, {},
+           args.out.dtype == DType::kF64 ? args.atom : 0, args.out);
+}
+
+static void Execute(const ops::GroupedMatMul& args) { MultiplyGrouped(args); }
+
+static void Execute(const ops::AddToResidual& args) {
+  for (int64_t row = 0; row < args.sum.rows; ++row) {
+    for (int64_t i = 0; i < args.sum.columns; ++i) {
+      const double value = Get(args.sum, row, i);
+      if (args.sum.dtype == DType::kF64 && !(std::fabs(value) < kSumLimit))
+        ++args.overflows.Record<int32_t>(0);
+      const double branch =
+          static_cast<float>(value) + (args.bias ? Get(args.bias, 0, i) : 0.0);
+      Set(args.residual, row, i, Get(args.residual, row, i) + branch);
+    }
+  }
+  if (args.next.weight)
+    Execute(ops::RmsNorm{args.residual, args.next.weight, args.next.epsilon,
+                         args.next.out});
+}
+
+static void Execute(const ops::SiluGate& args) {
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    for (int64_t i = 0; i < args.out.columns; ++i) {
+      const double gate = Get(args.gate_up, row, i);
+      const double up = Get(args.gate_up, row, args.out.columns + i);
+      Set(args.out, row, i, Silu(gate) * up);
+    }
+  }
+}
+
+static void Execute(const ops::Gate& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    for (int64_t i = 0; i < args.x.columns; ++i) {
+      double factor = Get(args.gate, row, args.gate.columns == 1 ? 0 : i);
+      if (args.activation == Activation::kSigmoid) factor = Sigmoid(factor);
+      if (args.activation == Activation::kSilu) factor = Silu(factor);
+      Set(args.x, row, i, Get(args.x, row, i) * factor);
+    }
+  }
+}
+
+static void Execute(const ops::RopeAngles& args) {
+  const int64_t half = args.out.columns / 2;
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    for (int64_t i = 0; i < half; ++i) {
+      const double angle =
+          Get(args.positions, row, 0) * Get(args.frequencies, 0, i);
+      Set(args.out, row, i, args.magnitude * std::cos(angle));
+      Set(args.out, row, half + i, args.magnitude * std::sin(angle));
+    }
+  }
+}
+
 namespace {
 
 class HostBuffer final : public Buffer {
@@ -73,109 +152,9 @@ class ReferenceBackend final : public Backend {
 
   absl::Status Synchronize() override { return absl::OkStatus(); }
 
-  void Embed(const Matrix& table, Range held, View tokens, View last_tokens,
-             View out) override {
-    for (int64_t row = 0; row < out.rows; ++row) {
-      int32_t token = tokens.Record<int32_t>(row);
-      if (token < 0) token = last_tokens.Record<int32_t>(-1 - token);
-      SetRow(out, row,
-             held.Contains(token) ? Rounded(RowOf(table, token - held.begin))
-                                  : Vector(out.columns));
-    }
+  void Run(const Op& op) override {
+    std::visit([](const auto& args) { reference::Execute(args); }, op);
   }
-
-  void GatherRows(View x, View indices, View out) override {
-    for (int64_t row = 0; row < out.rows; ++row)
-      SetRow(out, row, GetRow(x, indices.Record<int32_t>(row)));
-  }
-
-  void RmsNorm(View x, View weight, float epsilon, View out) override {
-    for (int64_t row = 0; row < x.rows; ++row)
-      SetRow(out, row, Normalized(GetRow(x, row), weight, epsilon));
-  }
-
-  void MatMul(View x, const Matrix& weights, View bias, View out) override {
-    Multiply(x, weights, bias, 0, out);
-  }
-
-  void PartialMatMul(View x, const Matrix& weights, int64_t atom,
-                     View out) override {
-    Multiply(x, weights, {}, out.dtype == DType::kF64 ? atom : 0, out);
-  }
-
-  void GroupedMatMul(const GroupedMatMulArgs& args) override {
-    MultiplyGrouped(args);
-  }
-
-  void AddToResidual(View sum, View bias, View residual, View overflows,
-                     const NextNorm& next) override {
-    for (int64_t row = 0; row < sum.rows; ++row) {
-      for (int64_t i = 0; i < sum.columns; ++i) {
-        const double value = Get(sum, row, i);
-        if (sum.dtype == DType::kF64 && !(std::fabs(value) < kSumLimit))
-          ++overflows.Record<int32_t>(0);
-        const double branch =
-            static_cast<float>(value) + (bias ? Get(bias, 0, i) : 0.0);
-        Set(residual, row, i, Get(residual, row, i) + branch);
-      }
-    }
-    if (next.weight) RmsNorm(residual, next.weight, next.epsilon, next.out);
-  }
-
-  void SiluGate(View gate_up, View out) override {
-    for (int64_t row = 0; row < out.rows; ++row) {
-      for (int64_t i = 0; i < out.columns; ++i) {
-        const double gate = Get(gate_up, row, i);
-        const double up = Get(gate_up, row, out.columns + i);
-        Set(out, row, i, Silu(gate) * up);
-      }
-    }
-  }
-
-  void Gate(Activation activation, View gate, View x) override {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      for (int64_t i = 0; i < x.columns; ++i) {
-        double factor = Get(gate, row, gate.columns == 1 ? 0 : i);
-        if (activation == Activation::kSigmoid) factor = Sigmoid(factor);
-        if (activation == Activation::kSilu) factor = Silu(factor);
-        Set(x, row, i, Get(x, row, i) * factor);
-      }
-    }
-  }
-
-  void Route(const model::RouterSpec& router, View logits, View bias,
-             View experts, View weights) override {
-    reference::Route(router, logits, bias, experts, weights);
-  }
-
-  void RopeAngles(View positions, View frequencies, float magnitude,
-                  View out) override {
-    const int64_t half = out.columns / 2;
-    for (int64_t row = 0; row < out.rows; ++row) {
-      for (int64_t i = 0; i < half; ++i) {
-        const double angle = Get(positions, row, 0) * Get(frequencies, 0, i);
-        Set(out, row, i, magnitude * std::cos(angle));
-        Set(out, row, half + i, magnitude * std::sin(angle));
-      }
-    }
-  }
-
-  void RopeAndCache(const RopeAndCacheArgs& args) override {
-    reference::RopeAndCache(args);
-  }
-
-  void Attention(const AttentionArgs& args) override {
-    reference::Attention(args);
-  }
-
-  LatentOps& latent() override { return *latent_; }
-  RecurrentOps& recurrent() override { return *recurrent_; }
-  SamplingOps& sampling() override { return *sampling_; }
-
- private:
-  const std::unique_ptr<LatentOps> latent_ = MakeLatentOps();
-  const std::unique_ptr<RecurrentOps> recurrent_ = MakeRecurrentOps();
-  const std::unique_ptr<SamplingOps> sampling_ = MakeSamplingOps();
 };
 
 }  // namespace

@@ -1,9 +1,8 @@
-#include "kernels/reference/reference_latent.h"
-
 #include <algorithm>
 #include <numeric>
 
 #include "common/model/limits.h"
+#include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
@@ -47,88 +46,80 @@ std::vector<int32_t> Visible(View selected, const Token& token) {
   return all;
 }
 
-class ReferenceLatentOps final : public LatentOps {
- public:
-  void LayerNorm(View x, View weight, View bias, float epsilon,
-                 View out) override {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      Vector values = GetRow(x, row);
-      const double mean = std::accumulate(values.begin(), values.end(), 0.0) /
-                          static_cast<double>(x.columns);
-      for (double& value : values) value -= mean;
-      values = Normalized(values, weight, epsilon);
-      for (int64_t i = 0; i < x.columns; ++i) values[i] += Get(bias, 0, i);
-      SetRow(out, row, values);
-    }
-  }
-
-  void Rotate(View x, int64_t dim, View angles, bool interleaved) override {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      for (int64_t head = 0; head < x.columns / dim; ++head) {
-        const View values = HeadOf(x, head, dim);
-        SetRow(values, row,
-               Rotated(GetRow(values, row), GetRow(angles, row), interleaved));
-      }
-    }
-  }
-
-  void Store(View x, View slots, CacheView cache) override {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      const int32_t slot = slots.Record<int32_t>(row);
-      SetRow(PlaceOf(cache, slot % model::kPageTokens),
-             slot / model::kPageTokens, GetRow(x, row));
-    }
-  }
-
-  void Select(const SelectArgs& args) override {
-    const int64_t dim = args.cache.columns / model::kPageTokens;
-    for (const Token& token : TokensOf(args.chunks, args.pages)) {
-      Vector scores(token.position + 1);
-      for (int64_t at = 0; at <= token.position; ++at) {
-        const Vector key = token.Cached(args.cache, at);
-        for (int64_t head = 0; head < args.weights.columns; ++head) {
-          const double dot =
-              Dot(GetRow(HeadOf(args.queries, head, dim), token.row), key,
-                  {0, dim});
-          scores[at] +=
-              Get(args.weights, token.row, head) * (dot < 0 ? 0 : dot);
-        }
-      }
-      std::vector<int32_t> best = Ranking(Rounded(scores));
-      best.resize(std::min(token.position + 1, args.out.columns));
-      std::sort(best.begin(), best.end());
-      best.resize(args.out.columns, -1);
-      std::copy(best.begin(), best.end(), args.out.Row<int32_t>(token.row));
-    }
-  }
-
-  void Attend(const LatentAttentionArgs& args) override {
-    if (args.heads == 0) return;
-    const int64_t rank = args.queries.columns / args.heads;
-    const int64_t rope = args.rope_queries.columns / args.heads;
-    for (const Token& token : TokensOf(args.chunks, args.pages)) {
-      std::vector<Vector> cached;
-      for (const int32_t at : Visible(args.selected, token))
-        cached.push_back(token.Cached(args.cache, at));
-      for (int64_t head = 0; head < args.heads; ++head) {
-        Vector query = GetRow(HeadOf(args.queries, head, rank), token.row);
-        for (const double value :
-             GetRow(HeadOf(args.rope_queries, head, rope), token.row))
-          query.push_back(value);
-        Vector scores(cached.size());
-        for (size_t j = 0; j < cached.size(); ++j)
-          scores[j] = args.scale * Dot(query, cached[j], {0, rank + rope});
-        SetRow(HeadOf(args.out, head, rank), token.row,
-               Blend(Softmax(scores), cached));
-      }
-    }
-  }
-};
-
 }  // namespace
 
-std::unique_ptr<LatentOps> MakeLatentOps() {
-  return std::make_unique<ReferenceLatentOps>();
+void Execute(const ops::LayerNorm& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    Vector values = GetRow(args.x, row);
+    const double mean = std::accumulate(values.begin(), values.end(), 0.0) /
+                        static_cast<double>(args.x.columns);
+    for (double& value : values) value -= mean;
+    values = Normalized(values, args.weight, args.epsilon);
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      values[i] += Get(args.bias, 0, i);
+    SetRow(args.out, row, values);
+  }
+}
+
+void Execute(const ops::Rotate& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    for (int64_t head = 0; head < args.x.columns / args.dim; ++head) {
+      const View values = HeadOf(args.x, head, args.dim);
+      SetRow(values, row,
+             Rotated(GetRow(values, row), GetRow(args.angles, row),
+                     args.interleaved));
+    }
+  }
+}
+
+void Execute(const ops::Store& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    const int32_t slot = args.slots.Record<int32_t>(row);
+    SetRow(PlaceOf(args.cache, slot % model::kPageTokens),
+           slot / model::kPageTokens, GetRow(args.x, row));
+  }
+}
+
+void Execute(const ops::Select& args) {
+  const int64_t dim = args.cache.columns / model::kPageTokens;
+  for (const Token& token : TokensOf(args.chunks, args.pages)) {
+    Vector scores(token.position + 1);
+    for (int64_t at = 0; at <= token.position; ++at) {
+      const Vector key = token.Cached(args.cache, at);
+      for (int64_t head = 0; head < args.weights.columns; ++head) {
+        const double dot = Dot(
+            GetRow(HeadOf(args.queries, head, dim), token.row), key, {0, dim});
+        scores[at] += Get(args.weights, token.row, head) * (dot < 0 ? 0 : dot);
+      }
+    }
+    std::vector<int32_t> best = Ranking(Rounded(scores));
+    best.resize(std::min(token.position + 1, args.out.columns));
+    std::sort(best.begin(), best.end());
+    best.resize(args.out.columns, -1);
+    std::copy(best.begin(), best.end(), args.out.Row<int32_t>(token.row));
+  }
+}
+
+void Execute(const ops::LatentAttention& args) {
+  if (args.heads == 0) return;
+  const int64_t rank = args.queries.columns / args.heads;
+  const int64_t rope = args.rope_queries.columns / args.heads;
+  for (const Token& token : TokensOf(args.chunks, args.pages)) {
+    std::vector<Vector> cached;
+    for (const int32_t at : Visible(args.selected, token))
+      cached.push_back(token.Cached(args.cache, at));
+    for (int64_t head = 0; head < args.heads; ++head) {
+      Vector query = GetRow(HeadOf(args.queries, head, rank), token.row);
+      for (const double value :
+           GetRow(HeadOf(args.rope_queries, head, rope), token.row))
+        query.push_back(value);
+      Vector scores(cached.size());
+      for (size_t j = 0; j < cached.size(); ++j)
+        scores[j] = args.scale * Dot(query, cached[j], {0, rank + rope});
+      SetRow(HeadOf(args.out, head, rank), token.row,
+             Blend(Softmax(scores), cached));
+    }
+  }
 }
 
 }  // namespace anyshard::reference

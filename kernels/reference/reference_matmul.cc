@@ -147,7 +147,7 @@ void Multiply(View x, const Matrix& weights, View bias, int64_t atom,
   }
 }
 
-void MultiplyGrouped(const GroupedMatMulArgs& args) {
+void MultiplyGrouped(const ops::GroupedMatMul& args) {
   const auto& set = static_cast<const PlainSet&>(*args.weights);
   ANYSHARD_CHECK(args.choices.columns <= set.choices);
   const int64_t atom = args.out.dtype == DType::kF64 ? args.atom : 0;

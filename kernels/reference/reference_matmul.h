@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/matrix.h"
-#include "kernels/operands.h"
+#include "kernels/ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
@@ -21,7 +21,7 @@ const Vector& RowOf(const Matrix& matrix, int64_t row);
 
 // Rounds the sum over each run of `atom` inputs, unless that is zero.
 void Multiply(View x, const Matrix& weights, View bias, int64_t atom, View out);
-void MultiplyGrouped(const GroupedMatMulArgs& args);
+void MultiplyGrouped(const ops::GroupedMatMul& args);
 
 }  // namespace anyshard::reference
 

@@ -1,8 +1,7 @@
-#include "kernels/reference/reference_recurrent.h"
-
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
@@ -24,7 +23,8 @@ double Softplus(double x) {
 }
 
 // Takes one token into the state, [dim][value_dim], of one value head.
-void Step(const DeltaRuleArgs& args, int64_t row, int64_t head, Vector& state) {
+void Step(const ops::DeltaRule& args, int64_t row, int64_t head,
+          Vector& state) {
   const Heads& heads = args.heads;
   const int64_t key_heads = heads.kv().size();
   const int64_t key_head =
@@ -55,48 +55,41 @@ void Step(const DeltaRuleArgs& args, int64_t row, int64_t head, Vector& state) {
   state = Rounded(state);
 }
 
-class ReferenceRecurrentOps final : public RecurrentOps {
- public:
-  // State is [tap][channel], oldest first.
-  void Convolve(const ConvolveArgs& args) override {
-    const int64_t channels = args.x.columns;
-    for (int64_t c = 0; c < args.chunks.rows; ++c) {
-      const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);
-      Vector window = StateOf(args.state, chunk);
-      for (int64_t row = chunk.first_token;
-           row < chunk.first_token + chunk.tokens; ++row) {
-        for (const double value : GetRow(args.x, row)) window.push_back(value);
-        for (int64_t i = 0; i < channels; ++i) {
-          double sum = 0;
-          for (int64_t tap = 0; tap < args.weights.columns; ++tap)
-            sum += Get(args.weights, i, tap) * window[tap * channels + i];
-          Set(args.x, row, i, Silu(sum));
-        }
-        window.erase(window.begin(), window.begin() + channels);
-      }
-      SetRow(args.state, chunk.slot, window);
-    }
-  }
-
-  void DeltaRule(const DeltaRuleArgs& args) override {
-    for (int64_t c = 0; c < args.chunks.rows; ++c) {
-      const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);
-      for (int64_t head = 0; head < args.heads.queries.size(); ++head) {
-        const View stored =
-            HeadOf(args.state, head, args.heads.dim * args.value_dim);
-        Vector state = StateOf(stored, chunk);
-        for (int64_t i = 0; i < chunk.tokens; ++i)
-          Step(args, chunk.first_token + i, head, state);
-        SetRow(stored, chunk.slot, state);
-      }
-    }
-  }
-};
-
 }  // namespace
 
-std::unique_ptr<RecurrentOps> MakeRecurrentOps() {
-  return std::make_unique<ReferenceRecurrentOps>();
+// State is [tap][channel], oldest first.
+void Execute(const ops::Convolve& args) {
+  const int64_t channels = args.x.columns;
+  for (int64_t c = 0; c < args.chunks.rows; ++c) {
+    const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);
+    Vector window = StateOf(args.state, chunk);
+    for (int64_t row = chunk.first_token;
+         row < chunk.first_token + chunk.tokens; ++row) {
+      for (const double value : GetRow(args.x, row)) window.push_back(value);
+      for (int64_t i = 0; i < channels; ++i) {
+        double sum = 0;
+        for (int64_t tap = 0; tap < args.weights.columns; ++tap)
+          sum += Get(args.weights, i, tap) * window[tap * channels + i];
+        Set(args.x, row, i, Silu(sum));
+      }
+      window.erase(window.begin(), window.begin() + channels);
+    }
+    SetRow(args.state, chunk.slot, window);
+  }
+}
+
+void Execute(const ops::DeltaRule& args) {
+  for (int64_t c = 0; c < args.chunks.rows; ++c) {
+    const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);
+    for (int64_t head = 0; head < args.heads.queries.size(); ++head) {
+      const View stored =
+          HeadOf(args.state, head, args.heads.dim * args.value_dim);
+      Vector state = StateOf(stored, chunk);
+      for (int64_t i = 0; i < chunk.tokens; ++i)
+        Step(args, chunk.first_token + i, head, state);
+      SetRow(stored, chunk.slot, state);
+    }
+  }
 }
 
 }  // namespace anyshard::reference

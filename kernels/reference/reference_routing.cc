@@ -1,7 +1,6 @@
-#include "kernels/reference/reference_routing.h"
-
 #include <algorithm>
 
+#include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
 
 namespace anyshard::reference {
@@ -25,31 +24,31 @@ std::vector<bool> Eligible(const model::RouterSpec& router,
 
 }  // namespace
 
-void Route(const model::RouterSpec& router, View logits, View bias,
-           View experts, View weights) {
-  for (int64_t row = 0; row < logits.rows; ++row) {
-    Vector scores = GetRow(logits, row);
-    if (router.sigmoid) {
+void Execute(const ops::Route& args) {
+  for (int64_t row = 0; row < args.logits.rows; ++row) {
+    Vector scores = GetRow(args.logits, row);
+    if (args.router.sigmoid) {
       for (double& score : scores) score = Sigmoid(score);
     } else {
       scores = Softmax(scores);
     }
     // What is equal in F32 is a tie.
     Vector merits = Rounded(scores);
-    for (int64_t i = 0; bias && i < logits.columns; ++i)
-      merits[i] += Get(bias, 0, i);
+    for (int64_t i = 0; args.bias && i < args.logits.columns; ++i)
+      merits[i] += Get(args.bias, 0, i);
     merits = Rounded(merits);
 
-    const std::vector<bool> eligible = Eligible(router, merits);
+    const std::vector<bool> eligible = Eligible(args.router, merits);
     std::vector<int32_t> order = Ranking(merits);
     std::stable_partition(order.begin(), order.end(),
                           [&](int32_t expert) { return eligible[expert]; });
     double total = 1e-20;
-    for (int64_t j = 0; j < router.chosen; ++j) total += scores[order[j]];
-    for (int64_t j = 0; j < router.chosen; ++j) {
-      experts.Row<int32_t>(row)[j] = order[j];
-      Set(weights, row, j,
-          scores[order[j]] / (router.normalize ? total : 1) * router.scale);
+    for (int64_t j = 0; j < args.router.chosen; ++j) total += scores[order[j]];
+    for (int64_t j = 0; j < args.router.chosen; ++j) {
+      args.experts.Row<int32_t>(row)[j] = order[j];
+      Set(args.weights, row, j,
+          scores[order[j]] / (args.router.normalize ? total : 1) *
+              args.router.scale);
     }
   }
 }

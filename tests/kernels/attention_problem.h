@@ -66,23 +66,23 @@ inline Result Attend(Device& device, const Problem& problem, Range held,
   const View out = device.Blank(qkv.rows, held.size() * heads.dim);
   const View queries = inputs.Columns({0, out.columns});
   for (const auto& [rows, chunks] : steps) {
-    device->RopeAndCache(
-        {.qkv = inputs.Rows(rows),
-         .heads = heads,
-         .query_norm = norms.rows > 0 ? norms.Rows({0, 1}) : View{},
-         .key_norm = norms.rows > 0 ? norms.Rows({1, 2}) : View{},
-         .epsilon = 1e-3F,
-         .angles = angles.Rows(rows),
-         .interleaved = problem.interleaved,
-         .slots = steps.slots().Rows(rows),
-         .cache = cache});
-    device->Attention({.queries = queries.Rows(rows),
-                       .heads = heads,
-                       .cache = cache,
-                       .chunks = chunks,
-                       .pages = steps.pages(),
-                       .window = problem.window,
-                       .out = out.Rows(rows)});
+    device->Run(ops::RopeAndCache{
+        .qkv = inputs.Rows(rows),
+        .heads = heads,
+        .query_norm = norms.rows > 0 ? norms.Rows({0, 1}) : View{},
+        .key_norm = norms.rows > 0 ? norms.Rows({1, 2}) : View{},
+        .epsilon = 1e-3F,
+        .angles = angles.Rows(rows),
+        .interleaved = problem.interleaved,
+        .slots = steps.slots().Rows(rows),
+        .cache = cache});
+    device->Run(ops::Attention{.queries = queries.Rows(rows),
+                               .heads = heads,
+                               .cache = cache,
+                               .chunks = chunks,
+                               .pages = steps.pages(),
+                               .window = problem.window,
+                               .out = out.Rows(rows)});
   }
   return {steps.Get(queries), steps.Get(out)};
 }

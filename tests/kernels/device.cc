@@ -288,7 +288,7 @@ Table Device::ValuesOf(const Matrix& matrix, int64_t rows, int64_t columns) {
   std::vector<int32_t> ids(rows);
   std::iota(ids.begin(), ids.end(), 0);
   const View out = Blank(rows, columns);
-  backend_->Embed(matrix, {0, rows}, PutRecords(ids), {}, out);
+  backend_->Run(ops::Embed{matrix, {0, rows}, PutRecords(ids), {}, out});
   return Get(out);
 }
 

@@ -14,9 +14,7 @@ constexpr int32_t kFirstId = 32000;
 class Shard {
  public:
   Shard(Device& device, const Table& row)
-      : device_(device),
-        ops_(device->sampling()),
-        logits_{device.Put(row), kFirstId, row.columns} {}
+      : device_(device), logits_{device.Put(row), kFirstId, row.columns} {}
 
   std::vector<TokenKey> List(const ListQuery& query) {
     const View list = FindList(query);
@@ -26,18 +24,19 @@ class Shard {
 
   Tally TallyOf(const ListQuery& query) {
     const View tally = Make(kWordsIn<Tally>);
-    ops_.TallyUp(logits_, Put(query), FindList(query), tally);
+    device_->Run(ops::TallyUp{logits_, Put(query), FindList(query), tally});
     return device_.GetRecords<Tally>(tally)[0];
   }
 
   TokenKey Cut(const Filter& filter) {
     const View settled = Put(filter);
     const View histogram = Make(kWordsIn<Histogram>);
-    ops_.StartFilters(FindList({.count = kMaxListed}), settled);
+    device_->Run(ops::StartFilters{FindList({.count = kMaxListed}), settled});
     for (const Weight weight : {Weight::kCount, Weight::kMass}) {
       for (int digit = 0; digit < kDigits; ++digit) {
-        ops_.FillHistograms(logits_, settled, weight, digit, histogram);
-        ops_.ChooseDigits(histogram, weight, digit, settled);
+        device_->Run(
+            ops::FillHistograms{logits_, settled, weight, digit, histogram});
+        device_->Run(ops::ChooseDigits{histogram, weight, digit, settled});
       }
     }
     return device_.GetRecords<Filter>(settled)[0].cut;
@@ -59,13 +58,12 @@ class Shard {
   View FindList(const ListQuery& query) {
     const View own = Make((1 + query.count) * kWordsIn<TokenKey>);
     const View merged = Make(own.columns);
-    ops_.FindLists(logits_, Put(query), {}, own);
-    ops_.MergeLists(own, merged);
+    device_->Run(ops::FindLists{logits_, Put(query), {}, own});
+    device_->Run(ops::MergeLists{own, merged});
     return merged;
   }
 
   Device& device_;
-  SamplingOps& ops_;
   LogitShard logits_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
 };
@@ -114,13 +112,13 @@ TEST_P(FiltersTest, AdjustedLogitsAgreeWithTheReference) {
       const View rows = device.Put(logits);
       const View seen = device.Blank(2, width, DType::kI32);
       device->Upload(marks.data(), seen);
-      device->sampling().Adjust(
+      device->Run(ops::Adjust{
           rows,
           device.PutRecords<Adjustment>(
               {{0, 3, 0, 1, 1, 1.3F, 0.4F, -0.7F}, {1, 2, 1, 1, -1}}),
           device.PutRecords<Bias>(
               {{0, 1.5F}, {static_cast<int32_t>(width - 1), -2}}),
-          seen);
+          seen});
       return device.Get(rows);
     };
     EXPECT_TRUE(

@@ -99,14 +99,14 @@ class Problem {
 
   Table Grouped(DType dtype, Range tokens) {
     const View out = device_.Put(before_.Rows(tokens), dtype);
-    device_->GroupedMatMul(
-        {.x = device_.Put(x_.Rows(tokens)),
-         .x_step = usage_.x_step,
-         .weights = &device_.Set(matrices_, usage_.choices),
-         .choices = device_.PutDense(choices_.Rows(tokens), DType::kI32),
-         .atom = kAtom,
-         .out = out,
-         .out_step = usage_.out_step});
+    device_->Run(ops::GroupedMatMul{
+        .x = device_.Put(x_.Rows(tokens)),
+        .x_step = usage_.x_step,
+        .weights = &device_.Set(matrices_, usage_.choices),
+        .choices = device_.PutDense(choices_.Rows(tokens), DType::kI32),
+        .atom = kAtom,
+        .out = out,
+        .out_step = usage_.out_step});
     return device_.Get(out);
   }
 
@@ -222,7 +222,8 @@ TEST_P(GroupedTest, TakesManyTokensAndLeavesThoseWithoutAChoice) {
   }
   for (const DType dtype : {DType::kF32, DType::kF64}) {
     const View out = tested.Put(Table(kTokens, 1, -0.0), dtype);
-    tested->GroupedMatMul({.x = tested.Put(x),
+    tested->Run(
+        ops::GroupedMatMul{.x = tested.Put(x),
                            .x_step = 1,
                            .weights = &tested.Set({twice, twice}, kChoices),
                            .choices = tested.PutDense(choices, DType::kI32),

@@ -71,19 +71,20 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
       7, *std::max_element(problem.lengths.begin(), problem.lengths.end()));
   const View selected = device.Blank(entries.rows, problem.top_k, DType::kI32);
   const View out = device.Blank(queries.rows, queries.columns);
-  LatentOps& ops = device->latent();
   for (const auto& [rows, chunks] : steps) {
-    ops.Store(entries.Rows(rows), steps.slots().Rows(rows), cache);
+    device->Run(
+        ops::Store{entries.Rows(rows), steps.slots().Rows(rows), cache});
     if (problem.top_k > 0) {
-      ops.Store(index_keys.Rows(rows), steps.slots().Rows(rows), index_cache);
-      ops.Select({index_queries.Rows(rows), index_weights.Rows(rows),
-                  index_cache, chunks, steps.pages(), scores,
-                  selected.Rows(rows)});
+      device->Run(ops::Store{index_keys.Rows(rows), steps.slots().Rows(rows),
+                             index_cache});
+      device->Run(ops::Select{index_queries.Rows(rows),
+                              index_weights.Rows(rows), index_cache, chunks,
+                              steps.pages(), scores, selected.Rows(rows)});
     }
-    ops.Attend({held.size(), queries.Rows(rows), rope_queries.Rows(rows), cache,
-                chunks, steps.pages(),
-                problem.top_k > 0 ? selected.Rows(rows) : View{}, problem.scale,
-                out.Rows(rows)});
+    device->Run(ops::LatentAttention{
+        held.size(), queries.Rows(rows), rope_queries.Rows(rows), cache, chunks,
+        steps.pages(), problem.top_k > 0 ? selected.Rows(rows) : View{},
+        problem.scale, out.Rows(rows)});
   }
   return {steps.Get(selected), steps.Get(out)};
 }

@@ -28,8 +28,8 @@ TEST_P(LatentTest, LayerNormAgreesWithTheReference) {
                 bias = random_.Uniform(1, width);
     const auto run = [&](Device& device) {
       const View rows = device.Put(x);
-      device->latent().LayerNorm(rows, device.Put(weight), device.Put(bias),
-                                 0.25F, rows);
+      device->Run(ops::LayerNorm{rows, device.Put(weight), device.Put(bias),
+                                 0.25F, rows});
       return device.Get(rows);
     };
     EXPECT_TRUE(
@@ -48,7 +48,7 @@ TEST_P(LatentTest, RotateAgreesWithTheReference) {
                   angles = random_.Uniform(4, turned);
       const auto run = [&, size = dim](Device& device) {
         const View rows = device.Put(x);
-        device->latent().Rotate(rows, size, device.Put(angles), interleaved);
+        device->Run(ops::Rotate{rows, size, device.Put(angles), interleaved});
         return device.Get(rows);
       };
       EXPECT_TRUE(Within(run(tested_), run(twin_),
@@ -62,8 +62,8 @@ TEST_P(LatentTest, AQuarterTurnShowsWhichChannelsArePaired) {
   for (Device* device : {&tested_, &twin_}) {
     for (const bool interleaved : {false, true}) {
       const View x = device->Put(Table::Row({1, 2, 3, 4, 5}));
-      (*device)->latent().Rotate(x, 5, device->Put(Table::Row({0, 0, 1, 1})),
-                                 interleaved);
+      (*device)->Run(ops::Rotate{x, 5, device->Put(Table::Row({0, 0, 1, 1})),
+                                 interleaved});
       EXPECT_TRUE(SameBits(device->Get(x),
                            interleaved ? Table::Row({-2, 1, -4, 3, 5})
                                        : Table::Row({-3, -4, 1, 2, 5})));
@@ -147,14 +147,14 @@ TEST_P(LatentTest, SelectBreaksTiesByPositionAndPutsNanLast) {
     const Steps steps(*device, {kLength}, kLength);
     const CacheView cache =
         device->BlankCache(steps.pages().rows, 1, DType::kF16);
-    (*device)->latent().Store(steps.Put(keys), steps.slots(), cache);
+    (*device)->Run(ops::Store{steps.Put(keys), steps.slots(), cache});
     const auto select = [&](int64_t count) {
       const View out = device->Blank(1, count, DType::kI32);
-      (*device)->latent().Select(
-          {device->Put(Table(1, 1, 1)), device->Put(Table(1, 1, -1)), cache,
-           device->PutRecords<ChunkInfo>(
-               {{.tokens = 1, .position = kLength - 1}}),
-           steps.pages(), device->Blank(1, kLength), out});
+      (*device)->Run(ops::Select{
+          device->Put(Table(1, 1, 1)), device->Put(Table(1, 1, -1)), cache,
+          device->PutRecords<ChunkInfo>(
+              {{.tokens = 1, .position = kLength - 1}}),
+          steps.pages(), device->Blank(1, kLength), out});
       return device->Get(out);
     };
     EXPECT_TRUE(SameBits(select(1), Table::Row({1023})));

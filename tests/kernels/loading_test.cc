@@ -77,8 +77,11 @@ TEST_P(LoadingTest, QuantizationDependsOnValuesAndNotOnTheirStoredType) {
   for (const quant::WeightFormat format : kQuantized) {
     for (const DType stored : {DType::kF16, DType::kBF16}) {
       const View out = tested.Blank(w.rows, w.columns);
-      tested->Embed(tested.Load(w, format, stored), {0, 3},
-                    tested.PutRecords<int32_t>({0, 1, 2}), {}, out);
+      tested->Run(ops::Embed{tested.Load(w, format, stored),
+                             {0, 3},
+                             tested.PutRecords<int32_t>({0, 1, 2}),
+                             {},
+                             out});
       EXPECT_TRUE(SameBits(tested.Get(out), tested.AsLoaded(w, format)));
     }
   }

@@ -54,7 +54,7 @@ void ExpectNearReference(Device& tested, Mode mode, const Table& x,
   const Matrix& weights = tested.Load(w, mode.format);
   const Matrix& plain = twin.Load(loaded);
 
-  const double weight_error = mode.narrow && quant::IsQuantized(mode.format)
+  const double weight_error = mode.narrow && quant::HasScales(mode.format)
                                   ? BackendTest::GetParam().weight_error
                                   : 0;
   Table slack =

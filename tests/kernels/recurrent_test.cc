@@ -23,8 +23,7 @@ Table Convolve(Device& device, const Table& x, const Table& weights,
   const View state =
       device.Blank(steps.state_slots(), (weights.columns - 1) * x.columns);
   for (const auto& step : steps)
-    device->recurrent().Convolve(
-        {rows.Rows(step.rows), taps, step.chunks, state});
+    device->Run(ops::Convolve{rows.Rows(step.rows), taps, step.chunks, state});
   return steps.Get(rows);
 }
 
@@ -68,9 +67,9 @@ Table DeltaRule(Device& device, const Problem& problem, Range held,
   const View out = device.Blank(qkv.rows, held.size() * problem.value_dim);
   const View state = device.Blank(steps.state_slots(), out.columns * heads.dim);
   for (const auto& [rows, chunks] : steps) {
-    device->recurrent().DeltaRule({heads, problem.value_dim, qkv.Rows(rows),
-                                   a.Rows(rows), b.Rows(rows), decay_log,
-                                   decay_bias, chunks, state, out.Rows(rows)});
+    device->Run(ops::DeltaRule{heads, problem.value_dim, qkv.Rows(rows),
+                               a.Rows(rows), b.Rows(rows), decay_log,
+                               decay_bias, chunks, state, out.Rows(rows)});
   }
   return steps.Get(out);
 }

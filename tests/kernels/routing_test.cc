@@ -14,8 +14,9 @@ Routes Route(Device& device, const model::RouterSpec& router,
              const Table& logits, const Table& bias = {}) {
   const View experts = device.Blank(logits.rows, router.chosen, DType::kI32);
   const View weights = device.Blank(logits.rows, router.chosen);
-  device->Route(router, device.Put(logits),
-                bias.rows > 0 ? device.Put(bias) : View{}, experts, weights);
+  device->Run(ops::Route{router, device.Put(logits),
+                         bias.rows > 0 ? device.Put(bias) : View{}, experts,
+                         weights});
   return {device.Get(experts), device.Get(weights)};
 }
 

@@ -10,14 +10,14 @@ namespace {
 
 Table Norm(Device& device, const Table& x) {
   const View out = device.Blank(x.rows, x.columns);
-  device->RmsNorm(device.Put(x), device.Put(Random(1).Uniform(1, x.columns)),
-                  1e-2F, out);
+  device->Run(ops::RmsNorm{
+      device.Put(x), device.Put(Random(1).Uniform(1, x.columns)), 1e-2F, out});
   return device.Get(out);
 }
 
 Table Gate(Device& device, const Table& gate_up) {
   const View out = device.Blank(gate_up.rows, gate_up.columns / 2);
-  device->SiluGate(device.Put(gate_up), out);
+  device->Run(ops::SiluGate{device.Put(gate_up), out});
   return device.Get(out);
 }
 
@@ -27,10 +27,12 @@ Table Residual(Device& device, const Table& both, DType dtype, bool biased) {
   Table sum = both.Columns({0, width});
   for (double& value : sum.values) value *= 1 - 0x1p-13;
   const View residual = device.Put(both.Columns({width, 2 * width}));
-  device->AddToResidual(
+  device->Run(ops::AddToResidual{
       device.Put(sum, dtype),
-      biased ? device.Put(Random(2).Uniform(1, width)) : View{}, residual,
-      device.PutRecords<int32_t>({0}), {});
+      biased ? device.Put(Random(2).Uniform(1, width)) : View{},
+      residual,
+      device.PutRecords<int32_t>({0}),
+      {}});
   return device.Get(residual);
 }
 
@@ -101,10 +103,12 @@ TEST_P(RowsTest, TheNextNormHasTheBitsOfRmsNorm) {
   ForEachShape([&](int64_t tokens, int64_t width) {
     const View residual = tested_.Put(random_.Uniform(tokens, width));
     const View out = tested_.Blank(tokens, width);
-    tested_->AddToResidual(
-        tested_.Put(random_.Uniform(tokens, width), DType::kF64), {}, residual,
+    tested_->Run(ops::AddToResidual{
+        tested_.Put(random_.Uniform(tokens, width), DType::kF64),
+        {},
+        residual,
         tested_.PutRecords<int32_t>({0}),
-        {tested_.Put(Random(1).Uniform(1, width)), 1e-2F, out});
+        {tested_.Put(Random(1).Uniform(1, width)), 1e-2F, out}});
     EXPECT_TRUE(
         SameBits(tested_.Get(out), Norm(tested_, tested_.Get(residual))));
   });
@@ -121,7 +125,7 @@ TEST_P(RowsTest, GateAgreesWithTheReference) {
            {Activation::kNone, Activation::kSigmoid, Activation::kSilu}) {
         const auto run = [&](Device& device) {
           const View rows = device.Put(x);
-          device->Gate(activation, device.Put(gate), rows);
+          device->Run(ops::Gate{activation, device.Put(gate), rows});
           return device.Get(rows);
         };
         const Table actual = run(tested_), expected = run(twin_);
@@ -160,9 +164,12 @@ TEST_P(RowsTest, CountsTheF64SumsOutsideTheExactRange) {
   for (Device* device : {&twin_, &tested_, &threaded}) {
     const View count = device->PutRecords<int32_t>({7});
     for (const DType dtype : {DType::kF64, DType::kF32}) {
-      (*device)->AddToResidual(device->Put(sums, dtype), {},
-                               device->Put(Table(sums.rows, sums.columns)),
-                               count, {});
+      (*device)->Run(
+          ops::AddToResidual{device->Put(sums, dtype),
+                             {},
+                             device->Put(Table(sums.rows, sums.columns)),
+                             count,
+                             {}});
       EXPECT_EQ(device->GetRecords<int32_t>(count)[0], 7 + 5 * sums.rows);
     }
   }
@@ -177,8 +184,8 @@ TEST_P(RowsTest, RopeAnglesAgreeWithTheReference) {
     const Table frequencies = random_.Uniform(1, pairs).Magnitudes();
     const auto run = [&](Device& device) {
       const View out = device.Blank(std::ssize(positions), 2 * pairs);
-      device->RopeAngles(device.PutRecords(positions), device.Put(frequencies),
-                         kMagnitude, out);
+      device->Run(ops::RopeAngles{device.PutRecords(positions),
+                                  device.Put(frequencies), kMagnitude, out});
       return device.Get(out);
     };
     Table bounds(std::ssize(positions), pairs);
@@ -202,8 +209,9 @@ TEST_P(RowsTest, EmbedCopiesHeldRowsAndZeroesTheOthers) {
           const View tokens =
               device.PutRecords<int32_t>({9, 10, 76, 77, -1, -3, 74, -2});
           const View out = device.Blank(tokens.rows, table.columns, dtype);
-          device->Embed(device.Load(table, format), held, tokens,
-                        device.PutRecords<int32_t>({12, 500, 73}), out);
+          device->Run(ops::Embed{device.Load(table, format), held, tokens,
+                                 device.PutRecords<int32_t>({12, 500, 73}),
+                                 out});
           return device.Get(out);
         };
         EXPECT_TRUE(SameBits(run(tested_), run(twin_)));
@@ -220,7 +228,8 @@ TEST_P(RowsTest, GatherRowsCopiesInAnyOrder) {
       index = static_cast<int32_t>(random_.Below(5));
     const auto run = [&](Device& device) {
       const View out = device.Blank(tokens, width);
-      device->GatherRows(device.Put(x), device.PutRecords(indices), out);
+      device->Run(
+          ops::GatherRows{device.Put(x), device.PutRecords(indices), out});
       return device.Get(out);
     };
     EXPECT_TRUE(SameBits(run(tested_), run(twin_)));

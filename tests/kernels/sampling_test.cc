@@ -27,8 +27,8 @@ std::vector<Draw> MakeDraws(int64_t count, float temperature,
 std::vector<Candidate> Find(Device& device, const Table& logits,
                             int64_t first_id, const std::vector<Draw>& draws) {
   const View best = device.Blank(logits.rows, kWordsIn<Candidate>, DType::kI32);
-  device->sampling().FindCandidates({device.Put(logits), first_id},
-                                    device.PutRecords(draws), {}, best);
+  device->Run(ops::FindCandidates{
+      {device.Put(logits), first_id}, device.PutRecords(draws), {}, best});
   return device.GetRecords<Candidate>(best);
 }
 
@@ -40,14 +40,17 @@ Tokens Sample(Device& device, View logits, const std::vector<Draw>& draws,
                                  kWordsIn<Candidate>, DType::kI32);
   Range rows = {0, logits.rows};
   for (const Range shard : shards) {
-    device->sampling().FindCandidates({logits.Columns(shard), shard.begin},
-                                      on_device, {}, best.Rows(rows));
+    device->Run(ops::FindCandidates{
+        {logits.Columns(shard), shard.begin}, on_device, {}, best.Rows(rows)});
     rows = rows.Shifted(logits.rows);
   }
   const View tokens = device.Blank(logits.rows, 1, DType::kI32);
-  device->sampling().PickTokens(best, on_device, tokens,
-                                device.Blank(logits.rows, 1, DType::kI32), {},
-                                {});
+  device->Run(ops::PickTokens{best,
+                              on_device,
+                              tokens,
+                              device.Blank(logits.rows, 1, DType::kI32),
+                              {},
+                              {}});
   return device.GetRecords<int32_t>(tokens);
 }
 
@@ -89,10 +92,13 @@ TEST_P(SamplingTest, DenormalScoreOfAnotherRankTiesWithZero) {
   if (!GetParam().flushes_denormals)
     GTEST_SKIP() << "this back end keeps denormals";
   const View token = tested_.Blank(1, 1, DType::kI32);
-  tested_->sampling().PickTokens(
+  tested_->Run(ops::PickTokens{
       tested_.PutRecords(std::vector<Candidate>{{1e-42F, 9}, {0, 3}}),
-      tested_.PutRecords(MakeDraws(1, 0)), token,
-      tested_.Blank(1, 1, DType::kI32), {}, {});
+      tested_.PutRecords(MakeDraws(1, 0)),
+      token,
+      tested_.Blank(1, 1, DType::kI32),
+      {},
+      {}});
   EXPECT_EQ(tested_.GetRecords<int32_t>(token), Tokens{3});
 }
 
@@ -174,13 +180,16 @@ TEST_P(SamplingTest, WinnersGoToTheirSlotsAndAreCountedWhereAsked) {
     const View last = device->PutRecords<int32_t>({100, 101, 102, 103});
     const View tokens = device->Blank(3, 1, DType::kI32);
     const View seen = device->PutRecords(std::vector<Pair>(4, {0, kInPrompt}));
-    (*device)->sampling().PickTokens(
-        device->PutRecords<Candidate>(
-            {{1, 7}, {9, -1}, {0, 7}, {2, 8}, {-3, 5}, {0, 9}}),
-        device->PutRecords<Draw>({{.slot = 3, .counted = 1},
-                                  {.slot = 1, .counted = 1},
-                                  {.slot = 0}}),
-        tokens, last, {7, 9}, seen);
+    (*device)->Run(
+        ops::PickTokens{device->PutRecords<Candidate>(
+                            {{1, 7}, {9, -1}, {0, 7}, {2, 8}, {-3, 5}, {0, 9}}),
+                        device->PutRecords<Draw>({{.slot = 3, .counted = 1},
+                                                  {.slot = 1, .counted = 1},
+                                                  {.slot = 0}}),
+                        tokens,
+                        last,
+                        {7, 9},
+                        seen});
     EXPECT_EQ(device->GetRecords<int32_t>(tokens), (Tokens{8, 5, 7}));
     EXPECT_EQ(device->GetRecords<int32_t>(last), (Tokens{7, 5, 102, 8}));
     std::vector<Pair> expected(4, {0, kInPrompt});

@@ -58,33 +58,38 @@ std::vector<KernelSet> BrokenSets() {
     kPortableKernels.widen(x, dtype, count, out);
     Nudge(out[count - 1]);
   };
-  add("convolve").convolve = [](const ConvolveArgs& args, Range channels) {
+  add("convolve").convolve = [](const ops::Convolve& args, Range channels) {
     kPortableKernels.convolve(args, channels);
     Nudge(args.x.Row<float>(0)[channels.end - 1]);
   };
-  add("delta_rule").delta_rule = [](const DeltaRuleArgs& args,
+  add("delta_rule").delta_rule = [](const ops::DeltaRule& args,
                                     const ChunkInfo& chunk, int64_t head) {
     kPortableKernels.delta_rule(args, chunk, head);
     Nudge(args.out.Row<float>(0)[0]);
   };
-  add("layer_norm").layer_norm = [](const float* x, const float* weight,
-                                    const float*, auto... rest) {
-    kPortableKernels.layer_norm(x, weight, weight, rest...);
-  };
+  std::get<RowKernel<ops::LayerNorm>>(add("layer_norm").rows) =
+      [](const ops::LayerNorm& args, int64_t row) {
+        ops::LayerNorm wrong = args;
+        wrong.bias = args.weight;
+        std::get<RowKernel<ops::LayerNorm>>(kPortableKernels.rows)(wrong, row);
+      };
   add("gate").gate = [](Activation activation, auto... rest) {
     kPortableKernels.gate(
         activation == Activation::kSigmoid ? Activation::kSilu : activation,
         rest...);
   };
-  add("silu_gate").silu_gate = [](const float* gate, const float* up,
-                                  int64_t count, float* out) {
-    kPortableKernels.silu_gate(gate, up, count, out);
-    Nudge(out[count - 1]);
-  };
   add("add_to_residual").add_to_residual = [](const void* sum, DType dtype,
-                                              const float*, auto... rest) {
-    return kPortableKernels.add_to_residual(sum, dtype, nullptr, rest...);
+                                              const float* bias, int64_t count,
+                                              float* residual) {
+    return kPortableKernels.add_to_residual(sum, dtype, bias, count - 1,
+                                            residual);
   };
+  // Each operation on rows, left undone.
+  const auto skip = [&]<typename Args>(RowKernel<Args>) {
+    std::get<RowKernel<Args>>(add("rows").rows) = [](const Args&, int64_t) {};
+  };
+  std::apply([&](auto... kernels) { (skip(kernels), ...); },
+             kPortableKernels.rows);
   add("penalize").penalize = [](const Adjustment&, const int32_t*, int64_t,
                                 float*) {};
   add("find_greatest").find_greatest = [](LogitSpan row, auto... rest) {

@@ -190,10 +190,10 @@ struct DenseModel {
     for (const auto& [shape, matrix] : matrices) {
       const View input = x.Columns({0, shape.columns});
       if (shape.partial) {
-        Machine::Get()->PartialMatMul(input, *matrix, kAtom, sums);
+        Machine::Get()->Run(ops::PartialMatMul{input, *matrix, kAtom, sums});
       } else {
-        Machine::Get()->MatMul(input, *matrix, {},
-                               out.Columns({0, shape.rows}));
+        Machine::Get()->Run(
+            ops::MatMul{input, *matrix, {}, out.Columns({0, shape.rows})});
       }
     }
   }
@@ -256,10 +256,10 @@ void EightAdapters(benchmark::State& state) {
       const View reduced =
           kApart[i / 2 % std::size(kApart)].partial ? exact : low;
       machine->Zero(reduced);
-      machine->GroupedMatMul(
-          {x, 0, adapters.sets[i].get(), choices, kAtom, reduced});
-      machine->GroupedMatMul(
-          {low, 0, adapters.sets[i + 1].get(), choices, 0, out});
+      machine->Run(ops::GroupedMatMul{x, 0, adapters.sets[i].get(), choices,
+                                      kAtom, reduced});
+      machine->Run(ops::GroupedMatMul{low, 0, adapters.sets[i + 1].get(),
+                                      choices, 0, out});
     }
   }
   state.SetBytesProcessed(state.iterations() * adapters.bytes);
@@ -308,12 +308,12 @@ void Experts(benchmark::State& state, const Weights& weights) {
     for (int i = 0; i < 2; ++i) {
       const View out =
           by_token(gate_up).Columns({i * kWidth, 2 * kChosen * kWidth});
-      machine->GroupedMatMul(
-          {x, 0, sets[i].get(), choices, 0, out, 2 * kWidth});
+      machine->Run(
+          ops::GroupedMatMul{x, 0, sets[i].get(), choices, 0, out, 2 * kWidth});
     }
-    machine->SiluGate(gate_up, gated);
-    machine->GroupedMatMul(
-        {by_token(gated), kWidth, sets[2].get(), choices, kAtom, sums});
+    machine->Run(ops::SiluGate{gate_up, gated});
+    machine->Run(ops::GroupedMatMul{by_token(gated), kWidth, sets[2].get(),
+                                    choices, kAtom, sums});
   }
   state.SetBytesProcessed(
       state.iterations() * x.rows * 3 * kChosen *
@@ -332,11 +332,11 @@ struct LatentContext {
                           channels * model::kPageTokens, DType::kF16);
     pages = View::Dense(machine.Choices(1, cache.rows, cache.rows).address,
                         DType::kI32, cache.rows, 1);
-    machine->latent().Store(
-        machine.Noise(kLength, channels),
-        View::Dense(machine.Choices(1, kLength, kLength).address, DType::kI32,
-                    kLength, 1),
-        cache);
+    machine->Run(
+        ops::Store{machine.Noise(kLength, channels),
+                   View::Dense(machine.Choices(1, kLength, kLength).address,
+                               DType::kI32, kLength, 1),
+                   cache});
   }
 
   View chunks, cache, pages;
@@ -347,16 +347,16 @@ void LatentAttention(benchmark::State& state) {
   Machine& machine = Machine::Get();
   const LatentContext context(kRank + kRope);
   const int64_t heads = state.range(0);
-  const LatentAttentionArgs args = {heads,
-                                    machine.Noise(1, heads * kRank),
-                                    machine.Noise(1, heads * kRope),
-                                    context.cache,
-                                    context.chunks,
-                                    context.pages,
-                                    {},
-                                    0.1F,
-                                    machine.Zeros(1, heads * kRank)};
-  for (auto _ : state) machine->latent().Attend(args);
+  const ops::LatentAttention args = {heads,
+                                     machine.Noise(1, heads * kRank),
+                                     machine.Noise(1, heads * kRope),
+                                     context.cache,
+                                     context.chunks,
+                                     context.pages,
+                                     {},
+                                     0.1F,
+                                     machine.Zeros(1, heads * kRank)};
+  for (auto _ : state) machine->Run(args);
   state.SetItemsProcessed(state.iterations() * heads * LatentContext::kLength *
                           (2 * kRank + kRope));
 }
@@ -365,14 +365,14 @@ void Indexer(benchmark::State& state) {
   constexpr int64_t kHeads = 64, kDim = 128;
   Machine& machine = Machine::Get();
   const LatentContext context(kDim);
-  const SelectArgs args = {machine.Noise(1, kHeads * kDim),
-                           machine.Noise(1, kHeads),
-                           context.cache,
-                           context.chunks,
-                           context.pages,
-                           machine.Zeros(1, LatentContext::kLength),
-                           machine.Zeros(1, 2048, DType::kI32)};
-  for (auto _ : state) machine->latent().Select(args);
+  const ops::Select args = {machine.Noise(1, kHeads * kDim),
+                            machine.Noise(1, kHeads),
+                            context.cache,
+                            context.chunks,
+                            context.pages,
+                            machine.Zeros(1, LatentContext::kLength),
+                            machine.Zeros(1, 2048, DType::kI32)};
+  for (auto _ : state) machine->Run(args);
   state.SetItemsProcessed(state.iterations() * kHeads * kDim *
                           LatentContext::kLength);
 }
@@ -387,24 +387,24 @@ void DeltaNet(benchmark::State& state) {
   const View inputs = machine.Noise(tokens, kChannels);
   const View chunks = machine.Put<ChunkInfo>(
       {{.tokens = tokens, .position = 1}}, DType::kI32, 1);
-  const ConvolveArgs convolution = {machine.Zeros(tokens, kChannels),
-                                    machine.Noise(kChannels, kTaps), chunks,
-                                    machine.Zeros(1, (kTaps - 1) * kChannels)};
+  const ops::Convolve convolution = {machine.Zeros(tokens, kChannels),
+                                     machine.Noise(kChannels, kTaps), chunks,
+                                     machine.Zeros(1, (kTaps - 1) * kChannels)};
   const View gates = machine.Noise(tokens, kHeads.queries.size());
-  const DeltaRuleArgs rule = {kHeads,
-                              kHeads.dim,
-                              convolution.x,
-                              gates,
-                              gates,
-                              gates.Rows({0, 1}),
-                              gates.Rows({0, 1}),
-                              chunks,
-                              machine.Zeros(1, kValues * kHeads.dim),
-                              machine.Zeros(tokens, kValues)};
+  const ops::DeltaRule rule = {kHeads,
+                               kHeads.dim,
+                               convolution.x,
+                               gates,
+                               gates,
+                               gates.Rows({0, 1}),
+                               gates.Rows({0, 1}),
+                               chunks,
+                               machine.Zeros(1, kValues * kHeads.dim),
+                               machine.Zeros(tokens, kValues)};
   for (auto _ : state) {
     machine->Copy(inputs, convolution.x);
-    machine->recurrent().Convolve(convolution);
-    machine->recurrent().DeltaRule(rule);
+    machine->Run(convolution);
+    machine->Run(rule);
   }
   state.SetItemsProcessed(state.iterations() * tokens);
 }

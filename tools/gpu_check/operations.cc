@@ -177,9 +177,9 @@ class Builder {
     operation_.out = out;
     operation_.queue = [=](Backend& backend, const MatrixSet*, int64_t copy) {
       if (partial) {
-        backend.PartialMatMul(x, *copies[copy], kGroup, out);
+        backend.Run(ops::PartialMatMul{x, *copies[copy], kGroup, out});
       } else {
-        backend.MatMul(x, *copies[copy], {}, out);
+        backend.Run(ops::MatMul{x, *copies[copy], {}, out});
       }
     };
     return absl::OkStatus();
@@ -208,22 +208,22 @@ class Builder {
     operation_.queue = [=](Backend& backend, const MatrixSet* set,
                            int64_t copy) {
       backend.Zero(out);
-      backend.GroupedMatMul(
-          {.x = x,
-           .weights = set,
-           .choices = choices.Rows({copy * tokens, (copy + 1) * tokens}),
-           .out = out,
-           .out_step = rows});
+      backend.Run(ops::GroupedMatMul{
+          .x = x,
+          .weights = set,
+          .choices = choices.Rows({copy * tokens, (copy + 1) * tokens}),
+          .out = out,
+          .out_step = rows});
     };
     return absl::OkStatus();
   }
 
   absl::Status Attention() {
     ASSIGN_OR_RETURN(const Sequences sequences, MakeSequences());
-    AttentionArgs args = {.heads = {.dim = Size("dim"),
-                                    .queries = {0, Size("heads")},
-                                    .group = Size("heads") / Size("kv_heads")},
-                          .chunks = sequences.chunks};
+    ops::Attention args = {.heads = {.dim = Size("dim"),
+                                     .queries = {0, Size("heads")},
+                                     .group = Size("heads") / Size("kv_heads")},
+                           .chunks = sequences.chunks};
     const int64_t width = Size("heads") * Size("dim");
     ASSIGN_OR_RETURN(args.queries,
                      Filled(DType::kF32, sequences.tokens, width, RandomF32));
@@ -236,7 +236,7 @@ class Builder {
     operation_.queue = [=](Backend& backend, const MatrixSet*,
                            int64_t copy) mutable {
       args.pages = sequences.TablesOf(copy);
-      backend.Attention(args);
+      backend.Run(args);
     };
     return absl::OkStatus();
   }
@@ -244,7 +244,7 @@ class Builder {
   absl::Status Indexer() {
     ASSIGN_OR_RETURN(const Sequences sequences, MakeSequences());
     const int64_t tokens = sequences.tokens;
-    SelectArgs args = {.chunks = sequences.chunks};
+    ops::Select args = {.chunks = sequences.chunks};
     ASSIGN_OR_RETURN(
         args.queries,
         Filled(DType::kF32, tokens, Size("heads") * Size("dim"), RandomF32));
@@ -260,7 +260,7 @@ class Builder {
     operation_.queue = [=](Backend& backend, const MatrixSet*,
                            int64_t copy) mutable {
       args.pages = sequences.TablesOf(copy);
-      backend.latent().Select(args);
+      backend.Run(args);
     };
     return absl::OkStatus();
   }

@@ -12,7 +12,7 @@ namespace {
 // GatherRows copies bits, whatever they stand for.
 void GatherIntegers(Backend& backend, View x, View indices, View out) {
   x.dtype = out.dtype = DType::kF32;
-  backend.GatherRows(x, indices, out);
+  backend.Run(ops::GatherRows{x, indices, out});
 }
 
 }  // namespace
@@ -120,13 +120,14 @@ void AdapterProducts::Embed(const loader::LoadedBlock& block,
     const Site& site = sites_.sites.at(SiteOf(block, model::Role::kEmbedding));
     const View values = runner::Reshape(Room(site, site.values, DType::kF32),
                                         tokens_, lookup.rank);
-    backend_.Embed(*lookup.table, block.owned, batch.tokens, batch.last_tokens,
-                   values);
-    backend_.GroupedMatMul({.x = values,
-                            .weights = lookup.second.get(),
-                            .choices = Entries(site, 1),
-                            .atom = RoundUp(lookup.rank, quant::kQuantBlock),
-                            .out = sums_});
+    backend_.Run(ops::Embed{*lookup.table, block.owned, batch.tokens,
+                            batch.last_tokens, values});
+    backend_.Run(
+        ops::GroupedMatMul{.x = values,
+                           .weights = lookup.second.get(),
+                           .choices = Entries(site, 1),
+                           .atom = RoundUp(lookup.rank, quant::kQuantBlock),
+                           .out = sums_});
   }
 }
 
@@ -134,14 +135,14 @@ void AdapterProducts::ApplyFirst(const SiteId& id, View x, int64_t atom,
                                  View out) const {
   const Site& site = sites_.sites.at(id);
   const View entries = Entries(site, site.lanes);
-  backend_.GroupedMatMul(
-      {.x = x,
-       .x_step = site.own_inputs ? x.columns / entries.columns : 0,
-       .weights = bank_.sets(id)->firsts.get(),
-       .choices = entries,
-       .atom = atom,
-       .out = out,
-       .out_step = sites_.pitch});
+  backend_.Run(ops::GroupedMatMul{
+      .x = x,
+      .x_step = site.own_inputs ? x.columns / entries.columns : 0,
+      .weights = bank_.sets(id)->firsts.get(),
+      .choices = entries,
+      .atom = atom,
+      .out = out,
+      .out_step = sites_.pitch});
 }
 
 void AdapterProducts::Project(const loader::LoadedBlock& block,
@@ -155,12 +156,13 @@ void AdapterProducts::Project(const loader::LoadedBlock& block,
   for (size_t i = 0; i < site.runs.size(); ++i) {
     const Site::Run& run = site.runs[i];
     if (sets->seconds[i] == nullptr) continue;
-    backend_.GroupedMatMul({.x = values.Columns(run.lanes.Scaled(sites_.pitch)),
-                            .x_step = sites_.pitch,
-                            .weights = sets->seconds[i].get(),
-                            .choices = Entries(site, run.lanes.size()),
-                            .out = out.Columns(run.outputs),
-                            .out_step = run.outputs.size() / run.lanes.size()});
+    backend_.Run(
+        ops::GroupedMatMul{.x = values.Columns(run.lanes.Scaled(sites_.pitch)),
+                           .x_step = sites_.pitch,
+                           .weights = sets->seconds[i].get(),
+                           .choices = Entries(site, run.lanes.size()),
+                           .out = out.Columns(run.outputs),
+                           .out_step = run.outputs.size() / run.lanes.size()});
   }
 }
 
@@ -192,12 +194,12 @@ void AdapterProducts::ProjectChosen(const loader::LoadedBlock& first,
   const Site& site = sites_.sites.at(id);
   const View values = Room(site, site.values, DType::kF32);
   ApplyFirst(id, x, /*atom=*/0, values);
-  backend_.GroupedMatMul({.x = values,
-                          .x_step = sites_.pitch,
-                          .weights = sets->seconds.front().get(),
-                          .choices = Entries(site, site.lanes),
-                          .out = out,
-                          .out_step = out_step});
+  backend_.Run(ops::GroupedMatMul{.x = values,
+                                  .x_step = sites_.pitch,
+                                  .weights = sets->seconds.front().get(),
+                                  .choices = Entries(site, site.lanes),
+                                  .out = out,
+                                  .out_step = out_step});
 }
 
 void AdapterProducts::ProjectOut(const loader::LoadedBlock& block,
@@ -223,14 +225,14 @@ void AdapterProducts::Finish(View total, View overflows) const {
     View values = Room(site, site.partials, sums_.dtype);
     if (values.dtype != DType::kF32) {
       const View rounded = Room(site, site.values, DType::kF32);
-      backend_.AddToResidual(values, {}, rounded, overflows, {});
+      backend_.Run(ops::AddToResidual{values, {}, rounded, overflows, {}});
       values = rounded;
     }
-    backend_.GroupedMatMul({.x = values,
-                            .x_step = sites_.pitch,
-                            .weights = sets->seconds.front().get(),
-                            .choices = Entries(site, site.lanes),
-                            .out = total});
+    backend_.Run(ops::GroupedMatMul{.x = values,
+                                    .x_step = sites_.pitch,
+                                    .weights = sets->seconds.front().get(),
+                                    .choices = Entries(site, site.lanes),
+                                    .out = total});
   }
 }
 
@@ -242,14 +244,14 @@ void AdapterProducts::ProjectHead(const loader::LoadedBlock& head, View rows,
   const View values = head_values_.Rows({0, x.rows});
   GatherIntegers(backend_, entries_.at(1), rows, entries);
   backend_.Zero(values);
-  backend_.GroupedMatMul({.x = x,
-                          .weights = sets->firsts.get(),
-                          .choices = entries,
-                          .out = values});
-  backend_.GroupedMatMul({.x = values,
-                          .weights = sets->seconds.front().get(),
-                          .choices = entries,
-                          .out = out});
+  backend_.Run(ops::GroupedMatMul{.x = x,
+                                  .weights = sets->firsts.get(),
+                                  .choices = entries,
+                                  .out = values});
+  backend_.Run(ops::GroupedMatMul{.x = values,
+                                  .weights = sets->seconds.front().get(),
+                                  .choices = entries,
+                                  .out = out});
 }
 
 }  // namespace anyshard::lora

@@ -58,7 +58,7 @@ class Product {
   absl::StatusOr<Clock::duration> Time(int64_t repeats) {
     const TimePoint start = Clock::now();
     for (int64_t i = 0; i < repeats; ++i)
-      backend_.MatMul(x_, *weights_, {}, out_);
+      backend_.Run(ops::MatMul{x_, *weights_, {}, out_});
     RETURN_IF_ERROR(backend_.Synchronize());
     return std::max(Clock::now() - start, Clock::duration(1));
   }

@@ -25,24 +25,26 @@ class Attention final : public Branch {
     ColumnCursor projected(ProjectIn(pass, block_));
     const View qkv =
         projected.Take(out.columns + 2 * heads_.kv().size() * heads_.dim);
-    backend_.RopeAndCache({.qkv = qkv,
-                           .heads = heads_,
-                           .query_norm = block_.vector(model::Role::kQueryNorm),
-                           .key_norm = block_.vector(model::Role::kKeyNorm),
-                           .epsilon = spec_.norm.epsilon,
-                           .angles = pass.Angles(spec_.rope),
-                           .interleaved = spec_.rope->interleaved,
-                           .slots = places.slots,
-                           .cache = block_.cache});
-    backend_.Attention({.queries = qkv.Columns({0, out.columns}),
-                        .heads = heads_,
-                        .cache = block_.cache,
-                        .chunks = batch.chunks,
-                        .pages = places.pages,
-                        .window = block_.spec->cache.window,
-                        .out = out});
+    backend_.Run(
+        ops::RopeAndCache{.qkv = qkv,
+                          .heads = heads_,
+                          .query_norm = block_.vector(model::Role::kQueryNorm),
+                          .key_norm = block_.vector(model::Role::kKeyNorm),
+                          .epsilon = spec_.norm.epsilon,
+                          .angles = pass.Angles(spec_.rope),
+                          .interleaved = spec_.rope->interleaved,
+                          .slots = places.slots,
+                          .cache = block_.cache});
+    backend_.Run(ops::Attention{.queries = qkv.Columns({0, out.columns}),
+                                .heads = heads_,
+                                .cache = block_.cache,
+                                .chunks = batch.chunks,
+                                .pages = places.pages,
+                                .window = block_.spec->cache.window,
+                                .out = out});
     if (spec_.gated)
-      backend_.Gate(Activation::kSigmoid, projected.Take(out.columns), out);
+      backend_.Run(
+          ops::Gate{Activation::kSigmoid, projected.Take(out.columns), out});
   }
 
   const model::Attention& spec_;

@@ -7,8 +7,9 @@ namespace anyshard::runner {
 void Multiply(Backend& backend, const loader::Linear& linear, View x, View bias,
               View out) {
   for (const loader::Linear::Piece& piece : linear.pieces) {
-    backend.MatMul(x, *piece.matrix, bias ? bias.Columns(piece.rows) : View(),
-                   out.Columns(piece.rows));
+    backend.Run(ops::MatMul{x, *piece.matrix,
+                            bias ? bias.Columns(piece.rows) : View(),
+                            out.Columns(piece.rows)});
   }
 }
 
@@ -55,8 +56,8 @@ absl::Status Branch::ProjectOut(const Pass& pass,
                                                all.address, all.size()));
     if (!block.owned.empty()) x = all;
   }
-  backend_.PartialMatMul(x, block.matrix(model::Role::kOutput),
-                         model::AtomInputs(*block.spec), pass.sums);
+  backend_.Run(ops::PartialMatMul{x, block.matrix(model::Role::kOutput),
+                                  model::AtomInputs(*block.spec), pass.sums});
   return absl::OkStatus();
 }
 

@@ -30,26 +30,26 @@ class DeltaNet final : public Branch {
 
     ColumnCursor state(block_.state);
     const View memory = state.Take(out.columns * spec_.key_dim);
-    backend_.recurrent().Convolve(
-        {.x = qkv,
-         .weights = block_.vector(model::Role::kConvolution),
-         .chunks = pass.batch.chunks,
-         .state = state.Take((spec_.taps - 1) * qkv.columns)});
-    backend_.recurrent().DeltaRule(
-        {.heads = heads_,
-         .value_dim = spec_.value_dim,
-         .qkv = qkv,
-         .a = a,
-         .b = b,
-         .decay_log = block_.vector(model::Role::kDecayLog),
-         .decay_bias = block_.vector(model::Role::kDecayBias),
-         .chunks = pass.batch.chunks,
-         .state = memory,
-         .out = out});
+    backend_.Run(
+        ops::Convolve{.x = qkv,
+                      .weights = block_.vector(model::Role::kConvolution),
+                      .chunks = pass.batch.chunks,
+                      .state = state.Take((spec_.taps - 1) * qkv.columns)});
+    backend_.Run(
+        ops::DeltaRule{.heads = heads_,
+                       .value_dim = spec_.value_dim,
+                       .qkv = qkv,
+                       .a = a,
+                       .b = b,
+                       .decay_log = block_.vector(model::Role::kDecayLog),
+                       .decay_bias = block_.vector(model::Role::kDecayBias),
+                       .chunks = pass.batch.chunks,
+                       .state = memory,
+                       .out = out});
     const View by_head = Reshape(out, out.rows * heads, spec_.value_dim);
-    backend_.RmsNorm(by_head, block_.vector(model::Role::kValueNorm),
-                     spec_.norm.epsilon, by_head);
-    backend_.Gate(Activation::kSilu, gate, out);
+    backend_.Run(ops::RmsNorm{by_head, block_.vector(model::Role::kValueNorm),
+                              spec_.norm.epsilon, by_head});
+    backend_.Run(ops::Gate{Activation::kSilu, gate, out});
   }
 
   const model::DeltaNet& spec_;

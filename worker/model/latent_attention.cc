@@ -49,12 +49,12 @@ class LatentAttention final : public Branch {
                     View out) const {
     const auto& weights = role == model::Role::kKeyUp ? key_up_ : value_up_;
     backend_.Zero(out);
-    backend_.GroupedMatMul({.x = x,
-                            .x_step = x.columns / heads_,
-                            .weights = weights.get(),
-                            .choices = every_head_.Rows({0, x.rows}),
-                            .out = out,
-                            .out_step = out.columns / heads_});
+    backend_.Run(ops::GroupedMatMul{.x = x,
+                                    .x_step = x.columns / heads_,
+                                    .weights = weights.get(),
+                                    .choices = every_head_.Rows({0, x.rows}),
+                                    .out = out,
+                                    .out_step = out.columns / heads_});
     if (const lora::AdapterProducts* adapters = pass.batch.adapters)
       adapters->Project(block_, role, x, out);
   }
@@ -65,7 +65,6 @@ class LatentAttention final : public Branch {
     const int64_t rope_dim = spec_.rope->channels();
     const bool interleaved = spec_.rope->interleaved;
     const View angles = pass.Angles(spec_.rope);
-    LatentOps& ops = backend_.latent();
     ColumnCursor projected(ProjectIn(pass, block_));
     const View entry = projected.Take(spec_.rank + rope_dim);
     const View index_key = projected.Take(indexer.dim);
@@ -74,11 +73,11 @@ class LatentAttention final : public Branch {
     ColumnCursor caches(block_.cache);
     const CacheView cache = caches.Take(entry.columns * model::kPageTokens);
     const View latent = entry.Columns({0, spec_.rank});
-    backend_.RmsNorm(latent, block_.vector(model::Role::kKeyNorm),
-                     spec_.inner_epsilon, latent);
-    ops.Rotate(entry.Columns({spec_.rank, entry.columns}), rope_dim, angles,
-               interleaved);
-    ops.Store(entry, PlacesIn(batch).slots, cache);
+    backend_.Run(ops::RmsNorm{latent, block_.vector(model::Role::kKeyNorm),
+                              spec_.inner_epsilon, latent});
+    backend_.Run(ops::Rotate{entry.Columns({spec_.rank, entry.columns}),
+                             rope_dim, angles, interleaved});
+    backend_.Run(ops::Store{entry, PlacesIn(batch).slots, cache});
 
     ColumnCursor queries =
         spec_.query_rank > 0
@@ -88,7 +87,7 @@ class LatentAttention final : public Branch {
     ProjectHeads(pass, model::Role::kKeyUp,
                  queries.Take(heads_ * spec_.key_dim), absorbed);
     const View rope_queries = queries.Take(heads_ * rope_dim);
-    ops.Rotate(rope_queries, rope_dim, angles, interleaved);
+    backend_.Run(ops::Rotate{rope_queries, rope_dim, angles, interleaved});
 
     View selected;
     if (pass.Scratch(model::Scratch::kSelected).columns > 0) {
@@ -97,23 +96,23 @@ class LatentAttention final : public Branch {
                  index_weights, caches.Take(indexer.dim * model::kPageTokens));
     }
     const View attended = pass.Scratch(model::Scratch::kAttended);
-    ops.Attend({.heads = heads_,
-                .queries = absorbed,
-                .rope_queries = rope_queries,
-                .cache = cache,
-                .chunks = batch.chunks,
-                .pages = PlacesIn(batch).pages,
-                .selected = selected,
-                .scale = spec_.scale,
-                .out = attended});
+    backend_.Run(ops::LatentAttention{.heads = heads_,
+                                      .queries = absorbed,
+                                      .rope_queries = rope_queries,
+                                      .cache = cache,
+                                      .chunks = batch.chunks,
+                                      .pages = PlacesIn(batch).pages,
+                                      .selected = selected,
+                                      .scale = spec_.scale,
+                                      .out = attended});
     ProjectHeads(pass, model::Role::kValueUp, attended,
                  pass.Scratch(model::Scratch::kMixed));
   }
 
   ColumnCursor ExpandQueries(const Pass& pass, View latent) const {
     const View queries = pass.Scratch(model::Scratch::kQueries);
-    backend_.RmsNorm(latent, block_.vector(model::Role::kQueryNorm),
-                     spec_.inner_epsilon, latent);
+    backend_.Run(ops::RmsNorm{latent, block_.vector(model::Role::kQueryNorm),
+                              spec_.inner_epsilon, latent});
     Project(pass, block_, model::Role::kQueryUp, latent, queries);
     return ColumnCursor(queries);
   }
@@ -122,26 +121,27 @@ class LatentAttention final : public Branch {
   View Select(const Pass& pass, View queries, View key, View weights,
               CacheView cache) const {
     const Batch& batch = pass.batch;
-    LatentOps& ops = backend_.latent();
-    ops.LayerNorm(key, block_.vector(model::Role::kIndexNorm),
-                  block_.vector(model::Role::kIndexNormBias),
-                  spec_.inner_epsilon, key);
+    backend_.Run(ops::LayerNorm{key, block_.vector(model::Role::kIndexNorm),
+                                block_.vector(model::Role::kIndexNormBias),
+                                spec_.inner_epsilon, key});
     for (const View turned : {key, queries})
-      ops.Rotate(turned, spec_.indexer.dim, pass.Angles(spec_.rope),
-                 /*interleaved=*/false);
-    ops.Store(key, PlacesIn(batch).slots, cache);
+      backend_.Run(ops::Rotate{turned, spec_.indexer.dim,
+                               pass.Angles(spec_.rope),
+                               /*interleaved=*/false});
+    backend_.Run(ops::Store{key, PlacesIn(batch).slots, cache});
     const int64_t context = capacity().context_tokens;
     const View scores = pass.Scratch(model::Scratch::kScores);
     const View selected = pass.Scratch(model::Scratch::kSelected);
-    ops.Select({.queries = queries,
-                .weights = weights,
-                .cache = cache,
-                .chunks = batch.chunks,
-                .pages = PlacesIn(batch).pages,
-                .scores = View::Dense(
-                    scores.address, DType::kF32,
-                    scores.columns * pass.scratch.rows / context, context),
-                .out = selected});
+    backend_.Run(ops::Select{
+        .queries = queries,
+        .weights = weights,
+        .cache = cache,
+        .chunks = batch.chunks,
+        .pages = PlacesIn(batch).pages,
+        .scores =
+            View::Dense(scores.address, DType::kF32,
+                        scores.columns * pass.scratch.rows / context, context),
+        .out = selected});
     return selected;
   }
 

@@ -89,9 +89,9 @@ absl::Status LayerStack::Run(const Batch& batch,
   const NextNorm first = NormOf(0, pass.input);
   if (embedding_ != nullptr) {
     backend.Zero(batch.residual);
-    backend.Embed(embedding_->matrix(model::Role::kEmbedding),
-                  embedding_->owned, batch.tokens, batch.last_tokens,
-                  pass.sums);
+    backend.Run(ops::Embed{embedding_->matrix(model::Role::kEmbedding),
+                           embedding_->owned, batch.tokens, batch.last_tokens,
+                           pass.sums});
     if (batch.adapters != nullptr) {
       batch.adapters->Begin(*embedding_, pass.sums);
       batch.adapters->Embed(*embedding_, batch);
@@ -99,7 +99,8 @@ absl::Status LayerStack::Run(const Batch& batch,
     RETURN_IF_ERROR(Join(*embedding_, pass, first));
     if (observer) RETURN_IF_ERROR(observer(embedding_->index));
   } else {
-    backend.RmsNorm(batch.residual, first.weight, first.epsilon, first.out);
+    backend.Run(
+        ops::RmsNorm{batch.residual, first.weight, first.epsilon, first.out});
   }
   for (size_t i = 0; i < branches_.size(); ++i) {
     const loader::LoadedBlock& block = branches_[i]->block();
@@ -126,14 +127,18 @@ absl::Status LayerStack::Join(const loader::LoadedBlock& block,
     const View normed = pass.Scratch(model::Scratch::kNormed);
     backend.Zero(total);
     if (adapters != nullptr) adapters->Finish(total, overflows_);
-    backend.AddToResidual(sums, bias, total, overflows_,
-                          {norm, block.spec->norm_epsilon, normed});
+    backend.Run(ops::AddToResidual{sums,
+                                   bias,
+                                   total,
+                                   overflows_,
+                                   {norm, block.spec->norm_epsilon, normed}});
     sums = normed;
     bias = {};
   } else if (adapters != nullptr) {
     adapters->Finish(pass.batch.residual, overflows_);
   }
-  backend.AddToResidual(sums, bias, pass.batch.residual, overflows_, next);
+  backend.Run(
+      ops::AddToResidual{sums, bias, pass.batch.residual, overflows_, next});
   return absl::OkStatus();
 }
 

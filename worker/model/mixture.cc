@@ -34,8 +34,9 @@ class Mixture final : public Branch {
     const View choices = pass.Scratch(model::Scratch::kChoices);
     const View weights = pass.Scratch(model::Scratch::kChoiceWeights);
     Project(pass, block_, model::Role::kInput, pass.input, logits);
-    backend_.Route(spec_.router, logits,
-                   block_.vector(model::Role::kRouterBias), choices, weights);
+    backend_.Run(ops::Route{spec_.router, logits,
+                            block_.vector(model::Role::kRouterBias), choices,
+                            weights});
     if (const lora::AdapterProducts* adapters = pass.batch.adapters)
       adapters->Choose(experts_.front(), choices);
     RunChosen(pass, choices, weights);
@@ -52,11 +53,11 @@ class Mixture final : public Branch {
 
   absl::Status RunShared(const Pass& pass) const {
     const View gated = pass.Scratch(model::Scratch::kMixed);
-    backend_.SiluGate(ProjectIn(pass, *shared_), gated);
+    backend_.Run(ops::SiluGate{ProjectIn(pass, *shared_), gated});
     if (spec_.shared_gate != nullptr) {
       const View weight = pass.Scratch(model::Scratch::kSharedWeight);
       Project(pass, *shared_, model::Role::kOutputGate, pass.input, weight);
-      backend_.Gate(Activation::kSigmoid, weight, gated);
+      backend_.Run(ops::Gate{Activation::kSigmoid, weight, gated});
     }
     return ProjectOut(pass, *shared_, gated);
   }
@@ -69,11 +70,11 @@ class Mixture final : public Branch {
     if (width == 0) return;
     const lora::AdapterProducts* adapters = pass.batch.adapters;
     const auto project = [&](model::Role role, const MatrixSet& set, View out) {
-      backend_.GroupedMatMul({.x = pass.input,
-                              .weights = &set,
-                              .choices = choices,
-                              .out = out,
-                              .out_step = 2 * width});
+      backend_.Run(ops::GroupedMatMul{.x = pass.input,
+                                      .weights = &set,
+                                      .choices = choices,
+                                      .out = out,
+                                      .out_step = 2 * width});
       if (adapters != nullptr)
         adapters->ProjectChosen(experts_.front(), role, pass.input, out,
                                 2 * width);
@@ -82,17 +83,19 @@ class Mixture final : public Branch {
     project(model::Role::kInput, *gates_, gate_up);
     project(model::Role::kUp, *ups_, gate_up.Columns({width, gate_up.columns}));
     const View by_choice = Reshape(gated, choices.size(), width);
-    backend_.SiluGate(Reshape(gate_up, choices.size(), 2 * width), by_choice);
+    backend_.Run(
+        ops::SiluGate{Reshape(gate_up, choices.size(), 2 * width), by_choice});
     // Weighing the inputs of the last product puts the weights before its
     // rounding.
-    backend_.Gate(Activation::kNone, Reshape(weights, choices.size(), 1),
-                  by_choice);
-    backend_.GroupedMatMul({.x = gated,
-                            .x_step = width,
-                            .weights = downs_.get(),
-                            .choices = choices,
-                            .atom = model::AtomInputs(*experts_.front().spec),
-                            .out = pass.sums});
+    backend_.Run(ops::Gate{Activation::kNone,
+                           Reshape(weights, choices.size(), 1), by_choice});
+    backend_.Run(
+        ops::GroupedMatMul{.x = gated,
+                           .x_step = width,
+                           .weights = downs_.get(),
+                           .choices = choices,
+                           .atom = model::AtomInputs(*experts_.front().spec),
+                           .out = pass.sums});
     if (adapters != nullptr) adapters->ProjectOut(experts_.front(), gated);
   }
 

@@ -12,7 +12,7 @@ class Mlp final : public Branch {
 
   absl::Status Run(const Pass& pass) const override {
     const View gated = pass.Scratch(model::Scratch::kMixed);
-    backend_.SiluGate(ProjectIn(pass, block_), gated);
+    backend_.Run(ops::SiluGate{ProjectIn(pass, block_), gated});
     return ProjectOut(pass, block_, gated);
   }
 };

@@ -178,8 +178,9 @@ absl::Status Runner::Forward(const Batch& batch,
   const View residual = batch.residual;
   const Range rows = {0, residual.rows};
   for (const auto& [rope, angles] : batch.angles) {
-    rank_.backend.RopeAngles(positions_.Rows(rows), frequencies_.at(rope),
-                             rope->magnitude, angles.Rows(rows));
+    rank_.backend.Run(ops::RopeAngles{positions_.Rows(rows),
+                                      frequencies_.at(rope), rope->magnitude,
+                                      angles.Rows(rows)});
   }
   if (plan.stage > 0)
     RETURN_IF_ERROR(

@@ -208,9 +208,9 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
   std::vector<Bias> biases;
   const auto flush = [&] {
     if (adjustments.empty()) return;
-    ops_->Adjust(logits_.values,
-                 UploadRecords(rank_.backend, adjustments, adjustments_),
-                 UploadRecords(rank_.backend, biases, biases_), seen_);
+    rank_.backend.Run(ops::Adjust{
+        logits_.values, UploadRecords(rank_.backend, adjustments, adjustments_),
+        UploadRecords(rank_.backend, biases, biases_), seen_});
     adjustments.clear();
     biases.clear();
   };
@@ -240,11 +240,11 @@ absl::StatusOr<View> Sampler::MakeLists(const std::vector<ListQuery>& queries) {
   for (const ListQuery& query : queries)
     longest = std::max(longest, query.count);
   const View own = Own<TokenKey>(std::ssize(queries), 1 + longest);
-  ops_->FindLists(logits_, UploadRecords(rank_.backend, queries, queries_),
-                  drawn_, own);
+  rank_.backend.Run(ops::FindLists{
+      logits_, UploadRecords(rank_.backend, queries, queries_), drawn_, own});
   ASSIGN_OR_RETURN(const View gathered, Gather(own));
   const View lists = Reshape(lists_, own.rows, own.columns);
-  ops_->MergeLists(gathered, lists);
+  rank_.backend.Run(ops::MergeLists{gathered, lists});
   return lists;
 }
 
@@ -257,7 +257,7 @@ absl::StatusOr<View> Sampler::SettleFilters(
     queries.push_back({filter.row, filter.fits_list() ? filter.top_k : 1});
   ASSIGN_OR_RETURN(const View lists, MakeLists(queries));
   const View settled = UploadRecords(rank_.backend, filters, filters_);
-  ops_->StartFilters(lists, settled);
+  rank_.backend.Run(ops::StartFilters{lists, settled});
 
   const View own = Own<Histogram>(settled.rows);
   for (const Weight weight : {Weight::kCount, Weight::kMass}) {
@@ -266,9 +266,10 @@ absl::StatusOr<View> Sampler::SettleFilters(
         }))
       continue;
     for (int digit = 0; digit < kDigits; ++digit) {
-      ops_->FillHistograms(logits_, settled, weight, digit, own);
+      rank_.backend.Run(
+          ops::FillHistograms{logits_, settled, weight, digit, own});
       ASSIGN_OR_RETURN(const View gathered, Gather(own));
-      ops_->ChooseDigits(gathered, weight, digit, settled);
+      rank_.backend.Run(ops::ChooseDigits{gathered, weight, digit, settled});
     }
   }
   return settled;
@@ -280,9 +281,10 @@ absl::Status Sampler::DrawTokens(const Work& work, View last_tokens,
   ASSIGN_OR_RETURN(const View filters, SettleFilters(work.filters));
   const View draws = UploadRecords(rank_.backend, work.draws, draws_);
   const View own = Own<Candidate>(draws.rows);
-  ops_->FindCandidates(logits_, draws, filters, own);
+  rank_.backend.Run(ops::FindCandidates{logits_, draws, filters, own});
   ASSIGN_OR_RETURN(const View gathered, Gather(own));
-  ops_->PickTokens(gathered, draws, drawn_, last_tokens, logits_.held(), seen_);
+  rank_.backend.Run(ops::PickTokens{gathered, draws, drawn_, last_tokens,
+                                    logits_.held(), seen_});
   answers.candidates.resize(gathered.rows);
   rank_.backend.Download(gathered, answers.candidates.data());
   return absl::OkStatus();
@@ -302,7 +304,8 @@ absl::Status Sampler::Queue(std::span<const LogitRow> rows, View last_tokens,
   if (scores > 0) {
     ASSIGN_OR_RETURN(const View merged, MakeLists(work.scores));
     const View own = Own<Tally>(scores);
-    ops_->TallyUp(logits_, queries_.Rows({0, scores}), merged, own);
+    rank_.backend.Run(
+        ops::TallyUp{logits_, queries_.Rows({0, scores}), merged, own});
     ASSIGN_OR_RETURN(const View gathered, Gather(own));
     answers.lists.resize(merged.size() / kWordsIn<TokenKey>);
     backend.Download(merged, answers.lists.data());

@@ -71,8 +71,7 @@ class Sampler {
     std::vector<ListQuery> scores;
   };
 
-  explicit Sampler(const RankContext& rank)
-      : rank_(rank), ops_(&rank.backend.sampling()) {}
+  explicit Sampler(const RankContext& rank) : rank_(rank) {}
 
   static Work PlanWork(std::span<const LogitRow> rows, int64_t vocabulary);
 
@@ -86,7 +85,6 @@ class Sampler {
   absl::StatusOr<View> Gather(View own);
 
   RankContext rank_;
-  SamplingOps* ops_;
   // Scores need the raw logits, so row i is adjusted into row kLogitRows + i.
   LogitShard logits_;
   View seen_;

@@ -114,11 +114,11 @@ class Step {
 
   absl::Status Queue() {
     ++queued_;
-    gpu_->MatMul(x_, *matrices_[0], {}, out_);
-    gpu_->PartialMatMul(out_, *matrices_[1], 32, inner_);
+    gpu_->Run(ops::MatMul{x_, *matrices_[0], {}, out_});
+    gpu_->Run(ops::PartialMatMul{out_, *matrices_[1], 32, inner_});
     gpu_->Zero(out_);
-    gpu_->GroupedMatMul(
-        {.x = inner_, .weights = set_, .choices = choices_, .out = out_});
+    gpu_->Run(ops::GroupedMatMul{
+        .x = inner_, .weights = set_, .choices = choices_, .out = out_});
     return absl::OkStatus();
   }
   absl::Status Repeat(uint64_t key = 1) {

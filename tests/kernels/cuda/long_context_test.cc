@@ -66,7 +66,7 @@ struct Case {
   Runs runs;
 };
 
-AttentionArgs Prepare(Device& device, const Case& test) {
+ops::Attention Prepare(Device& device, const Case& test) {
   const Heads& heads = test.heads;
   const Step step(device, test.runs);
   Random random(heads.dim);
@@ -74,13 +74,13 @@ AttentionArgs Prepare(Device& device, const Case& test) {
       device.BlankCache(step.page_count, heads, DType::kF16);
   // One query head for each KV head is enough to fill the cache.
   const Heads writers = {heads.dim, {0, heads.kv().size()}};
-  device->RopeAndCache(
-      {.qkv = device.Put(Coarse(random.Uniform(
-           step.slots.rows, 3 * writers.queries.size() * heads.dim))),
-       .heads = writers,
-       .angles = device.Blank(step.slots.rows, 0),
-       .slots = step.slots,
-       .cache = cache});
+  device->Run(ops::RopeAndCache{
+      .qkv = device.Put(Coarse(random.Uniform(
+          step.slots.rows, 3 * writers.queries.size() * heads.dim))),
+      .heads = writers,
+      .angles = device.Blank(step.slots.rows, 0),
+      .slots = step.slots,
+      .cache = cache});
   const int64_t width = heads.queries.size() * heads.dim;
   return {.queries = device.Put(Coarse(random.Uniform(step.tokens, width, 6))),
           .heads = heads,
@@ -92,8 +92,8 @@ AttentionArgs Prepare(Device& device, const Case& test) {
 }
 
 Table Attend(Device device, const Case& test) {
-  const AttentionArgs args = Prepare(device, test);
-  device->Attention(args);
+  const ops::Attention args = Prepare(device, test);
+  device->Run(args);
   return device.Get(args.out);
 }
 
@@ -169,8 +169,8 @@ TEST(LongContextTest, ACapturedDecodeStepFollowsNewLengths) {
   const Case test = {{64, {0, 2}, 2}, 0, {{700, 701}}};
   for (const bool exact : {false, true}) {
     Device gpu = Gpu({.exact = exact}), twin = Device::Reference();
-    const AttentionArgs args = Prepare(gpu, test),
-                        twin_args = Prepare(twin, test);
+    const ops::Attention args = Prepare(gpu, test),
+                         twin_args = Prepare(twin, test);
     int calls = 0;
     for (const int32_t position : {3, 4, 700, 0, 300}) {
       const ChunkInfo chunk = {0, 1, position};
@@ -178,12 +178,12 @@ TEST(LongContextTest, ACapturedDecodeStepFollowsNewLengths) {
       ASSERT_TRUE(gpu->Repeat(1,
                               [&] {
                                 ++calls;
-                                gpu->Attention(args);
+                                gpu->Run(args);
                                 return absl::OkStatus();
                               })
                       .ok());
       twin->Upload(&chunk, twin_args.chunks);
-      twin->Attention(twin_args);
+      twin->Run(twin_args);
       EXPECT_TRUE(
           Agrees(gpu.Get(args.out), twin.Get(twin_args.out), test.runs, exact))
           << position;
@@ -195,9 +195,9 @@ TEST(LongContextTest, ACapturedDecodeStepFollowsNewLengths) {
 CacheView FillCache(Device& device, const Step& step, int64_t width) {
   const CacheView cache =
       device.BlankCache(step.page_count, width, DType::kF16);
-  device->latent().Store(
+  device->Run(ops::Store{
       device.Put(Coarse(Random(width).Uniform(step.slots.rows, width))),
-      step.slots, cache);
+      step.slots, cache});
   return cache;
 }
 
@@ -211,16 +211,15 @@ struct Indexer {
 View Select(Device& device, const Step& step, const Indexer& indexer) {
   Random random(indexer.count);
   const View out = device.Blank(step.tokens, indexer.count, DType::kI32);
-  device->latent().Select(
-      {.queries = device.Put(
-           Coarse(random.Uniform(step.tokens, indexer.heads * indexer.dim))),
-       .weights =
-           device.Put(Coarse(random.Uniform(step.tokens, indexer.heads))),
-       .cache = FillCache(device, step, indexer.dim),
-       .chunks = step.chunks,
-       .pages = step.pages,
-       .scores = device.Blank(3, step.slots.rows),
-       .out = out});
+  device->Run(ops::Select{
+      .queries = device.Put(
+          Coarse(random.Uniform(step.tokens, indexer.heads * indexer.dim))),
+      .weights = device.Put(Coarse(random.Uniform(step.tokens, indexer.heads))),
+      .cache = FillCache(device, step, indexer.dim),
+      .chunks = step.chunks,
+      .pages = step.pages,
+      .scores = device.Blank(3, step.slots.rows),
+      .out = out});
   return out;
 }
 
@@ -270,18 +269,18 @@ TEST(LongContextTest, LatentAttentionAgreesWithTheReference) {
             Coarse(random.Uniform(step.tokens, test.heads * width, 4)));
       };
       const View out = device.Blank(step.tokens, test.heads * test.rank);
-      device->latent().Attend(
-          {.heads = test.heads,
-           .queries = queries(test.rank),
-           .rope_queries = queries(test.rope),
-           .cache = FillCache(device, step, test.rank + test.rope),
-           .chunks = step.chunks,
-           .pages = step.pages,
-           .selected = test.selected > 0
-                           ? Select(device, step, {2, 8, test.selected})
-                           : View{},
-           .scale = 0.07F,
-           .out = out});
+      device->Run(ops::LatentAttention{
+          .heads = test.heads,
+          .queries = queries(test.rank),
+          .rope_queries = queries(test.rope),
+          .cache = FillCache(device, step, test.rank + test.rope),
+          .chunks = step.chunks,
+          .pages = step.pages,
+          .selected = test.selected > 0
+                          ? Select(device, step, {2, 8, test.selected})
+                          : View{},
+          .scale = 0.07F,
+          .out = out});
       return device.Get(out);
     };
     const Table expected = attend(Device::Reference());

@@ -70,7 +70,7 @@ Table Activations(Random& random, int64_t tokens, int64_t columns) {
 Table MultiplyAligned(Device& device, const Table& x, const Matrix& weights,
                       int64_t rows) {
   const View out = device.PutDense(Table(x.rows, rows, kNaN));
-  device->MatMul(device.PutDense(x), weights, {}, out);
+  device->Run(ops::MatMul{device.PutDense(x), weights, {}, out});
   return device.Get(out);
 }
 
@@ -174,8 +174,7 @@ TEST_P(FormatTest, FastModeAgreesWithTheReference) {
       SCOPED_TRACE(absl::StrCat(tokens, " x ", rows, " x ", columns,
                                 float32 ? ", float32" : ""));
       const bool rounds_weights =
-          !float32 && tokens > 64 &&
-          (quant::IsQuantized(GetParam()) || quant::IsCoded(GetParam()));
+          !float32 && tokens > 64 && quant::HasScales(GetParam());
       const Table x = float32 ? random.Uniform(tokens, columns)
                               : Activations(random, tokens, columns);
       ExpectNearReference(gpu,
@@ -325,8 +324,8 @@ void ExpectAsPlainProducts(const std::vector<Member>& members,
   const View out = gpu.Put(expected, total);
   const View chosen = gpu.Blank(tokens, k, DType::kI32);
   gpu->Upload(choices.data(), chosen);
-  gpu->GroupedMatMul({gpu.Put(x), x_step, &gpu.Set(matrices, k), chosen, kAtom,
-                      out, out_step});
+  gpu->Run(ops::GroupedMatMul{gpu.Put(x), x_step, &gpu.Set(matrices, k), chosen,
+                              kAtom, out, out_step});
 
   for (int64_t j = 0; j < k; ++j) {
     for (int64_t m = 0; m < std::ssize(members); ++m) {

@@ -38,7 +38,7 @@ TEST(TuningTest, ChoosesTheKernel) {
     const View x = gpu.PutDense(random.Uniform(2, 32));
     const View out = gpu.PutDense(Table(2, 72, 0)).Columns({0, rows});
     const int64_t before = emulator::CurrentCounters().cublas_calls;
-    gpu->MatMul(x, weights, {}, out);
+    gpu->Run(ops::MatMul{x, weights, {}, out});
     EXPECT_OK(gpu->Synchronize());
     return emulator::CurrentCounters().cublas_calls - before;
   };

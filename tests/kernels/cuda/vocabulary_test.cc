@@ -29,7 +29,6 @@ View DenseWords(Device& device, int64_t rows, int64_t words) {
 // Does what ranks do that hold `shards` of one row of logits.
 Outcome Sample(Device device, const Table& row,
                const std::vector<Range>& shards) {
-  SamplingOps& ops = device->sampling();
   const View logits = device.Put(row);
   const auto gather = [&](int64_t rows, int64_t words, auto fill) {
     const View all = DenseWords(device, rows * std::ssize(shards), words);
@@ -44,11 +43,12 @@ Outcome Sample(Device device, const Table& row,
       device.PutRecords<ListQuery>({{0, kMaxListed, kAsked}, {0, 5, 0}});
   const View lists =
       DenseWords(device, 2, (1 + kMaxListed) * kWordsIn<TokenKey>);
-  ops.MergeLists(gather(2, lists.columns,
-                        [&](const LogitShard& shard, View own) {
-                          ops.FindLists(shard, queries, {}, own);
-                        }),
-                 lists);
+  device->Run(ops::MergeLists{
+      gather(2, lists.columns,
+             [&](const LogitShard& shard, View own) {
+               device->Run(ops::FindLists{shard, queries, {}, own});
+             }),
+      lists});
   outcome.lists = device.GetRecords<TokenKey>(
       View::Dense(lists.address, DType::kI32, 2 + 2 * kMaxListed, 2));
   // Ranks list five each, so only that many of the merged list are certain.
@@ -56,7 +56,7 @@ Outcome Sample(Device device, const Table& row,
 
   for (const Tally part : device.GetRecords<Tally>(
            gather(1, kWordsIn<Tally>, [&](const LogitShard&shard, View own) {
-             ops.TallyUp(shard, queries.Rows({0, 1}), lists, own);
+             device->Run(ops::TallyUp{shard, queries.Rows({0, 1}), lists, own});
            })))
     outcome.tally = {outcome.tally.mass + part.mass,
                      outcome.tally.ahead + part.ahead};
@@ -65,14 +65,15 @@ Outcome Sample(Device device, const Table& row,
                            {0, 1, INFINITY, 5, 0.7F}};
   const View filters = DenseWords(device, 2, kWordsIn<Filter>);
   device->Upload(wanted, filters);
-  ops.StartFilters(lists, filters);
+  device->Run(ops::StartFilters{lists, filters});
   for (const Weight weight : {Weight::kCount, Weight::kMass}) {
     for (int digit = 0; digit < kDigits; ++digit) {
       const auto fill = [&](const LogitShard& shard, View own) {
-        ops.FillHistograms(shard, filters.Rows({0, 1}), weight, digit, own);
+        device->Run(ops::FillHistograms{shard, filters.Rows({0, 1}), weight,
+                                        digit, own});
       };
-      ops.ChooseDigits(gather(1, kWordsIn<Histogram>, fill), weight, digit,
-                       filters.Rows({0, 1}));
+      device->Run(ops::ChooseDigits{gather(1, kWordsIn<Histogram>, fill),
+                                    weight, digit, filters.Rows({0, 1})});
     }
   }
   for (const Filter& filter : device.GetRecords<Filter>(filters))
@@ -81,12 +82,16 @@ Outcome Sample(Device device, const Table& row,
   const View draws = device.PutRecords<Draw>(
       {{0, {}, 0}, {5, {1, 2}, 1}, {0.9F, {3, 4}, 2, 0, 0}});
   const View tokens = device.Blank(draws.rows, 1, DType::kI32);
-  ops.PickTokens(gather(draws.rows, kWordsIn<Candidate>,
-                        [&](const LogitShard& shard, View own) {
-                          ops.FindCandidates(shard, draws, filters, own);
-                        }),
-                 draws, tokens, device.Blank(draws.rows, 1, DType::kI32), {},
-                 {});
+  device->Run(ops::PickTokens{
+      gather(draws.rows, kWordsIn<Candidate>,
+             [&](const LogitShard& shard, View own) {
+               device->Run(ops::FindCandidates{shard, draws, filters, own});
+             }),
+      draws,
+      tokens,
+      device.Blank(draws.rows, 1, DType::kI32),
+      {},
+      {}});
   outcome.tokens = device.GetRecords<int32_t>(tokens);
   return outcome;
 }
@@ -131,12 +136,11 @@ TEST(VocabularyTest, AdjustmentsReachEveryStrip) {
     const View rows = device.Put(logits),
                seen = device.Blank(1, kWidth, DType::kI32);
     device->Upload(marks.data(), seen);
-    device->sampling().Adjust(
-        rows,
-        device.PutRecords<Adjustment>(
-            {{0, 1, 0, static_cast<int32_t>(biases.size()), 0, 2, 0.25F,
-              0.5F}}),
-        device.PutRecords(biases), seen);
+    device->Run(ops::Adjust{rows,
+                            device.PutRecords<Adjustment>(
+                                {{0, 1, 0, static_cast<int32_t>(biases.size()),
+                                  0, 2, 0.25F, 0.5F}}),
+                            device.PutRecords(biases), seen});
     return device.Get(rows);
   };
   EXPECT_TRUE(SameBits(adjust(Gpu()), adjust(Device::Reference())));

@@ -1,0 +1,40 @@
+// Each launches the kernels of one operation. Products and lookups need more
+// than a Queue, and are not here.
+
+#ifndef ANYSHARD_KERNELS_CUDA_LAUNCHERS_H_
+#define ANYSHARD_KERNELS_CUDA_LAUNCHERS_H_
+
+#include "kernels/cuda/queue.h"
+#include "kernels/ops.h"
+
+namespace anyshard::cuda {
+
+cudaError_t Enqueue(const Queue& queue, const ops::GatherRows& args);
+cudaError_t Enqueue(const Queue& queue, const ops::RmsNorm& args);
+cudaError_t Enqueue(const Queue& queue, const ops::LayerNorm& args);
+cudaError_t Enqueue(const Queue& queue, const ops::AddToResidual& args);
+cudaError_t Enqueue(const Queue& queue, const ops::SiluGate& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Gate& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Route& args);
+cudaError_t Enqueue(const Queue& queue, const ops::RopeAngles& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Rotate& args);
+cudaError_t Enqueue(const Queue& queue, const ops::RopeAndCache& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Attention& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Store& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Select& args);
+cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Convolve& args);
+cudaError_t Enqueue(const Queue& queue, const ops::DeltaRule& args);
+cudaError_t Enqueue(const Queue& queue, const ops::Adjust& args);
+cudaError_t Enqueue(const Queue& queue, const ops::FindLists& args);
+cudaError_t Enqueue(const Queue& queue, const ops::MergeLists& args);
+cudaError_t Enqueue(const Queue& queue, const ops::TallyUp& args);
+cudaError_t Enqueue(const Queue& queue, const ops::StartFilters& args);
+cudaError_t Enqueue(const Queue& queue, const ops::FillHistograms& args);
+cudaError_t Enqueue(const Queue& queue, const ops::ChooseDigits& args);
+cudaError_t Enqueue(const Queue& queue, const ops::FindCandidates& args);
+cudaError_t Enqueue(const Queue& queue, const ops::PickTokens& args);
+
+}  // namespace anyshard::cuda
+
+#endif  // ANYSHARD_KERNELS_CUDA_LAUNCHERS_H_

@@ -1,0 +1,375 @@
+// The operations that a Backend runs, each as a struct of its arguments.
+//
+// Views are F32 with a row for each token unless said otherwise, and may have
+// no rows or no columns. An operation borrows all that it refers to.
+
+#ifndef ANYSHARD_KERNELS_OPS_H_
+#define ANYSHARD_KERNELS_OPS_H_
+
+#include <cstdint>
+
+#include "common/model/router.h"
+#include "kernels/operands.h"
+#include "kernels/sampling.h"
+
+namespace anyshard {
+
+class Matrix;
+class MatrixSet;
+
+namespace ops {
+
+// How profiles and errors describe a call.
+struct Signature {
+  const char* name;
+  View main;       // The operand that the work grows with.
+  View product{};  // Of a matmul, whose input is `main`.
+};
+
+// Gives each token its row of `table`, which holds the ids `held`, or zeros if
+// another rank has it. `out` is F64 or F32. A token -1 - s stands for the one
+// in row s of `last_tokens`.
+struct Embed {
+  const Matrix& table;
+  Range held;
+  View tokens, last_tokens, out;
+
+  Signature signature() const { return {"Embed", out}; }
+};
+
+// out[i] = x[indices[i]]
+struct GatherRows {
+  View x, indices, out;
+
+  Signature signature() const { return {"GatherRows", out}; }
+};
+
+struct RmsNorm {
+  View x, weight;
+  float epsilon = 0;
+  View out;
+
+  Signature signature() const { return {"RmsNorm", x}; }
+};
+
+// Removes the mean, divides by sqrt(variance + epsilon), weighs, and adds the
+// bias.
+struct LayerNorm {
+  View x, weight, bias;
+  float epsilon = 0;
+  View out;
+
+  Signature signature() const { return {"LayerNorm", x}; }
+};
+
+// out = x * transpose(weights) + bias. The bias is optional.
+struct MatMul {
+  View x;
+  const Matrix& weights;
+  View bias, out;
+
+  Signature signature() const { return {"MatMul", x, out}; }
+};
+
+// The same product for a rank that holds only some inputs. If `out` is F64, the
+// sum over each run of `atom` inputs is rounded to a multiple of kSumQuantum
+// before it is added. If F32, it is a plain sum.
+struct PartialMatMul {
+  View x;
+  const Matrix& weights;
+  int64_t atom = 0;
+  View out;
+
+  Signature signature() const { return {"PartialMatMul", x, out}; }
+};
+
+// For each token and each of its choices, adds the product with the chosen
+// matrix to `out`. Serves experts, the matrices of single heads, and adapters.
+// A matrix reads as many columns of `x`, and adds to as many of `out`, as it
+// has columns and rows.
+struct GroupedMatMul {
+  View x;
+  int64_t x_step = 0;  // Choice j reads from column j * x_step on.
+  const MatrixSet* weights = nullptr;
+  View choices;  // I32 [tokens, k]: indices into the set. Negative: none.
+  // If `out` is F64, it gains the rounded sum of each run of this many inputs,
+  // as in PartialMatMul. If F32, it gains each whole product, in the order of
+  // the choices.
+  int64_t atom = 0;
+  View out;
+  // Choice j adds from column j * out_step on. Zero, or at least the rows of
+  // every matrix.
+  int64_t out_step = 0;
+
+  Signature signature() const { return {"GroupedMatMul", x, out}; }
+};
+
+// residual += F32(sum) + bias. The bias is optional. Adds the number of F64
+// sums that are not below kSumLimit to the I32 in `overflows`. If `next` has a
+// weight, goes on as RmsNorm of the residual would, to the same bits.
+struct AddToResidual {
+  View sum, bias, residual, overflows;
+  NextNorm next;
+
+  Signature signature() const { return {"AddToResidual", sum}; }
+};
+
+// out = silu(gate) * up, where each row of `gate_up` is [gate | up].
+struct SiluGate {
+  View gate_up, out;
+
+  Signature signature() const { return {"SiluGate", gate_up}; }
+};
+
+// x *= activation(gate), where `gate` has the columns of `x`, or one for all.
+struct Gate {
+  Activation activation = Activation::kNone;
+  View gate, x;
+
+  Signature signature() const { return {"Gate", x}; }
+};
+
+// Fills each token's row of `experts` (I32) and of `weights`, best expert
+// first. The bias is optional. Ties go to the lower index, and NaN is below
+// every number.
+struct Route {
+  model::RouterSpec router;
+  View logits, bias, experts, weights;
+
+  Signature signature() const { return {"Route", logits}; }
+};
+
+// Each row of `out` becomes magnitude * [cos | sin] of position * frequencies.
+// That angle is rounded to F32.
+struct RopeAngles {
+  View positions, frequencies;
+  float magnitude = 1;
+  View out;
+
+  Signature signature() const { return {"RopeAngles", out}; }
+};
+
+// In place, turns the first angles.columns channels of each run of `dim`.
+struct Rotate {
+  View x;
+  int64_t dim = 0;
+  View angles;
+  bool interleaved = false;  // See RopeSpec.
+
+  Signature signature() const { return {"Rotate", x}; }
+};
+
+// Rotates queries and keys, then stores keys and values. An F16 cache gets NaN
+// for what is beyond its range, so that the sequence fails: clamped, the value
+// would give other tokens, and as infinity a key might go unnoticed.
+struct RopeAndCache {
+  View qkv;  // [tokens, queries | keys | values]. Queries change in place.
+  Heads heads;
+  View query_norm,
+      key_norm;  // Optional: RMS norms of each head, applied first.
+  float epsilon = 0;
+  View angles;  // This and the next are as in Rotate.
+  bool interleaved = false;
+  View slots;  // I32 [tokens, 1]: page * kPageTokens + offset in the page.
+  CacheView cache;
+
+  Signature signature() const { return {"RopeAndCache", qkv}; }
+};
+
+// Causal attention, scaled by dim^-0.5. It reads all keys and values, this
+// step's too, from the cache.
+struct Attention {
+  View queries;  // [tokens, heads * dim]
+  Heads heads;
+  CacheView cache;
+  View chunks;  // Rows of ChunkInfo.
+  View pages;   // I32 [n, 1], dense: all page tables, one after another.
+  // Position i sees i - window < j <= i. Zero: all of them.
+  int64_t window = 0;
+  View out;  // Shaped like `queries`.
+
+  Signature signature() const { return {"Attention", queries}; }
+};
+
+// Multi-head latent attention, in its absorbed form, and its indexer.
+//
+// A cache here holds one vector per token, for all heads: each of its rows is a
+// page of kPageTokens vectors, in an order that is the back end's own.
+
+// Caches each row of `x`. `slots` and overflow are as in RopeAndCache.
+struct Store {
+  View x, slots;
+  CacheView cache;
+
+  Signature signature() const { return {"Store", x}; }
+};
+
+// Scores each position up to a token's own by the sum over index heads of
+// weight * max(0, query . key). Lists the best in ascending order of position,
+// and fills up with -1. Ties go to the lower position, and NaN is below every
+// number.
+struct Select {
+  View queries;        // [tokens, index heads * dim]
+  View weights;        // [tokens, index heads]
+  CacheView cache;     // Of keys with `dim` channels.
+  View chunks, pages;  // As in Attention.
+  // Scratch, with a column for every position of the longest context. That many
+  // tokens at a time can be scored as it has rows.
+  View scores;
+  View out;  // I32 [tokens, count]
+
+  Signature signature() const { return {"Select", queries}; }
+};
+
+// Each head's softmax of scale * ([query | rope query] . cached vector) weighs
+// the cached latents. Segments of kSegmentTokens are counted along the token's
+// list of positions.
+struct LatentAttention {
+  int64_t heads = 0;
+  View queries;        // [tokens, heads * rank]
+  View rope_queries;   // [tokens, heads * rope channels]
+  CacheView cache;     // Of [latent | rope key].
+  View chunks, pages;  // As in Attention.
+  View selected;  // From Select. None: every position up to the token's own.
+  float scale = 0;
+  View out;  // Shaped like `queries`.
+
+  Signature signature() const { return {"LatentAttention", queries}; }
+};
+
+// Gated DeltaNet.
+//
+// State is F32, with a row for each slot, in an order that is the back end's
+// own. A chunk at position 0 starts from zeros, whatever its slot holds. Tokens
+// are taken one by one, so chunking changes no bit.
+
+// A causal convolution of each channel with its own taps, and then silu.
+struct Convolve {
+  View x;        // [tokens, channels], changed in place.
+  View weights;  // [channels, taps], dense. The last tap is the token's own.
+  View chunks;   // Rows of ChunkInfo.
+  View state;    // [slots, (taps - 1) * channels]: the inputs that came before.
+
+  Signature signature() const { return {"Convolve", x}; }
+};
+
+// For each token and value head, q and k are divided by sqrt(their sum of
+// squares + 1e-6), and q by sqrt(dim). Then, with the state S [dim, value_dim]:
+//
+//   S *= exp(-exp(decay_log) * softplus(a + decay_bias))
+//   S += k * transpose(sigmoid(b) * (v - transpose(S) * k))
+//   out = transpose(S) * q
+struct DeltaRule {
+  // Its queries are this rank's value heads, and its KV heads the key heads.
+  Heads heads;
+  int64_t value_dim = 0;
+  View qkv;   // [tokens, queries | keys | values]; the first two by key head.
+  View a, b;  // [tokens, value heads]
+  View decay_log, decay_bias;  // [1, value heads]
+  View chunks;
+  View state;  // [slots, value heads * dim * value_dim]
+  View out;    // [tokens, value heads * value_dim]
+
+  Signature signature() const { return {"DeltaRule", qkv}; }
+};
+
+// Sampling. kernels/sampling.h describes the records that these views hold.
+
+// Carries out each Adjustment.
+struct Adjust {
+  View logits, adjustments, biases, seen;
+
+  Signature signature() const { return {"Adjust", logits}; }
+};
+
+// Answers each ListQuery from this rank's tokens.
+struct FindLists {
+  LogitShard logits;
+  View queries, drawn, lists;
+
+  Signature signature() const { return {"FindLists", logits.values}; }
+};
+
+// Answers them from all ranks' lists.
+struct MergeLists {
+  View gathered, lists;
+
+  Signature signature() const { return {"MergeLists", gathered}; }
+};
+
+// This rank's Tally for each query, given the merged lists.
+struct TallyUp {
+  LogitShard logits;
+  View queries, lists, tallies;
+
+  Signature signature() const { return {"TallyUp", logits.values}; }
+};
+
+// Sets each filter's peak and cut from its merged list, leaving out what the
+// filter searches for.
+struct StartFilters {
+  View lists, filters;
+
+  Signature signature() const { return {"StartFilters", lists}; }
+};
+
+// The first half of a round of a search, which skips the filters that do not
+// take part.
+struct FillHistograms {
+  LogitShard logits;
+  View filters;
+  Weight weight = Weight::kCount;
+  int digit = 0;
+  View histograms;
+
+  Signature signature() const { return {"FillHistograms", logits.values}; }
+};
+
+// The second half. For the last digit, it raises the cut.
+struct ChooseDigits {
+  View gathered;
+  Weight weight = Weight::kCount;
+  int digit = 0;
+  View filters;
+
+  Signature signature() const { return {"ChooseDigits", gathered}; }
+};
+
+// Finds this rank's best token for each draw. Ties go to the lower id.
+struct FindCandidates {
+  LogitShard logits;
+  View draws, filters, candidates;
+
+  Signature signature() const { return {"FindCandidates", logits.values}; }
+};
+
+// Writes each draw's winner to `drawn` and to its slot of `last_tokens`, and
+// counts it in `seen`, which has the ids `held`. Token 0 wins if no logit is
+// above minus infinity.
+struct PickTokens {
+  View gathered, draws, drawn, last_tokens;
+  Range held;
+  View seen;
+
+  Signature signature() const { return {"PickTokens", gathered}; }
+};
+
+// The operations that treat each row of their main operand by itself, with one
+// vectorized function on CPUs.
+template <template <typename...> class List, typename... Others>
+using RowOps = List<GatherRows, RmsNorm, LayerNorm, AddToResidual, SiluGate,
+                    Gate, Rotate, Others...>;
+
+// Nothing compiles until each of these has an implementation in every back end,
+// and an example in the CPU's self-check.
+template <template <typename...> class List>
+using AllOps =
+    RowOps<List, Embed, MatMul, PartialMatMul, GroupedMatMul, Route, RopeAngles,
+           RopeAndCache, Attention, Store, Select, LatentAttention, Convolve,
+           DeltaRule, Adjust, FindLists, MergeLists, TallyUp, StartFilters,
+           FillHistograms, ChooseDigits, FindCandidates, PickTokens>;
+
+}  // namespace ops
+}  // namespace anyshard
+
+#endif  // ANYSHARD_KERNELS_OPS_H_
