@@ -11,6 +11,7 @@
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "common/model/slicing.h"
 #include "common/net/conversions.h"
 
@@ -62,9 +63,9 @@ absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
   summary.source.set_folder(std::filesystem::absolute(folder, error));
   if (summary.source.folder() != ToValidUtf8(summary.source.folder()))
     return RefuseAdapter(ToValidUtf8(folder), {"its path is not UTF-8"});
-  ASSIGN_OR_RETURN(
-      *summary.source.mutable_config_json(),
-      ReadFile(absl::StrCat(folder, "/", kAdapterConfigFile), kMaxConfigBytes));
+  ASSIGN_OR_RETURN(*summary.source.mutable_config_json(),
+                   ReadTextFile(absl::StrCat(folder, "/", kAdapterConfigFile),
+                                kMaxConfigBytes));
   ASSIGN_OR_RETURN(
       const OpenedAdapter adapter,
       OpenAdapter(summary.source, model, OpenAndListWeights(summary.source)));
