@@ -33,7 +33,6 @@ NOT_RUN_HERE = {
     ("cases.md", "PARO"): LARGE + "test_r3_qwen3_5_in_paroquant_on_2_ranks",
     ("cases.md", "AntAngelMed"): LARGE + "test_r4_arguments",
     ("cases.md", "DeepSeek"): LARGE + "test_r5_lora_on_deepseek_v32",
-    ("development.md", "ctest"): "runs tests",
     ("gpu.md", "scripts/run serve"): GPU,
     ("gpu-check.md", "scripts/gpu-check"): GPU + "; emulated by test_stage_runs_to_its_end",
     ("gpu-check.md", "--rebuild"): GPU + "; emulated by test_a_mistake_fails_its_stage",

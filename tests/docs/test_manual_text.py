@@ -8,9 +8,10 @@ from tests.docs.manual import PAGES, anchors, prose
 from tests.support.processes import ROOT, run
 
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CONTRIBUTING], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     broken = []
     for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page)):
@@ -19,6 +20,13 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+def test_the_guide_for_contributors_names_real_paths():
+    folders = "cli|common|coordinator|kernels|tests|tools|worker"
+    paths = re.findall(rf"`((?:{folders})/[\w/.-]*)`", CONTRIBUTING.read_text())
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
