@@ -54,6 +54,17 @@ YARN = rope(
 # With few heads, many positions would tie at a score of zero, which transformers settles at will.
 INDEXER = {"index_topk": 40, "index_n_heads": 29, "index_head_dim": 22}
 NO_PADDING = {"pad_token_id": None}
+# Phi3Config counts the rope's factors by the hidden size over the heads, whatever head_dim says.
+PHI = heads(6, 2, 16) | {
+    "hidden_size": 98,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 512,
+    "sliding_window": 37,
+}
+PHI_FACTORS = {
+    "short_factor": [1, 1.1, 1.35, 1.9, 2.4, 2.85],
+    "long_factor": [1.2, 2.5, 7, 19, 43, 64],
+}
 
 FAMILIES = {
     "glm4": Recipe("glm4", heads(12, 2, 20) | NO_PADDING, torch.bfloat16),
@@ -78,6 +89,12 @@ FAMILIES = {
     ),
     "deepseek_v3": Recipe("deepseek_v3", LATENT | YARN, torch.bfloat16, old_spelling=True),
     "deepseek_v32": Recipe("deepseek_v32", LATENT | YARN | INDEXER),
+    "phi3": Recipe(
+        "phi3",
+        PHI | rope("longrope", **PHI_FACTORS) | NO_PADDING | {"tie_word_embeddings": True},
+        torch.bfloat16,
+        old_spelling=True,
+    ),
 }
 
 # The other families, as plain as they come.

@@ -11,7 +11,7 @@ import pytest
 from tests.e2e import families
 from tests.e2e.checkpoints import Recipe
 from tests.e2e.clients import likeliest, sample, serving
-from tests.e2e.families import FAMILIES, heads, rope
+from tests.e2e.families import FAMILIES, PHI_FACTORS, heads, rope
 from tests.e2e.logits import GpuSubject, Subject
 from tests.support.processes import run
 
@@ -46,6 +46,19 @@ VARIANTS = {
     ),
     "deepseek_v3-unnormalized": changed("deepseek_v3", norm_topk_prob=False),
     "deepseek_v32-fused": other_layout("deepseek_v32"),
+    "phi3-plain": changed(
+        "phi3",
+        partial_rotary_factor=1.0,
+        sliding_window=None,
+        tie_word_embeddings=False,
+        **rope("default", 250000.0),
+    ),
+    "phi3-factor-whole-short-range": changed(
+        "phi3", original_max_position_embeddings=50, **rope("longrope", factor=3.0, **PHI_FACTORS)
+    ),
+    "phi3-attention-factor": changed(
+        "phi3", **rope("longrope", attention_factor=0.8, **PHI_FACTORS)
+    ),
 }
 
 LAYOUTS = [

@@ -23,12 +23,12 @@ struct Family {
 
 extern const Family kLlama, kMistral, kQwen2, kQwen3, kGlm4, kMixtral,
     kQwen3Moe, kGlm4Moe, kBailingMoe, kQwen35, kQwen35Moe, kDeepSeekV3,
-    kDeepSeekV32;
+    kDeepSeekV32, kPhi3;
 
 inline constexpr const Family* kFamilies[] = {
-    &kLlama,     &kMistral,    &kQwen2,      &kQwen3,      &kGlm4,
-    &kMixtral,   &kQwen3Moe,   &kGlm4Moe,    &kBailingMoe, &kQwen35,
-    &kQwen35Moe, &kDeepSeekV3, &kDeepSeekV32};
+    &kLlama,     &kMistral,    &kQwen2,       &kQwen3,      &kGlm4,
+    &kMixtral,   &kQwen3Moe,   &kGlm4Moe,     &kBailingMoe, &kQwen35,
+    &kQwen35Moe, &kDeepSeekV3, &kDeepSeekV32, &kPhi3};
 
 }  // namespace anyshard::model
 
