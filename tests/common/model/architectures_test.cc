@@ -45,6 +45,19 @@ std::vector<int64_t> Windows(absl::string_view changes) {
   return windows;
 }
 
+TEST(DescribeModelTest, LongRopeEndsWithItsShortRange) {
+  const auto phi = [](absl::string_view type) {
+    return absl::StrFormat(
+        R"("model_type": "phi3", "original_max_position_embeddings": 128,
+           "rope_scaling": {"type": "%s", "short_factor": [1, 2, 3, 4],
+                            "long_factor": [5, 6, 7, 8]})",
+        type);
+  };
+  EXPECT_EQ(SmallModel(phi("longrope")).value().max_positions, 128);
+  EXPECT_EQ(Summary(phi("su")), Summary(phi("longrope")));
+  EXPECT_THAT(SmallModel(phi("linear")), FailsWith("default and longrope"));
+}
+
 TEST(DescribeModelTest, OldAndNewSpellingsAgree) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("torch_dtype": "float16")", R"("dtype": "float16")"},
