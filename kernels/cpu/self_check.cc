@@ -249,10 +249,13 @@ class Probe {
   }
   void Try(Of<ops::DeltaRule>) {
     constexpr int64_t kDim = 5, kValueDim = 83;
+    // Its order depends on the width of vectors, so it is not compared.
+    float state[kDim * kValueDim] = {};
     Check(ops::DeltaRule{Heads{.dim = kDim, .queries = Range{0, 1}}, kValueDim,
                          Random(kTokens, 2 * kDim + kValueDim),
                          Random(kTokens, 1), Random(kTokens, 1), Row(1), Row(1),
-                         Chunk(kTokens, 0), Zeros(1, kDim * kValueDim),
+                         Chunk(kTokens, 0),
+                         View::Dense(state, DType::kF32, 1, kDim * kValueDim),
                          Zeros(kTokens, kValueDim)});
   }
 
