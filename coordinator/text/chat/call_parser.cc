@@ -171,8 +171,9 @@ void CallParser::Dispatch(absl::string_view unit) {
 }
 
 void CallParser::OnContent(absl::string_view unit) {
-  const bool in_code_span = backticks_ % 2 == 1;
-  if ((Opens(unit) && !in_code_span) ||
+  quotes_call_ |=
+      Opens(unit) && code_span_ == 0 && (backticks_ == 1 || backticks_ == 2);
+  if ((Opens(unit) && !quotes_call_) ||
       (format_ == ToolCallFormat::kGlm4 && at_line_start_ &&
        tools_.HasNameStartingWith(unit))) {
     in_sentence_ = has_content_ && space_ == " ";
@@ -511,9 +512,17 @@ void CallParser::Release() {
 
 void CallParser::AddContent(absl::string_view text) {
   for (const char c : text) {
-    backtick_run_ = c == '`' ? backtick_run_ + 1 : 0;
-    if (c == '`') backticks_ += backtick_run_ == 3 ? -2 : backtick_run_ < 3;
-    if (c == '\n') backticks_ = 0;
+    if (c == '`') {
+      ++backticks_;
+      continue;
+    }
+    const int run = std::exchange(backticks_, 0);
+    if (c == '\n' || run == code_span_) {
+      code_span_ = 0;
+      quotes_call_ = false;
+    } else if (code_span_ == 0) {
+      code_span_ = run;
+    }
   }
   const absl::string_view solid = absl::StripTrailingAsciiWhitespace(text);
   if (!solid.empty()) {

@@ -123,12 +123,13 @@ class CallParser {
   bool has_content_ = false;
   bool ended_in_call_ = false;
   bool at_line_start_ = true;
-  int backticks_ = 0;      // In this line of content, fences aside.
-  int backtick_run_ = 0;   // At the end of the content.
-  std::string space_;      // Content only if no call comes next.
-  std::string ahead_;      // From where the current value may end.
-  std::string held_;       // Text whose meaning is still open.
-  size_t part_start_ = 0;  // Of the head, envelope or key within `held_`.
+  int backticks_ = 0;  // At the end of the content.
+  int code_span_ = 0;  // How many opened a span before those, in this line.
+  bool quotes_call_ = false;  // That span began with an opening marker.
+  std::string space_;         // Content only if no call comes next.
+  std::string ahead_;         // From where the current value may end.
+  std::string held_;          // Text whose meaning is still open.
+  size_t part_start_ = 0;     // Of the head, envelope or key within `held_`.
 
   // Of the current call.
   std::string name_;

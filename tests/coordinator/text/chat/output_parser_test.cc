@@ -283,8 +283,11 @@ TEST(OutputParserTest, AMentionOfATagIsNoCall) {
                  "As in <tool_call><function=name></function></tool_call>"});
   ExpectContent(WithParameters(kQwenXml, R"({"required": ["a"]})"),
                 {"Put it between\n<function=f></function>"});
-  ExpectContent({kHermes}, {R"(Say `a <tool_call>{"name": "now"}`)",
+  ExpectContent({kHermes}, {R"(Say ``<tool_call>{"name": "now"}``)",
                             R"(Say <tool_call>{"name": "g"}</tool_call>)"});
+  ExpectParses({kMistral},
+               {{"Find ` now.[TOOL_CALLS]now{}", "|Find ` now.|now {}"},
+                {"Run `a`[TOOL_CALLS]now{}", "|Run `a`|now {}"}});
   ExpectContent({kGlm45}, {"Write <tool_call>name</tool_call> for a call."});
   ExpectParses(
       {kGlm45},
