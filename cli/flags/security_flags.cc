@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -43,7 +42,7 @@ std::string NotEmpty(const std::string& value) {
 }
 
 // A comment begins a line or follows a blank. "//" and ";" also need a blank
-// after them, since a key in base64 may begin with the first.
+// after them, since a key in base64 that begins so must not vanish.
 absl::string_view WithoutComment(absl::string_view line) {
   for (size_t at = 0; at < line.size(); ++at) {
     if (at > 0 && !absl::ascii_isspace(line[at - 1])) continue;
@@ -79,12 +78,10 @@ std::string Cleaned(const std::string& source, absl::string_view text) {
 
 // Whether a line may be a note, a heading or a key that was switched off.
 bool MayBeNoSecret(absl::string_view line) {
-  constexpr size_t kMinRandomKeyBytes = 16;
-  if (std::string key; absl::StartsWith(line, "//"))
-    return !absl::Base64Unescape(line, &key) || absl::StrContains(line, ' ') ||
-           key.size() < kMinRandomKeyBytes;
-  return line.front() == ';' || line.front() == '[' ||
-         absl::StrContains(line, ' ');
+  return absl::StartsWith(line, "//") || line.front() == ';' ||
+         line.front() == '[' || line.back() == ':' ||
+         absl::StrContains(line, ' ') ||
+         std::none_of(line.begin(), line.end(), absl::ascii_isalnum);
 }
 
 // One for each line that has more than blanks and a comment.
@@ -103,11 +100,11 @@ std::vector<std::string> SecretsIn(const std::string& flag,
     if (absl::StripAsciiWhitespace(secret).empty()) continue;
     if (MayBeNoSecret(secrets.emplace_back(Cleaned(source, secret)))) {
       throw CLI::ValidationError(
-          source,
-          absl::StrCat("line ", number,
-                       " may be a note: put \" # \" before a note, and use "
-                       "secrets that have no space and do not begin with ;, [ "
-                       "or //"));
+          source, absl::StrCat(
+                      "line ", number,
+                      " may be a note or a disabled key: put \"# \" "
+                      "before it. A secret has a letter or digit and no space, "
+                      "does not begin with ;, [ or //, and does not end in :"));
     }
   }
   if (secrets.empty()) {

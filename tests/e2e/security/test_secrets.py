@@ -57,7 +57,7 @@ def test_secrets_from_files_work_and_show_nowhere(dummy, ours, tmp_path):
 
 def test_comments_are_no_secrets(dummy, tmp_path):
     comments = ["# production", "#sk-old", "  # indented", "// staging", "; spare", "# für Tests"]
-    keys = ["sk-1", "sk-2", "sk#3", "//8AESIzRFVmd4iZqrvM3e7/"]
+    keys = ["sk-1", "sk-2", "sk#3", "/base64+"]
     lines = [*comments, "sk-1  # note", "sk-2\t#note", *keys[2:]]
     (tmp_path / "keys").write_text("\n".join(lines), encoding="utf-8")
     (tmp_path / "admin").write_text("# Ask the operators.\nadmin # since May\n")
@@ -70,6 +70,9 @@ def test_comments_are_no_secrets(dummy, tmp_path):
 
         tried = [*comments, "sk-old", "sk-1  # note", "sk", *keys, "admin"]
         assert list(filter(is_admitted, tried)) == [*keys, "admin"]
+
+
+HEADINGS = ["[prod]", "production:", "---"]
 
 
 @pytest.mark.parametrize("name", ["api-key", "admin-key", "cluster-token"])
@@ -88,7 +91,7 @@ def test_unusable_secrets_are_refused_and_not_quoted(name, tmp_path):
         (SECRET.encode("utf-16-le"), "a secret is one line"),
         *[
             (f"\n{line}\n".encode(), "line 2 may be a note")
-            for line in [f";{SECRET}", f"//{SECRET}", "[prod]", f"{SECRET}# a", f"{SECRET} alice"]
+            for line in [f";{SECRET}", f"//{SECRET}", f"{SECRET}# a", f"{SECRET} alice", *HEADINGS]
         ],
         (SECRET.encode() * 1000, "a secret is one line of at most 4096"),
     ] + (name != "api-key") * [(f"{SECRET}\n{SECRET}".encode(), "it has more than one line")]:
