@@ -1,4 +1,4 @@
-"""Small checkpoints of the families with experts, latent attention or recurrent layers.
+"""Small checkpoints of all families. The plainest are in DENSE, and the others in FAMILIES.
 
 Tests of other features take a recipe from FAMILIES and change the sizes that they need.
 """

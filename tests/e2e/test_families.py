@@ -1,4 +1,4 @@
-"""Models with experts, latent attention or recurrent layers, against transformers."""
+"""The families beyond the plainest, against transformers."""
 
 import dataclasses
 import functools
