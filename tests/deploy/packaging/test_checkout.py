@@ -1,5 +1,6 @@
 """What people do with a git URL."""
 
+import json
 import re
 import sys
 
@@ -34,7 +35,9 @@ def assert_run_command_serves(clone, network):
     network.start(clone.command("scripts/run", env={"HF_HUB_OFFLINE": "1"}))
     eventually(network.healthy)
     request = re.search(r"^curl .*?[^\\]$", README, re.MULTILINE | re.DOTALL)[0]
-    assert re.search(r'"content": ?"\w', network.shell(request))
+    # The answer is sampled, and may begin with a quotation mark.
+    reply = network.shell(request)
+    assert re.search(r"\w", json.loads(reply)["choices"][0]["message"]["content"]), reply
 
 
 def test_readme_run_command_serves_in_a_clean_root(clone, network):
