@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import ROOT
 
 
-@pytest.mark.parametrize("failing", [None, "test", "lint", "install"])
+@pytest.mark.parametrize("failing", [None, "test", "lint", "sanitize", "install"])
 def test_fails_if_any_step_does_and_shows_its_output(tmp_path, failing):
     def step(name):
         return f"echo {name} spoke; {'false' if name == failing else 'true'}"
@@ -18,7 +18,7 @@ def test_fails_if_any_step_does_and_shows_its_output(tmp_path, failing):
     with (scripts / "common.sh").open("a") as common:
         common.write("install_lint_packages() { :; }\n")
         common.write(f"install_python_packages() {{ {step('install')}; }}\n")
-    for name in ["test", "lint"]:
+    for name in ["test", "lint", "sanitize"]:
         (scripts / name).write_text(f"#!/bin/sh\n{step(name)}\n")
 
     result = subprocess.run(["bash", ".ci/run"], cwd=tmp_path, capture_output=True, text=True)
