@@ -50,9 +50,10 @@ inline constexpr int64_t kMaxRotationGroup = 128;
 
 // Some rows of a coded matrix, dense, in host memory.
 struct CodedRows {
-  uint8_t* codes;  // [rows, columns], one to a byte.
-  float* scales;   // [rows, groups]
-  uint8_t* zeros;  // [rows, groups], if the scaling has them.
+  uint8_t* codes;               // [rows, columns], one to a byte.
+  float* scales;                // [rows, groups]
+  uint8_t* zeros;               // [rows, groups], if the scaling has them.
+  float* row_scales = nullptr;  // [rows], for NVFP4.
 };
 
 struct MatrixSource {

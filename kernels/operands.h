@@ -51,10 +51,17 @@ struct ChunkInfo {
 };
 
 // One layer's keys and values: a row for each page, holding kPageTokens tokens
-// of each local KV head in an order that is the back end's own. F16 or F32. Its
-// buffer has kCacheSlack more bytes, which kernels may read and ignore.
+// of each local KV head in an order that is the back end's own. F32, F16 or
+// E4M3. Its buffer has kCacheSlack more bytes, which kernels may read and
+// ignore.
 using CacheView = View;
 inline constexpr int64_t kCacheSlack = 256;
+
+// An E4M3 cache holds keys and values divided by these. Others ignore them.
+struct CacheScales {
+  float key = 1;
+  float value = 1;
+};
 
 // The norm of the block that follows.
 struct NextNorm {

@@ -172,12 +172,16 @@ struct RopeAndCache {
   bool interleaved = false;
   View slots;  // I32 [tokens, 1]: page * kPageTokens + offset in the page.
   CacheView cache;
+  int64_t value_dim = 0;  // Of a head's values. Its keys have heads.dim.
+  bool value_norm =
+      false;  // An RMS norm of each head's values, without weight.
+  CacheScales scales;
 
   Signature signature() const { return {"RopeAndCache", qkv}; }
 };
 
-// Causal attention, scaled by dim^-0.5. It reads all keys and values, this
-// step's too, from the cache.
+// Causal attention. It reads all keys and values, this step's too, from the
+// cache.
 struct Attention {
   View queries;  // [tokens, heads * dim]
   Heads heads;
@@ -186,7 +190,13 @@ struct Attention {
   View pages;   // I32 [n, 1], dense: all page tables, one after another.
   // Position i sees i - window < j <= i. Zero: all of them.
   int64_t window = 0;
-  View out;  // Shaped like `queries`.
+  View out;  // [tokens, heads * value_dim]
+  int64_t value_dim = 0;
+  float scale = 0;  // Of the scores.
+  // Optional, [1, heads]: a score for each head that joins its softmax,
+  // unscaled, and has no value.
+  View sinks;
+  CacheScales scales;
 
   Signature signature() const { return {"Attention", queries}; }
 };
@@ -200,6 +210,7 @@ struct Attention {
 struct Store {
   View x, slots;
   CacheView cache;
+  float cache_scale = 1;  // As in CacheScales.
 
   Signature signature() const { return {"Store", x}; }
 };
@@ -232,7 +243,8 @@ struct LatentAttention {
   View chunks, pages;  // As in Attention.
   View selected;  // From Select. None: every position up to the token's own.
   float scale = 0;
-  View out;  // Shaped like `queries`.
+  View out;               // Shaped like `queries`.
+  float cache_scale = 1;  // That of the Store.
 
   Signature signature() const { return {"LatentAttention", queries}; }
 };

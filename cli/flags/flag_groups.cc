@@ -67,9 +67,9 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
              model.scheme = value;
            }
          },
-         "int8 and int4 quantize a float checkpoint while loading. The "
-         "others only confirm "
-         "the scheme of a quantized one, which is found without them")
+         "int8, int4 and fp8 quantize a float checkpoint while loading. The "
+         "others only confirm the scheme of a quantized one, which is found "
+         "without them")
       ->transform(CLI::IsMember(QuantizationNames(), CLI::ignore_case))
       ->type_name("");
   AddChoice(app, "--load-format", options.model.dummy_weights,

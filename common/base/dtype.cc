@@ -1,7 +1,9 @@
 #include "common/base/dtype.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 namespace anyshard {
 
@@ -15,6 +17,8 @@ absl::string_view Name(DType dtype) {
       return "BF16";
     case DType::kF64:
       return "F64";
+    case DType::kE4M3:
+      return "F8_E4M3";
     case DType::kI32:
       break;
   }
@@ -43,6 +47,20 @@ uint16_t FloatToF16(float value) {
   if (magnitude < 0x1p-14F) return sign | std::lrint(magnitude * 0x1p24F);
   const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127 - 15) << 23);
   return sign | ((bits + 0xFFF + ((bits >> 13) & 1)) >> 13);
+}
+
+float E4M3ToFloat(uint8_t bits) {
+  if ((bits & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+  return 256 * F16ToFloat((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+}
+
+uint8_t FloatToE4M3(float value) {
+  const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 24) & 0x80U;
+  if (std::isnan(value)) return sign | 0x7F;
+  const float magnitude = std::min(std::fabs(value), kMaxE4M3);
+  if (magnitude < 0x1p-6F) return sign | std::lrint(magnitude * 0x1p9F);
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127 - 7) << 23);
+  return sign | ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20);
 }
 
 void ToFloat(DType dtype, const void* in, int64_t count, float* out) {

@@ -167,10 +167,12 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   return std::move(builder.spec);
 }
 
-void Quantize(ModelSpec& model, quant::WeightFormat format) {
+void Quantize(ModelSpec& model, quant::WeightFormat format,
+              quant::Scaling scaling) {
   ForEachEncoding(model, [&](const WeightSpec& weight, Encoding& encoding) {
-    if (!weight.stays_float && !quant::IsCoded(encoding.format))
-      encoding.format = format;
+    if (weight.stays_float || quant::IsCoded(encoding.format)) return;
+    encoding.format = format;
+    encoding.scaling = scaling;
   });
 }
 

@@ -21,8 +21,10 @@ using IsStored = std::function<bool(const std::string& tensor)>;
 absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                                         const IsStored& is_stored = {});
 
-// Makes the float matrices of `model` take `format` while it loads.
-void Quantize(ModelSpec& model, quant::WeightFormat format);
+// Makes the float matrices of `model` take `format` while it loads. Only a
+// coded format needs a scaling.
+void Quantize(ModelSpec& model, quant::WeightFormat format,
+              quant::Scaling scaling = {});
 
 }  // namespace anyshard::model
 

@@ -142,7 +142,9 @@ void ModelBuilder::Add(int layer, const Attention& attention) {
                   .layer = layer,
                   .owned = {"query heads", attention.heads.query},
                   .shared = {"KV heads", attention.heads.kv},
-                  .cache = {.width = 2 * dim, .window = attention.window}};
+                  .cache = {.width = 2 * dim,
+                            .window = attention.window,
+                            .module = At(layer) + "self_attn."}};
   const std::string at = At(layer);
   const Dim hidden = Whole(spec.hidden);
   const Dim query = Owned(block, dim);
@@ -183,7 +185,8 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
                   .layer = layer,
                   .owned = {"heads", latent.heads},
                   .shared = {"latents", 1},
-                  .cache = {.width = latent.rank + rope_dim + indexer.dim}};
+                  .cache = {.width = latent.rank + rope_dim + indexer.dim,
+                            .module = At(layer) + "self_attn."}};
   const std::string at = At(layer) + "self_attn.";
   const Dim hidden = Whole(spec.hidden);
   const Dim key = Owned(block, latent.key_dim);

@@ -68,6 +68,9 @@ struct Segment {
   std::vector<int64_t> shape;
   int64_t first_row = 0;
   int64_t pitch = 0;
+  // If the tensor holds floats, its last two dimensions are stored swapped. All
+  // other fields count as if they were not.
+  bool transposed = false;
   Encoding encoding;
 };
 
@@ -140,10 +143,12 @@ enum class BlockKind {
 
 // What a block keeps of the tokens that it has seen.
 struct CacheSpec {
-  int64_t width =
-      0;  // Values per token and shared unit. Zero: it has no cache.
+  // Values per token and shared unit. Zero: it has no cache.
+  int64_t width = 0;
   // Position i reads i - window < j <= i. Zero means no limit.
   int64_t window = 0;
+  // The start of the names of its scales, such as "model.layers.0.self_attn.".
+  std::string module;
 };
 
 // The unit of placement. Each unit of the owned axis belongs to exactly one

@@ -68,17 +68,6 @@ void GatherElements(const uint8_t* in, int64_t step, int64_t count,
     std::memcpy(out + i * kSize, in + i * step, kSize);
 }
 
-float E4M3ToFloat(uint8_t code) {
-  const int exponent = code >> 3 & 15;
-  const int mantissa = code & 7;
-  if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
-  const float magnitude =
-      exponent == 0
-          ? std::ldexp(static_cast<float>(mantissa), -9)
-          : std::ldexp(static_cast<float>(8 + mantissa), exponent - 10);
-  return code >= 0x80 ? -magnitude : magnitude;
-}
-
 // Turns rows that multiply a rotated input into rows that multiply the input.
 void FoldRotation(const Rotation& rotation, const StoredLayout& layout,
                   std::span<float> weights) {

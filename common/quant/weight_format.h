@@ -23,6 +23,9 @@ enum class WeightFormat {
   kCoded8,  // (code - zero) * scale, with unsigned codes and zeros.
   kCoded4,
   kFp8,  // code * scale, with E4M3 codes.
+  // E2M1 codes, with a byte for each scale.
+  kMxFp4,  // code * scale. Groups of 32 share an E8M0 scale.
+  kNvFp4,  // code * scale * row scale. Groups of 16 share an E4M3 scale.
 };
 
 inline constexpr int kQuantBlock = 32;
@@ -50,7 +53,9 @@ inline constexpr FormatTraits kFormatTraits[] = {
     {"int4", Origin::kQuantizedOnLoad, 4, kQuantBlock},
     {"8-bit codes", Origin::kStoredCodes, 8, kQuantBlock, {}, 74},
     {"4-bit codes", Origin::kStoredCodes, 4, kQuantBlock, {}, 4.6F},
-    {"FP8", Origin::kStoredCodes, 8, kQuantBlock, {}, 0.6F}};
+    {"FP8", Origin::kStoredCodes, 8, kQuantBlock, {}, 0.6F},
+    {"MXFP4", Origin::kStoredCodes, 4, kQuantBlock, {}, 2.9F},
+    {"NVFP4", Origin::kStoredCodes, 4, 16, {}, 2.9F}};
 
 constexpr const FormatTraits& TraitsOf(WeightFormat format) {
   return kFormatTraits[static_cast<int>(format)];
@@ -66,11 +71,17 @@ constexpr bool IsCoded(WeightFormat format) {
   return TraitsOf(format).origin == Origin::kStoredCodes;
 }
 
+constexpr bool IsFp4(WeightFormat format) {
+  return format == WeightFormat::kMxFp4 || format == WeightFormat::kNvFp4;
+}
+
 // In a coded format, each row has a scale for each group of inputs.
 struct Scaling {
-  // A multiple of kQuantBlock, or zero for one group. The last may be short.
+  // A multiple of the granule, or zero for one group. The last may be short.
+  // For 4-bit floats it is the granule itself.
   int64_t group = 0;
-  DType dtype = DType::kF32;  // F32, F16 or BF16: it holds the scales exactly.
+  // F32, F16 or BF16: it holds the scales exactly. 4-bit floats ignore it.
+  DType dtype = DType::kF32;
   // Whether each scale has its own zero. Otherwise that is the middle code, 8
   // or 128.
   bool zeros = false;
@@ -105,8 +116,11 @@ constexpr int64_t MatrixBytes(WeightFormat format, int64_t rows,
                               int64_t columns, Scaling stored = {}) {
   const Scaling held = HeldScaling(format, stored);
   const int64_t scales = HasScales(format) ? held.Groups(columns) : 0;
+  const int64_t scale_bytes =
+      IsFp4(format) ? 1 : SizeOf(held.dtype) + (held.zeros ? 1 : 0);
+  const bool row_scale = format == WeightFormat::kNvFp4 && columns > 0;
   return rows * (RoundUp(columns, InputGranule(format)) * BitsOf(format) / 8 +
-                 scales * (SizeOf(held.dtype) + (held.zeros ? 1 : 0)));
+                 scales * scale_bytes + (row_scale ? SizeOf(DType::kF32) : 0));
 }
 
 }  // namespace anyshard::quant

@@ -139,6 +139,8 @@ MatMulKernel SelectMatMul(quant::WeightFormat format, bool narrow) {
       return SelectInteger<8, kExtensions.dot>(narrow);
     case quant::WeightFormat::kInt4:
     case quant::WeightFormat::kCoded4:
+    case quant::WeightFormat::kMxFp4:
+    case quant::WeightFormat::kNvFp4:
       return SelectInteger<4, kExtensions.dot>(narrow);
     case quant::WeightFormat::kFp8:
       return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp8Reader>>};

@@ -35,6 +35,8 @@ Element ElementOf(quant::WeightFormat format) {
       return Element::kCode8;
     case quant::WeightFormat::kInt4:
     case quant::WeightFormat::kCoded4:
+    case quant::WeightFormat::kMxFp4:
+    case quant::WeightFormat::kNvFp4:
       return Element::kCode4;
     case quant::WeightFormat::kFp8:
       break;

@@ -18,6 +18,8 @@ double Get(View view, int64_t row, int64_t column) {
       return Bf16ToFloat(view.Row<uint16_t>(row)[column]);
     case DType::kF64:
       return view.Row<double>(row)[column];
+    case DType::kE4M3:
+      return E4M3ToFloat(view.Row<uint8_t>(row)[column]);
     case DType::kI32:
       break;
   }

@@ -1,5 +1,7 @@
 // Grouped-query attention over the paged cache.
 
+#include <cmath>
+
 #include "worker/model/branch.h"
 
 namespace anyshard::runner {
@@ -34,14 +36,20 @@ class Attention final : public Branch {
                           .angles = pass.Angles(spec_.rope),
                           .interleaved = spec_.rope->interleaved,
                           .slots = places.slots,
-                          .cache = block_.cache});
-    backend_.Run(ops::Attention{.queries = qkv.Columns({0, out.columns}),
-                                .heads = heads_,
-                                .cache = block_.cache,
-                                .chunks = batch.chunks,
-                                .pages = places.pages,
-                                .window = block_.spec->cache.window,
-                                .out = out});
+                          .cache = block_.cache,
+                          .value_dim = heads_.dim,
+                          .scales = block_.cache_scales});
+    backend_.Run(
+        ops::Attention{.queries = qkv.Columns({0, out.columns}),
+                       .heads = heads_,
+                       .cache = block_.cache,
+                       .chunks = batch.chunks,
+                       .pages = places.pages,
+                       .window = block_.spec->cache.window,
+                       .out = out,
+                       .value_dim = heads_.dim,
+                       .scale = 1 / std::sqrt(static_cast<float>(heads_.dim)),
+                       .scales = block_.cache_scales});
     if (spec_.gated)
       backend_.Run(
           ops::Gate{Activation::kSigmoid, projected.Take(out.columns), out});

@@ -77,7 +77,8 @@ class LatentAttention final : public Branch {
                               spec_.inner_epsilon, latent});
     backend_.Run(ops::Rotate{entry.Columns({spec_.rank, entry.columns}),
                              rope_dim, angles, interleaved});
-    backend_.Run(ops::Store{entry, PlacesIn(batch).slots, cache});
+    backend_.Run(ops::Store{entry, PlacesIn(batch).slots, cache,
+                            block_.cache_scales.key});
 
     ColumnCursor queries =
         spec_.query_rank > 0
@@ -104,7 +105,8 @@ class LatentAttention final : public Branch {
                                       .pages = PlacesIn(batch).pages,
                                       .selected = selected,
                                       .scale = spec_.scale,
-                                      .out = attended});
+                                      .out = attended,
+                                      .cache_scale = block_.cache_scales.key});
     ProjectHeads(pass, model::Role::kValueUp, attended,
                  pass.Scratch(model::Scratch::kMixed));
   }

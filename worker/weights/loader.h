@@ -36,6 +36,7 @@ struct LoadedBlock {
   std::map<model::Role, Linear> linears;
   std::map<model::Role, View> vectors;
   CacheView cache;
+  CacheScales cache_scales;
   View state;  // A row for each slot, and then one for each snapshot.
 
   const Linear& linear(model::Role role) const { return linears.at(role); }
