@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "common/model/glu.h"
 #include "common/model/router.h"
 #include "kernels/operands.h"
 #include "kernels/sampling.h"
@@ -44,12 +45,37 @@ struct GatherRows {
   Signature signature() const { return {"GatherRows", out}; }
 };
 
+// out[i] = the sum over j of weights[i][j] * x[indices[i][j]]
+struct MixRows {
+  View x, indices, weights, out;
+
+  Signature signature() const { return {"MixRows", out}; }
+};
+
 struct RmsNorm {
   View x, weight;
   float epsilon = 0;
   View out;
 
   Signature signature() const { return {"RmsNorm", x}; }
+};
+
+// Each column of `out` becomes the sum of squares of an equal run of `x`.
+struct SumSquares {
+  View x, out;
+
+  Signature signature() const { return {"SumSquares", x}; }
+};
+
+// In place, an RMS norm of `count` values, of which `x` has only some. Their
+// squares add up to the token's row of `squares`.
+struct PartialRmsNorm {
+  View x, squares;
+  int64_t count = 0;
+  View weight;
+  float epsilon = 0;
+
+  Signature signature() const { return {"PartialRmsNorm", x}; }
 };
 
 // Removes the mean, divides by sqrt(variance + epsilon), weighs, and adds the
@@ -104,9 +130,10 @@ struct GroupedMatMul {
   Signature signature() const { return {"GroupedMatMul", x, out}; }
 };
 
-// residual += F32(sum) + bias. The bias is optional. Adds the number of F64
-// sums that are not below kSumLimit to the I32 in `overflows`. If `next` has a
-// weight, goes on as RmsNorm of the residual would, to the same bits.
+// residual += F32(sum) + bias. The bias is optional, and has one row or one for
+// each token. Adds the number of F64 sums that are not below kSumLimit to the
+// I32 in `overflows`. If `next` has a weight, goes on as RmsNorm of the
+// residual would, to the same bits.
 struct AddToResidual {
   View sum, bias, residual, overflows;
   NextNorm next;
@@ -114,19 +141,43 @@ struct AddToResidual {
   Signature signature() const { return {"AddToResidual", sum}; }
 };
 
-// out = silu(gate) * up, where each row of `gate_up` is [gate | up].
-struct SiluGate {
+// Combines the gates and ups of an MLP. A row of `gate_up` is [gates | ups],
+// unless each gate is followed by its up.
+struct Glu {
   View gate_up, out;
+  model::GluSpec spec;
+  bool interleaved = false;
 
-  Signature signature() const { return {"SiluGate", gate_up}; }
+  Signature signature() const { return {"Glu", gate_up}; }
 };
 
-// x *= activation(gate), where `gate` has the columns of `x`, or one for all.
+// x *= activation(gate), where each column of `gate` serves an equal run of
+// `x`.
 struct Gate {
   Activation activation = Activation::kNone;
   View gate, x;
 
   Signature signature() const { return {"Gate", x}; }
+};
+
+// x *= factor. With positions, also x *= 1 + growth * ln(1 + floor(position /
+// period)).
+struct Scale {
+  View x;
+  float factor = 1;
+  View positions;
+  float growth = 0;
+  int32_t period = 1;
+
+  Signature signature() const { return {"Scale", x}; }
+};
+
+// x = cap * tanh(x / cap)
+struct SoftCap {
+  View x;
+  float cap = 0;
+
+  Signature signature() const { return {"SoftCap", x}; }
 };
 
 // Fills each token's row of `experts` (I32) and of `weights`, best expert
@@ -369,8 +420,9 @@ struct PickTokens {
 // The operations that treat each row of their main operand by itself, with one
 // vectorized function on CPUs.
 template <template <typename...> class List, typename... Others>
-using RowOps = List<GatherRows, RmsNorm, LayerNorm, AddToResidual, SiluGate,
-                    Gate, Rotate, Others...>;
+using RowOps =
+    List<GatherRows, MixRows, RmsNorm, SumSquares, PartialRmsNorm, LayerNorm,
+         AddToResidual, Glu, Gate, Scale, SoftCap, Rotate, Others...>;
 
 // Nothing compiles until each of these has an implementation in every back end,
 // and an example in the CPU's self-check.

@@ -33,6 +33,12 @@ struct View {
     return {Offset(range.begin), dtype, rows, range.size(), stride};
   }
 
+  // A view of one row as `count` rows that are all the same. Any other as it
+  // is.
+  View Repeated(int64_t count) const {
+    return rows == 1 ? View{address, dtype, count, columns, 0} : *this;
+  }
+
   // For back ends.
   template <typename T>
   T* Row(int64_t row) const {

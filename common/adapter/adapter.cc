@@ -99,7 +99,8 @@ absl::StatusOr<AdapterSummary> InspectAdapter(const std::string& folder,
 
 int64_t AdapterBytes(const model::BlockSpec& block, Range owned, int64_t rank,
                      bool float32) {
-  const bool idle = owned.empty() && block.owned.units > 0;
+  const bool idle =
+      owned.empty() && block.owned.units > 0 && !block.shared_by_all;
   int64_t indices = 0;
   for (const model::WeightSpec& weight : block.weights) {
     // After the reduction, every rank applies the whole B of an output.

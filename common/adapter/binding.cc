@@ -29,6 +29,11 @@ std::string Canonical(absl::string_view name) {
   }
   return absl::StrReplaceAll(name, {{"word_embeddings.", "embed_tokens."},
                                     {".block_sparse_moe.", ".mlp."},
+                                    {".moe.", ".mlp."},
+                                    {".block_sparse_moe.experts.", ".experts."},
+                                    {".moe.experts.", ".experts."},
+                                    {".mlp.experts.", ".experts."},
+                                    {".share_expert.", ".mlp.shared_experts."},
                                     {".w1.", ".gate_proj."},
                                     {".w3.", ".up_proj."},
                                     {".w2.", ".down_proj."}});
@@ -42,7 +47,7 @@ bool IsListed(const std::vector<std::string>& ends, absl::string_view path) {
 }
 
 std::string ExpertsOf(const model::BlockSpec& block) {
-  return absl::StrCat("layers.", block.layer, ".mlp.experts");
+  return absl::StrCat("layers.", block.layer, ".experts");
 }
 
 // A tie or stacked experts hide some modules' names from their segments.
@@ -256,7 +261,7 @@ class Binder {
                   .stack = experts_,
                   .index = block.expert};
     target.transposed = target.rows == target.columns
-                            ? config_.transposed_experts
+                            ? config_.transposed_experts && !segment.transposed
                             : pair.Fits(target.columns, target.rows);
     return Bind(pair, target,
                 {.rows = segment.rows,

@@ -40,7 +40,7 @@ const Family* FindFamily(const ConfigReader& config) {
   return nullptr;
 }
 
-void RefuseUnimplemented(const ConfigReader& config) {
+void RefuseUnimplemented(const ConfigReader& config, const Family& family) {
   if (const std::string act = config.Text("hidden_act", "silu");
       act != "silu" && act != "swish") {
     config.Refuse("hidden_act", "only silu is implemented");
@@ -52,9 +52,11 @@ void RefuseUnimplemented(const ConfigReader& config) {
   for (const char* key : {"norm_head", "norm_softmax"}) {
     if (config.Flag(key, false)) config.Refuse(key, "that is not implemented");
   }
-  for (const char* key : {"dual_chunk_attention_config", "per_layer_config"}) {
+  for (const char* key : {"dual_chunk_attention_config", "llama_4_scaling"}) {
     if (config.Object(key)) config.Refuse(key, "that is not implemented");
   }
+  if (!family.heads_vary && config.Object("per_layer_config"))
+    config.Refuse("per_layer_config", "this architecture's layers are alike");
 }
 
 // Where writers put the text model. Some versions of transformers nest it again
@@ -64,10 +66,13 @@ void LocateTextModel(bool nested, ModelBuilder& builder) {
   builder.prefix = nested && !builder.is_stored ? kNested : "model.";
   if (!builder.is_stored) return;
   for (const char* prefix :
-       {kNested, "model.",
+       {kNested, "model.", "language_model.model.", "language_model.",
+        "model.language_model.model.",
         "model.language_model.language_model.language_model.", ""}) {
     if (!builder.is_stored(absl::StrCat(prefix, "norm.weight"))) continue;
     builder.prefix = prefix;
+    if (absl::StartsWith(prefix, "language_model."))
+      builder.head = "language_model.lm_head";
     return;
   }
 }
@@ -138,6 +143,19 @@ absl::Status Refusal(const std::vector<std::string>& problems) {
 
 }  // namespace
 
+void BuildTextModel(ModelBuilder& model,
+                    std::initializer_list<const Family*> families) {
+  const std::string type =
+      model.config.Text("model_type", (*families.begin())->model_type);
+  std::vector<absl::string_view> known;
+  for (const Family* family : families) {
+    if (type == family->model_type) return family->build(model);
+    known.emplace_back(family->model_type);
+  }
+  model.config.Refuse("model_type", absl::StrCat("the text model must be ",
+                                                 absl::StrJoin(known, " or ")));
+}
+
 absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                                         const IsStored& is_stored) {
   std::vector<std::string> problems;
@@ -153,14 +171,14 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                        .spec = ReadSizes(text, *family)};
   LocateTextModel(nested.has_value(), builder);
   ListSkippedTensors(builder);
-  RefuseUnimplemented(text);
+  RefuseUnimplemented(text, *family);
   family->build(builder);
-  if ((outer.Has("tie_word_embeddings") ? outer : text)
-          .Flag("tie_word_embeddings", false))
-    builder.spec.blocks.back().tied_to = 0;
+  const bool tied = (outer.Has("tie_word_embeddings") ? outer : text)
+                        .Flag("tie_word_embeddings", family->ties_by_default);
   const DType dtype = ReadDType(outer, text);
   if (!problems.empty()) return Refusal(problems);
 
+  if (tied) builder.spec.blocks.back().tied_to = 0;
   ForEachEncoding(builder.spec, [&](const WeightSpec&, Encoding& encoding) {
     encoding = Encoding::Floats(dtype);
   });

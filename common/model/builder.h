@@ -1,6 +1,7 @@
 #ifndef ANYSHARD_COMMON_MODEL_BUILDER_H_
 #define ANYSHARD_COMMON_MODEL_BUILDER_H_
 
+#include <initializer_list>
 #include <string>
 
 #include "common/base/config_reader.h"
@@ -15,20 +16,25 @@ struct ModelBuilder {
   const Json& json;            // What `config` reads.
   const IsStored& is_stored;
   std::string prefix;  // Of all tensors but the head's, such as "model.".
-  ModelSpec spec;      // The family finds all of it set but the blocks.
+  std::string head = "lm_head";
+  ModelSpec spec;  // The family finds all of it set but the blocks.
 
   // The start of the names of a layer's tensors.
   std::string At(int layer) const;
+  // Whether there is a checkpoint, and a layer of it has this tensor.
+  bool Stores(int layer, absl::string_view tensor) const;
+  // Passes over modules outside the text model, such as a vision tower.
+  void Skip(std::initializer_list<const char*> modules);
 
   // These append blocks with their weights, cache and state, and are called in
   // the order in which the blocks run.
-  void AddEmbedding(const char* module = "embed_tokens");
-  void Add(int layer, const Attention& attention);
+  void AddEmbedding(const Embedding& embedding = {});
+  void Add(int layer, Attention attention);
   void Add(int layer, const LatentAttention& latent);
   void Add(int layer, const DeltaNet& delta_net);
   void Add(int layer, const Mlp& mlp);
-  void Add(int layer, const Experts& experts);
-  void AddHead(const Norm& norm);
+  void Add(int layer, Experts experts);
+  void AddHead(const Norm& norm, float cap = 0);
 };
 
 }  // namespace anyshard::model

@@ -1,39 +1,52 @@
 #include "common/model/config_fields.h"
 
 #include <algorithm>
+#include <cfloat>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "nlohmann/json.hpp"
 
 namespace anyshard::model {
+namespace {
+
+// Whether `list` has an item for each layer. Some go on to the layers that
+// predict further tokens, which are dropped.
+template <typename T>
+bool CutToLayers(const ModelBuilder& model, std::vector<T>& list) {
+  const int64_t more = std::ssize(list) - model.spec.layers;
+  if (more != 0 && more != model.config.Integer("num_nextn_predict_layers", 0,
+                                                kMaxLayers, 0))
+    return false;
+  list.resize(model.spec.layers);
+  return true;
+}
+
+}  // namespace
+
+const char* FirstKey(const ConfigReader& config,
+                     std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    if (config.Has(key)) return key;
+  }
+  return *keys.begin();
+}
+
+void RequireFlag(const ConfigReader& config, const char* key, bool value) {
+  if (config.Flag(key, value) != value)
+    config.Refuse(
+        key, value ? "only true is implemented" : "only false is implemented");
+}
+
+void RequireText(const ConfigReader& config, const char* key,
+                 const char* value) {
+  if (config.Text(key, value) != value)
+    config.Refuse(key, absl::StrCat("only ", value, " is implemented"));
+}
 
 Norm ReadNorm(const ModelBuilder& model, double epsilon) {
   return {static_cast<float>(model.config.Number("rms_norm_eps", epsilon))};
-}
-
-AttentionHeads ReadHeads(const ModelBuilder& model, AttentionHeads defaults) {
-  const ConfigReader& config = model.config;
-  const int64_t query = config.Integer("num_attention_heads", 1, kMaxHeads);
-  if (defaults.kv == 0 || config.IsNull("num_key_value_heads"))
-    defaults.kv = query;
-  const int64_t kv =
-      config.Integer("num_key_value_heads", 1, kMaxHeads, defaults.kv);
-  if (!config.WasRefused("num_attention_heads") && query % kv != 0) {
-    config.Refuse("num_key_value_heads",
-                  absl::StrCat("must divide num_attention_heads, ", query));
-  }
-
-  if (defaults.dim == 0) defaults.dim = model.spec.hidden / query;
-  const int64_t dim = config.Integer("head_dim", 2, kMaxHeadDim, defaults.dim);
-  if (dim >= 2 && dim <= kMaxHeadDim && dim % 2 == 0) return {query, kv, dim};
-  if (config.Has("head_dim") || (!config.WasRefused("num_attention_heads") &&
-                                 !config.WasRefused("hidden_size"))) {
-    config.Refuse("head_dim",
-                  absl::StrCat("a head must have an even size from 2 to ",
-                               kMaxHeadDim, ", not ", dim));
-  }
-  return {query, kv, kMaxHeadDim};
 }
 
 std::vector<std::string> ReadLayerTypes(const ModelBuilder& model,
@@ -45,43 +58,33 @@ std::vector<std::string> ReadLayerTypes(const ModelBuilder& model,
   const auto known = [&](const std::string& type) {
     return absl::c_linear_search(names, type);
   };
-  if (std::ssize(types) == model.spec.layers && absl::c_all_of(types, known))
-    return types;
+  if (CutToLayers(model, types) && absl::c_all_of(types, known)) return types;
   config.Refuse(
       key, absl::StrCat("must name ", absl::StrJoin(names, " or "),
                         " for each of the ", model.spec.layers, " layers"));
   return {};
 }
 
-std::vector<int64_t> ReadWindows(const ModelBuilder& model, int64_t window) {
-  const std::vector<std::string> types = ReadLayerTypes(model);
-  std::vector<int64_t> windows(
-      model.spec.layers,
-      model.config.IsNull("sliding_window")
-          ? 0
-          : model.config.Integer("sliding_window", 1, kMaxPositions, window));
-  for (size_t layer = 0; layer < types.size(); ++layer) {
-    if (types[layer] == "full_attention") windows[layer] = 0;
-  }
-  return windows;
-}
-
-std::vector<int64_t> ReadQwenWindows(const ModelBuilder& model,
-                                     std::optional<int64_t> max_window_layers) {
+std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
+                                     const std::string& key) {
   const ConfigReader& config = model.config;
-  if (!config.Flag("use_sliding_window", false)) {
-    ReadLayerTypes(model);
-    return std::vector<int64_t>(model.spec.layers);
+  if (!config.Has(key) || config.WasRefused("num_hidden_layers")) return {};
+  if (!config.IsList(key))
+    return std::vector<double>(model.spec.layers, config.Number(key));
+  std::vector<double> numbers;
+  for (const Json& item : model.json.at(key)) {
+    numbers.push_back(item.is_number()    ? item.get<double>()
+                      : item.is_boolean() ? item.get<bool>()
+                      : item.is_null()    ? 0
+                                          : -1);
   }
-  std::vector<int64_t> windows = ReadWindows(model, 4096);
-  if (max_window_layers && windows.back() > 0 &&
-      !config.WasRefused("layer_types") &&
-      config.TextList("layer_types").empty()) {
-    const int64_t full =
-        config.Integer("max_window_layers", 0, kMaxLayers, max_window_layers);
-    std::fill_n(windows.begin(), std::min(full, std::ssize(windows)), 0);
-  }
-  return windows;
+  const auto is_plain = [](double x) { return x >= 0 && x <= FLT_MAX; };
+  if (numbers.empty() ||
+      (CutToLayers(model, numbers) && absl::c_all_of(numbers, is_plain)))
+    return numbers;
+  config.Refuse(key, absl::StrCat("must have a number for each of the ",
+                                  model.spec.layers, " layers"));
+  return {};
 }
 
 std::vector<bool> ReadSparseLayers(const ModelBuilder& model,
@@ -93,13 +96,22 @@ std::vector<bool> ReadSparseLayers(const ModelBuilder& model,
                                        first_dense_layers);
   const int64_t step = config.Integer("decoder_sparse_step", 1, kMaxLayers, 1);
   const std::vector<int64_t> dense = config.IntegerList("mlp_only_layers");
-  if (config.Integer("moe_layer_freq", 1, kMaxLayers, 1) != 1)
-    config.Refuse("moe_layer_freq", "only 1 is implemented");
+  std::vector<double> flags;
+  if (config.IsList("moe_layer_freq")) {
+    flags = ReadLayerNumbers(model, "moe_layer_freq");
+  } else if (config.Integer("moe_layer_freq", 1, kMaxLayers, 1) != 1) {
+    config.Refuse("moe_layer_freq", "only 1 or a list is implemented");
+  }
   std::vector<bool> sparse(model.spec.layers);
   for (int i = 0; i < model.spec.layers; ++i) {
-    sparse[i] = types.empty() ? i >= first && (i + 1) % step == 0 &&
-                                    !absl::c_linear_search(dense, i)
-                              : types[i] == "sparse";
+    if (!types.empty()) {
+      sparse[i] = types[i] == "sparse";
+    } else if (!flags.empty()) {
+      sparse[i] = flags[i] != 0;
+    } else {
+      sparse[i] =
+          i >= first && (i + 1) % step == 0 && !absl::c_linear_search(dense, i);
+    }
   }
   return sparse;
 }
@@ -112,11 +124,10 @@ Mlp ReadMlp(const ModelBuilder& model, const Norm& norm,
 }
 
 Experts ReadExperts(const ModelBuilder& model, const Norm& norm,
-                    std::string count_key, const char* width_key) {
+                    const char* count_key, const char* width_key) {
   const ConfigReader& config = model.config;
-  for (const char* spelling : {"num_local_experts", "num_experts"}) {
-    if (!config.Has(count_key) && config.Has(spelling)) count_key = spelling;
-  }
+  count_key = FirstKey(config, {count_key, "num_local_experts", "num_experts",
+                                "n_routed_experts"});
   const int64_t most =
       std::min(kMaxExperts, kMaxBlocks / model.spec.layers - 3);
   Experts experts{.norm = norm,
@@ -124,39 +135,42 @@ Experts ReadExperts(const ModelBuilder& model, const Norm& norm,
                   .width = config.Integer(width_key, 1, kMaxHidden)};
   if (!config.WasRefused(count_key)) {
     experts.router.chosen = config.Integer(
-        "num_experts_per_tok", 1, std::min(kMaxChosenExperts, experts.count));
+        FirstKey(config, {"num_experts_per_tok", "top_k_experts", "moe_top_k"}),
+        1, std::min(kMaxChosenExperts, experts.count));
   }
   return experts;
 }
 
-Experts ReadDeepSeekExperts(const ModelBuilder& model, const Norm& norm,
-                            const RouterSpec& defaults, const char* count_key,
-                            const char* shared_key) {
+Experts ReadMixtralExperts(const ModelBuilder& model, const Norm& norm) {
+  Experts experts =
+      ReadExperts(model, norm, "num_local_experts", "intermediate_size");
+  experts.module = "block_sparse_moe.";
+  experts.gate = "w1";
+  experts.up = "w3";
+  experts.down = "w2";
+  return experts;
+}
+
+Experts ReadGroupedExperts(const ModelBuilder& model, const Norm& norm,
+                           const RouterSpec& defaults, int64_t shared) {
   const ConfigReader& config = model.config;
-  Experts experts = ReadExperts(model, norm, count_key);
-  experts.router_bias = "gate.e_score_correction_bias";
+  Experts experts = ReadExperts(model, norm, "n_routed_experts");
+  const char* shared_key =
+      config.Has("num_shared_experts") || config.IsNull("num_shared_experts")
+          ? "num_shared_experts"
+          : "n_shared_experts";
   if (!config.IsNull(shared_key)) {
     experts.shared_width =
-        config.Integer(shared_key, 0, kMaxAxisUnits / kMaxHidden, 1) *
+        config.Integer(shared_key, 0, kMaxAxisUnits / kMaxHidden, shared) *
         config.Integer("moe_shared_expert_intermediate_size", 1, kMaxHidden,
                        experts.width);
   }
 
   RouterSpec& router = experts.router;
   if (router.chosen == 0) return experts;  // Their number was refused.
-  router.sigmoid = true;
   router.normalize = config.Flag("norm_topk_prob", true);
   router.scale = static_cast<float>(
       config.Number("routed_scaling_factor", defaults.scale));
-  for (const char* key : {"scoring_func", "score_function"}) {
-    if (config.Text(key, "sigmoid") != "sigmoid")
-      config.Refuse(key, "this architecture routes by sigmoid");
-  }
-  if (config.Text("topk_method", "noaux_tc") != "noaux_tc")
-    config.Refuse("topk_method", "only noaux_tc is implemented");
-  if (!config.Flag("moe_router_enable_expert_bias", true))
-    config.Refuse("moe_router_enable_expert_bias",
-                  "this architecture's router has a bias");
 
   const int64_t count = experts.count;
   router.groups = config.Integer("n_group", 1, kMaxExperts, defaults.groups);
@@ -173,6 +187,24 @@ Experts ReadDeepSeekExperts(const ModelBuilder& model, const Norm& norm,
                   "must be at most n_group, and leave num_experts_per_tok "
                   "experts to choose from");
   }
+  return experts;
+}
+
+Experts ReadDeepSeekExperts(const ModelBuilder& model, const Norm& norm,
+                            const RouterSpec& defaults, int64_t shared) {
+  const ConfigReader& config = model.config;
+  Experts experts = ReadGroupedExperts(model, norm, defaults, shared);
+  experts.router.sigmoid = true;
+  experts.router_bias = "gate.e_score_correction_bias";
+  for (const char* key : {"scoring_func", "score_function"}) {
+    if (config.Text(key, "sigmoid") != "sigmoid")
+      config.Refuse(key, "this architecture routes by sigmoid");
+  }
+  if (config.Text("topk_method", "noaux_tc") != "noaux_tc")
+    config.Refuse("topk_method", "only noaux_tc is implemented");
+  if (!config.Flag("moe_router_enable_expert_bias", true))
+    config.Refuse("moe_router_enable_expert_bias",
+                  "this architecture's router has a bias");
   return experts;
 }
 

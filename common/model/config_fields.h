@@ -4,7 +4,7 @@
 #ifndef ANYSHARD_COMMON_MODEL_CONFIG_FIELDS_H_
 #define ANYSHARD_COMMON_MODEL_CONFIG_FIELDS_H_
 
-#include <optional>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -12,12 +12,16 @@
 
 namespace anyshard::model {
 
-Norm ReadNorm(const ModelBuilder& model, double epsilon);
+// The first of these spellings that the config has, or else the first of all.
+const char* FirstKey(const ConfigReader& config,
+                     std::initializer_list<const char*> keys);
 
-// Without a default, there are as many KV heads as query heads, and the heads
-// divide the hidden size between them.
-AttentionHeads ReadHeads(const ModelBuilder& model,
-                         AttentionHeads defaults = {});
+// Refuses `key` if it has another value than the one that is implemented.
+void RequireFlag(const ConfigReader& config, const char* key, bool value);
+void RequireText(const ConfigReader& config, const char* key,
+                 const char* value);
+
+Norm ReadNorm(const ModelBuilder& model, double epsilon);
 
 // The list `key`, which must have one of `names` for each layer. Empty if it is
 // absent or wrong. A family without windows calls this only for that check.
@@ -26,12 +30,10 @@ std::vector<std::string> ReadLayerTypes(
     const std::vector<std::string>& names = {"full_attention",
                                              "sliding_attention"});
 
-// For each layer, sliding_window, unless layer_types gives it full attention.
-std::vector<int64_t> ReadWindows(const ModelBuilder& model, int64_t window);
-// The same as in Qwen's configs, where use_sliding_window turns them on. Given
-// a default, max_window_layers stands in for an absent layer_types.
-std::vector<int64_t> ReadQwenWindows(const ModelBuilder& model,
-                                     std::optional<int64_t> max_window_layers);
+// A number for each layer, from a list or from one number for all. True counts
+// as 1, and false and null as 0. Empty if `key` is absent or wrong.
+std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
+                                     const std::string& key);
 
 // For each layer, whether it has experts in place of an MLP.
 std::vector<bool> ReadSparseLayers(const ModelBuilder& model,
@@ -43,15 +45,19 @@ Mlp ReadMlp(const ModelBuilder& model, const Norm& norm,
 
 // Experts behind a softmax router whose chosen weights sum to one.
 Experts ReadExperts(const ModelBuilder& model, const Norm& norm,
-                    std::string count_key,
+                    const char* count_key,
                     const char* width_key = "moe_intermediate_size");
 
-// Experts as DeepSeek V3 has them: some are shared, and the others lie in
-// groups behind a sigmoid router with a bias.
+// The same under Mixtral's names.
+Experts ReadMixtralExperts(const ModelBuilder& model, const Norm& norm);
+
+// Experts of which some are `shared`, and the others lie in groups.
+Experts ReadGroupedExperts(const ModelBuilder& model, const Norm& norm,
+                           const RouterSpec& defaults, int64_t shared = 1);
+
+// The same behind a sigmoid router with a bias, as in DeepSeek V3.
 Experts ReadDeepSeekExperts(const ModelBuilder& model, const Norm& norm,
-                            const RouterSpec& defaults,
-                            const char* count_key = "n_routed_experts",
-                            const char* shared_key = "n_shared_experts");
+                            const RouterSpec& defaults, int64_t shared = 1);
 
 }  // namespace anyshard::model
 

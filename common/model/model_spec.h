@@ -63,11 +63,12 @@ struct Segment {
   std::string tensor;
   Dim rows;
   // If the tensor is not just [rows, columns]: its shape, the row at which the
-  // first unit starts, and the rows from one unit to the next (zero: its
-  // width).
+  // first unit starts, and the rows from one run of units to the next (zero:
+  // there is only one run).
   std::vector<int64_t> shape;
   int64_t first_row = 0;
   int64_t pitch = 0;
+  int64_t run = 1;  // Units in such a run.
   // If the tensor holds floats, its last two dimensions are stored swapped. All
   // other fields count as if they were not.
   bool transposed = false;
@@ -86,11 +87,18 @@ enum class Role {
   kOutput,  // The projection whose inputs are cut, giving partial sums.
   kOutputBias,
   kOutputNorm,  // Of the whole branch, before it joins the residual.
+  kJointNorm,   // See Junction.
+  kResidualScale,
   kEmbedding,
+  kSinks,
 
-  kUp,          // Of an expert, whose kInput is its gate.
+  kUp,  // Of an expert, whose kInput is its gate, unless they are interleaved.
   kOutputGate,  // One row, whose sigmoid weighs a shared expert.
   kRouterBias,
+  kRouterNorm,
+  // The router holds these two, with a value or a row for each expert.
+  kExpertScales,
+  kExpertBiases,  // Of their outputs.
 
   kConvolution,
   kDecayLog,
@@ -156,8 +164,8 @@ struct CacheSpec {
 struct BlockSpec {
   BlockKind kind;
   // What its family made it from. A router has those of the whole mixture.
-  std::variant<std::monostate, Attention, LatentAttention, DeltaNet, Mlp,
-               Experts>
+  std::variant<std::monostate, Embedding, Head, Attention, LatentAttention,
+               DeltaNet, Mlp, Experts>
       parameters;
   // The embedding has that of the first layer, and the head that of the last.
   int layer = 0;
@@ -170,6 +178,7 @@ struct BlockSpec {
   // Each of its units serves an equal run of owned units, and is copied to
   // every rank that owns one of them. No units if the block has no such axis.
   Axis shared;
+  bool shared_by_all = false;  // A rank that owns nothing holds them too.
   CacheSpec cache;
   // F32 values of recurrent state per sequence, for each owned and each shared
   // unit.
@@ -180,6 +189,7 @@ struct BlockSpec {
   // get the same cut, and the matrix is held once.
   std::optional<int> tied_to;
   float norm_epsilon = 0;
+  bool waits_for_next = false;  // See Junction.
 
   // Whether only some tokens run it.
   bool is_sparse() const { return kind == BlockKind::kExpert; }

@@ -73,11 +73,56 @@ void ApplyYarn(const ConfigReader& rope, double theta, double factor,
 
 RopeReader::RopeReader(ModelBuilder& model, int64_t head_dim,
                        const RopeOptions& options)
-    : model_(model), fields_(model.config.Object(fields_key_)) {
-  const ConfigReader& config = model.config;
+    : model_(model), options_(options) {
+  FindFields();
+  if (fields_) {
+    for (const char* key :
+         {"full_attention", "sliding_attention", "mrope_section"}) {
+      if (fields_->Has(key) &&
+          !(options.multimodal && absl::string_view(key) == "mrope_section"))
+        fields_->Refuse(key,
+                        "only one plain rotary embedding for all layers is "
+                        "implemented");
+    }
+    if (fields_->Has("rope_type")) type_key_ = "rope_type";
+    type_ = fields_->Text(type_key_, "default");
+  }
+
+  theta_ = NumberOf("rope_theta").value_or(options.theta);
+  if (theta_ <= 1) {
+    HolderOf("rope_theta").Refuse("rope_theta", "must be above 1");
+    theta_ = 2;
+  }
+  // Each step is rounded to F32, as it was in training: at large positions the
+  // last bit of a frequency shows.
+  const int64_t channels =
+      type_ == "proportional" ? head_dim : ReadChannels(head_dim);
+  for (int64_t i = 0; i < channels; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
+    unscaled_.frequencies.push_back(
+        1 / static_cast<float>(std::pow(theta_, double{exponent})));
+  }
+  unscaled_.interleaved = options.interleaved;
+  if (!options.interleaved && model.config.Flag("rope_interleaved", false)) {
+    model.config.Refuse("rope_interleaved",
+                        "this architecture pairs the halves of a head");
+  }
+  ReadGrowth();
+}
+
+void RopeReader::FindFields() {
+  const ConfigReader& config = model_.config;
   const std::optional<ConfigReader> parameters =
       config.Object("rope_parameters");
-  if (!fields_) {
+  if (const char* type = options_.layer_type) {
+    if (parameters) {
+      fields_ = parameters->Object(type);
+      if (parameters->Has("rope_type") || parameters->Has("rope_theta"))
+        config.Refuse("rope_parameters", absl::StrCat("must describe ", type));
+    }
+    if (!fields_ && options_.takes_rope_scaling)
+      fields_ = config.Object(fields_key_);
+  } else if (fields_ = config.Object(fields_key_); !fields_) {
     fields_key_ = "rope_parameters";
     fields_ = parameters;
   } else if (parameters && parameters->Has("rope_theta") &&
@@ -87,63 +132,61 @@ RopeReader::RopeReader(ModelBuilder& model, int64_t head_dim,
                   "it would hide rope_parameters.rope_theta: move its fields "
                   "into rope_parameters");
   }
-
-  theta_ = HolderOf("rope_theta").Number("rope_theta", options.theta);
-  if (theta_ <= 1) {
-    HolderOf("rope_theta").Refuse("rope_theta", "must be above 1");
-    theta_ = options.theta;
-  }
-  // Each step is rounded to F32, as it was in training: at large positions the
-  // last bit of a frequency shows.
-  const int64_t channels = ReadChannels(head_dim, options.channels);
-  for (int64_t i = 0; i < channels; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(channels);
-    unscaled_.frequencies.push_back(
-        1 / static_cast<float>(std::pow(theta_, double{exponent})));
-  }
-  unscaled_.interleaved = options.interleaved;
-  if (!options.interleaved && config.Flag("rope_interleaved", false)) {
-    config.Refuse("rope_interleaved",
-                  "this architecture pairs the halves of a head");
-  }
-
-  if (!fields_) return;
-  const auto refuse_if_given = [&](const char* key) {
-    if (fields_->Has(key))
-      fields_->Refuse(
-          key, "only one plain rotary embedding for all layers is implemented");
-  };
-  refuse_if_given("full_attention");
-  refuse_if_given("sliding_attention");
-  if (!options.multimodal) refuse_if_given("mrope_section");
-  if (fields_->Has("rope_type")) type_key_ = "rope_type";
-  type_ = fields_->Text(type_key_, "default");
+  if (!fields_ && options_.required && !config.WasRefused("rope_parameters"))
+    config.Refuse("rope_parameters", "this architecture's rope must be given");
 }
 
 const ConfigReader& RopeReader::HolderOf(const std::string& key) const {
   return fields_ && fields_->Has(key) ? *fields_ : model_.config;
 }
 
-int64_t RopeReader::ReadChannels(int64_t head_dim,
-                                 std::optional<int64_t> usual) const {
+std::optional<double> RopeReader::NumberOf(const std::string& key) const {
+  const ConfigReader& holder = HolderOf(key);
+  if (!holder.Has(key) ||
+      (options_.layer_type != nullptr && &holder == &model_.config))
+    return std::nullopt;
+  const double number = holder.Number(key);
+  return holder.WasRefused(key) ? std::nullopt : std::optional(number);
+}
+
+int64_t RopeReader::ReadChannels(int64_t head_dim) const {
   const std::string key = "partial_rotary_factor";
   const ConfigReader& config = model_.config;
   const ConfigReader& holder = HolderOf(key);
-  const double share = holder.Number(key, 1);
+  const std::optional<int64_t> usual = options_.channels;
+  const std::optional<double> share = NumberOf(key);
+  const auto share_of = [&](int64_t size) {
+    return static_cast<int64_t>(static_cast<double>(size) *
+                                std::min(*share, 1.0));
+  };
+  if (share && share_of(head_dim + options_.unrotated) == head_dim && !usual &&
+      *share < 1)
+    return head_dim;
   const int64_t channels =
-      holder.Has(key) ? static_cast<int64_t>(static_cast<double>(head_dim) *
-                                             std::min(share, 1.0))
-                      : usual.value_or(head_dim);
+      share ? share_of(head_dim) : usual.value_or(head_dim);
   if (config.WasRefused("rotary_dim")) return channels;
-  if (!usual && share != 1) {
+  if (!usual && share.value_or(1) != 1) {
     holder.Refuse(key, "this architecture rotates whole heads");
-  } else if (usual && (share > 1 || channels == 0 || channels % 2 != 0)) {
+  } else if (usual && (share > 1.0 || channels == 0 || channels % 2 != 0)) {
     holder.Refuse(key, absl::StrCat("must select an even number of a head's ",
                                     head_dim, " channels"));
   }
   if (config.Integer("rotary_dim", 1, kMaxHeadDim, channels) != channels)
     config.Refuse("rotary_dim", absl::StrCat(key, " makes it ", channels));
   return channels;
+}
+
+void RopeReader::ReadGrowth() {
+  const std::string key = "llama_4_scaling_beta";
+  unscaled_.growth = static_cast<float>(NumberOf(key).value_or(0));
+  if (unscaled_.growth == 0) return;
+  if (!options_.queries_grow || &HolderOf(key) == &model_.config) {
+    HolderOf(key).Refuse(
+        key, "only the rope_parameters of ministral3 and mistral4 take it");
+    return;
+  }
+  unscaled_.period = static_cast<int32_t>(
+      fields().Integer("original_max_position_embeddings", 1, kMaxPositions));
 }
 
 void RopeReader::RefuseType(absl::string_view reason) const {
@@ -177,9 +220,24 @@ Rope RopeReader::Read() {
   // Dynamic scaling changes nothing up to max_position_embeddings, which stays
   // the limit: beyond it a token's keys would depend on what follows them.
   if (type_ == "default" || type_ == "dynamic") return rope;
+  if (type_ == "proportional") {
+    // Only the first pairs turn, at the speeds that they have in a whole head.
+    const double turning = NumberOf("partial_rotary_factor").value_or(1) *
+                           static_cast<double>(rope->frequencies.size());
+    const double factor = fields().Number("factor", 1);
+    if (factor == 0) fields().Refuse("factor", "must be above 0");
+    for (size_t i = 0; i < rope->frequencies.size(); ++i) {
+      float& frequency = rope->frequencies[i];
+      frequency = static_cast<double>(i + 1) <= turning && factor > 0
+                      ? Stretch(frequency, factor, 1)
+                      : 0;
+    }
+    return rope;
+  }
   if (type_ != "linear" && type_ != "llama3" && type_ != "yarn") {
     RefuseType(
-        "only default, dynamic, linear, llama3 and yarn are implemented");
+        "only default, dynamic, linear, llama3, proportional and yarn are "
+        "implemented");
     return rope;
   }
 

@@ -18,6 +18,15 @@ struct RopeOptions {
   // Accepts mrope_section. Its sections turn by time, height and width, which
   // are all the same in text.
   bool multimodal = false;
+  // The config must describe it, as the family's default is not a plain rope.
+  bool required = false;
+  bool queries_grow = false;  // Accepts llama_4_scaling_beta.
+  // Further channels of a head, which partial_rotary_factor may count.
+  int64_t unrotated = 0;
+  // If set, only this entry of rope_parameters is read. Without one, the rope
+  // is as given above, and may take the config's rope_scaling.
+  const char* layer_type = nullptr;
+  bool takes_rope_scaling = false;
 };
 
 // Reads the rotary embedding of heads with `head_dim` channels, in its old or
@@ -48,11 +57,15 @@ class RopeReader {
   std::vector<float> ReadFactors(const std::string& key) const;
 
  private:
+  void FindFields();
   // The fields if they have `key`, or else the config.
   const ConfigReader& HolderOf(const std::string& key) const;
-  int64_t ReadChannels(int64_t head_dim, std::optional<int64_t> usual) const;
+  std::optional<double> NumberOf(const std::string& key) const;
+  int64_t ReadChannels(int64_t head_dim) const;
+  void ReadGrowth();
 
   ModelBuilder& model_;
+  const RopeOptions options_;
   const char* fields_key_ = "rope_scaling";
   std::optional<ConfigReader> fields_;
   const char* type_key_ = "type";

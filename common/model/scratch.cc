@@ -6,15 +6,30 @@
 
 namespace anyshard::model {
 
+int64_t CarriedColumns(const ModelSpec& model, StepLimits limits) {
+  for (const BlockSpec& block : model.blocks) {
+    const auto* latent = std::get_if<LatentAttention>(&block.parameters);
+    if (latent != nullptr && latent->indexer.carried &&
+        latent->indexer.top_k < limits.context)
+      return latent->indexer.top_k;
+  }
+  return 0;
+}
+
 ScratchLayout::ScratchLayout(const ModelSpec& model, int first,
                              absl::FunctionRef<Range(int)> owned,
                              StepLimits limits) {
   const BlockSpec& block = model.blocks[first];
+  // This comes first, so that it has the same place in both branches.
+  if (block.waits_for_next || block.Find(Role::kJointNorm) != nullptr)
+    Add(Scratch::kWaiting, model.hidden);
   switch (block.kind) {
+    case BlockKind::kAttention:
+      AddAttention(block, owned(first));
+      break;
     case BlockKind::kLatentAttention:
       AddLatent(block, owned(first), limits);
       [[fallthrough]];
-    case BlockKind::kAttention:
     case BlockKind::kDeltaNet:
     case BlockKind::kMlp:
       AddProjections(block, owned(first));
@@ -50,11 +65,21 @@ void ScratchLayout::Add(Scratch use, int64_t columns, DType dtype) {
   columns_ += RoundUp(columns, kAlignment);
 }
 
-void ScratchLayout::AddProjections(const BlockSpec& block, Range owned) {
+void ScratchLayout::AddProjections(const BlockSpec& block, Range owned,
+                                   int64_t spare) {
   const Dim& mixed = OutputColumns(block);
-  Add(Scratch::kProjected, RowsHeld(block, *block.Find(Role::kInput), owned));
+  Add(Scratch::kProjected,
+      RowsHeld(block, *block.Find(Role::kInput), owned) + spare);
   Add(Scratch::kMixed, SliceOf(block, mixed, owned).size());
   if (GathersOutputInputs(block)) Add(Scratch::kGathered, mixed.size());
+}
+
+void ScratchLayout::AddAttention(const BlockSpec& block, Range owned) {
+  const auto& attention = std::get<Attention>(block.parameters);
+  const int64_t values = SharedUnits(block, owned).size() * attention.value_dim;
+  AddProjections(block, owned, attention.values_from_keys ? values : 0);
+  if (attention.norms_span_heads)
+    Add(Scratch::kSquares, attention.heads.query + attention.heads.kv);
 }
 
 void ScratchLayout::AddLatent(const BlockSpec& block, Range owned,
@@ -64,10 +89,10 @@ void ScratchLayout::AddLatent(const BlockSpec& block, Range owned,
     Add(Scratch::kQueries, RowsHeld(block, *up, owned));
   Add(Scratch::kAbsorbed, owned.size() * latent.rank);
   Add(Scratch::kAttended, owned.size() * latent.rank);
-  const int64_t top_k = latent.indexer.top_k;
-  if (top_k == 0 || top_k >= limits.context) return;
+  const Indexer& indexer = latent.indexer;
+  if (indexer.heads == 0 || indexer.top_k >= limits.context) return;
   const int64_t scored_at_once = std::min<int64_t>(64, limits.tokens);
-  Add(Scratch::kSelected, top_k, DType::kI32);
+  if (!indexer.carried) Add(Scratch::kSelected, indexer.top_k, DType::kI32);
   Add(Scratch::kScores,
       CeilDiv(scored_at_once * limits.context, limits.tokens));
 }
@@ -83,6 +108,9 @@ void ScratchLayout::AddMixture(const ModelSpec& model, int first,
   Add(Scratch::kLogits, experts.count);
   Add(Scratch::kChoices, chosen, DType::kI32);
   Add(Scratch::kChoiceWeights, chosen);
+  if (experts.router_norm != nullptr) Add(Scratch::kRouterInput, model.hidden);
+  if (experts.expert_scales != nullptr) Add(Scratch::kChoiceScales, chosen);
+  if (experts.bias) Add(Scratch::kTokenBias, model.hidden);
   Add(Scratch::kChosenProjected, chosen * 2 * widest);
   Add(Scratch::kChosenMixed, chosen * widest);
   if (experts.shared_width == 0) return;

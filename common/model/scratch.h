@@ -20,6 +20,8 @@ enum class Scratch {
   kGathered,   // All ranks', if the block GathersOutputInputs.
   kTotal,      // The branch's result, if it has a kOutputNorm,
   kNormed,     // and that norm of it.
+  kWaiting,    // A result that waits for the next branch, which finds it there.
+  kSquares,    // The sum of squares of each query and KV head of the model.
 
   kQueries,   // The product of kQueryUp.
   kAbsorbed,  // The queries in the latent space,
@@ -27,9 +29,12 @@ enum class Scratch {
   kSelected,  // The indexer's positions, unless it would choose them all,
   kScores,    // and room to score the context for a few tokens at a time.
 
+  kRouterInput,
   kLogits,
   kChoices,
   kChoiceWeights,
+  kChoiceScales,
+  kTokenBias,        // The weighted sum of the chosen experts' output biases.
   kChosenProjected,  // Each choice has room for the widest slice of an expert.
   kChosenMixed,
   kSharedWeight,
@@ -39,6 +44,10 @@ struct StepLimits {
   int64_t tokens = 0;
   int64_t context = 0;  // Of one sequence.
 };
+
+// The words of each token that blocks hand on to later ones, also from stage to
+// stage: the positions that a shared indexer chose.
+int64_t CarriedColumns(const ModelSpec& model, StepLimits limits);
 
 // A branch is a block and the experts that follow it. Branches take turns, so a
 // rank needs the largest of their layouts for each token of a step.
@@ -64,7 +73,8 @@ class ScratchLayout {
 
  private:
   void Add(Scratch use, int64_t columns, DType dtype = DType::kF32);
-  void AddProjections(const BlockSpec& block, Range owned);
+  void AddProjections(const BlockSpec& block, Range owned, int64_t spare = 0);
+  void AddAttention(const BlockSpec& block, Range owned);
   void AddLatent(const BlockSpec& block, Range owned, StepLimits limits);
   void AddMixture(const ModelSpec& model, int first,
                   absl::FunctionRef<Range(int)> owned);

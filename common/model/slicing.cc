@@ -76,6 +76,7 @@ int64_t AtomInputs(const BlockSpec& block) {
 }
 
 Range SharedUnits(const BlockSpec& block, Range owned) {
+  if (block.shared_by_all) return {0, block.shared.units};
   if (owned.empty() || block.shared.units == 0) return {};
   const int64_t group = block.owned.units / block.shared.units;
   return {owned.begin / group, CeilDiv(owned.end, group)};
@@ -109,11 +110,11 @@ Range ColumnsHeld(const BlockSpec& block, const WeightSpec& weight,
 std::vector<Range> StoredRows(const Segment& segment, Range rows) {
   if (rows.empty()) return {};
   if (segment.pitch == 0) return {rows.Shifted(segment.first_row)};
-  const int64_t width = segment.rows.width;
+  const int64_t width = segment.rows.width * segment.run;
   std::vector<Range> runs;
-  for (int64_t unit = rows.begin / width; unit * width < rows.end; ++unit) {
-    runs.push_back(Range{unit, unit + 1}.Scaled(width).Intersect(rows).Shifted(
-        segment.first_row + unit * (segment.pitch - width)));
+  for (int64_t run = rows.begin / width; run * width < rows.end; ++run) {
+    runs.push_back(Range{run, run + 1}.Scaled(width).Intersect(rows).Shifted(
+        segment.first_row + run * (segment.pitch - width)));
   }
   return runs;
 }

@@ -33,7 +33,7 @@ const quant::StoredLayout* OrderOfUnits(const BlockSpec& block);
 // all ranks.
 bool GathersOutputInputs(const BlockSpec& block);
 
-// The shared units needed by the owner of `owned`. Empty if `owned` is.
+// The shared units needed by the owner of `owned`.
 Range SharedUnits(const BlockSpec& block, Range owned);
 
 // The elements of `dim` held by the owner of `owned`.

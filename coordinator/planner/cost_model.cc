@@ -90,6 +90,8 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     : layers_(model.layers),
       loads_(model, options.cache_dtype, options.wanted),
       hidden_(static_cast<double>(model.hidden)),
+      carried_(
+          static_cast<double>(model::CarriedColumns(model, options.wanted))),
       sum_bytes_(static_cast<double>(SizeOf(options.sum_dtype))),
       cuts_(options.max_width + 1) {
   for (const auto& [pointer, count] : KindsOf(model)) {
@@ -164,7 +166,7 @@ CostModel::Passage CostModel::PassageOf(std::span<const StageSpeed> stages,
     return {.through = own, .interval = own};
   }
   const double activations =
-      tokens * hidden_ * static_cast<double>(SizeOf(DType::kF32));
+      tokens * (hidden_ + carried_) * static_cast<double>(SizeOf(DType::kF32));
   // A drawn token goes back to the first stage by way of the coordinator.
   Passage passage = {.through =
                          round_trip ? 2 * stages.front().onward.latency : 0};

@@ -110,6 +110,7 @@ class CostModel {
   int layers_;
   LayerLoads loads_;
   double hidden_;
+  double carried_;  // What else a token takes from stage to stage.
   double sum_bytes_;
   std::vector<Cut> cuts_;           // By width.
   std::map<double, Work> experts_;  // By BlockSpec::use.

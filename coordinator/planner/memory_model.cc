@@ -34,7 +34,9 @@ int64_t StepBytes(const model::ModelSpec& model,
     widest = std::max(widest, scratch.columns() + 2 * scratch.widest_input());
   }
   // Then the residual, its norm, F64 sums and their copies in the all-reduce.
-  return limits.tokens * (widest + 8 * model.hidden) * SizeOf(DType::kF32);
+  return limits.tokens *
+         (widest + 8 * model.hidden + model::CarriedColumns(model, limits)) *
+         SizeOf(DType::kF32);
 }
 
 // The same for sampling: rows of logits, and each slot's counts for penalties.

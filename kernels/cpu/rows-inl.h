@@ -4,6 +4,7 @@
 #define ANYSHARD_KERNELS_CPU_ROWS_INL_H_
 
 #include <atomic>
+#include <numeric>
 
 #include "kernels/cpu/simd-inl.h"
 #include "kernels/ops.h"
@@ -41,11 +42,9 @@ inline float RectifiedDot(const float* x, const float* weights, int64_t count) {
   });
 }
 
-inline void RmsNorm(const float* x, const float* weight, float epsilon,
-                    int64_t count, float* out) {
-  const Floats scale =
-      Splat(1 / std::sqrt(SumOfSquares(x, count) / static_cast<float>(count) +
-                          epsilon));
+inline void Normalize(const float* x, float variance, const float* weight,
+                      int64_t count, float* out) {
+  const Floats scale = Splat(1 / std::sqrt(variance));
   for (int64_t i = 0; i < count; i += kLanes) {
     StoreSome(hn::Mul(hn::Mul(LoadSome(x + i, count - i), scale),
                       LoadSome(weight + i, count - i)),
@@ -53,9 +52,33 @@ inline void RmsNorm(const float* x, const float* weight, float epsilon,
   }
 }
 
+inline void RmsNorm(const float* x, const float* weight, float epsilon,
+                    int64_t count, float* out) {
+  Normalize(x, SumOfSquares(x, count) / static_cast<float>(count) + epsilon,
+            weight, count, out);
+}
+
 inline void RunRow(const ops::RmsNorm& args, int64_t row) {
   RmsNorm(args.x.Row<float>(row), args.weight.Row<float>(0), args.epsilon,
           args.x.columns, args.out.Row<float>(row));
+}
+
+inline void RunRow(const ops::SumSquares& args, int64_t row) {
+  for (int64_t i = 0; i < args.out.columns; ++i) {
+    const int64_t run = args.x.columns / args.out.columns;
+    args.out.Row<float>(row)[i] =
+        SumOfSquares(args.x.Row<float>(row) + i * run, run);
+  }
+}
+
+inline void RunRow(const ops::PartialRmsNorm& args, int64_t row) {
+  const float* squares = args.squares.Row<float>(row);
+  float* x = args.x.Row<float>(row);
+  Normalize(x,
+            std::accumulate(squares, squares + args.squares.columns, 0.0F) /
+                    static_cast<float>(args.count) +
+                args.epsilon,
+            args.weight.Row<float>(0), args.x.columns, x);
 }
 
 inline void RunRow(const ops::LayerNorm& args, int64_t row) {
@@ -127,15 +150,41 @@ HWY_INLINE Floats TimesSigmoid(Floats factor, Floats x) {
 HWY_INLINE Floats Sigmoid(Floats x) { return TimesSigmoid(Splat(1), x); }
 HWY_INLINE Floats Silu(Floats x) { return TimesSigmoid(x, x); }
 
-inline void RunRow(const ops::SiluGate& args, int64_t row) {
+// Unlike hn::Min, this keeps NaN on every instruction set.
+HWY_INLINE Floats AtMost(Floats x, float limit) {
+  return hn::IfThenElse(hn::Gt(x, Splat(limit)), Splat(limit), x);
+}
+
+HWY_INLINE Floats Glu(const model::GluSpec& spec, Floats gate, Floats up) {
+  gate = AtMost(gate, spec.gate_limit);
+  Floats slope = Splat(spec.slope);
+  if (spec.cubic != 0)
+    slope = Fma(hn::Mul(gate, Splat(spec.cubic)), gate, slope);
+  up = hn::Neg(AtMost(hn::Neg(AtMost(up, spec.up_limit)), spec.up_limit));
+  return hn::Mul(
+      AtMost(TimesSigmoid(gate, hn::Mul(gate, slope)), spec.activation_limit),
+      hn::Add(up, Splat(spec.up_offset)));
+}
+
+inline void RunRow(const ops::Glu& args, int64_t row) {
+  const model::GluSpec spec = args.spec;
   const int64_t count = args.out.columns;
-  const float* gate = args.gate_up.Row<float>(row);
-  const float* up = gate + count;
-  float* out = args.out.Row<float>(row);
-  for (int64_t i = 0; i < count; i += kLanes)
-    StoreSome(hn::Mul(Silu(LoadSome(gate + i, count - i)),
-                      LoadSome(up + i, count - i)),
-              count - i, out + i);
+  const float* both = args.gate_up.Row<float>(row);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const int64_t left = count - i;
+    Floats gate, up;
+    if (!args.interleaved) {
+      gate = LoadSome(both + i, left);
+      up = LoadSome(both + count + i, left);
+    } else if (left >= kLanes) {
+      hn::LoadInterleaved2(kF, both + 2 * i, gate, up);
+    } else {
+      float pairs[2 * kLanes] = {};
+      std::copy_n(both + 2 * i, 2 * left, pairs);
+      hn::LoadInterleaved2(kF, pairs, gate, up);
+    }
+    StoreSome(Glu(spec, gate, up), left, args.out.Row<float>(row) + i);
+  }
 }
 
 inline void Gate(Activation activation, const float* gate, bool shared,
@@ -153,8 +202,50 @@ inline void Gate(Activation activation, const float* gate, bool shared,
 }
 
 inline void RunRow(const ops::Gate& args, int64_t row) {
-  Gate(args.activation, args.gate.Row<float>(row), args.gate.columns == 1,
-       args.x.columns, args.x.Row<float>(row));
+  const float* gate = args.gate.Row<float>(row);
+  float* x = args.x.Row<float>(row);
+  if (args.gate.columns == args.x.columns)
+    return Gate(args.activation, gate, /*shared=*/false, args.x.columns, x);
+  const int64_t run = args.x.columns / args.gate.columns;
+  for (int64_t i = 0; i < args.gate.columns; ++i)
+    Gate(args.activation, gate + i, /*shared=*/true, run, x + i * run);
+}
+
+inline void RunRow(const ops::Scale& args, int64_t row) {
+  float factor = args.factor;
+  if (args.positions) {
+    const int32_t periods = *args.positions.Row<int32_t>(row) / args.period;
+    factor *= 1 + args.growth * hn::GetLane(LogOfPositive(
+                                    Splat(static_cast<float>(1 + periods))));
+  }
+  Gate(Activation::kNone, &factor, /*shared=*/true, args.x.columns,
+       args.x.Row<float>(row));
+}
+
+inline void RunRow(const ops::SoftCap& args, int64_t row) {
+  const int64_t count = args.x.columns;
+  float* x = args.x.Row<float>(row);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats value = LoadSome(x + i, count - i);
+    const Floats e =
+        ExpOfNonPositive(hn::Mul(hn::Abs(value), Splat(-2 / args.cap)));
+    const Floats tanh = hn::Div(hn::Sub(Splat(1), e), hn::Add(Splat(1), e));
+    StoreSome(hn::Mul(hn::CopySign(tanh, value), Splat(args.cap)), count - i,
+              x + i);
+  }
+}
+
+inline void RunRow(const ops::MixRows& args, int64_t row) {
+  const int64_t count = args.out.columns;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Floats sum = hn::Zero(kF);
+    for (int64_t j = 0; j < args.indices.columns; ++j) {
+      const float* x = args.x.Row<float>(args.indices.Row<int32_t>(row)[j]);
+      sum = Fma(Splat(args.weights.Row<float>(row)[j]),
+                LoadSome(x + i, count - i), sum);
+    }
+    StoreSome(sum, count - i, args.out.Row<float>(row) + i);
+  }
 }
 
 inline void RunRow(const ops::GatherRows& args, int64_t row) {
@@ -227,9 +318,10 @@ inline int64_t AddToResidual(const void* sum, DType dtype, const float* bias,
 }
 
 inline void RunRow(const ops::AddToResidual& args, int64_t row) {
-  const int64_t overflows = AddToResidual(
-      args.sum.Rows({row, row + 1}).address, args.sum.dtype,
-      args.bias.Row<float>(0), args.sum.columns, args.residual.Row<float>(row));
+  const int64_t overflows =
+      AddToResidual(args.sum.Rows({row, row + 1}).address, args.sum.dtype,
+                    args.bias.Repeated(row + 1).Row<float>(row),
+                    args.sum.columns, args.residual.Row<float>(row));
   if (overflows != 0)
     std::atomic_ref(*args.overflows.Row<int32_t>(0)) +=
         static_cast<int32_t>(overflows);

@@ -201,7 +201,23 @@ class Probe {
     Check(
         ops::AddToResidual{sum, Row(), Row(), Counting(1), {Row(), 0, Row()}});
   }
-  void Try(Of<ops::SiluGate>) { Check(ops::SiluGate{Row(2 * kWidth), Row()}); }
+  void Try(Of<ops::Glu>) {
+    Check(ops::Glu{
+        Row(2 * kWidth), Row(), {1.7F, 0.1F, 0.8F, 0.5F, 0.7F, 1}, narrow_});
+  }
+  void Try(Of<ops::Scale>) {
+    Check(ops::Scale{Row(), 0.7F, Counting(1, kPosition), 0.1F, 9});
+  }
+  void Try(Of<ops::SoftCap>) { Check(ops::SoftCap{Row(), 0.6F}); }
+  void Try(Of<ops::MixRows>) {
+    Check(ops::MixRows{Random(3, kWidth), Counting(1, 0, 3), Row(3), Row()});
+  }
+  void Try(Of<ops::SumSquares>) {
+    Check(ops::SumSquares{Row(2 * kWidth), Row(2)});
+  }
+  void Try(Of<ops::PartialRmsNorm>) {
+    Check(ops::PartialRmsNorm{Row(), Row(3), 4 * kWidth, Row(), 1});
+  }
   void Try(Of<ops::Gate>) {
     Check(ops::Gate{Activation::kSigmoid, Row(), Row()});
   }

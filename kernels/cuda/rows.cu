@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     AddToResidualKernel(View sum, View bias, View residual, View overflows,
                         NextNorm next) {
   const Sum* sums = Row<Sum>(sum, blockIdx.x);
-  const float* biases = Row(bias, 0);
+  const float* biases = Row(bias, blockIdx.x);
   float* row = Row(residual, blockIdx.x);
   float squares = 0;
   int outside = 0;
@@ -128,20 +128,103 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (next.weight.address != nullptr) Normalize(row, squares, next);
 }
 
-// out = activation(gate) * x
-__global__ void GateKernel(Activation activation, View gate, View x, View out) {
+__global__ void GateKernel(Activation activation, View gate, View x) {
   const float* gates = Row(gate, blockIdx.x);
-  const float* from = Row(x, blockIdx.x);
-  float* to = Row(out, blockIdx.x);
-  const int step = gate.columns == 1 ? 0 : 1;
+  float* row = Row(x, blockIdx.x);
+  const int run = static_cast<int>(x.columns) / static_cast<int>(gate.columns);
   ForColumns(
-      x.columns, [&](int i) { return make_float2(gates[i * step], from[i]); },
+      x.columns, [&](int i) { return make_float2(gates[i / run], row[i]); },
       [&](int i, float2 both) {
         float factor = both.x;
         if (activation == Activation::kSigmoid) factor = Sigmoid(factor);
         if (activation == Activation::kSilu) factor = Silu(factor);
-        to[i] = factor * both.y;
+        row[i] = factor * both.y;
       });
+}
+
+// Unlike fminf, this keeps NaN.
+__device__ __forceinline__ float AtMost(float x, float limit) {
+  return x > limit ? limit : x;
+}
+
+__global__ void GluKernel(ops::Glu args) {
+  const model::GluSpec& spec = args.spec;
+  const int step = args.interleaved ? 2 : 1;
+  const float* gates = Row(args.gate_up, blockIdx.x);
+  const float* ups = gates + (args.interleaved ? 1 : args.out.columns);
+  float* out = Row(args.out, blockIdx.x);
+  ForColumns(
+      args.out.columns,
+      [&](int i) { return make_float2(gates[i * step], ups[i * step]); },
+      [&](int i, float2 both) {
+        const float gate = AtMost(both.x, spec.gate_limit);
+        const float slope = spec.cubic != 0
+                                ? fmaf(gate * spec.cubic, gate, spec.slope)
+                                : spec.slope;
+        const float up = -AtMost(-AtMost(both.y, spec.up_limit), spec.up_limit);
+        out[i] =
+            AtMost(gate / (1 + expf(-gate * slope)), spec.activation_limit) *
+            (up + spec.up_offset);
+      });
+}
+
+// Replaces each of the block's columns of `x` by change(index, value).
+template <typename Change>
+__device__ __forceinline__ void ChangeRow(View x, Change change) {
+  float* row = Row(x, blockIdx.x);
+  ForColumns(
+      x.columns, [&](int i) { return row[i]; },
+      [&](int i, float value) { row[i] = change(i, value); });
+}
+
+__global__ void ScaleKernel(ops::Scale args) {
+  float factor = args.factor;
+  if (args.positions.address != nullptr) {
+    const int periods =
+        Record<int32_t>(args.positions, blockIdx.x) / args.period;
+    factor *= 1 + args.growth * logf(static_cast<float>(1 + periods));
+  }
+  ChangeRow(args.x, [&](int, float value) { return value * factor; });
+}
+
+__global__ void SoftCapKernel(View x, float cap) {
+  ChangeRow(x, [&](int, float value) { return cap * tanhf(value / cap); });
+}
+
+__global__ void MixRowsKernel(ops::MixRows args) {
+  const int32_t* indices = Row<int32_t>(args.indices, blockIdx.x);
+  const float* weights = Row(args.weights, blockIdx.x);
+  ForColumns(
+      args.out.columns,
+      [&](int i) {
+        float sum = 0;
+        for (int j = 0; j < args.indices.columns; ++j)
+          sum = fmaf(weights[j], Row(args.x, indices[j])[i], sum);
+        return sum;
+      },
+      [&](int i, float sum) { Row(args.out, blockIdx.x)[i] = sum; });
+}
+
+// A warp for each run.
+__global__ void SumSquaresKernel(View x, View out) {
+  const int64_t run = x.columns / out.columns;
+  const float* values = Row(x, blockIdx.x) + blockIdx.y * run;
+  float sum = 0;
+  for (int64_t i = threadIdx.x; i < run; i += kLanes)
+    sum = fmaf(values[i], values[i], sum);
+  sum = BlockReduce(sum, Plus());
+  if (threadIdx.x == 0) Row(out, blockIdx.x)[blockIdx.y] = sum;
+}
+
+__global__ void PartialRmsNormKernel(ops::PartialRmsNorm args) {
+  float squares = 0;
+  for (int i = 0; i < args.squares.columns; ++i)
+    squares += Row(args.squares, blockIdx.x)[i];
+  const float scale =
+      1 / sqrtf(squares / static_cast<float>(args.count) + args.epsilon);
+  ChangeRow(args.x, [&](int i, float value) {
+    return value * scale * Row(args.weight, 0)[i];
+  });
 }
 
 }  // namespace
@@ -164,20 +247,41 @@ cudaError_t Enqueue(const Queue& queue, const ops::LayerNorm& args) {
 cudaError_t Enqueue(const Queue& queue, const ops::AddToResidual& args) {
   return Launch(args.sum.dtype == DType::kF64 ? AddToResidualKernel<double>
                                               : AddToResidualKernel<float>,
-                WholeRows(args.sum), queue.stream, args.sum, args.bias,
-                args.residual, args.overflows, args.next);
+                WholeRows(args.sum), queue.stream, args.sum,
+                args.bias.Repeated(args.sum.rows), args.residual,
+                args.overflows, args.next);
 }
 
-cudaError_t Enqueue(const Queue& queue, const ops::SiluGate& args) {
-  const Range gate = {0, args.out.columns};
-  return Launch(GateKernel, PartsOfRows(args.out), queue.stream,
-                Activation::kSilu, args.gate_up.Columns(gate),
-                args.gate_up.Columns(gate.Shifted(args.out.columns)), args.out);
+cudaError_t Enqueue(const Queue& queue, const ops::Glu& args) {
+  return Launch(GluKernel, PartsOfRows(args.out), queue.stream, args);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::Gate& args) {
   return Launch(GateKernel, PartsOfRows(args.x), queue.stream, args.activation,
-                args.gate, args.x, args.x);
+                args.gate, args.x);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::Scale& args) {
+  return Launch(ScaleKernel, PartsOfRows(args.x), queue.stream, args);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::SoftCap& args) {
+  return Launch(SoftCapKernel, PartsOfRows(args.x), queue.stream, args.x,
+                args.cap);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::MixRows& args) {
+  return Launch(MixRowsKernel, PartsOfRows(args.out), queue.stream, args);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::SumSquares& args) {
+  return Launch(SumSquaresKernel,
+                {{Extent(args.x.rows), Extent(args.out.columns)}, kLanes},
+                queue.stream, args.x, args.out);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::PartialRmsNorm& args) {
+  return Launch(PartialRmsNormKernel, PartsOfRows(args.x), queue.stream, args);
 }
 
 }  // namespace anyshard::cuda

@@ -50,7 +50,8 @@ static void Execute(const ops::AddToResidual& args) {
       if (args.sum.dtype == DType::kF64 && !(std::fabs(value) < kSumLimit))
         ++args.overflows.Record<int32_t>(0);
       const double branch =
-          static_cast<float>(value) + (args.bias ? Get(args.bias, 0, i) : 0.0);
+          static_cast<float>(value) +
+          (args.bias ? Get(args.bias.Repeated(row + 1), row, i) : 0.0);
       Set(args.residual, row, i, Get(args.residual, row, i) + branch);
     }
   }
@@ -59,20 +60,83 @@ static void Execute(const ops::AddToResidual& args) {
                          args.next.out});
 }
 
-static void Execute(const ops::SiluGate& args) {
+static void Execute(const ops::Glu& args) {
+  const model::GluSpec& spec = args.spec;
   for (int64_t row = 0; row < args.out.rows; ++row) {
     for (int64_t i = 0; i < args.out.columns; ++i) {
-      const double gate = Get(args.gate_up, row, i);
-      const double up = Get(args.gate_up, row, args.out.columns + i);
-      Set(args.out, row, i, Silu(gate) * up);
+      const int64_t at = args.interleaved ? 2 * i : i;
+      const double gate =
+          std::min<double>(Get(args.gate_up, row, at), spec.gate_limit);
+      const double up = std::clamp<double>(
+          Get(args.gate_up, row,
+              at + (args.interleaved ? 1 : args.out.columns)),
+          -spec.up_limit, spec.up_limit);
+      const double slope =
+          spec.slope + (spec.cubic != 0 ? spec.cubic * gate * gate : 0);
+      Set(args.out, row, i,
+          std::min<double>(gate * Sigmoid(slope * gate),
+                           spec.activation_limit) *
+              (up + spec.up_offset));
     }
+  }
+}
+
+static void Execute(const ops::Scale& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    const double periods =
+        args.positions ? std::floor(Get(args.positions, row, 0) / args.period)
+                       : 0;
+    const double factor = args.factor * (1 + args.growth * std::log1p(periods));
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      Set(args.x, row, i, Get(args.x, row, i) * factor);
+  }
+}
+
+static void Execute(const ops::SoftCap& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      Set(args.x, row, i, args.cap * std::tanh(Get(args.x, row, i) / args.cap));
+  }
+}
+
+static void Execute(const ops::MixRows& args) {
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    for (int64_t i = 0; i < args.out.columns; ++i) {
+      double sum = 0;
+      for (int64_t j = 0; j < args.indices.columns; ++j)
+        sum += Get(args.weights, row, j) *
+               Get(args.x, args.indices.Row<int32_t>(row)[j], i);
+      Set(args.out, row, i, sum);
+    }
+  }
+}
+
+static void Execute(const ops::SumSquares& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    Vector sums(args.out.columns);
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      sums[i * args.out.columns / args.x.columns] +=
+          std::pow(Get(args.x, row, i), 2);
+    SetRow(args.out, row, sums);
+  }
+}
+
+static void Execute(const ops::PartialRmsNorm& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    double squares = 0;
+    for (const double some : GetRow(args.squares, row)) squares += some;
+    const double root =
+        std::sqrt(squares / static_cast<double>(args.count) + args.epsilon);
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      Set(args.x, row, i, Get(args.x, row, i) / root * Get(args.weight, 0, i));
   }
 }
 
 static void Execute(const ops::Gate& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     for (int64_t i = 0; i < args.x.columns; ++i) {
-      double factor = Get(args.gate, row, args.gate.columns == 1 ? 0 : i);
+      double factor =
+          Get(args.gate, row, i * args.gate.columns / args.x.columns);
       if (args.activation == Activation::kSigmoid) factor = Sigmoid(factor);
       if (args.activation == Activation::kSilu) factor = Silu(factor);
       Set(args.x, row, i, Get(args.x, row, i) * factor);

@@ -1,5 +1,6 @@
 """Small random checkpoints, written and read back by transformers."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 
@@ -19,6 +20,7 @@ ODD_SIZES = {
     "rms_norm_eps": 0.01,  # Large enough to show.
     "tie_word_embeddings": False,
 }
+NORMS_ADD_ONE = ("qwen3_5", "qwen3_next", "step3p5")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,20 @@ class Recipe:
     many_files: bool = False
     old_spelling: bool = False
     fused_experts: bool = False
+    wrapper: dict | None = None  # The config of a multimodal model around this one.
+    own_keys: bool = (
+        False  # config.json has the keys given here, not those that transformers saves.
+    )
+
+    def fields(self):
+        text = {"model_type": self.model_type} | ODD_SIZES | self.config
+        return copy.deepcopy(self.wrapper | {"text_config": text} if self.wrapper else text)
+
+
+def model_class(config):
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def edit_json(path, **changes):
@@ -48,8 +64,8 @@ def respell_as_transformers_4(path):
 
 
 def random_model(recipe, seed=0):
-    config = transformers.AutoConfig.for_model(recipe.model_type, **ODD_SIZES | recipe.config)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(**recipe.fields())
+    model = model_class(config).from_config(config)
     # The usual initialization would hide faults: its norms are 1, its biases 0, and its weights so
     # small that attention is uniform whatever the positions.
     generator = torch.Generator().manual_seed(seed)
@@ -59,13 +75,15 @@ def random_model(recipe, seed=0):
             parameter.data = noise / parameter.shape[-1] ** 0.5
         elif name.endswith("A_log"):
             parameter.data = 1.5 * noise - 3  # Some heads remember for long.
-        elif recipe.model_type.startswith("qwen3_5") and "linear_attn.norm" not in name:
+        elif recipe.model_type.startswith(NORMS_ADD_ONE) and "linear_attn.norm" not in name:
             parameter.data = 0.3 * noise
         else:
             parameter.data = 0.3 * noise + (0 if name.endswith(".bias") else 1)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.data = 0.3 * torch.randn(buffer.shape, generator=generator) - 0.5
+        elif name.endswith("layer_scalar"):
+            buffer.data = 0.5 + torch.rand(buffer.shape, generator=generator)
     return model
 
 
@@ -77,6 +95,10 @@ def write_checkpoint(recipe, folder, seed=0):
         save_original_format=not recipe.fused_experts,
     )
     assert (folder / "model.safetensors.index.json").exists() == recipe.many_files
+    if recipe.own_keys:
+        saved = json.loads((folder / "config.json").read_text())
+        kept = {key: saved[key] for key in ("architectures", "dtype")}
+        (folder / "config.json").write_text(json.dumps(recipe.fields() | kept))
     if recipe.old_spelling:
         respell_as_transformers_4(folder / "config.json")
     return folder

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from tests.e2e.checkpoints import Recipe, edit_json
+from tests.e2e.published import PUBLISHED
 
 
 def heads(query, kv, size):
@@ -95,7 +96,7 @@ FAMILIES = {
         torch.bfloat16,
         old_spelling=True,
     ),
-}
+} | PUBLISHED
 
 # The other families, as plain as they come.
 DENSE = {
@@ -204,4 +205,25 @@ def with_prediction_layer(source, folder):
 
 def with_uncounted_prediction_layer(source, folder):
     edit_json(with_prediction_layer(source, folder) / "config.json", num_nextn_predict_layers=0)
+    return folder
+
+
+def as_kimi_k2(source, folder):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    edit_json(folder / "config.json", model_type="kimi_k2")
+    return folder
+
+
+def as_step_3_5(source, folder):
+    """Step 3.7 without its vision tower."""
+
+    def is_text(name):
+        return name.startswith(("model.", "lm_head."))
+
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    rewrite_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if is_text(k)})
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    (folder / "config.json").write_text(
+        json.dumps(text | {"architectures": ["Step3p5ForCausalLM"]})
+    )
     return folder

@@ -11,6 +11,7 @@ import safetensors.numpy
 import torch
 import transformers
 
+from tests.e2e.checkpoints import model_class
 from tests.support.gpus import SMALL_CACHE, emulated_gpus, replaying
 from tests.support.processes import run
 
@@ -30,7 +31,7 @@ GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizat
 
 
 def load_reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
 

@@ -13,6 +13,7 @@ from tests.e2e.checkpoints import Recipe
 from tests.e2e.clients import likeliest, sample, serving
 from tests.e2e.families import FAMILIES, PHI_FACTORS, heads, rope
 from tests.e2e.logits import GpuSubject, Subject
+from tests.e2e.published import FULL, MISTRAL3_WRAPPER, PUBLISHED, SLIDING
 from tests.support.processes import run
 
 # Crosses the first boundary between attention segments, and ends within a page.
@@ -27,7 +28,37 @@ def other_layout(name):
     return dataclasses.replace(FAMILIES[name], fused_experts=not FAMILIES[name].fused_experts)
 
 
-VARIANTS = {
+def saved_again(name):
+    """With the keys and the tensors that transformers has in memory."""
+    return dataclasses.replace(FAMILIES[name], own_keys=False, fused_experts=True)
+
+
+def without(name, *keys, **config):
+    kept = {key: value for key, value in FAMILIES[name].config.items() if key not in keys}
+    return dataclasses.replace(FAMILIES[name], config=kept | config)
+
+
+VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
+    "gpt_oss-defaults": without("gpt_oss", "layer_types", "swiglu_limit", swiglu_alpha=1.3),
+    "gemma4-text-only-with-values": dataclasses.replace(
+        changed(
+            "gemma4",
+            attention_k_eq_v=False,
+            attention_bias=True,
+            layer_types=[FULL, SLIDING, SLIDING],
+        ),
+        wrapper=None,
+    ),
+    "glm_moe_dsa-by-frequency": without("glm_moe_dsa", "indexer_types"),
+    "glm_moe_dsa-by-pattern": without("glm_moe_dsa", "indexer_types", index_topk_pattern="FFSFF"),
+    "ministral": Recipe("ministral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 9}),
+    "mistral3-around-mistral": Recipe(
+        "mistral", {"sliding_window": None}, wrapper=MISTRAL3_WRAPPER
+    ),
+    "ministral3-text-only": dataclasses.replace(
+        changed("ministral3", sliding_window=9), wrapper=None
+    ),
+    "mistral4-groups": changed("mistral4", n_routed_experts=12, n_group=4, topk_group=2),
     "glm4-no-biases-whole-rope": changed(
         "glm4", attention_bias=False, **rope("default", partial_rotary_factor=1.0)
     ),
@@ -66,6 +97,7 @@ LAYOUTS = [
     ("float32", "--tp 3 --enable-expert-parallel --max-num-batched-tokens 1"),
     ("auto", "--tp 2 --threads 2 --max-num-batched-tokens 17"),
     ("auto", "--tp 3,2 --enable-expert-parallel --max-num-batched-tokens 100"),
+    ("auto", "--tp 1,4,2 --max-num-batched-tokens 64"),
     ("int4", "--tp 5 --max-num-batched-tokens 3"),
 ]
 
@@ -88,8 +120,11 @@ def test_16_bits_lose_less_than_in_transformers(subject_of, name):
         "num_local_experts": "num_experts_per_tok",
         "num_experts": "num_experts_per_tok",
         "n_routed_experts": "num_experts_per_tok",
+        "moe_num_experts": "moe_top_k",
         "n_group": "topk_group",
     }
+    if "top_k_experts" in config:
+        sizes["num_experts"] = "top_k_experts"
     choices = {chosen: config[size] for size, chosen in sizes.items() if size in config}
     if "index_topk" in config:
         choices["index_topk"] = 512
@@ -120,7 +155,10 @@ def test_on_emulated_gpus(subjects, name):
     GpuSubject(folder, tokens, numerics="fast").check_accuracy("float32")
 
 
-@pytest.mark.parametrize("name", ["glm4", "qwen3_5_moe", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "name",
+    ["glm4", "qwen3_5_moe", "deepseek_v32", "gpt_oss", "gemma4_moe", "minimax_m2", "mistral4"],
+)
 def test_same_bits_with_portable_kernels(subjects, name):
     subjects(name).check_same_bits("auto", "--tp 2 --cpu-kernels portable", count=60)
 
@@ -134,6 +172,9 @@ def test_same_bits_with_portable_kernels(subjects, name):
         ("qwen3_5", families.as_saved_again),
         ("qwen3_5", families.as_nested_again),
         ("qwen3_5_moe", families.as_multimodal),
+        ("deepseek_v3", families.as_kimi_k2),
+        ("step3p7", families.as_step_3_5),
+        ("glm_moe_dsa", families.with_prediction_layer),
         ("deepseek_v32", families.with_prediction_layer),
         ("deepseek_v32", families.with_uncounted_prediction_layer),
     ],
@@ -142,6 +183,19 @@ def test_reads_checkpoints_as_they_are_published(subjects, name, publish, tmp_pa
     plain = subjects(name)
     published = Subject(publish(plain.folder, tmp_path), plain.tokens)
     assert np.array_equal(published.logits("float32", "--tp 3"), plain.on_one_rank("float32"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_same_bits_on_every_rank_count(subjects, name):
+    for ranks in range(2, 9):
+        subjects(name).check_same_bits("auto", f"--tp {ranks} --max-num-batched-tokens {5 * ranks}")
+
+
+def test_chosen_positions_reach_every_stage_and_rank(subjects):
+    """A stage for each layer, and then more ranks than heads, so that some have none."""
+    for layout in ("--pp 5", "--tp 9,8 --threads 1"):
+        subjects("glm_moe_dsa").check_same_bits("float32", layout, count=90)
 
 
 def test_the_indexer_changes_what_is_attended_to(subjects, subject_of):

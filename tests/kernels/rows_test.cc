@@ -1,5 +1,6 @@
 // The operations that work on one token's row at a time.
 
+#include <array>
 #include <cmath>
 #include <functional>
 
@@ -17,7 +18,7 @@ Table Norm(Device& device, const Table& x) {
 
 Table Gate(Device& device, const Table& gate_up) {
   const View out = device.Blank(gate_up.rows, gate_up.columns / 2);
-  device->Run(ops::SiluGate{device.Put(gate_up), out});
+  device->Run(ops::Glu{device.Put(gate_up), out});
   return device.Get(out);
 }
 
@@ -46,6 +47,23 @@ void ForEachShape(Check check) {
 
 class RowsTest : public BackendTest {
  protected:
+  // `run` takes values up to `radius`, `widen` times as many as each shape has,
+  // and returns its result, which must be within `units` of the reference's.
+  void CheckAgreement(int64_t widen, float radius, double units,
+                      const std::function<View(Device&, View)>& run) {
+    Device baseline = Baseline();
+    ForEachShape([&](int64_t tokens, int64_t width) {
+      const Table x = random_.Uniform(tokens, widen * width, radius);
+      const auto on = [&](Device& device) {
+        return device.Get(run(device, device.Put(x)));
+      };
+      const Table actual = on(tested_);
+      EXPECT_TRUE(Within(actual, on(twin_),
+                         Table(actual.rows, actual.columns, units * kUnit)));
+      EXPECT_TRUE(SameBits(actual, on(baseline)));
+    });
+  }
+
   Device tested_ = Tested();
   Device twin_ = Device::Reference();
   Random random_{3};
@@ -67,7 +85,7 @@ TEST_P(RowsTest, RmsNormAgreesWithTheReference) {
 // The exponential is within two last places, or 4 u. It counts in full above
 // the line and at most half below. Four operations and the reference's store
 // make 11 u.
-TEST_P(RowsTest, SiluGateAgreesWithTheReference) {
+TEST_P(RowsTest, GluAgreesWithTheReference) {
   ForEachShape([&](int64_t tokens, int64_t width) {
     for (const float radius : {2.0F, 60.0F}) {
       const Table x = random_.Uniform(tokens, 2 * width, radius);
@@ -78,7 +96,7 @@ TEST_P(RowsTest, SiluGateAgreesWithTheReference) {
   });
 }
 
-TEST_P(RowsTest, SiluGateHasItsLimits) {
+TEST_P(RowsTest, GluHasItsLimits) {
   const Table gates = Table::Row({0, 200, 0x1p100, kInf, -200, -0x1p100, kNaN});
   EXPECT_TRUE(SameBits(Gate(tested_, gates.Beside(Table(1, gates.columns, 2))),
                        Table::Row({0, 400, 0x1p101, kInf, -0.0, -0.0, kNaN})));
@@ -114,7 +132,7 @@ TEST_P(RowsTest, TheNextNormHasTheBitsOfRmsNorm) {
   });
 }
 
-// The bound is that of SiluGate.
+// The bound is that of the plain Glu.
 TEST_P(RowsTest, GateAgreesWithTheReference) {
   Device baseline = Baseline();
   ForEachShape([&](int64_t tokens, int64_t width) {
@@ -134,6 +152,90 @@ TEST_P(RowsTest, GateAgreesWithTheReference) {
       }
     }
   });
+}
+
+TEST_P(RowsTest, GateServesRunsOfColumnsOrAllRows) {
+  const View x = tested_.Put(Table(2, 6, 2));
+  const View gate = tested_.Put(Table::Row({1, 3, 5}));
+  tested_->Run(ops::Gate{Activation::kNone, gate.Repeated(2), x});
+  EXPECT_TRUE(
+      SameBits(tested_.Get(x.Rows({1, 2})), Table::Row({2, 2, 6, 6, 10, 10})));
+}
+
+// Results stay below 16, and a dozen operations make them.
+TEST_P(RowsTest, OtherGlusAgreeWithTheReference) {
+  const model::GluSpec specs[] = {
+      model::kTanhGelu,
+      {.slope = 1.702F, .gate_limit = 2, .up_limit = 2, .up_offset = 1},
+      {.activation_limit = 1.5F, .up_limit = 1.5F}};
+  for (const model::GluSpec& spec : specs) {
+    for (const bool interleaved : {false, true}) {
+      CheckAgreement(2, 4, 192, [&](Device& device, View x) {
+        const View out = device.Blank(x.rows, x.columns / 2);
+        device->Run(ops::Glu{x, out, spec, interleaved});
+        return out;
+      });
+    }
+    const View out = tested_.Blank(1, 2);
+    tested_->Run(
+        ops::Glu{tested_.Put(Table::Row({kNaN, 1, 1, kNaN})), out, spec});
+    EXPECT_TRUE(SameBits(tested_.Get(out), Table::Row({kNaN, kNaN})));
+  }
+}
+
+TEST_P(RowsTest, ScaleAgreesWithTheReference) {
+  CheckAgreement(1, 1, 16, [](Device& device, View x) {
+    const View positions =
+        device.PutRecords<int32_t>({0, 15, 16, 17, 500, 99999, (1 << 30) - 1});
+    device->Run(ops::Scale{x, 0.7F, positions.Rows({0, x.rows}), 0.1F, 16});
+    return x;
+  });
+}
+
+// The tanh is within a few last places of 1, and the cap is 30.
+TEST_P(RowsTest, SoftCapAgreesWithTheReference) {
+  CheckAgreement(1, 200, 8 * 30, [](Device& device, View x) {
+    device->Run(ops::SoftCap{x, 30});
+    return x;
+  });
+  const View limits = tested_.Put(Table::Row({0, kInf, -kInf, kNaN}));
+  tested_->Run(ops::SoftCap{limits, 30});
+  EXPECT_TRUE(SameBits(tested_.Get(limits), Table::Row({0, 30, -30, kNaN})));
+}
+
+TEST_P(RowsTest, MixRowsAgreesWithTheReference) {
+  CheckAgreement(1, 1, 12, [](Device& device, View x) {
+    if (x.rows < 7) return x;
+    const View indices =
+        device.PutRecords<std::array<int32_t, 3>>({{6, 0, 2}, {1, 1, 5}});
+    const View out = device.Blank(2, x.columns);
+    device->Run(
+        ops::MixRows{x, indices, device.Put(Random(1).Uniform(2, 3)), out});
+    return out;
+  });
+}
+
+// The bound is that of RmsNorm.
+TEST_P(RowsTest, ANormInPartsIsTheNormOfTheWhole) {
+  constexpr int64_t kRuns = 3;
+  for (const int64_t run : {1, 20, 64, 130}) {
+    const Table x = random_.Uniform(7, kRuns * run, 2);
+    const View all = tested_.Put(x);
+    const View weight = tested_.Put(Random(1).Uniform(1, x.columns));
+    const View squares = tested_.Blank(x.rows, kRuns);
+    const Range parts[] = {{0, 0}, {0, 1}, {1, kRuns}};
+    for (const Range part : parts)
+      tested_->Run(ops::SumSquares{all.Columns(part.Scaled(run)),
+                                   squares.Columns(part)});
+    for (const Range part : parts)
+      tested_->Run(
+          ops::PartialRmsNorm{all.Columns(part.Scaled(run)), squares, x.columns,
+                              weight.Columns(part.Scaled(run)), 1e-2F});
+    const Table expected = Norm(twin_, x);
+    EXPECT_TRUE(Within(
+        tested_.Get(all), expected,
+        expected.Magnitudes((static_cast<double>(x.columns) / 2 + 6) * kUnit)));
+  }
 }
 
 TEST_P(RowsTest, CopyKeepsEveryBit) {

@@ -311,7 +311,7 @@ void Experts(benchmark::State& state, const Weights& weights) {
       machine->Run(
           ops::GroupedMatMul{x, 0, sets[i].get(), choices, 0, out, 2 * kWidth});
     }
-    machine->Run(ops::SiluGate{gate_up, gated});
+    machine->Run(ops::Glu{gate_up, gated});
     machine->Run(ops::GroupedMatMul{by_token(gated), kWidth, sets[2].get(),
                                     choices, kAtom, sums});
   }

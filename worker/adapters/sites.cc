@@ -52,7 +52,9 @@ Sites::Sites(const runner::RankContext& rank,
     if (!block.spec->follows_router()) leader = &block;
     std::vector<SiteId>& own = members[leader->index];
     for (const model::WeightSpec& weight : block.spec->weights) {
-      if (expert ? block.spec->expert > 0 : !HasSite(block, weight)) continue;
+      if (expert ? block.spec->expert > 0 || !weight.is_matrix()
+                 : !HasSite(block, weight))
+        continue;
       own.push_back(SiteOf(block, weight.role));
       sites[own.back()] = expert ? DescribeExperts(*leader->spec, weight.role)
                                  : Describe(block, weight);

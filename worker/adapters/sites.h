@@ -26,7 +26,8 @@ inline bool HasSite(const loader::LoadedBlock& block,
                     const model::WeightSpec& weight) {
   return weight.is_matrix() &&
          (!block.owned.empty() || block.spec->owned.units == 0 ||
-          weight.role == model::Role::kOutput);
+          weight.role == model::Role::kOutput ||
+          (block.spec->shared_by_all && weight.form == model::Form::kMatrix));
 }
 
 // A weight that adapters may add to. It has a lane for each segment, for each

@@ -1,7 +1,5 @@
 // Grouped-query attention over the paged cache.
 
-#include <cmath>
-
 #include "worker/model/branch.h"
 
 namespace anyshard::runner {
@@ -16,43 +14,96 @@ class Attention final : public Branch {
 
   absl::Status Run(const Pass& pass) const override {
     const View out = pass.Scratch(model::Scratch::kMixed);
-    if (!block_.owned.empty()) Attend(pass, out);
+    const View projected =
+        block_.owned.empty() ? View() : ProjectIn(pass, block_);
+    if (spec_.norms_span_heads)
+      RETURN_IF_ERROR(NormalizeAcrossHeads(pass, projected));
+    if (!block_.owned.empty()) Attend(pass, projected, out);
     return ProjectOut(pass, block_, out);
   }
 
  private:
-  void Attend(const Pass& pass, View out) const {
-    const Batch& batch = pass.batch;
-    const CachePlaces& places = PlacesIn(batch);
-    ColumnCursor projected(ProjectIn(pass, block_));
-    const View qkv =
-        projected.Take(out.columns + 2 * heads_.kv().size() * heads_.dim);
+  // Where they lie in the product of kInput.
+  Range QueryColumns() const { return {0, heads_.queries.size() * heads_.dim}; }
+  Range KeyColumns() const {
+    return Range{0, heads_.kv().size() * heads_.dim}.Shifted(
+        QueryColumns().end);
+  }
+
+  // One rank gives each head's sum of squares, and the others zero. So all get
+  // the same sums on every layout, and add them in the same order.
+  absl::Status NormalizeAcrossHeads(const Pass& pass, View projected) const {
+    const View squares = pass.Scratch(model::Scratch::kSquares);
+    const View of_queries = squares.Columns({0, spec_.heads.query});
+    const View of_keys = squares.Columns({spec_.heads.query, squares.columns});
+    const View queries = projected.Columns(QueryColumns());
+    const View keys = projected.Columns(KeyColumns());
+    backend_.Zero(squares);
+    if (projected) {
+      backend_.Run(ops::SumSquares{queries, of_queries.Columns(block_.owned)});
+      // A KV head counts for the rank that has the first of its query heads.
+      const Range counted = {CeilDiv(block_.owned.begin, heads_.group),
+                             heads_.kv().end};
+      backend_.Run(ops::SumSquares{
+          keys.Columns(counted.Shifted(-heads_.kv().begin).Scaled(heads_.dim)),
+          of_keys.Columns(counted)});
+    }
+    RETURN_IF_ERROR(rank_.collective.AllReduce(
+        rank_.group, squares.dtype, squares.address, squares.size()));
+    const auto normalize = [&](View x, View sums, model::Role role) {
+      backend_.Run(ops::PartialRmsNorm{x, sums, sums.columns * heads_.dim,
+                                       block_.vector(role),
+                                       spec_.norm.epsilon});
+    };
+    normalize(queries, of_queries, model::Role::kQueryNorm);
+    normalize(keys, of_keys, model::Role::kKeyNorm);
+    return absl::OkStatus();
+  }
+
+  View HeadNorm(model::Role role) const {
+    return spec_.norms_span_heads ? View() : block_.vector(role);
+  }
+
+  void Attend(const Pass& pass, View projected, View out) const {
+    const CachePlaces& places = PlacesIn(pass.batch);
+    const Range values = Range{0, heads_.kv().size() * spec_.value_dim}.Shifted(
+        KeyColumns().end);
+    if (spec_.values_from_keys)
+      backend_.Copy(projected.Columns(KeyColumns()), projected.Columns(values));
     backend_.Run(
-        ops::RopeAndCache{.qkv = qkv,
+        ops::RopeAndCache{.qkv = projected.Columns({0, values.end}),
                           .heads = heads_,
-                          .query_norm = block_.vector(model::Role::kQueryNorm),
-                          .key_norm = block_.vector(model::Role::kKeyNorm),
+                          .query_norm = HeadNorm(model::Role::kQueryNorm),
+                          .key_norm = HeadNorm(model::Role::kKeyNorm),
                           .epsilon = spec_.norm.epsilon,
                           .angles = pass.Angles(spec_.rope),
                           .interleaved = spec_.rope->interleaved,
                           .slots = places.slots,
                           .cache = block_.cache,
-                          .value_dim = heads_.dim,
+                          .value_dim = spec_.value_dim,
+                          .value_norm = spec_.value_norm,
                           .scales = block_.cache_scales});
-    backend_.Run(
-        ops::Attention{.queries = qkv.Columns({0, out.columns}),
-                       .heads = heads_,
-                       .cache = block_.cache,
-                       .chunks = batch.chunks,
-                       .pages = places.pages,
-                       .window = block_.spec->cache.window,
-                       .out = out,
-                       .value_dim = heads_.dim,
-                       .scale = 1 / std::sqrt(static_cast<float>(heads_.dim)),
-                       .scales = block_.cache_scales});
-    if (spec_.gated)
-      backend_.Run(
-          ops::Gate{Activation::kSigmoid, projected.Take(out.columns), out});
+    const View queries = projected.Columns(QueryColumns());
+    ScaleQueries(pass, *spec_.rope, queries);
+    backend_.Run(ops::Attention{.queries = queries,
+                                .heads = heads_,
+                                .cache = block_.cache,
+                                .chunks = pass.batch.chunks,
+                                .pages = places.pages,
+                                .window = block_.spec->cache.window,
+                                .out = out,
+                                .value_dim = spec_.value_dim,
+                                .scale = spec_.scale,
+                                .sinks = block_.vector(model::Role::kSinks),
+                                .scales = block_.cache_scales});
+    if (spec_.output_scale != 1)
+      backend_.Run(ops::Scale{out, spec_.output_scale});
+    // What follows the values is a gate for each channel, or for each head.
+    if (values.end < projected.columns) {
+      backend_.Run(ops::Gate{Activation::kSigmoid,
+                             projected.Columns({values.end, projected.columns}),
+                             out});
+    }
   }
 
   const model::Attention& spec_;

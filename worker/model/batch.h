@@ -27,13 +27,14 @@ struct RankContext {
 
 // Where a step's tokens lie in one cache group.
 struct CachePlaces {
-  View slots;  // As in RopeAndCacheArgs.
-  View pages;  // As in AttentionArgs.
+  View slots;  // As in ops::RopeAndCache.
+  View pages;  // As in ops::Attention.
 };
 
 // One step's inputs, on the device.
 struct Batch {
   View tokens;
+  View positions;
   View last_tokens;
   // For each rope of the stage, with rows to spare. See Pass::Angles.
   std::map<const model::RopeSpec*, View> angles;
@@ -41,6 +42,7 @@ struct Batch {
   std::map<int64_t, CachePlaces> caches;  // By window.
   // [tokens, hidden]: each branch adds to it, alike on every rank.
   View residual;
+  View carried;  // See CarriedColumns. None if there are none.
   lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.
 };
 

@@ -61,6 +61,15 @@ absl::Status Branch::ProjectOut(const Pass& pass,
   return absl::OkStatus();
 }
 
+void Branch::ScaleQueries(const Pass& pass, const model::RopeSpec& rope,
+                          View queries) const {
+  if (rope.growth == 0) return;
+  backend_.Run(ops::Scale{.x = queries,
+                          .positions = pass.batch.positions,
+                          .growth = rope.growth,
+                          .period = rope.period});
+}
+
 Heads Branch::HeadsOf(int64_t dim) const {
   return {.dim = dim,
           .queries = block_.owned,

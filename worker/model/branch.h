@@ -62,6 +62,10 @@ class Branch {
   absl::Status ProjectOut(const Pass& pass, const loader::LoadedBlock& block,
                           View x) const;
 
+  // Makes queries grow with their position, if the rope says so.
+  void ScaleQueries(const Pass& pass, const model::RopeSpec& rope,
+                    View queries) const;
+
   // The heads that this rank holds, if each has `dim` channels.
   Heads HeadsOf(int64_t dim) const;
   // Those of the block's cache group.

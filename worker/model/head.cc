@@ -59,6 +59,9 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
            block_->vector(model::Role::kInputBias), logits);
   if (batch.adapters != nullptr)
     batch.adapters->ProjectHead(*block_, indices, states, logits);
+  if (const float cap = std::get<model::Head>(block_->spec->parameters).cap;
+      cap > 0)
+    backend.Run(ops::SoftCap{logits, cap});
   return logits;
 }
 

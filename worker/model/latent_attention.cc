@@ -31,7 +31,7 @@ class LatentAttention final : public Branch {
   }
 
   absl::Status Run(const Pass& pass) const override {
-    if (heads_ > 0) Attend(pass);
+    if (heads_ > 0 || block_.spec->shared_by_all) Attend(pass);
     return ProjectOut(pass, block_, pass.Scratch(model::Scratch::kMixed));
   }
 
@@ -84,29 +84,36 @@ class LatentAttention final : public Branch {
         spec_.query_rank > 0
             ? ExpandQueries(pass, projected.Take(spec_.query_rank))
             : projected;
+    const View all = queries.Take(heads_ * (spec_.key_dim + rope_dim));
+    const View selected = indexer.carried
+                              ? batch.carried
+                              : pass.Scratch(model::Scratch::kSelected);
+    if (pass.Scratch(model::Scratch::kScores).columns > 0) {
+      Select(pass, queries.Take(indexer.heads * indexer.dim), index_key,
+             index_weights, caches.Take(indexer.dim * model::kPageTokens),
+             selected);
+    }
+    if (heads_ == 0) return;
+
+    ScaleQueries(pass, *spec_.rope, all);
     const View absorbed = pass.Scratch(model::Scratch::kAbsorbed);
     ProjectHeads(pass, model::Role::kKeyUp,
-                 queries.Take(heads_ * spec_.key_dim), absorbed);
-    const View rope_queries = queries.Take(heads_ * rope_dim);
+                 all.Columns({0, heads_ * spec_.key_dim}), absorbed);
+    const View rope_queries =
+        all.Columns({heads_ * spec_.key_dim, all.columns});
     backend_.Run(ops::Rotate{rope_queries, rope_dim, angles, interleaved});
-
-    View selected;
-    if (pass.Scratch(model::Scratch::kSelected).columns > 0) {
-      selected =
-          Select(pass, queries.Take(indexer.heads * indexer.dim), index_key,
-                 index_weights, caches.Take(indexer.dim * model::kPageTokens));
-    }
     const View attended = pass.Scratch(model::Scratch::kAttended);
-    backend_.Run(ops::LatentAttention{.heads = heads_,
-                                      .queries = absorbed,
-                                      .rope_queries = rope_queries,
-                                      .cache = cache,
-                                      .chunks = batch.chunks,
-                                      .pages = PlacesIn(batch).pages,
-                                      .selected = selected,
-                                      .scale = spec_.scale,
-                                      .out = attended,
-                                      .cache_scale = block_.cache_scales.key});
+    backend_.Run(ops::LatentAttention{
+        .heads = heads_,
+        .queries = absorbed,
+        .rope_queries = rope_queries,
+        .cache = cache,
+        .chunks = batch.chunks,
+        .pages = PlacesIn(batch).pages,
+        .selected = selected.columns > 0 ? selected : View(),
+        .scale = spec_.scale,
+        .out = attended,
+        .cache_scale = block_.cache_scales.key});
     ProjectHeads(pass, model::Role::kValueUp, attended,
                  pass.Scratch(model::Scratch::kMixed));
   }
@@ -119,9 +126,9 @@ class LatentAttention final : public Branch {
     return ColumnCursor(queries);
   }
 
-  // Every rank that has a head runs the whole indexer, and so chooses alike.
-  View Select(const Pass& pass, View queries, View key, View weights,
-              CacheView cache) const {
+  // Each rank runs the whole indexer, and so chooses alike.
+  void Select(const Pass& pass, View queries, View key, View weights,
+              CacheView cache, View selected) const {
     const Batch& batch = pass.batch;
     backend_.Run(ops::LayerNorm{key, block_.vector(model::Role::kIndexNorm),
                                 block_.vector(model::Role::kIndexNormBias),
@@ -129,11 +136,10 @@ class LatentAttention final : public Branch {
     for (const View turned : {key, queries})
       backend_.Run(ops::Rotate{turned, spec_.indexer.dim,
                                pass.Angles(spec_.rope),
-                               /*interleaved=*/false});
+                               spec_.indexer.interleaved});
     backend_.Run(ops::Store{key, PlacesIn(batch).slots, cache});
     const int64_t context = capacity().context_tokens;
     const View scores = pass.Scratch(model::Scratch::kScores);
-    const View selected = pass.Scratch(model::Scratch::kSelected);
     backend_.Run(ops::Select{
         .queries = queries,
         .weights = weights,
@@ -144,7 +150,6 @@ class LatentAttention final : public Branch {
             View::Dense(scores.address, DType::kF32,
                         scores.columns * pass.scratch.rows / context, context),
         .out = selected});
-    return selected;
   }
 
   const model::LatentAttention& spec_;

@@ -117,29 +117,64 @@ absl::Status LayerStack::Join(const loader::LoadedBlock& block,
                               const Pass& pass, const NextNorm& next) const {
   Backend& backend = rank_.backend;
   const lora::AdapterProducts* adapters = pass.batch.adapters;
-  View sums = pass.sums;
-  View bias = block.vector(model::Role::kOutputBias);
+  const View residual = pass.batch.residual;
+  View result = pass.sums;
   RETURN_IF_ERROR(rank_.collective.AllReduce(
-      rank_.group, sums.dtype, sums.address,
-      sums.size() + (adapters != nullptr ? adapters->partials() : 0)));
-  if (const View norm = block.vector(model::Role::kOutputNorm)) {
-    const View total = pass.Scratch(model::Scratch::kTotal);
-    const View normed = pass.Scratch(model::Scratch::kNormed);
-    backend.Zero(total);
-    if (adapters != nullptr) adapters->Finish(total, overflows_);
-    backend.Run(ops::AddToResidual{sums,
-                                   bias,
-                                   total,
-                                   overflows_,
-                                   {norm, block.spec->norm_epsilon, normed}});
-    sums = normed;
-    bias = {};
+      rank_.group, result.dtype, result.address,
+      result.size() + (adapters != nullptr ? adapters->partials() : 0)));
+  View bias = block.vector(model::Role::kExpertBiases)
+                  ? pass.Scratch(model::Scratch::kTokenBias)
+                  : block.vector(model::Role::kOutputBias);
+  if (block.vector(model::Role::kOutputNorm)) {
+    result = Normalize(block, pass, std::exchange(bias, {}));
   } else if (adapters != nullptr) {
-    adapters->Finish(pass.batch.residual, overflows_);
+    adapters->Finish(residual, overflows_);
   }
-  backend.Run(
-      ops::AddToResidual{sums, bias, pass.batch.residual, overflows_, next});
+
+  const auto* embedding =
+      std::get_if<model::Embedding>(&block.spec->parameters);
+  const float factor = embedding != nullptr ? embedding->scale : 1;
+  const View scale = block.vector(model::Role::kResidualScale);
+  const bool waits = block.spec->waits_for_next;
+  // The next norm goes with the addition, unless something comes between them.
+  const bool at_once = !waits && !scale && factor == 1;
+  if (!waits) {
+    backend.Run(ops::AddToResidual{result, bias, residual, overflows_,
+                                   at_once ? next : NextNorm()});
+  }
+  if (factor != 1) backend.Run(ops::Scale{residual, factor});
+  if (scale) {
+    backend.Run(
+        ops::Gate{Activation::kNone, scale.Repeated(residual.rows), residual});
+  }
+  if (!at_once && next.weight)
+    backend.Run(ops::RmsNorm{residual, next.weight, next.epsilon, next.out});
   return absl::OkStatus();
+}
+
+View LayerStack::Normalize(const loader::LoadedBlock& block, const Pass& pass,
+                           View bias) const {
+  Backend& backend = rank_.backend;
+  const float epsilon = block.spec->norm_epsilon;
+  const View total = pass.Scratch(model::Scratch::kTotal);
+  const View waiting = pass.Scratch(model::Scratch::kWaiting);
+  const View normed = block.spec->waits_for_next
+                          ? waiting
+                          : pass.Scratch(model::Scratch::kNormed);
+  backend.Zero(total);
+  if (const lora::AdapterProducts* adapters = pass.batch.adapters)
+    adapters->Finish(total, overflows_);
+  backend.Run(ops::AddToResidual{
+      pass.sums,
+      bias,
+      total,
+      overflows_,
+      {block.vector(model::Role::kOutputNorm), epsilon, normed}});
+  const View joint = block.vector(model::Role::kJointNorm);
+  if (!joint) return normed;
+  backend.Run(ops::AddToResidual{
+      normed, {}, waiting, overflows_, {joint, epsilon, total}});
+  return total;
 }
 
 }  // namespace anyshard::runner

@@ -38,8 +38,13 @@ class LayerStack {
   absl::Status Allocate(int64_t spare_words, Workspace& memory);
   // What makes the input of this branch. None if it is past the last.
   NextNorm NormOf(size_t branch, View input) const;
+  // Adds a block's sums to the residual, and makes the next branch's input.
   absl::Status Join(const loader::LoadedBlock& block, const Pass& pass,
                     const NextNorm& next) const;
+  // The block's result after its output norm, and after its joint norm if it
+  // has one.
+  View Normalize(const loader::LoadedBlock& block, const Pass& pass,
+                 View bias) const;
 
   const RankContext rank_;
   const loader::LoadedBlock* embedding_ = nullptr;  // On the first stage.

@@ -8,13 +8,17 @@ namespace {
 class Mlp final : public Branch {
  public:
   Mlp(const RankContext& rank, const loader::LoadedBlock& block)
-      : Branch(rank, block) {}
+      : Branch(rank, block),
+        glu_(std::get<model::Mlp>(block.spec->parameters).glu) {}
 
   absl::Status Run(const Pass& pass) const override {
     const View gated = pass.Scratch(model::Scratch::kMixed);
-    backend_.Run(ops::SiluGate{ProjectIn(pass, block_), gated});
+    backend_.Run(ops::Glu{ProjectIn(pass, block_), gated, glu_});
     return ProjectOut(pass, block_, gated);
   }
+
+ private:
+  const model::GluSpec glu_;
 };
 
 }  // namespace

@@ -89,7 +89,7 @@ absl::Status Runner::Allocate() {
     ASSIGN_OR_RETURN(room_.angles[rope],
                      memory_.Make(DType::kF32, tokens, rope->channels()));
   }
-  for (View* per_token : {&positions_, &room_.tokens}) {
+  for (View* per_token : {&room_.positions, &room_.tokens}) {
     ASSIGN_OR_RETURN(*per_token, memory_.MakeRecords<int32_t>(tokens));
   }
   ASSIGN_OR_RETURN(room_.last_tokens,
@@ -98,6 +98,11 @@ absl::Status Runner::Allocate() {
                    memory_.MakeRecords<ChunkInfo>(capacity.slots));
   ASSIGN_OR_RETURN(room_.residual,
                    memory_.Make(DType::kF32, tokens, rank_.model.hidden));
+  if (const int64_t columns =
+          model::CarriedColumns(rank_.model, {tokens, capacity.context_tokens});
+      columns > 0) {
+    ASSIGN_OR_RETURN(room_.carried, memory_.Make(DType::kI32, tokens, columns));
+  }
   adapters_.emplace(rank_, blocks_);
   ASSIGN_OR_RETURN(adapter_products_,
                    lora::AdapterProducts::Create(*adapters_, memory_));
@@ -162,34 +167,39 @@ absl::StatusOr<Batch> Runner::Upload(const Step& step) {
     }
   }
   Backend& backend = rank_.backend;
-  UploadRecords(backend, positions, positions_);
+  const Range rows = {0, std::ssize(tokens)};
   return Batch{.tokens = UploadRecords(backend, tokens, room_.tokens),
+               .positions = UploadRecords(backend, positions, room_.positions),
                .last_tokens = room_.last_tokens,
                .angles = room_.angles,
                .chunks = UploadRecords(backend, chunks, room_.chunks),
                .caches = slots_->UploadPlaces(step),
-               .residual = room_.residual.Rows({0, std::ssize(tokens)}),
+               .residual = room_.residual.Rows(rows),
+               .carried = room_.carried.Rows(rows),
                .adapters = UploadAdapters(step)};
 }
 
 absl::Status Runner::Forward(const Batch& batch,
                              const LayerStack::Observer& observer) {
   const ShardPlan& plan = rank_.plan;
-  const View residual = batch.residual;
-  const Range rows = {0, residual.rows};
+  const Range rows = {0, batch.residual.rows};
   for (const auto& [rope, angles] : batch.angles) {
-    rank_.backend.Run(ops::RopeAngles{positions_.Rows(rows),
-                                      frequencies_.at(rope), rope->magnitude,
-                                      angles.Rows(rows)});
+    rank_.backend.Run(ops::RopeAngles{batch.positions, frequencies_.at(rope),
+                                      rope->magnitude, angles.Rows(rows)});
   }
-  if (plan.stage > 0)
-    RETURN_IF_ERROR(
-        rank_.collective.Receive(SourceOf(plan, plan.stage, plan.rank),
-                                 residual.address, residual.bytes()));
+  const View passed[] = {batch.residual, batch.carried};
+  for (const View view : passed) {
+    if (plan.stage == 0 || !view) continue;
+    RETURN_IF_ERROR(rank_.collective.Receive(
+        SourceOf(plan, plan.stage, plan.rank), view.address, view.bytes()));
+  }
   RETURN_IF_ERROR(RunLayers(batch, observer));
-  for (const int next : SinksOf(plan))
-    RETURN_IF_ERROR(
-        rank_.collective.Send(next, residual.address, residual.bytes()));
+  for (const int next : SinksOf(plan)) {
+    for (const View view : passed) {
+      if (!view) continue;
+      RETURN_IF_ERROR(rank_.collective.Send(next, view.address, view.bytes()));
+    }
+  }
   return absl::OkStatus();
 }
 

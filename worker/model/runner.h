@@ -74,7 +74,6 @@ class Runner {
   std::unique_ptr<LayerStack> layers_;
   std::optional<Head> head_;  // On the last stage.
   Batch room_;                // Each view at its largest.
-  View positions_;
   std::map<const model::RopeSpec*, View> frequencies_;
   int32_t sum_overflows_ = 0;
 };

@@ -25,13 +25,12 @@ void BuildBailingMoe(ModelBuilder& model) {
   ReadLayerTypes(model);
   const std::vector<bool> sparse = ReadSparseLayers(model, 1);
   Experts experts =
-      ReadDeepSeekExperts(model, norm, {.groups = 8, .kept_groups = 4},
-                          "num_experts", "num_shared_experts");
+      ReadDeepSeekExperts(model, norm, {.groups = 8, .kept_groups = 4});
   experts.router_bias = "gate.expert_bias";
   if (experts.router.chosen == 1) experts.router.normalize = false;
   const Mlp mlp = ReadMlp(model, norm, sparse);
 
-  model.AddEmbedding("word_embeddings");
+  model.AddEmbedding({.module = "word_embeddings"});
   for (int layer = 0; layer < model.spec.layers; ++layer) {
     model.Add(layer, attention);
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);

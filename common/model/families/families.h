@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 
+#include "common/model/attention_fields.h"
 #include "common/model/builder.h"
 #include "common/model/config_fields.h"
 #include "common/model/rope.h"
@@ -19,16 +20,27 @@ struct Family {
   // Reads the config and adds the blocks. Each read of a bad field reports it,
   // so fields are read before the loop over layers.
   void (*build)(ModelBuilder& model);
+  bool ties_by_default = false;  // If the config has no tie_word_embeddings.
+  bool heads_vary = false;       // `build` calls ReadHeadsByType.
 };
+
+// For a family that wraps one of these. The first is the default.
+void BuildTextModel(ModelBuilder& model,
+                    std::initializer_list<const Family*> families);
 
 extern const Family kLlama, kMistral, kQwen2, kQwen3, kGlm4, kMixtral,
     kQwen3Moe, kGlm4Moe, kBailingMoe, kQwen35, kQwen35Moe, kDeepSeekV3,
-    kDeepSeekV32, kPhi3;
+    kDeepSeekV32, kPhi3, kGptOss, kGemma4, kGlmMoeDsa, kKimiK2, kKimiK25,
+    kMiniMaxM2, kQwen3Next, kMinistral, kMinistral3, kMistral3, kMistral4,
+    kMimoV2Flash, kStep3p5, kStep3p7;
 
 inline constexpr const Family* kFamilies[] = {
-    &kLlama,     &kMistral,    &kQwen2,       &kQwen3,      &kGlm4,
-    &kMixtral,   &kQwen3Moe,   &kGlm4Moe,     &kBailingMoe, &kQwen35,
-    &kQwen35Moe, &kDeepSeekV3, &kDeepSeekV32, &kPhi3};
+    &kLlama,       &kMistral,    &kQwen2,       &kQwen3,      &kGlm4,
+    &kMixtral,     &kQwen3Moe,   &kGlm4Moe,     &kBailingMoe, &kQwen35,
+    &kQwen35Moe,   &kDeepSeekV3, &kDeepSeekV32, &kPhi3,       &kGptOss,
+    &kGemma4,      &kGlmMoeDsa,  &kKimiK2,      &kKimiK25,    &kMiniMaxM2,
+    &kQwen3Next,   &kMinistral,  &kMinistral3,  &kMistral3,   &kMistral4,
+    &kMimoV2Flash, &kStep3p5,    &kStep3p7};
 
 }  // namespace anyshard::model
 

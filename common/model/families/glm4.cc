@@ -20,7 +20,7 @@ void BuildGlm4(ModelBuilder& model) {
   ReadLayerTypes(model);
   Mlp mlp = ReadMlp(model, norm);
   mlp.fused_gate_up = "gate_up_proj";
-  mlp.output_norm = "post_mlp_layernorm";
+  mlp.junction.output_norm = "post_mlp_layernorm";
 
   model.AddEmbedding();
   for (int layer = 0; layer < model.spec.layers; ++layer) {

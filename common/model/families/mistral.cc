@@ -1,4 +1,5 @@
-// Mistral is Llama with a sliding window. Mixtral has experts for its MLPs.
+// Mistral is Llama with a sliding window, which Ministral has in some layers
+// only. Mixtral has experts for its MLPs.
 
 #include "common/model/families/families.h"
 
@@ -29,12 +30,7 @@ void BuildMixtral(ModelBuilder& model) {
   const Rope rope = ReadRope(model, heads.dim, {.theta = 1e6});
   const std::vector<int64_t> windows = ReadWindows(model, 0);
   const std::vector<bool> sparse = ReadSparseLayers(model);
-  Experts experts =
-      ReadExperts(model, norm, "num_local_experts", "intermediate_size");
-  experts.module = "block_sparse_moe";
-  experts.gate = "w1";
-  experts.up = "w3";
-  experts.down = "w2";
+  const Experts experts = ReadMixtralExperts(model, norm);
   const Mlp mlp = ReadMlp(model, norm, sparse);
 
   model.AddEmbedding();
@@ -54,6 +50,11 @@ const Family kMistral = {.model_type = "mistral",
                          .architectures = {"MistralForCausalLM"},
                          .max_positions = 131072,
                          .build = BuildMistral};
+const Family kMinistral = {
+    .model_type = "ministral",
+    .architectures = {"MinistralForCausalLM", "MistralForCausalLM"},
+    .max_positions = 131072,
+    .build = BuildMistral};
 const Family kMixtral = {.model_type = "mixtral",
                          .architectures = {"MixtralForCausalLM"},
                          .max_positions = 131072,

@@ -1,5 +1,6 @@
 // The text model of Qwen3.5, dense or with experts: Gated DeltaNet in most
-// layers, and gated attention in the others.
+// layers, and gated attention in the others. Qwen3-Next came before it, and
+// differs in how it stores DeltaNet's inputs.
 
 #include "absl/strings/str_cat.h"
 #include "common/model/families/families.h"
@@ -32,7 +33,8 @@ DeltaNet ReadDeltaNet(const ConfigReader& config, const Norm& norm) {
 
 void BuildQwen35(ModelBuilder& model) {
   const ConfigReader& config = model.config;
-  const bool moe = model.spec.architecture == kQwen35Moe.model_type;
+  const bool next = model.spec.architecture == kQwen3Next.model_type;
+  const bool moe = next || model.spec.architecture == kQwen35Moe.model_type;
   const Norm norm = {.epsilon = ReadNorm(model, 1e-6).epsilon, .offset = 1};
   const int64_t interval =
       config.Integer("full_attention_interval", 1, kMaxLayers, 4);
@@ -44,7 +46,7 @@ void BuildQwen35(ModelBuilder& model) {
   if (!config.Flag("attn_output_gate", true))
     config.Refuse("attn_output_gate", "this architecture's attention is gated");
   const Rope rope = ReadRope(model, heads.dim,
-                             {.channels = heads.dim / 4, .multimodal = true});
+                             {.channels = heads.dim / 4, .multimodal = !next});
   const bool bias = config.Flag("attention_bias", false);
   const Attention attention{.norm = norm,
                             .heads = heads,
@@ -53,7 +55,8 @@ void BuildQwen35(ModelBuilder& model) {
                             .output_bias = bias,
                             .qk_norm = true,
                             .gated = true};
-  const DeltaNet delta_net = ReadDeltaNet(config, norm);
+  DeltaNet delta_net = ReadDeltaNet(config, norm);
+  delta_net.fused = next;
 
   std::vector<bool> sparse(model.spec.layers);
   Experts experts;
@@ -62,6 +65,7 @@ void BuildQwen35(ModelBuilder& model) {
     experts = ReadExperts(model, norm, "num_experts");
     experts.shared_width =
         config.Integer("shared_expert_intermediate_size", 0, kMaxHidden);
+    if (next) experts.router.normalize = config.Flag("norm_topk_prob", true);
     experts.shared = "shared_expert";
     experts.shared_gate = "shared_expert_gate";
   }
@@ -75,12 +79,7 @@ void BuildQwen35(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
-
-  // The vision tower, and the layers that predict further tokens.
-  for (const char* parent : {"", "model.", "model.language_model."}) {
-    for (const char* module : {"visual.", "mtp."})
-      model.spec.skipped_prefixes.push_back(absl::StrCat(parent, module));
-  }
+  model.Skip({"visual", "mtp"});
 }
 
 }  // namespace
@@ -96,5 +95,9 @@ const Family kQwen35Moe = {
                       "Qwen3_5MoeForCausalLM"},
     .max_positions = 32768,
     .build = BuildQwen35};
+const Family kQwen3Next = {.model_type = "qwen3_next",
+                           .architectures = {"Qwen3NextForCausalLM"},
+                           .max_positions = 32768,
+                           .build = BuildQwen35};
 
 }  // namespace anyshard::model

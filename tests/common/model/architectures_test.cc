@@ -200,6 +200,62 @@ TEST(DescribeModelTest, RefusesExpertsLatentsAndStatesByField) {
   }
 }
 
+TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
+  const std::string experts =
+      R"("num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 8,
+         "num_key_value_heads": 2, )";
+  const std::string gemma = R"("model_type": "gemma4_text",
+      "hidden_size_per_layer_input": 0, "rope_parameters": {
+          "full_attention": {"rope_type": "proportional"},
+          "sliding_attention": {"rope_theta": 100}}, )";
+  const std::string step = R"("model_type": "step3p5", )";
+  const std::pair<const char*, std::string> cases[] = {
+      {"rope_parameters.llama_4_scaling_beta", R"("model_type": "mistral",
+          "rope_parameters": {"llama_4_scaling_beta": 0.1})"},
+      {"llama_4_scaling_beta", R"("llama_4_scaling_beta": 0.1)"},
+      {"llama_4_scaling", R"("llama_4_scaling": {"beta": 0.1})"},
+      {"rope_parameters.original_max_position_embeddings",
+       R"("model_type": "ministral3", "rope_parameters": {"llama_4_scaling_beta": 0.1})"},
+      {"rope_parameters", R"("model_type": "gpt_oss")"},
+      {"per_layer_config", R"("per_layer_config": {"1": {"head_dim": 4}})"},
+      {"hidden_size_per_layer_input",
+       gemma + R"("hidden_size_per_layer_input": 256)"},
+      {"num_kv_shared_layers", gemma + R"("num_kv_shared_layers": 1)"},
+      {"hidden_activation", gemma + R"("hidden_activation": "gelu")"},
+      {"use_bidirectional_attention",
+       gemma + R"("use_bidirectional_attention": "all")"},
+      {"sliding_window", gemma + R"("sliding_window": null)"},
+      {"num_global_key_value_heads",
+       gemma + R"("attention_k_eq_v": true, "num_global_key_value_heads": 4)"},
+      {"per_layer_config.2.rms_norm_eps",
+       gemma + R"("per_layer_config": {"2": {"rms_norm_eps": 1}})"},
+      {"per_layer_config.3",
+       gemma + R"("per_layer_config": {"3": {"head_dim": 4}})"},
+      {"per_layer_config",
+       gemma + R"("per_layer_config": {"0": {"head_dim": 4}})"},
+      {"indexer_types", R"("model_type": "glm_moe_dsa",
+                           "indexer_types": ["shared", "full", "full"])"},
+      {"index_topk_pattern",
+       R"("model_type": "glm_moe_dsa", "index_topk_pattern": "FS")"},
+      {"attn_type_list",
+       R"("model_type": "minimax_m2", "attn_type_list": [1, 0, 1])"},
+      {"qk_norm_type",
+       R"("model_type": "minimax_m2", "qk_norm_type": "per_head")"},
+      {"hybrid_layer_pattern",
+       R"("model_type": "mimo_v2_flash", "hybrid_layer_pattern": [0, 1])"},
+      {"use_rope_layers", step + R"("use_rope_layers": [true, false, true])"},
+      {"swiglu_limits", step + R"("swiglu_limits": [0, "7", 0])"},
+      {"moe_layers_enum", step + R"("moe_layers_enum": "1-2")"},
+      {"yarn_only_types", step + R"("sliding_window": 9, "layer_types":
+          ["full_attention", "sliding_attention", "full_attention"],
+          "rope_scaling": {"type": "linear", "factor": 2})"}};
+  for (const auto& [field, changes] : cases) {
+    EXPECT_THAT(SmallModel(experts + changes),
+                AllOf(FailsWith(absl::StrCat("config.json: ", field, " is ")),
+                      testing::Not(FailsWith("; "))));
+  }
+}
+
 TEST(DescribeModelTest, AnUnknownArchitectureListsTheKnownOnes) {
   EXPECT_THAT(
       SmallModel(R"("model_type": "mamba")"),

@@ -36,6 +36,7 @@ BASES = FAMILIES | {
     "deepseek_v3": resized("deepseek_v3", q_lora_rank=None),
     # The shapes of its factors do not tell how stacked experts are oriented.
     "square_experts": resized("qwen3_moe", moe_intermediate_size=74),
+    "square_gpt_oss": resized("gpt_oss", intermediate_size=74),
 }
 
 # For each base: every kind of linear that it has, and some way to vary r and the scale.
@@ -62,6 +63,16 @@ TARGETS = {
     },
     "deepseek_v3": {"target_modules": ["q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]},
     "deepseek_v32": {"target_modules": LATENT + INDEXER + SHARED, "target_parameters": MIXTURE},
+    "gpt_oss": {"target_modules": ATTENTION, "target_parameters": MIXTURE[1:]},
+    "square_gpt_oss": {"target_modules": ["q_proj"], "target_parameters": MIXTURE[1:]},
+    "gemma4_moe": {
+        "target_modules": rf".*language_model.*\.({'|'.join([*ATTENTION, *MLP, 'proj'])})",
+        "target_parameters": MIXTURE[1:],
+    },
+    "glm_moe_dsa": {"target_modules": LATENT + INDEXER},
+    "minimax_m2": {"target_modules": ATTENTION, "target_parameters": MIXTURE},
+    "qwen3_next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},
+    "step3p7": {"target_modules": ["g_proj", "o_proj", *SHARED], "target_parameters": MIXTURE},
 }
 
 

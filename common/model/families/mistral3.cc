@@ -1,0 +1,72 @@
+// Ministral 3 is Mistral with queries that grow with their position. Mistral 4
+// gives those to latent attention, and has experts. Mistral 3 puts a vision
+// tower before any of them.
+
+#include "common/model/families/families.h"
+
+namespace anyshard::model {
+namespace {
+
+void BuildMinistral3(ModelBuilder& model) {
+  const Norm norm = ReadNorm(model, 1e-5);
+  const AttentionHeads heads = ReadHeads(model, {.kv = 8, .dim = 128});
+  Attention attention{
+      .norm = norm,
+      .heads = heads,
+      .rope =
+          ReadRope(model, heads.dim, {.required = true, .queries_grow = true})};
+  const std::vector<int64_t> windows = ReadWindows(model, 0);
+  const Mlp mlp = ReadMlp(model, norm);
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    attention.window = windows[layer];
+    model.Add(layer, attention);
+    model.Add(layer, mlp);
+  }
+  model.AddHead(norm);
+}
+
+void BuildMistral4(ModelBuilder& model) {
+  const Norm norm = ReadNorm(model, 1e-6);
+  const LatentAttention attention =
+      ReadLatentAttention(model,
+                          {.norm = norm,
+                           .query_rank = 1024,
+                           .rank = 256,
+                           .key_dim = 64,
+                           .value_dim = 128},
+                          {.required = true, .queries_grow = true});
+  const std::vector<bool> sparse = ReadSparseLayers(model);
+  const Experts experts = ReadGroupedExperts(model, norm, {});
+  const Mlp mlp = ReadMlp(model, norm, sparse);
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    model.Add(layer, attention);
+    sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
+  }
+  model.AddHead(norm);
+}
+
+void BuildMistral3(ModelBuilder& model) {
+  BuildTextModel(model, {&kMistral, &kMinistral, &kMinistral3, &kMistral4});
+  model.Skip({"vision_tower", "multi_modal_projector"});
+}
+
+}  // namespace
+
+const Family kMinistral3 = {.model_type = "ministral3",
+                            .architectures = {"Ministral3ForCausalLM"},
+                            .max_positions = 262144,
+                            .build = BuildMinistral3};
+const Family kMistral4 = {.model_type = "mistral4",
+                          .architectures = {"Mistral4ForCausalLM"},
+                          .max_positions = 1048576,
+                          .build = BuildMistral4};
+const Family kMistral3 = {.model_type = "mistral3",
+                          .architectures = {"Mistral3ForConditionalGeneration"},
+                          .max_positions = 131072,
+                          .build = BuildMistral3};
+
+}  // namespace anyshard::model

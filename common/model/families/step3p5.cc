@@ -1,0 +1,183 @@
+// Step 3.5, and the text model of Step 3.7. Layers with a window have more
+// query heads than the others, a gate weighs each head, and some MLPs are
+// clamped.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/model/families/families.h"
+
+namespace anyshard::model {
+namespace {
+
+void RefuseOtherSteps(const ModelBuilder& model) {
+  const ConfigReader& config = model.config;
+  for (const char* key :
+       {"use_head_wise_attn_gate", "use_qk_norm", "zero_centered", "use_moe",
+        "use_moe_router_bias", "norm_expert_weight"})
+    RequireFlag(config, key, true);
+  for (const char* key : {"sink", "attention_bias", "mlp_bias"})
+    RequireFlag(config, key, false);
+  for (const char* key : {"moe_router_activation", "scoring_func"})
+    RequireText(config, key, "sigmoid");
+  if (absl::c_count(ReadLayerNumbers(model, "use_rope_layers"), 0) > 0)
+    config.Refuse("use_rope_layers",
+                  "only a rope in every layer is implemented");
+}
+
+// The publisher lists thetas and rotated shares by layer, and scales the rope
+// of full attention. transformers saves that as rope_parameters.
+std::vector<Rope> ReadStepRopes(ModelBuilder& model,
+                                const std::vector<int64_t>& windows,
+                                const HeadsByType& heads) {
+  const ConfigReader& config = model.config;
+  const std::vector<double> thetas = ReadLayerNumbers(model, "rope_theta");
+  const std::vector<double> shares =
+      ReadLayerNumbers(model, "partial_rotary_factors");
+  if (config.Object("rope_scaling") && std::ranges::max(windows) > 0 &&
+      config.TextList("yarn_only_types") !=
+          std::vector<std::string>{"full_attention"}) {
+    config.Refuse("yarn_only_types",
+                  "rope_scaling is implemented for full_attention alone");
+  }
+  std::map<std::tuple<bool, double, double>, Rope> distinct;
+  std::vector<Rope> ropes;
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    const bool full = windows[layer] == 0;
+    const double theta = thetas.empty() ? 1e4 : thetas[layer];
+    const double share = shares.empty() ? 1 : std::min(shares[layer], 1.0);
+    const int64_t dim = (full ? heads.full : heads.sliding).dim;
+    Rope& rope = distinct[{full, theta, share}];
+    if (rope == nullptr) {
+      rope = ReadRope(
+          model, dim,
+          {.theta = theta,
+           .channels = static_cast<int64_t>(static_cast<double>(dim) * share),
+           .layer_type = full ? "full_attention" : "sliding_attention",
+           .takes_rope_scaling = full});
+    }
+    ropes.push_back(rope);
+  }
+  return ropes;
+}
+
+std::vector<bool> ReadStepSparseLayers(const ModelBuilder& model) {
+  constexpr char kKey[] = "moe_layers_enum";
+  const ConfigReader& config = model.config;
+  if (!config.Has(kKey) || config.Has("mlp_layer_types"))
+    return ReadSparseLayers(model, 3);
+  std::vector<int64_t> listed;
+  if (config.IsText(kKey)) {
+    const std::string text = config.Text(kKey, "");
+    for (const absl::string_view item :
+         absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+      if (absl::SimpleAtoi(item, &listed.emplace_back())) continue;
+      config.Refuse(kKey, "must list the numbers of layers");
+      break;
+    }
+  } else {
+    listed = config.IntegerList(kKey);
+  }
+  std::vector<bool> sparse(model.spec.layers);
+  for (const int64_t layer : listed) {
+    if (layer >= 0 && layer < model.spec.layers) sparse[layer] = true;
+  }
+  return sparse;
+}
+
+Experts ReadStepExperts(const ModelBuilder& model, const Norm& norm,
+                        int layer) {
+  const ConfigReader& config = model.config;
+  Experts experts = ReadExperts(model, norm, "moe_num_experts");
+  experts.router.sigmoid = true;
+  experts.router.scale =
+      static_cast<float>(config.Number("moe_router_scaling_factor", 1));
+  experts.shared_width = config.Integer(
+      FirstKey(config, {"share_expert_dims", "share_expert_dim"}), 0,
+      kMaxHidden, 1280);
+  experts.router_bias = "gate.e_score_correction_bias";
+  if (model.Stores(layer, "mlp.gate.weight")) return experts;
+  experts.module = "moe.";
+  experts.router_bias = "router_bias";
+  experts.shared = "share_expert";
+  experts.shared_outside = true;
+  // Some quantizers take the experts apart.
+  if (!model.is_stored || model.Stores(layer, "moe.down_proj.weight"))
+    experts.stacking = Stacking::kByProjection;
+  return experts;
+}
+
+GluSpec ClampedAt(const std::vector<double>& limits, int layer) {
+  if (limits.empty() || limits[layer] == 0) return {};
+  const auto limit = static_cast<float>(limits[layer]);
+  return {.activation_limit = limit, .up_limit = limit};
+}
+
+void BuildStep3p5(ModelBuilder& model) {
+  const ConfigReader& config = model.config;
+  RefuseOtherSteps(model);
+  const Norm norm = {.epsilon = ReadNorm(model, 1e-5).epsilon, .offset = 1};
+  const std::vector<int64_t> windows =
+      ReadWindows(model, 0, [](int) { return true; });
+  const AttentionHeads heads = ReadHeads(model, {.kv = 8, .dim = 128});
+  const std::optional<ConfigReader> other =
+      config.Object("attention_other_setting");
+  const HeadsByType by_type = ReadHeadsByType(
+      model, windows, heads,
+      {.full = heads,
+       .sliding = other ? ReadOtherHeads(*other, heads,
+                                         {"num_attention_heads",
+                                          "num_attention_groups", "head_dim"})
+                        : ReadOtherHeads(config, heads,
+                                         {"num_sliding_attention_heads"})});
+  const std::vector<Rope> ropes = ReadStepRopes(model, windows, by_type);
+  const double scalar = config.Number("query_pre_attn_scalar", 0);
+  const auto scale = static_cast<float>(scalar > 0 ? 1 / std::sqrt(scalar) : 0);
+
+  const std::vector<bool> sparse = ReadStepSparseLayers(model);
+  Experts experts = ReadStepExperts(
+      model, norm,
+      static_cast<int>(absl::c_find(sparse, true) - sparse.begin()));
+  Mlp mlp = ReadMlp(model, norm, sparse);
+  const std::vector<double> limits = ReadLayerNumbers(model, "swiglu_limits");
+  const std::vector<double> shared_limits =
+      ReadLayerNumbers(model, "swiglu_limits_shared");
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    model.Add(layer, Attention{.norm = norm,
+                               .heads = windows[layer] > 0 ? by_type.sliding
+                                                           : by_type.full,
+                               .rope = ropes[layer],
+                               .window = windows[layer],
+                               .qk_norm = true,
+                               .scale = scale,
+                               .head_gate = "self_attn.g_proj"});
+    experts.glu = ClampedAt(limits, layer);
+    mlp.glu = experts.shared_glu = ClampedAt(shared_limits, layer);
+    sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
+  }
+  model.AddHead(norm);
+  model.Skip({"vision_model", "vit_large_projector", "multi_modal_projector"});
+}
+
+}  // namespace
+
+const Family kStep3p5 = {.model_type = "step3p5",
+                         .architectures = {"Step3p5ForCausalLM"},
+                         .max_positions = 128000,
+                         .build = BuildStep3p5,
+                         .heads_vary = true};
+const Family kStep3p7 = {.model_type = "step3p7",
+                         .architectures = {"Step3p7ForConditionalGeneration",
+                                           "Step3p7FlashForCausalLM"},
+                         .max_positions = 128000,
+                         .build = BuildStep3p5,
+                         .heads_vary = true};
+
+}  // namespace anyshard::model
