@@ -33,6 +33,7 @@ namespace {
 // A piece is hashed while it is in the CPU's cache. A thread takes a run of
 // them, so that the kernel reads ahead.
 constexpr int64_t kPieceBytes = 120 * kKiB;
+constexpr int64_t kHashedPageBytes = 4 * kKiB;
 constexpr int64_t kRunBytes = 64 * kPieceBytes;
 
 // By statfs: NFS, Lustre, GPFS, CephFS and BeeGFS. All of their clients see a
@@ -100,8 +101,20 @@ void AwaitNextFileTime(const struct stat& info) {
     std::this_thread::sleep_for(std::min(resolution, resolution - age));
 }
 
+// Calls use(number, hash) for each page of `bytes`, which begin a page at `at`.
+template <typename Use>
+void HashPages(absl::string_view bytes, int64_t at, Use use) {
+  for (int64_t done = 0; done < std::ssize(bytes); done += kHashedPageBytes) {
+    const absl::string_view page = bytes.substr(done, kHashedPageBytes);
+    use((at + done) / kHashedPageBytes,
+        static_cast<uint32_t>(XXH3_64bits(page.data(), page.size())));
+  }
+}
+
+// Also fills `pages`, unless that is null.
 absl::StatusOr<uint64_t> HashOf(const ReadableFile& file,
-                                const HashedFile::Progress& progress) {
+                                const HashedFile::Progress& progress,
+                                std::vector<uint32_t>* pages) {
   std::atomic<uint64_t> sum = 0;
   const auto hash_run = [&](int64_t run) -> absl::Status {
     if (progress) RETURN_IF_ERROR(progress());
@@ -111,11 +124,19 @@ absl::StatusOr<uint64_t> HashOf(const ReadableFile& file,
       const Runs piece = {at, std::min(kPieceBytes, end - at)};
       RETURN_IF_ERROR(file.Read({&piece, 1}, buffer.get()));
       sum += Mix64(XXH3_64bits(buffer.get(), piece.bytes) + Mix64(at));
+      if (pages == nullptr) continue;
+      HashPages({buffer.get(), static_cast<size_t>(piece.bytes)}, at,
+                [&](int64_t page, uint32_t hash) { (*pages)[page] = hash; });
     }
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(ReadInParallel(CeilDiv(file.size(), kRunBytes), hash_run));
   return sum.load();
+}
+
+absl::Status ChangedWhileRead(const std::string& path) {
+  return absl::UnavailableError(
+      absl::StrCat(path, " changed while it was read"));
 }
 
 absl::Status Differs(const std::string& path, bool shorter) {
@@ -158,8 +179,10 @@ absl::StatusOr<std::unique_ptr<HashedFile>> HashedFile::OpenAs(
   ASSIGN_OR_RETURN(std::unique_ptr<HashedFile> file, OpenStamped(path));
   if (file->size() != expected.size)
     return Differs(path, file->size() < expected.size);
-  if (file->identity_.stamp == expected.stamp) {
+  if (file->identity_.stamp == expected.stamp &&
+      (expected.pages != nullptr || !IsInMemory(*file->file_))) {
     file->identity_.hash = expected.hash;
+    file->identity_.pages = expected.pages;
     return file;
   }
   RETURN_IF_ERROR(file->FindHash(progress));
@@ -179,23 +202,63 @@ absl::Status HashedFile::FindHash(const Progress& progress) {
   // A write through a mapping changes the times only if its page was clean. A
   // file that cannot be flushed is read-only, and has no such writer.
   std::ignore = fdatasync(file_->descriptor());
-  ASSIGN_OR_RETURN(identity_.hash, HashOf(*this, progress));
+  std::shared_ptr<std::vector<uint32_t>> pages;
+  if (IsInMemory(*file_))
+    pages = std::make_shared<std::vector<uint32_t>>(
+        CeilDiv(size(), kHashedPageBytes));
+  ASSIGN_OR_RETURN(identity_.hash, HashOf(*this, progress, pages.get()));
+  identity_.pages = std::move(pages);
   CacheHash(identity_.stamp, identity_.hash);
   return absl::OkStatus();
 }
 
 absl::Status HashedFile::Read(std::span<const Runs> runs, void* out) const {
-  const absl::Status read = file_->Read(runs, out);
+  const absl::Status read = identity_.pages != nullptr
+                                ? ReadChecked(runs, static_cast<char*>(out))
+                                : file_->Read(runs, out);
   RETURN_IF_ERROR(CheckUnchanged());
   return read;
+}
+
+absl::Status HashedFile::ReadChecked(std::span<const Runs> runs,
+                                     char* out) const {
+  std::string checked;
+  Range held;  // Whole pages, whose bytes are in `checked`.
+  const auto copy = [&](Range wanted) -> absl::Status {
+    while (!wanted.empty()) {
+      if (!held.Contains(wanted.begin)) {
+        held.begin = wanted.begin - wanted.begin % kHashedPageBytes;
+        held.end = std::min({RoundUp(wanted.end, kHashedPageBytes),
+                             held.begin + kPieceBytes, size()});
+        checked.resize(held.size());
+        const Runs piece = {held.begin, held.size()};
+        RETURN_IF_ERROR(file_->Read({&piece, 1}, checked.data()));
+        bool same = true;
+        HashPages(checked, held.begin, [&](int64_t page, uint32_t hash) {
+          same &= (*identity_.pages)[page] == hash;
+        });
+        if (!same) return ChangedWhileRead(path());
+      }
+      const Range part = wanted.Intersect(held);
+      out = std::copy_n(&checked[part.begin - held.begin], part.size(), out);
+      wanted.begin = part.end;
+    }
+    return absl::OkStatus();
+  };
+  for (const Runs& any : runs) {
+    const Runs some = any.Joined();
+    for (int64_t i = 0; i < some.count; ++i)
+      RETURN_IF_ERROR(
+          copy(Range{0, some.bytes}.Shifted(some.offset + i * some.pitch)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status HashedFile::CheckUnchanged() const {
   ASSIGN_OR_RETURN(const struct stat info, Stat(*file_));
   if (LocalStampOf(info) == local_stamp_ && info.st_size == size())
     return absl::OkStatus();
-  return absl::UnavailableError(
-      absl::StrCat(path(), " changed while it was read"));
+  return ChangedWhileRead(path());
 }
 
 }  // namespace anyshard::checkpoint

@@ -2,7 +2,8 @@
 //
 // A file's stamp stands for its inode, size and times, and so changes with any
 // write. A file is read for its hash only if its stamp has not been seen
-// before, or if it is in memory, as in /dev/shm, where a write can miss it.
+// before. In memory, as in /dev/shm, a write through a mapping leaves the stamp
+// alone. Such a file is always hashed, and each read is checked page by page.
 
 #ifndef ANYSHARD_COMMON_CHECKPOINT_HASHED_FILE_H_
 #define ANYSHARD_COMMON_CHECKPOINT_HASHED_FILE_H_
@@ -12,6 +13,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/checkpoint/readable_file.h"
@@ -25,6 +27,8 @@ struct FileIdentity {
   // share over a network.
   uint64_t stamp = 0;
   int64_t modified_ns = 0;
+  // Of a file in memory: a short hash of each page.
+  std::shared_ptr<const std::vector<uint32_t>> pages;
 };
 
 // Changes whenever the file at `path` is written to, replaced or removed. It
@@ -65,6 +69,7 @@ class HashedFile final : public ReadableFile {
   static absl::StatusOr<std::unique_ptr<HashedFile>> OpenStamped(
       const std::string& path);
   absl::Status FindHash(const Progress& progress);
+  absl::Status ReadChecked(std::span<const Runs> runs, char* out) const;
   absl::Status CheckUnchanged() const;
 
   std::unique_ptr<LocalFile> file_;

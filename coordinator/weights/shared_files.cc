@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/base/clock.h"
 #include "common/base/status.h"
 #include "common/net/manifest.h"
 
@@ -74,14 +73,9 @@ class SharedFiles::File {
   // One at a time, so that a file that has been touched is hashed once.
   absl::StatusOr<std::unique_ptr<checkpoint::HashedFile>> Open() {
     const std::lock_guard lock(mutex_);
-    // After a pause this is another load, for which a file in memory is hashed
-    // again. Any other is found in the cache of hashes.
-    if (Clock::now() - last_opened_ > std::chrono::seconds(1))
-      identity_.stamp = 0;
     ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::HashedFile> file,
                      checkpoint::HashedFile::OpenAs(path_, identity_));
     identity_ = file->identity();
-    last_opened_ = Clock::now();
     return file;
   }
 
@@ -91,7 +85,6 @@ class SharedFiles::File {
   std::mutex mutex_;
   // With the last stamp that was found to match.
   checkpoint::FileIdentity identity_;
-  TimePoint last_opened_;
 };
 
 void SharedFiles::Add(const ModelRef& model) {

@@ -401,6 +401,41 @@ TEST(HashedFileTest, NoticesWritesThroughAMapping) {
   }
 }
 
+TEST(HashedFileTest, NeverReadsWhatAMappingHasChangedSince) {
+  constexpr int64_t kSize = 300 * kKiB + 77;
+  const int descriptor = memfd_create("a", 0);
+  ASSERT_EQ(ftruncate(descriptor, kSize), 0);
+  auto* const bytes = static_cast<char*>(
+      mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
+  ASSERT_NE(bytes, MAP_FAILED);
+  std::mt19937 random(1);
+  std::generate_n(bytes, kSize, [&] { return static_cast<char>(random()); });
+  const std::string path = absl::StrCat("/proc/self/fd/", descriptor);
+  ASSERT_OK_AND_ASSIGN(const auto first, HashedFile::Open(path));
+  ASSERT_OK_AND_ASSIGN(const auto again,
+                       HashedFile::OpenAs(path, first->identity()));
+
+  for (const Runs runs : {Runs{0, kSize}, Runs{kSize - 5, 5},
+                          Runs{4090, 10, 30, 9000}, Runs{7, 3, 5000, 11}}) {
+    std::string expected;
+    for (int64_t i = 0; i < runs.count; ++i)
+      expected.append(bytes + runs.offset + i * runs.pitch, runs.bytes);
+    std::string read(runs.total(), '\0');
+    for (const HashedFile* file : {first.get(), again.get()}) {
+      char& last =
+          bytes[runs.offset + (runs.count - 1) * runs.pitch + runs.bytes - 1];
+      last ^= 1;
+      EXPECT_THAT(file->Read({&runs, 1}, read.data()),
+                  FailsWith("changed while"));
+      last ^= 1;
+      EXPECT_OK(file->Read({&runs, 1}, read.data()));
+      EXPECT_TRUE(read == expected);
+    }
+  }
+  munmap(bytes, kSize);
+  close(descriptor);
+}
+
 TEST(HashedFileTest, TellsPiecesThatHaveChangedPlaces) {
   const TempDir dir;
   const std::string x(15 * kMiB, 'x'), y(15 * kMiB, 'y');
