@@ -7,6 +7,7 @@
 #ifndef ANYSHARD_KERNELS_CPU_ATTENTION_INL_H_
 #define ANYSHARD_KERNELS_CPU_ATTENTION_INL_H_
 
+#include "kernels/cpu/cache-inl.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd-inl.h"
@@ -17,29 +18,7 @@ inline namespace HWY_NAMESPACE {
 
 static_assert(model::kPageTokens == kStrands &&
               kSegmentTokens % model::kPageTokens == 0);
-
-template <typename T>
-void StoreKvAs(const float* key, const float* value, int64_t dim, int64_t place,
-               T* head) {
-  T* values = head + (model::kPageTokens + place) * dim;
-  for (int64_t i = 0; i < dim; i += kLanes) {
-    const int64_t count = std::min(kLanes, dim - i);
-    T lanes[kLanes];
-    StoreFloats(LoadSome(key + i, count), lanes);
-    for (int64_t j = 0; j < count; ++j)
-      head[(i + j) * model::kPageTokens + place] = lanes[j];
-    StoreFloats(LoadSome(value + i, count),
-                count == kLanes ? values + i : lanes);
-    if (count < kLanes) std::copy_n(lanes, count, values + i);
-  }
-}
-
-inline void StoreKv(const float* key, const float* value, int64_t dim,
-                    int64_t place, DType dtype, void* head) {
-  if (dtype == DType::kF32)
-    return StoreKvAs(key, value, dim, place, static_cast<float*>(head));
-  StoreKvAs(key, value, dim, place, static_cast<uint16_t*>(head));
-}
+static_assert(TileVectors(kAttentionRows, 4) >= 2, "vectors load in pairs");
 
 // Scores, and then weights. From here on, positions count from the segment's
 // first.
@@ -52,6 +31,8 @@ HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
   constexpr int kVectors = TileVectors(kRows, 4);
   const int64_t last_page = (positions.end - 1) / model::kPageTokens;
   const int64_t dim = task.dim;
+  // The elements of a page's values that are fetched with each channel.
+  const int64_t fetch_step = CeilDiv(task.value_dim * model::kPageTokens, dim);
   const float* queries[kRows];
   ANYSHARD_UNROLL
   for (int r = 0; r < kRows; ++r) queries[r] = task.rows[r].query;
@@ -70,13 +51,19 @@ HWY_NOINLINE void Score(const AttentionTask& task, Range positions,
     Floats sums[kRows * kVectors];
     ANYSHARD_UNROLL
     for (Floats& sum : sums) sum = hn::Zero(kF);
-    for (int64_t i = 0; i < dim; ++i) {
+    int64_t ahead = dim * model::kPageTokens;
+    for (int64_t i = 0; i < dim; ++i, ahead += fetch_step) {
       Floats key[kVectors];
       ANYSHARD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        key[v] = LoadFloats(keys[v] + i * model::kPageTokens);
+        const T* channel = keys[v] + i * model::kPageTokens;
+        if constexpr (kLanes == model::kPageTokens) {
+          key[v] = LoadCached(channel);
+        } else if (v % 2 == 0) {
+          LoadTwoCached(channel, key[v], key[v + 1]);
+        }
         if (v * kLanes % model::kPageTokens == 0)
-          __builtin_prefetch(keys[v] + (dim + i) * model::kPageTokens, 0, 2);
+          __builtin_prefetch(keys[v] + ahead, 0, 2);
       }
       ANYSHARD_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -124,7 +111,7 @@ template <typename T, int kRows>
 HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
                             const Scores& weights, SegmentResult& result) {
   constexpr int kVectors = TileVectors(kRows, 4);
-  const int64_t dim = task.dim;
+  const int64_t dim = task.value_dim;
   // All passes together fetch as many pages of keys as they read, in order.
   const void* const* next_page = task.next_pages;
   int64_t fetched = 0;
@@ -138,7 +125,7 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
       const int64_t page = position / model::kPageTokens;
       const int64_t place = position % model::kPageTokens;
       const T* values = static_cast<const T*>(task.pages[page]) +
-                        (model::kPageTokens + place) * dim + channel;
+                        model::kPageTokens * task.dim + place * dim + channel;
       const T* ahead = static_cast<const T*>(*next_page) + fetched;
       fetched += model::kPageTokens * kVectors * kLanes;
       if (fetched >= model::kPageTokens * dim) {
@@ -154,8 +141,8 @@ HWY_NOINLINE void AddValues(const AttentionTask& task, int row, Range positions,
         ahead += kVectors * kLanes;
         Floats value[kVectors];
         ANYSHARD_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          value[v] = LoadFloats(values + v * kLanes);
+        for (int v = 0; v < kVectors; v += 2)
+          LoadTwoCached(values + v * kLanes, value[v], value[v + 1]);
         ANYSHARD_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Floats weight = Splat(weights[row + r][position]);
@@ -217,8 +204,8 @@ void AttendAs(const AttentionTask& task, SegmentResult& result) {
     const Range visible = within(task.rows[r].visible);
     if (visible.empty()) continue;
     result.parts[r] = Exponentiate(scores[r], visible, task.scale);
-    std::fill_n(result.values[r], RoundUp(task.dim, SegmentResult::kSlack),
-                0.0F);
+    std::fill_n(result.values[r],
+                RoundUp(task.value_dim, SegmentResult::kSlack), 0.0F);
     const Range before = {visible.begin,
                           shared.empty() ? visible.end : shared.begin};
     if (!before.empty()) AddValues<T, 1>(task, r, before, scores, result);
@@ -232,8 +219,9 @@ void AttendAs(const AttentionTask& task, SegmentResult& result) {
 }
 
 inline void Attend(const AttentionTask& task, SegmentResult& result) {
-  if (task.dtype == DType::kF32) return AttendAs<float>(task, result);
-  AttendAs<uint16_t>(task, result);
+  WithCacheElement(task.dtype, [&](auto element) HWY_ATTR {
+    AttendAs<decltype(element)>(task, result);
+  });
 }
 
 }  // namespace HWY_NAMESPACE

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "common/base/status.h"
+#include "kernels/cache_reading.h"
 
 namespace anyshard::cpu {
 namespace {
@@ -16,10 +16,19 @@ constexpr int64_t kItemsPerThread = 4;
 // How many results of segments each thread may leave to be merged.
 constexpr int64_t kResultsPerThread = 16;
 
+using HeadVector = std::array<float, model::kMaxHeadDim>;
+constexpr HeadVector kSinkValue = {};
+constexpr HeadVector kUnitWeights = [] {
+  HeadVector ones;
+  ones.fill(1);
+  return ones;
+}();
+
 // The columns of every page that hold local KV head `head`.
-CacheView HeadOf(CacheView cache, const Heads& heads, int64_t head) {
-  return cache.Columns(
-      Range{head, head + 1}.Scaled(heads.dim * 2 * model::kPageTokens));
+template <typename Args>
+CacheView HeadOf(const Args& args, int64_t head) {
+  return args.cache.Columns(Range{head, head + 1}.Scaled(
+      (args.heads.dim + args.value_dim) * model::kPageTokens));
 }
 
 Range VisibleTo(const ops::Attention& args, const ChunkInfo& chunk,
@@ -39,18 +48,23 @@ class PagedAttention::Job {
       : kernels_(kernels),
         item_(item),
         dim_(args.heads.dim),
-        scale_(1 / std::sqrt(static_cast<float>(dim_))),
-        cache_(HeadOf(args.cache, args.heads, item.head)) {
+        value_dim_(args.value_dim),
+        scale_(args.scale * ReadingScales(args.cache, args.scales).key),
+        value_scale_(ReadingScales(args.cache, args.scales).value),
+        cache_(HeadOf(args, item.head)) {
     const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(item.chunk);
     const Range queries = args.heads.QueriesOf(item.head);
     page_table_ = args.pages.Row<int32_t>(chunk.page_table);
     for (int64_t i = 0; i < item.rows.size(); ++i) {
       const int64_t row = item.rows.begin + i;
       const int64_t token = row / queries.size();
-      const int64_t column = (queries.begin + row % queries.size()) * dim_;
-      rows_[i] = {args.queries.Row<float>(chunk.first_token + token) + column,
-                  VisibleTo(args, chunk, token)};
-      outs_[i] = args.out.Row<float>(chunk.first_token + token) + column;
+      const int64_t head = queries.begin + row % queries.size();
+      rows_[i] = {
+          args.queries.Row<float>(chunk.first_token + token) + head * dim_,
+          VisibleTo(args, chunk, token)};
+      outs_[i] =
+          args.out.Row<float>(chunk.first_token + token) + head * value_dim_;
+      sinks_[i] = args.sinks ? args.sinks.Row<float>(0) + head : nullptr;
     }
   }
 
@@ -73,6 +87,7 @@ class PagedAttention::Job {
                      .row_count = tile.size(),
                      .first_position = segment * kSegmentTokens,
                      .dim = dim_,
+                     .value_dim = value_dim_,
                      .scale = scale_,
                      .dtype = cache_.dtype,
                      .pages = pages.data(),
@@ -87,23 +102,36 @@ class PagedAttention::Job {
       const Range visible = rows_[row].visible;
       if (span.Intersect(visible).empty()) continue;
       kernels_.merge(result.parts[row - tile.begin],
-                     result.values[row - tile.begin], scale_, dim_, wholes[row],
-                     outs_[row]);
-      if (visible.end > span.end) continue;
-      const float inverse = 1 / wholes[row].total;
-      kernels_.gate(Activation::kNone, &inverse, true, dim_, outs_[row]);
+                     result.values[row - tile.begin], scale_, value_dim_,
+                     wholes[row], outs_[row]);
+      if (visible.end <= span.end) Finish(row, wholes[row]);
     }
   }
 
  private:
+  // After a row's last segment. Its sink is one more, of a single position.
+  void Finish(int64_t row, Softmax whole) const {
+    if (sinks_[row] != nullptr) {
+      whole.peak *= scale_;
+      kernels_.merge({*sinks_[row], 1}, kSinkValue.data(), /*scale=*/1,
+                     value_dim_, whole, outs_[row]);
+    }
+    const float factor = value_scale_ / whole.total;
+    kernels_.gate(Activation::kNone, &factor, /*shared=*/true, value_dim_,
+                  outs_[row]);
+  }
+
   const KernelSet& kernels_;
   const Item& item_;
   const int64_t dim_;
+  const int64_t value_dim_;
   const float scale_;
+  const float value_scale_;
   const CacheView cache_;
   const int32_t* page_table_;
   AttentionTask::Row rows_[kMaxItemRows];
   float* outs_[kMaxItemRows];
+  const float* sinks_[kMaxItemRows];
 };
 
 void PagedAttention::Run(const ops::RopeAndCache& args) {
@@ -130,12 +158,16 @@ void PagedAttention::Run(const ops::RopeAndCache& args) {
         for (int64_t query = queries.begin; query < queries.end; ++query)
           turn(query, args.query_norm);
         const float* key = turn(heads.queries.size() + head, args.key_norm);
+        float* value = args.qkv.Row<float>(t) +
+                       (heads.queries.size() + kv_heads) * heads.dim +
+                       head * args.value_dim;
+        if (args.value_norm)
+          kernels_.rms_norm(value, kUnitWeights.data(), args.epsilon,
+                            args.value_dim, value);
         const int64_t slot = *args.slots.Row<int32_t>(t);
         const int64_t page = slot / model::kPageTokens;
-        kernels_.store_kv(
-            key, key + kv_heads * heads.dim, heads.dim,
-            slot % model::kPageTokens, args.cache.dtype,
-            HeadOf(args.cache, heads, head).Rows({page, page + 1}).address);
+        kernels_.store_kv(key, value, args, slot % model::kPageTokens,
+                          HeadOf(args, head).Rows({page, page + 1}).address);
       });
 }
 

@@ -13,6 +13,7 @@
 
 #include "common/base/status.h"
 #include "common/model/limits.h"
+#include "kernels/cache_reading.h"
 #include "kernels/cpu/order.h"
 #include "kernels/cpu/scratch.h"
 
@@ -58,6 +59,8 @@ class HeadGroup {
               Range heads) {
     const int64_t rank = args.queries.columns / args.heads;
     const int64_t rope = args.rope_queries.columns / args.heads;
+    const float cache_scale = ReadingScales(args.cache, {args.cache_scale}).key;
+    const float scale = args.scale * cache_scale;
     Start(args.cache, heads.size());
     PutQueries(args.queries.Row<float>(token.row) + heads.begin * rank,
                {0, rank});
@@ -89,24 +92,25 @@ class HeadGroup {
       }
       Softmax parts[kPanelRows];
       for (int64_t h = 0; h < heads_; ++h)
-        parts[h] = kernels_.exponentiate(weights + h * kPitch, {0, length_},
-                                         args.scale);
+        parts[h] =
+            kernels_.exponentiate(weights + h * kPitch, {0, length_}, scale);
       for (int64_t channel = 0; channel < rank; channel += kPanelRows) {
         Blend({channel, std::min(rank, channel + kPanelRows)},
               {operands, operands + heads_}, weights, blends + channel);
       }
       for (int64_t h = 0; h < heads_; ++h)
-        kernels_.merge(parts[h], blends + h * pitch, args.scale, rank,
-                       wholes[h], out + h * rank);
+        kernels_.merge(parts[h], blends + h * pitch, scale, rank, wholes[h],
+                       out + h * rank);
     }
     for (int64_t h = 0; h < heads_; ++h) {
-      const float inverse = 1 / wholes[h].total;
-      kernels_.gate(Activation::kNone, &inverse, /*shared=*/true, rank,
+      const float factor = cache_scale / wholes[h].total;
+      kernels_.gate(Activation::kNone, &factor, /*shared=*/true, rank,
                     out + h * rank);
     }
   }
 
-  // Fills the indexer's `scores` at `positions`.
+  // Fills the indexer's `scores` at `positions`. Only their order counts, so
+  // the cache's scale is left out.
   void Index(const ops::Select& args, const Token& token, Range positions,
              float* scores) {
     std::fill(scores + positions.begin, scores + positions.end, 0.0F);
@@ -197,12 +201,22 @@ class HeadGroup {
   // Sums `channels` of the segment's vectors under each head's weights.
   void Blend(Range channels, std::span<const Operand> heads,
              const float* weights, float* out) {
-    PackedMatrix strip(quant::FormatOf(cache_.dtype), channels.size(), length_);
+    // Products take FP8 weights only in a packing of their own.
+    const bool widen = cache_.dtype == DType::kE4M3;
+    PackedMatrix strip(quant::FormatOf(widen ? DType::kF32 : cache_.dtype),
+                       channels.size(), length_);
     strip.data = strip_.Take<std::byte>(strip.bytes());
     const Range bytes = channels.Scaled(SizeOf(cache_.dtype));
-    for (int64_t j = 0; j < length_; ++j)
-      std::memcpy(strip.data + j * bytes.size(), vectors_[j] + bytes.begin,
-                  bytes.size());
+    for (int64_t j = 0; j < length_; ++j) {
+      const std::byte* from = vectors_[j] + bytes.begin;
+      if (widen) {
+        kernels_.widen(
+            from, cache_.dtype, channels.size(),
+            reinterpret_cast<float*>(strip.data) + j * channels.size());
+      } else {
+        std::memcpy(strip.data + j * bytes.size(), from, bytes.size());
+      }
+    }
     kernels_.matmul(strip.format, /*narrow=*/false)
         .run({.weights = &strip,
               .inputs = reinterpret_cast<const std::byte*>(weights),
@@ -239,6 +253,7 @@ void Latent::Run(const ops::Store& args) {
   pool_.For(args.x.rows, args.x.columns, [&](int64_t t, int) {
     const int32_t slot = *args.slots.Row<int32_t>(t);
     kernels_.narrow(args.x.Row<float>(t), args.x.columns, args.cache.dtype,
+                    args.cache_scale,
                     VectorAt(args.cache, slot / model::kPageTokens,
                              slot % model::kPageTokens));
   });

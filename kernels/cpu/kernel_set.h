@@ -76,9 +76,11 @@ struct AttentionTask {
   int64_t row_count;
   int64_t first_position;
   int64_t dim;
+  int64_t value_dim;
   float scale;
   DType dtype;
-  // This KV head's part of each: keys [dim][token], then values [token][dim].
+  // This KV head's part of each: keys [channel][token], then values
+  // [token][channel].
   const void* const* pages;
   const void* const* next_pages;  // Those that will be read after them.
 };
@@ -114,8 +116,8 @@ struct KernelSet {
   MatMulKernel (*matmul)(quant::WeightFormat format, bool narrow);
   void (*attend)(const AttentionTask& task, SegmentResult& result);
   // Stores a head of a key and of a value as token `place` of a page.
-  void (*store_kv)(const float* key, const float* value, int64_t dim,
-                   int64_t place, DType dtype, void* head);
+  void (*store_kv)(const float* key, const float* value,
+                   const ops::RopeAndCache& args, int64_t place, void* head);
 
   // Turns the `visible` scores into weights. May write to all of each run of
   // 16 that they touch.
@@ -125,8 +127,10 @@ struct KernelSet {
                 Softmax& whole, float* out);
   // The sum of weight * max(0, x).
   float (*rectified_dot)(const float* x, const float* weights, int64_t count);
-  // To and from a cache.
-  void (*narrow)(const float* x, int64_t count, DType dtype, void* out);
+  // To and from a cache. What is read is still to be multiplied by one of the
+  // ReadingScales.
+  void (*narrow)(const float* x, int64_t count, DType dtype, float scale,
+                 void* out);
   void (*widen)(const void* x, DType dtype, int64_t count, float* out);
 
   void (*convolve)(const ops::Convolve& args, Range channels);

@@ -4,6 +4,7 @@
 #define ANYSHARD_KERNELS_CPU_KERNELS_INL_H_
 
 #include "kernels/cpu/attention-inl.h"
+#include "kernels/cpu/cache-inl.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/matmul-inl.h"
 #include "kernels/cpu/recurrent-inl.h"

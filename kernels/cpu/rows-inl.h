@@ -253,30 +253,6 @@ inline void RunRow(const ops::GatherRows& args, int64_t row) {
               args.out.columns, args.out.Row<float>(row));
 }
 
-inline void Narrow(const float* x, int64_t count, DType dtype, void* out) {
-  if (dtype == DType::kF32) {
-    std::copy_n(x, count, static_cast<float*>(out));
-    return;
-  }
-  for (int64_t i = 0; i < count; i += kLanes) {
-    uint16_t lanes[kLanes];
-    StoreFloats(LoadSome(x + i, count - i), lanes);
-    std::copy_n(lanes, std::min(kLanes, count - i),
-                static_cast<uint16_t*>(out) + i);
-  }
-}
-
-// Reads into the cache's slack.
-inline void Widen(const void* x, DType dtype, int64_t count, float* out) {
-  if (dtype == DType::kF32) {
-    std::copy_n(static_cast<const float*>(x), count, out);
-    return;
-  }
-  for (int64_t i = 0; i < count; i += kLanes)
-    StoreSome(LoadFloats(static_cast<const uint16_t*>(x) + i), count - i,
-              out + i);
-}
-
 // Rounds up to `count` doubles to the lanes of one vector.
 HWY_INLINE Floats LoadSome(const double* from, int64_t count) {
   float lanes[kLanes];

@@ -51,6 +51,8 @@ class Probe {
   static constexpr int64_t kPages =
       CeilDiv(kPosition + kTokens, model::kPageTokens);
   static constexpr Heads kHeads = {.dim = 18, .queries = {0, 2}, .group = 2};
+  static constexpr int64_t kHeadValues = 21;
+  static constexpr CacheScales kScales = {0.3F, 0.004F};
   static constexpr int64_t kRank = 17, kRope = 2, kLatent = kRank + kRope;
 
   template <typename... Args>
@@ -88,6 +90,8 @@ class Probe {
           static_cast<float>(static_cast<int32_t>(Mix64(++draws_))) * 0x1p-30F;
       if (dtype == DType::kF32) {
         view.Row<float>(0)[i] = value;
+      } else if (dtype == DType::kE4M3) {
+        view.Row<uint8_t>(0)[i] = FloatToE4M3(value);
       } else {
         view.Row<uint16_t>(0)[i] =
             dtype == DType::kF16 ? FloatToF16(value) : FloatToBf16(value);
@@ -111,9 +115,14 @@ class Probe {
     return view;
   }
 
-  View Cache(int64_t width) {
-    return Random(kPages, width * model::kPageTokens,
-                  narrow_ ? DType::kF16 : DType::kF32);
+  // Checks the example that `make` builds around each type of cache.
+  template <typename Make>
+  void CheckWithCaches(int64_t width, Make make) {
+    for (const DType dtype : {DType::kF32, DType::kF16, DType::kE4M3}) {
+      if (narrow_ == (dtype == DType::kF32)) continue;
+      Check(make(Random(kPages, width * model::kPageTokens, dtype)),
+            absl::StrCat(" with a cache of ", Name(dtype)));
+    }
   }
 
   View Chunk(int32_t tokens, int32_t position) {
@@ -236,28 +245,65 @@ class Probe {
   }
   void Try(Of<ops::RopeAndCache>) {
     const int64_t dim = kHeads.dim;
-    Check(ops::RopeAndCache{Random(kTokens, 4 * dim), kHeads, Row(dim),
-                            Row(dim), 1e-6F, Random(kTokens, dim), narrow_,
-                            Counting(kTokens, kPosition), Cache(2 * dim)});
+    CheckWithCaches(dim + kHeadValues, [&](CacheView cache) {
+      return ops::RopeAndCache{.qkv = Random(kTokens, 3 * dim + kHeadValues),
+                               .heads = kHeads,
+                               .query_norm = Row(dim),
+                               .key_norm = Row(dim),
+                               .epsilon = 1e-6F,
+                               .angles = Random(kTokens, dim),
+                               .interleaved = narrow_,
+                               .slots = Counting(kTokens, kPosition),
+                               .cache = cache,
+                               .value_dim = kHeadValues,
+                               .value_norm = narrow_,
+                               .scales = kScales};
+    });
   }
   void Try(Of<ops::Attention>) {
-    const int64_t width = 2 * kHeads.dim;
-    Check(ops::Attention{Random(kTokens, width), kHeads, Cache(width),
-                         Chunk(kTokens, kPosition), Counting(kPages), 40,
-                         Zeros(kTokens, width)});
+    CheckWithCaches(kHeads.dim + kHeadValues, [&](CacheView cache) {
+      return ops::Attention{.queries = Random(kTokens, 2 * kHeads.dim),
+                            .heads = kHeads,
+                            .cache = cache,
+                            .chunks = Chunk(kTokens, kPosition),
+                            .pages = Counting(kPages),
+                            .window = 40,
+                            .out = Zeros(kTokens, 2 * kHeadValues),
+                            .value_dim = kHeadValues,
+                            .scale = 0.3F,
+                            .sinks = narrow_ ? Row(2) : View(),
+                            .scales = kScales};
+    });
   }
   void Try(Of<ops::Store>) {
-    Check(ops::Store{Row(kLatent), Counting(1, kPosition), Cache(kLatent)});
+    CheckWithCaches(kLatent, [&](CacheView cache) {
+      return ops::Store{Row(kLatent), Counting(1, kPosition), cache,
+                        kScales.key};
+    });
   }
   void Try(Of<ops::Select>) {
-    Check(ops::Select{Row(kLatent * kLatent), Row(kLatent), Cache(kLatent),
-                      Chunk(1, kTokens), Counting(kPages),
-                      Zeros(1, kTokens + 1), Counting(1)});
+    CheckWithCaches(kLatent, [&](CacheView cache) {
+      return ops::Select{Row(kLatent * kLatent),
+                         Row(kLatent),
+                         cache,
+                         Chunk(1, kTokens),
+                         Counting(kPages),
+                         Zeros(1, kTokens + 1),
+                         Counting(1)};
+    });
   }
   void Try(Of<ops::LatentAttention>) {
-    Check(ops::LatentAttention{2, Row(2 * kRank), Row(2 * kRope),
-                               Cache(kLatent), Chunk(1, kSegmentTokens + 2),
-                               Counting(kPages), View(), 0.3F, Row(2 * kRank)});
+    CheckWithCaches(kLatent, [&](CacheView cache) {
+      return ops::LatentAttention{.heads = 2,
+                                  .queries = Row(2 * kRank),
+                                  .rope_queries = Row(2 * kRope),
+                                  .cache = cache,
+                                  .chunks = Chunk(1, kSegmentTokens + 2),
+                                  .pages = Counting(kPages),
+                                  .scale = 0.3F,
+                                  .out = Row(2 * kRank),
+                                  .cache_scale = kScales.key};
+    });
   }
   void Try(Of<ops::Convolve>) {
     Check(ops::Convolve{Random(kTokens, kWidth), Random(kWidth, 3),

@@ -3,9 +3,9 @@
 #include "kernels/cuda/launchers.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numbers>
 
+#include "kernels/cache_reading.h"
 #include "kernels/cuda/attention_tile.cuh"
 #include "kernels/cuda/launch.h"
 
@@ -44,7 +44,7 @@ __global__ void MergePartsKernel(AttentionProblem problem, Tiling tiling) {
     total = fold(total, next[kWordsIn<PartHeader> + channel]);
   }
   Row(problem.out, token)[head * problem.value_dim + channel] =
-      Normalized(total, softmax);
+      Normalized(total, Divisor(problem, head, softmax));
 }
 
 cudaError_t Attend(const Queue& queue, const AttentionProblem& problem,
@@ -121,41 +121,53 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem) {
 cudaError_t Enqueue(const Queue& queue, const ops::Attention& args) {
   const Heads& heads = args.heads;
   const auto dim = static_cast<int>(heads.dim);
+  const auto value_dim = static_cast<int>(args.value_dim);
+  const CacheScales scales = ReadingScales(args.cache, args.scales);
   return Attend(
       queue,
       {.queries = args.queries,
        .cache = args.cache,
        .chunks = args.chunks,
        .pages = args.pages,
+       .sinks = args.sinks,
        .out = args.out,
        .heads = static_cast<int>(heads.queries.size()),
        .kv_heads = static_cast<int>(heads.kv().size()),
        .group = static_cast<int>(heads.group),
        .skipped = static_cast<int>(heads.queries.begin % heads.group),
+       .query_dim = dim,
        .key_dim = dim,
-       .value_dim = dim,
+       .value_dim = value_dim,
        .value_offset = static_cast<int>(ValueOffset(dim)),
+       .value_pitch = value_dim,
        .window = static_cast<int>(std::min(args.window, model::kMaxPositions)),
-       .scale = static_cast<float>(std::numbers::log2e / std::sqrt(dim))});
+       .scale =
+           static_cast<float>(std::numbers::log2e * args.scale * scales.key),
+       .value_scale = scales.value});
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args) {
   if (args.heads == 0) return cudaSuccess;
   const auto heads = static_cast<int>(args.heads);
-  return Attend(
-      queue,
-      {.queries = args.queries,
-       .rope_queries = args.rope_queries,
-       .cache = args.cache,
-       .chunks = args.chunks,
-       .pages = args.pages,
-       .selected = args.selected,
-       .out = args.out,
-       .heads = heads,
-       .group = heads,
-       .key_dim = static_cast<int>(args.cache.columns / model::kPageTokens),
-       .value_dim = static_cast<int>(args.queries.columns / heads),
-       .scale = static_cast<float>(std::numbers::log2e * args.scale)});
+  const auto rank = static_cast<int>(args.queries.columns / heads);
+  const auto dim = static_cast<int>(args.cache.columns / model::kPageTokens);
+  const float cache_scale = ReadingScales(args.cache, {args.cache_scale}).key;
+  return Attend(queue, {.queries = args.queries,
+                        .rope_queries = args.rope_queries,
+                        .cache = args.cache,
+                        .chunks = args.chunks,
+                        .pages = args.pages,
+                        .selected = args.selected,
+                        .out = args.out,
+                        .heads = heads,
+                        .group = heads,
+                        .query_dim = rank,
+                        .key_dim = dim,
+                        .value_dim = rank,
+                        .value_pitch = dim,
+                        .scale = static_cast<float>(std::numbers::log2e *
+                                                    args.scale * cache_scale),
+                        .value_scale = cache_scale});
 }
 
 }  // namespace anyshard::cuda

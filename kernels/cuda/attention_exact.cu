@@ -21,9 +21,10 @@ constexpr float kUnseen = -1;
 // Shared memory starts with this. Queries and totals follow.
 struct Segment {
   Quad weights[kMaxQuads][kSegmentTokens];  // At first, scores.
-  int64_t offsets[kSegmentTokens];          // Of the keys.
+  int64_t offsets[kSegmentTokens];          // Of the values.
   Softmax softmaxes[kMaxRows];
   Folding foldings[kMaxRows];
+  float divisors[kMaxRows];
 };
 
 // A warp turns a row's scores into weights. `seen` counts within the segment.
@@ -100,9 +101,10 @@ __global__ void __launch_bounds__(kThreads, 2)
       const Span loaded = {max(visible.begin - start, 0),
                            min(visible.end - start, kSegmentTokens)};
       if (const int i = threadIdx.x; loaded.Contains(i)) {
-        const int64_t offset = segment.offsets[i] = tile.KeyOffset(start + i);
+        const Tile::Offsets offsets = tile.OffsetsOf(start + i);
+        segment.offsets[i] = offsets.value;
         Quad scores[kMaxQuads];
-        DotQuads(queries, quads, cache + offset, key_dim, scores);
+        DotQuads(queries, quads, cache + offsets.key, key_dim, scores);
 #pragma unroll
         for (int quad = 0; quad < kMaxQuads; ++quad)
           segment.weights[quad][i] = scores[quad];
@@ -118,15 +120,15 @@ __global__ void __launch_bounds__(kThreads, 2)
         if (index == first) segment.softmaxes[row] = {};
         segment.foldings[row] =
             Folding::Into(segment.softmaxes[row], next, problem.scale);
-        if (index == last)
-          tile.Report(row, part, parts, segment.softmaxes[row]);
+        if (index != last) continue;
+        tile.Report(row, part, parts, segment.softmaxes[row]);
+        segment.divisors[row] = tile.DivisorOf(row, segment.softmaxes[row]);
       }
       __syncthreads();
 
       for (int item = threadIdx.x; item < quads * value_dim; item += kThreads) {
         const int quad = item / value_dim, channel = item % value_dim;
-        const Quad sums = Blend(segment, quad, loaded,
-                                cache + problem.value_offset + channel);
+        const Quad sums = Blend(segment, quad, loaded, cache + channel);
         Quad total = index == first ? Quad{} : totals[item];
 #pragma unroll
         for (int j = 0; j < kQuadRows; ++j) {
@@ -136,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2)
               segment.foldings[row](total.of_row[j], sums.of_row[j]);
           if (index == last)
             tile.ResultOf(row, part, parts)[channel] =
-                parts == 1 ? Normalized(sum, segment.softmaxes[row]) : sum;
+                parts == 1 ? Normalized(sum, segment.divisors[row]) : sum;
         }
         totals[item] = total;
       }
@@ -152,9 +154,11 @@ TileKernel ExactKernel(const AttentionProblem& problem) {
   const size_t quad_bytes =
       (problem.key_dim + problem.value_dim) * sizeof(Quad);
   const size_t quads = std::clamp<size_t>(kRoom / quad_bytes, 1, kMaxQuads);
-  return {.function = problem.cache.dtype == DType::kF16
-                          ? ExactAttentionKernel<__half>
-                          : ExactAttentionKernel<float>,
+  return {.function = WithCacheElement(
+              problem.cache,
+              [](auto element) {
+                return &ExactAttentionKernel<decltype(element)>;
+              }),
           .threads = kThreads,
           .shared_bytes = sizeof(Segment) + quads * quad_bytes,
           .rows = static_cast<int>(quads * kQuadRows),

@@ -5,6 +5,9 @@
 // through two stages of shared memory. Where a tile has few rows or a head has
 // many channels, warps divide the channels: each scores with its own, they add
 // up their scores, and each weighs its own channels of the values.
+//
+// E4M3 codes are copied to the place of their F16, where the thread that copied
+// them widens them.
 
 #include "kernels/cuda/attention_tile.cuh"
 #include "kernels/cuda/reduce.cuh"
@@ -13,21 +16,25 @@ namespace anyshard::cuda {
 namespace {
 
 constexpr int kSide = 16;  // Of a product's first operand.
-constexpr int kPiece = 8;  // Channels in 16 bytes.
+constexpr int kPiece = 8;  // Channels in 16 bytes of F16.
 
-// Smaller heads are filled up with zeros. If values have fewer channels than
-// keys, they are the first of those.
+enum class Values { kOwn, kInKeys };
+
+// Smaller heads are filled up with zeros. Values that lie in the keys are their
+// first channels.
 template <int kKeyDim, int kValueDim, int kRowWarps, int kChannelWarps,
-          int kStepKeys>
+          int kStepKeys, Values kValues = Values::kOwn>
 class TileWarp {
  public:
   static constexpr int kThreads = kRowWarps * kChannelWarps * kLanes;
   static constexpr int kRows = kRowWarps * kSide;
   static constexpr int kKeys = kStepKeys;
-  static constexpr bool kOwnValues = kValueDim == kKeyDim;
+  static constexpr bool kOwnValues = kValues == Values::kOwn;
   // Eight rows of a fragment lie in different banks.
   static constexpr int kPitch = kKeyDim + kPiece;
-  static constexpr int kStageHalves = (kOwnValues ? 2 : 1) * kKeys * kPitch;
+  static constexpr int kValuePitch = kOwnValues ? kValueDim + kPiece : kPitch;
+  static constexpr int kStageHalves =
+      kKeys * (kPitch + (kOwnValues ? kValuePitch : 0));
   static constexpr int kScoreTiles = kKeys / 8;
   static constexpr size_t kSharedBytes =
       2 * kStageHalves * sizeof(__half) +
@@ -39,24 +46,29 @@ class TileWarp {
   __device__ __forceinline__ static void Fetch(const AttentionProblem& problem,
                                                const Tile& tile, int first,
                                                int end, __half* stage) {
-    constexpr int kThreadsPerKey = 8, kKeysAtOnce = kThreads / kThreadsPerKey;
-    const __half* cache = Row<__half>(problem.cache, 0);
-#pragma unroll
-    for (int pass = 0; pass < kKeys / kKeysAtOnce; ++pass) {
-      const int key = pass * kKeysAtOnce + threadIdx.x / kThreadsPerKey;
-      const __half* from = cache + tile.KeyOffset(min(first + key, end - 1));
-#pragma unroll
-      for (int run = 0; run < kKeyDim; run += kThreadsPerKey * kPiece) {
-        const int channel = run + threadIdx.x % kThreadsPerKey * kPiece;
-        const bool valid = first + key < end && channel < problem.key_dim;
-        const __half* piece = from + (valid ? channel : 0);
-        __half* to = stage + key * kPitch + channel;
-        CopyAsync(to, piece, valid);
-        if constexpr (kOwnValues)
-          CopyAsync(to + kKeys * kPitch, piece + problem.value_offset, valid);
-      }
+    if (problem.cache.dtype == DType::kF16) {
+      FetchAs<__half>(problem, tile, first, end, stage);
+    } else {
+      FetchAs<CachedE4M3>(problem, tile, first, end, stage);
     }
     CommitCopies();
+  }
+
+  // Each thread waits for its own copies, and leaves them as F16.
+  __device__ __forceinline__ static void Receive(
+      const AttentionProblem& problem, __half* stage) {
+    WaitForCopies<0>();
+    if (problem.cache.dtype == DType::kF16) return;
+    const auto widen = [](__half* piece, int /*channel*/) {
+      *reinterpret_cast<uint4*>(piece) =
+          CodesAsHalves(*reinterpret_cast<const uint2*>(piece));
+    };
+    ForOwnKeys([&](int key) {
+      ForOwnPieces<kKeyDim>(stage + key * kPitch, widen);
+      if constexpr (kOwnValues)
+        ForOwnPieces<kValueDim>(stage + kKeys * kPitch + key * kValuePitch,
+                                widen);
+    });
   }
 
   // Rows past the tile's last repeat it, and are not stored.
@@ -101,7 +113,7 @@ class TileWarp {
       if (row < tile.rows()) {
         if (ChannelWarp() == 0 && Column() == 0)
           tile.Report(row, part, parts, softmax);
-        const float factor = parts == 1 ? 1 / softmax.sum : 1;
+        const float factor = parts == 1 ? 1 / tile.DivisorOf(row, softmax) : 1;
         float* result = tile.ResultOf(row, part, parts);
 #pragma unroll
         for (int i = 0; i < kOwnValueDim / 8; ++i) {
@@ -118,6 +130,50 @@ class TileWarp {
   static constexpr int kOwnKeyDim = kKeyDim / kChannelWarps;
   static constexpr int kOwnValueDim = kValueDim / kChannelWarps;
   static_assert(kOwnKeyDim % kSide == 0 && kOwnValueDim % kSide == 0);
+
+  static constexpr int kThreadsPerKey = std::max(8, kThreads / kKeys);
+
+  // How a block's threads share the copying of a stage.
+  template <typename Use>
+  __device__ __forceinline__ static void ForOwnKeys(Use use) {
+    constexpr int kKeysAtOnce = kThreads / kThreadsPerKey;
+    static_assert(kKeys % kKeysAtOnce == 0);
+#pragma unroll
+    for (int first = 0; first < kKeys; first += kKeysAtOnce)
+      use(first + threadIdx.x / kThreadsPerKey);
+  }
+  template <int kDim, typename Use>
+  __device__ __forceinline__ static void ForOwnPieces(__half* vector, Use use) {
+    static_assert(kDim % (kThreadsPerKey * kPiece) == 0);
+#pragma unroll
+    for (int first = 0; first < kDim; first += kThreadsPerKey * kPiece) {
+      const int channel = first + threadIdx.x % kThreadsPerKey * kPiece;
+      use(vector + channel, channel);
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static void FetchAs(
+      const AttentionProblem& problem, const Tile& tile, int first, int end,
+      __half* stage) {
+    ForOwnKeys([&](int key) {
+      const auto copy_from = [&](int64_t offset, int dim) {
+        const T* from = Row<T>(problem.cache, 0) + offset;
+        const int channels = first + key < end ? dim : 0;
+        return [=](__half* piece, int channel) {
+          const bool valid = channel < channels;
+          CopyAsync<kPiece * sizeof(T)>(piece, from + (valid ? channel : 0),
+                                        valid);
+        };
+      };
+      const Tile::Offsets offsets = tile.OffsetsOf(min(first + key, end - 1));
+      ForOwnPieces<kKeyDim>(stage + key * kPitch,
+                            copy_from(offsets.key, problem.key_dim));
+      if constexpr (kOwnValues)
+        ForOwnPieces<kValueDim>(stage + kKeys * kPitch + key * kValuePitch,
+                                copy_from(offsets.value, problem.value_dim));
+    });
+  }
 
   __device__ static int ChannelWarp() { return Warp() % kChannelWarps; }
   // Of each fragment, a lane holds two rows and two neighbouring columns.
@@ -203,7 +259,7 @@ class TileWarp {
 
   __device__ __forceinline__ void Blend(
       const __half* values, const float (&weights)[kScoreTiles][4]) {
-    const __half* own = values + Lane() % 16 * kPitch +
+    const __half* own = values + Lane() % 16 * kValuePitch +
                         ChannelWarp() * kOwnValueDim + Lane() / 16 * 8;
 #pragma unroll
     for (int k = 0; k < kKeys / kSide; ++k) {
@@ -215,7 +271,7 @@ class TileWarp {
 #pragma unroll
       for (int n = 0; n < kOwnValueDim / kSide; ++n) {
         uint32_t b[4];
-        LoadMatricesTransposed(b, own + (k * kPitch + n) * kSide);
+        LoadMatricesTransposed(b, own + (k * kValuePitch + n) * kSide);
         Mma<__half>(totals_[2 * n], a, b[0], b[1]);
         Mma<__half>(totals_[2 * n + 1], a, b[2], b[3]);
       }
@@ -252,8 +308,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   Shape warp(tile);
   for (int first = begin, stage = 0; first < end;
        first += Shape::kKeys, stage ^= 1) {
+    Shape::Receive(problem, stages + stage * Shape::kStageHalves);
     // After this, no warp still reads the other stage or the exchange.
-    WaitForCopies<0>();
     __syncthreads();
     if (first + Shape::kKeys < end)
       Shape::Fetch(problem, tile, first + Shape::kKeys, end,
@@ -264,7 +320,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   warp.Finish(tile, problem.value_dim, part, parts);
 }
 
-template <int... kShape>
+template <auto... kShape>
 TileKernel KernelOf(int resident) {
   using Shape = TileWarp<kShape...>;
   return {.function = TensorAttentionKernel<Shape>,
@@ -278,20 +334,27 @@ TileKernel KernelOf(int resident) {
 }  // namespace
 
 TileKernel TensorKernel(const AttentionProblem& problem, Cover cover) {
-  const int dim = problem.key_dim;
-  if (!SuitsTensorCores(problem.cache, dim) || problem.value_dim % kPiece != 0)
+  if (!SuitsTensorCores(problem.cache, problem.key_dim) ||
+      problem.value_dim % kPiece != 0)
     return {};
+  const int dim = std::max(problem.key_dim, problem.value_dim);
   const bool runs = cover == Cover::kRuns;
   if (dim <= 64)
     return runs ? KernelOf<64, 64, 8, 1, 64>(2) : KernelOf<64, 64, 1, 4, 64>(3);
   if (dim <= 128)
     return runs ? KernelOf<128, 128, 8, 1, 64>(1)
                 : KernelOf<128, 128, 1, 4, 32>(3);
+  if (dim <= 192 && problem.value_dim <= 128)
+    return runs ? KernelOf<192, 128, 8, 1, 32>(1)
+                : KernelOf<192, 128, 1, 4, 32>(3);
   if (dim <= 256)
     return runs ? KernelOf<256, 256, 4, 2, 32>(1)
                 : KernelOf<256, 256, 1, 4, 32>(2);
   if (dim <= 576 && problem.value_dim <= 512 && problem.value_offset == 0)
-    return KernelOf<576, 512, 2, 4, 32>(1);
+    return KernelOf<576, 512, 2, 4, 32, Values::kInKeys>(1);
+  if (dim <= 512)
+    return runs ? KernelOf<512, 512, 2, 4, 16>(1)
+                : KernelOf<512, 512, 1, 4, 16>(2);
   return {};
 }
 

@@ -9,6 +9,8 @@
 #ifndef ANYSHARD_KERNELS_CUDA_ATTENTION_TILE_CUH_
 #define ANYSHARD_KERNELS_CUDA_ATTENTION_TILE_CUH_
 
+#include <numbers>
+
 #include "kernels/cuda/cache.cuh"
 #include "kernels/cuda/intrinsics.cuh"
 #include "kernels/cuda/queue.h"
@@ -18,22 +20,26 @@ namespace anyshard::cuda {
 // Latent attention is the case of one KV head, whose values are the first
 // channels of its keys.
 struct AttentionProblem {
-  View queries;       // Of each head, the first `value_dim` channels,
+  View queries;       // Of each head, the first `query_dim` channels,
   View rope_queries;  // and the others.
   CacheView cache;
   View chunks;
   View pages;
   View selected;
+  View sinks;
   View out;
   int heads = 0;
   int kv_heads = 1;
   int group = 0;    // Query heads per KV head, in the whole model.
   int skipped = 0;  // Those of the first KV head that come before this rank's.
+  int query_dim = 0;
   int key_dim = 0;
   int value_dim = 0;
-  int value_offset = 0;  // From a cached key to its value.
+  int value_offset = 0;  // From a head's keys in a page to its values,
+  int value_pitch = 0;   // and from one of those to the next.
   int window = 0;
   float scale = 0;  // For exponents to base 2.
+  float value_scale = 1;
 };
 
 // The tokens that one launch serves.
@@ -94,9 +100,21 @@ struct Folding {
   float later;
 };
 
+// What a row's weighted values are divided by, once `softmax` has all of its
+// positions. A sink far above the peak makes it infinite, and the result zero.
+__device__ __forceinline__ float Divisor(const AttentionProblem& problem,
+                                         int head, Softmax softmax) {
+  if (problem.sinks.address != nullptr) {
+    softmax.sum += FastExp2(
+        fmaf(-softmax.peak, problem.scale,
+             Row(problem.sinks, 0)[head] * std::numbers::log2e_v<float>));
+  }
+  return softmax.sum / problem.value_scale;
+}
+
 // An empty softmax can change the sign of a zero, which adding zero hides.
-__device__ __forceinline__ float Normalized(float total, Softmax softmax) {
-  return total / softmax.sum + 0.0F;
+__device__ __forceinline__ float Normalized(float total, float divisor) {
+  return total / divisor + 0.0F;
 }
 
 // Positions, or places in a list of selected ones.
@@ -121,7 +139,7 @@ class Tile {
     heads_ =
         min(problem.heads, (kv_head + 1) * problem.group - problem.skipped) -
         first_head_;
-    head_offset_ = kv_head * HeadOffset(problem.key_dim);
+    head_offset_ = kv_head * HeadOffset(problem.key_dim, problem.value_dim);
     const ChunkInfo chunk =
         tiling.cover == Cover::kRuns ? FindInRuns(index) : FindInToken(index);
     if (rows_ <= 0) return;
@@ -147,11 +165,18 @@ class Tile {
   }
 
   // From the start of the cache.
-  __device__ int64_t KeyOffset(int visible) const {
-    return head_offset_ +
-           OffsetOfPosition(problem_.cache, pages_,
-                            selected_ != nullptr ? selected_[visible] : visible,
-                            problem_.key_dim);
+  struct Offsets {
+    int64_t key;
+    int64_t value;
+  };
+  __device__ Offsets OffsetsOf(int visible) const {
+    const unsigned position =
+        selected_ != nullptr ? selected_[visible] : visible;
+    const int place = position % model::kPageTokens;
+    const int64_t keys = head_offset_ + pages_[position / model::kPageTokens] *
+                                            problem_.cache.stride;
+    return {keys + place * problem_.key_dim,
+            keys + (problem_.value_offset + place * problem_.value_pitch)};
   }
 
   // A row's query, with zeros after its last channel.
@@ -168,7 +193,7 @@ class Tile {
   };
   __device__ Query QueryOf(int row) const {
     const int token = token_ + TokensBefore(row), head = HeadOf(row);
-    const int split = problem_.value_dim, dim = problem_.key_dim;
+    const int split = problem_.query_dim, dim = problem_.key_dim;
     return {Row(problem_.queries, token) + head * split,
             Row(problem_.rope_queries, token) + head * (dim - split), split,
             dim};
@@ -179,6 +204,9 @@ class Tile {
     if (parts > 1) return Partial(row, part) + kWordsIn<PartHeader>;
     return Row(problem_.out, token_ + TokensBefore(row)) +
            HeadOf(row) * problem_.value_dim;
+  }
+  __device__ float DivisorOf(int row, Softmax softmax) const {
+    return Divisor(problem_, HeadOf(row), softmax);
   }
   // One thread does this for each row and part.
   __device__ void Report(int row, int part, int parts, Softmax softmax) const {

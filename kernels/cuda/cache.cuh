@@ -6,14 +6,25 @@
 #define ANYSHARD_KERNELS_CUDA_CACHE_CUH_
 
 #include "common/model/limits.h"
+#include "kernels/cuda/e4m3.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/operands.h"
 
 namespace anyshard::cuda {
 
-// In elements, from a head's key to its value and to the next head's key.
+// In elements, from a head's keys to its values and to the next head's keys.
 constexpr int64_t ValueOffset(int64_t dim) { return model::kPageTokens * dim; }
-constexpr int64_t HeadOffset(int64_t dim) { return 2 * ValueOffset(dim); }
+constexpr int64_t HeadOffset(int64_t dim, int64_t value_dim) {
+  return model::kPageTokens * (dim + value_dim);
+}
+
+// What `function` returns for an element of `cache`.
+template <typename Function>
+auto WithCacheElement(const CacheView& cache, Function function) {
+  if (cache.dtype == DType::kF32) return function(float{});
+  if (cache.dtype == DType::kF16) return function(__half{});
+  return function(CachedE4M3{});
+}
 
 // Of a token's first vector, from the start of the cache.
 __device__ __forceinline__ int64_t OffsetInCache(const CacheView& cache,
@@ -30,9 +41,10 @@ __device__ __forceinline__ int64_t OffsetOfPosition(const CacheView& cache,
                        position % model::kPageTokens, dim);
 }
 
-// Whether vectors of `dim` channels are F16, in aligned pieces of 16 bytes.
+// Whether F16 holds vectors of `dim` channels, which lie in aligned pieces
+// of 8.
 inline bool SuitsTensorCores(const CacheView& cache, int64_t dim) {
-  return cache.dtype == DType::kF16 && dim % 8 == 0 && cache.stride % 8 == 0 &&
+  return cache.dtype != DType::kF32 && dim % 8 == 0 && cache.stride % 8 == 0 &&
          reinterpret_cast<uintptr_t>(cache.address) % 16 == 0;
 }
 

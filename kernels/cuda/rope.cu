@@ -19,15 +19,19 @@ LaunchShape WarpPerHead(int64_t tokens, int64_t heads) {
 class CachedVector {
  public:
   __device__ CachedVector(const CacheView& cache, int32_t slot, int dim,
-                          int64_t offset)
+                          int64_t offset, float scale)
       : address_(cache.address),
-        narrow_(cache.dtype == DType::kF16),
+        dtype_(cache.dtype),
+        scale_(scale),
         first_(OffsetInCache(cache, slot / model::kPageTokens,
                              slot % model::kPageTokens, dim) +
                offset) {}
 
   __device__ void operator()(int channel, float value) const {
-    if (narrow_) {
+    if (dtype_ == DType::kE4M3) {
+      static_cast<CachedE4M3*>(address_)[first_ + channel] =
+          CachedE4M3::Of(value / scale_);
+    } else if (dtype_ == DType::kF16) {
       static_cast<__half*>(address_)[first_ + channel] =
           __float2half_rn(WithinF16(value));
     } else {
@@ -37,7 +41,8 @@ class CachedVector {
 
  private:
   void* address_;
-  bool narrow_;
+  DType dtype_;
+  float scale_;
   int64_t first_;
 };
 
@@ -72,33 +77,48 @@ __global__ void RopeAnglesKernel(View positions, View frequencies,
   }
 }
 
+// What a warp multiplies a head by for an RMS norm.
+__device__ __forceinline__ float InverseRms(const float* x, int dim,
+                                            float epsilon) {
+  float squares = 0;
+  for (int i = Lane(); i < dim; i += kLanes)
+    squares = fmaf(x[i], x[i], squares);
+  return 1 /
+         sqrtf(WarpReduce(squares, Plus()) / static_cast<float>(dim) + epsilon);
+}
+
 // Heads are counted through the queries, the keys and the values.
 __global__ void RopeAndCacheKernel(ops::RopeAndCache args, int queries,
                                    int kv_heads) {
   const int head = blockIdx.y * kWarps + Warp();
   if (head >= queries + 2 * kv_heads) return;
   const int dim = static_cast<int>(args.heads.dim);
-  const bool is_query = head < queries, is_value = head >= queries + kv_heads;
-  float* x = Row(args.qkv, blockIdx.x) + head * dim;
-  const CachedVector cached(
-      args.cache, Record<int32_t>(args.slots, blockIdx.x), dim,
-      is_value
-          ? (head - queries - kv_heads) * HeadOffset(dim) + ValueOffset(dim)
-          : (head - queries) * HeadOffset(dim));
-  if (is_value) {
-    for (int i = Lane(); i < dim; i += kLanes) cached(i, x[i]);
+  const int value_dim = static_cast<int>(args.value_dim);
+  const int32_t slot = Record<int32_t>(args.slots, blockIdx.x);
+  float* row = Row(args.qkv, blockIdx.x);
+  if (const int kv_head = head - queries - kv_heads; kv_head >= 0) {
+    const float* value = row + (queries + kv_heads) * dim + kv_head * value_dim;
+    const CachedVector cached(
+        args.cache, slot, value_dim,
+        kv_head * HeadOffset(dim, value_dim) + ValueOffset(dim),
+        args.scales.value);
+    const float scale =
+        args.value_norm ? InverseRms(value, value_dim, args.epsilon) : 1;
+    for (int i = Lane(); i < value_dim; i += kLanes)
+      cached(i, value[i] * scale);
     return;
   }
 
+  const bool is_query = head < queries;
+  float* x = row + head * dim;
+  const CachedVector cached(args.cache, slot, dim,
+                            (head - queries) * HeadOffset(dim, value_dim),
+                            args.scales.key);
   const float* weight =
       is_query ? Row(args.query_norm, 0) : Row(args.key_norm, 0);
   float scale = 1;
   if (weight != nullptr) {
-    float squares = 0;
-    for (int i = Lane(); i < dim; i += kLanes)
-      squares = fmaf(x[i], x[i], squares);
-    scale = 1 / sqrtf(WarpReduce(squares, Plus()) / static_cast<float>(dim) +
-                      args.epsilon);
+    scale = InverseRms(x, dim, args.epsilon);
     __syncwarp();  // Lanes go on to overwrite what others have read.
   }
   const auto read = [&](int i) {
@@ -127,10 +147,11 @@ __global__ void RotateKernel(View x, int64_t dim, View angles,
       [&](int i, float value) { head[i] = value; });
 }
 
-__global__ void StoreKernel(View x, View slots, CacheView cache) {
+__global__ void StoreKernel(View x, View slots, CacheView cache, float scale) {
   const int dim = static_cast<int>(x.columns);
   const int channel = blockIdx.y * kThreads + threadIdx.x;
-  const CachedVector cached(cache, Record<int32_t>(slots, blockIdx.x), dim, 0);
+  const CachedVector cached(cache, Record<int32_t>(slots, blockIdx.x), dim, 0,
+                            scale);
   if (channel < dim) cached(channel, Row(x, blockIdx.x)[channel]);
 }
 
@@ -162,7 +183,7 @@ cudaError_t Enqueue(const Queue& queue, const ops::Store& args) {
       StoreKernel,
       {{Extent(args.x.rows), Extent(CeilDiv(args.x.columns, kThreads))},
        kThreads},
-      queue.stream, args.x, args.slots, args.cache);
+      queue.stream, args.x, args.slots, args.cache, args.cache_scale);
 }
 
 }  // namespace anyshard::cuda

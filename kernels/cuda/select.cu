@@ -1,5 +1,6 @@
 // The indexer of sparse attention: one kernel scores positions, and another
 // finds the best by radix selection. Both have a block along x for each token.
+// Only the order of the scores counts, so the cache's scale is left out.
 
 #include <algorithm>
 
@@ -83,9 +84,18 @@ constexpr int kTensorHeads = 128;
 // In words. The queries of two heads, which are read at once, share no bank.
 constexpr int kQueryPitch = kTensorDim / 2 + 16;
 
+// Eight channels of a cached key, as F16.
+__device__ __forceinline__ uint4 LoadPiece(const __half* key, int piece) {
+  return reinterpret_cast<const uint4*>(key)[piece];
+}
+__device__ __forceinline__ uint4 LoadPiece(const CachedE4M3* key, int piece) {
+  return CodesAsHalves(reinterpret_cast<const uint2*>(key)[piece]);
+}
+
 // A page's keys are the rows of a product, and eight heads its columns. Both
-// sides take the channels in the order that 16-byte loads bring them in, so
+// sides take the channels in the order that loads of eight bring them in, so
 // keys go straight from the cache to registers.
+template <typename T>
 __global__ void __launch_bounds__(kScoreThreads, 2)
     TensorScoresKernel(ops::Select args, int first_row) {
   constexpr int kPages = kLanes / model::kPageTokens;  // Of a warp.
@@ -121,12 +131,12 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
 #pragma unroll
     for (int i = 0; i < 2 * kPages; ++i) {
       const int at = min(start + 8 * i + g, token.positions - 1);
-      const auto* key = reinterpret_cast<const uint4*>(
-          Row<__half>(args.cache, 0) +
-          OffsetOfPosition(args.cache, token.pages, at, dim));
+      const T* key = Row<T>(args.cache, 0) +
+                     OffsetOfPosition(args.cache, token.pages, at, dim);
 #pragma unroll
       for (int j = 0; j < kLoads; ++j)
-        keys[i][j] = 8 * (4 * j + t) < dim ? key[4 * j + t] : uint4{};
+        keys[i][j] =
+            8 * (4 * j + t) < dim ? LoadPiece(key, 4 * j + t) : uint4{};
     }
     float sums[2 * kPages] = {};
     for (int head = 0; head < padded; head += 8) {
@@ -259,11 +269,13 @@ cudaError_t Enqueue(const Queue& queue, const ops::Select& args) {
                 heads = args.weights.columns;
   const bool tensor = queue.rounds() && SuitsTensorCores(args.cache, dim) &&
                       dim <= kTensorDim && heads <= kTensorHeads;
-  auto* score = args.cache.dtype == DType::kF16 ? ExactScoresKernel<__half>
-                                                : ExactScoresKernel<float>;
+  auto* score = WithCacheElement(args.cache, [](auto element) {
+    return &ExactScoresKernel<decltype(element)>;
+  });
   size_t shared_bytes = kMaxQuads * dim * sizeof(Quad);
   if (tensor) {
-    score = TensorScoresKernel;
+    score = args.cache.dtype == DType::kF16 ? TensorScoresKernel<__half>
+                                            : TensorScoresKernel<CachedE4M3>;
     shared_bytes = RoundUp(heads, 8) * (kQueryPitch + 1) * sizeof(uint32_t);
   }
   const Tuning& tuning = queue.options.tuning;

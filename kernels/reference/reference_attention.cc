@@ -9,32 +9,46 @@ namespace anyshard::reference {
 namespace {
 
 // A page is [place][head][key | value].
-View CachedKey(CacheView page_rows, const Heads& heads, int64_t place,
-               int64_t head) {
-  return HeadOf(page_rows, 2 * (place * heads.kv().size() + head), heads.dim);
-}
-View CachedValue(CacheView page_rows, const Heads& heads, int64_t place,
-                 int64_t head) {
-  return HeadOf(page_rows, 2 * (place * heads.kv().size() + head) + 1,
-                heads.dim);
-}
+struct CachedHead {
+  template <typename Args>
+  CachedHead(const Args& args, int64_t place, int64_t head) {
+    const int64_t dim = args.heads.dim;
+    const View both = HeadOf(args.cache, place * args.heads.kv().size() + head,
+                             dim + args.value_dim);
+    key = both.Columns({0, dim});
+    value = both.Columns({dim, both.columns});
+  }
 
-Vector Attend(const ops::Attention& args, const Vector& query, int64_t kv_head,
+  View key, value;
+};
+
+Vector Attend(const ops::Attention& args, const Vector& query, int64_t head,
               int64_t page_table, Range visible) {
-  const int64_t dim = args.heads.dim;
+  const Heads& heads = args.heads;
+  const int64_t kv_head =
+      (heads.queries.begin + head) / heads.group - heads.kv().begin;
   Vector scores;
   std::vector<Vector> values;
   for (int64_t j = visible.begin; j < visible.end; ++j) {
     const int32_t page =
         args.pages.Record<int32_t>(page_table + j / model::kPageTokens);
-    const int64_t place = j % model::kPageTokens;
-    const Vector key =
-        GetRow(CachedKey(args.cache, args.heads, place, kv_head), page);
-    scores.push_back(Dot(query, key, {0, dim}) / std::sqrt(dim));
-    values.push_back(
-        GetRow(CachedValue(args.cache, args.heads, place, kv_head), page));
+    const CachedHead cached(args, j % model::kPageTokens, kv_head);
+    const Vector key = GetCached(cached.key, page, args.scales.key);
+    scores.push_back(args.scale * Dot(query, key, {0, heads.dim}));
+    values.push_back(GetCached(cached.value, page, args.scales.value));
+  }
+  if (args.sinks) {
+    scores.push_back(Get(args.sinks, 0, head));
+    values.emplace_back(args.value_dim);
   }
   return Blend(Softmax(scores), values);
+}
+
+Vector WithUnitMeanSquare(Vector x, double epsilon) {
+  const double mean_square =
+      Dot(x, x, {0, std::ssize(x)}) / static_cast<double>(x.size());
+  for (double& value : x) value /= std::sqrt(mean_square + epsilon);
+  return x;
 }
 
 }  // namespace
@@ -44,6 +58,8 @@ void Execute(const ops::RopeAndCache& args) {
   const int64_t queries = heads.queries.size();
   if (queries == 0) return;
   const int64_t kv_heads = heads.kv().size();
+  const View values =
+      args.qkv.Columns({(queries + kv_heads) * heads.dim, args.qkv.columns});
   for (int64_t row = 0; row < args.qkv.rows; ++row) {
     const auto turned = [&](int64_t head, View norm) {
       Vector x = GetRow(HeadOf(args.qkv, head, heads.dim), row);
@@ -57,12 +73,12 @@ void Execute(const ops::RopeAndCache& args) {
     const int64_t page = args.slots.Record<int32_t>(row) / model::kPageTokens;
     const int64_t place = args.slots.Record<int32_t>(row) % model::kPageTokens;
     for (int64_t head = 0; head < kv_heads; ++head) {
-      const View values =
-          HeadOf(args.qkv, queries + kv_heads + head, heads.dim);
-      SetRow(CachedKey(args.cache, heads, place, head), page,
-             turned(queries + head, args.key_norm));
-      SetRow(CachedValue(args.cache, heads, place, head), page,
-             GetRow(values, row));
+      Vector value = GetRow(HeadOf(values, head, args.value_dim), row);
+      if (args.value_norm) value = WithUnitMeanSquare(value, args.epsilon);
+      const CachedHead cached(args, place, head);
+      SetCached(cached.key, page, turned(queries + head, args.key_norm),
+                args.scales.key);
+      SetCached(cached.value, page, value, args.scales.value);
     }
   }
 }
@@ -77,11 +93,9 @@ void Execute(const ops::Attention& args) {
       if (args.window > 0)
         visible.begin = std::max<int64_t>(0, visible.end - args.window);
       for (int64_t head = 0; head < heads.queries.size(); ++head) {
-        const int64_t kv_head =
-            (heads.queries.begin + head) / heads.group - heads.kv().begin;
         const Vector query = GetRow(HeadOf(args.queries, head, heads.dim), row);
-        SetRow(HeadOf(args.out, head, heads.dim), row,
-               Attend(args, query, kv_head, chunk.page_table, visible));
+        SetRow(HeadOf(args.out, head, args.value_dim), row,
+               Attend(args, query, head, chunk.page_table, visible));
       }
     }
   }

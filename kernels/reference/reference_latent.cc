@@ -15,9 +15,9 @@ View PlaceOf(CacheView cache, int64_t place) {
 
 // A token of a step, and its sequence's cache.
 struct Token {
-  Vector Cached(CacheView cache, int64_t at) const {
-    return GetRow(PlaceOf(cache, at % model::kPageTokens),
-                  pages[at / model::kPageTokens]);
+  Vector Cached(CacheView cache, int64_t at, float scale = 1) const {
+    return GetCached(PlaceOf(cache, at % model::kPageTokens),
+                     pages[at / model::kPageTokens], scale);
   }
 
   int64_t row;
@@ -75,8 +75,8 @@ void Execute(const ops::Rotate& args) {
 void Execute(const ops::Store& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     const int32_t slot = args.slots.Record<int32_t>(row);
-    SetRow(PlaceOf(args.cache, slot % model::kPageTokens),
-           slot / model::kPageTokens, GetRow(args.x, row));
+    SetCached(PlaceOf(args.cache, slot % model::kPageTokens),
+              slot / model::kPageTokens, GetRow(args.x, row), args.cache_scale);
   }
 }
 
@@ -107,7 +107,7 @@ void Execute(const ops::LatentAttention& args) {
   for (const Token& token : TokensOf(args.chunks, args.pages)) {
     std::vector<Vector> cached;
     for (const int32_t at : Visible(args.selected, token))
-      cached.push_back(token.Cached(args.cache, at));
+      cached.push_back(token.Cached(args.cache, at, args.cache_scale));
     for (int64_t head = 0; head < args.heads; ++head) {
       Vector query = GetRow(HeadOf(args.queries, head, rank), token.row);
       for (const double value :

@@ -32,6 +32,8 @@ void Set(View view, int64_t row, int64_t column, double value) {
     view.Row<double>(row)[column] = value;
   } else if (view.dtype == DType::kF32) {
     view.Row<float>(row)[column] = narrow;
+  } else if (view.dtype == DType::kE4M3) {
+    view.Row<uint8_t>(row)[column] = FloatToE4M3(narrow);
   } else {
     ANYSHARD_CHECK(view.dtype == DType::kF16);
     view.Row<uint16_t>(row)[column] =
@@ -47,6 +49,20 @@ Vector GetRow(View view, int64_t row) {
 
 void SetRow(View view, int64_t row, const Vector& values) {
   for (int64_t i = 0; i < view.columns; ++i) Set(view, row, i, values[i]);
+}
+
+Vector GetCached(View cache, int64_t page, float scale) {
+  Vector values = GetRow(cache, page);
+  if (cache.dtype != DType::kE4M3) return values;
+  for (double& value : values) value *= scale;
+  return values;
+}
+
+void SetCached(View cache, int64_t page, Vector values, float scale) {
+  if (cache.dtype == DType::kE4M3) {
+    for (double& value : values) value = static_cast<float>(value) / scale;
+  }
+  SetRow(cache, page, values);
 }
 
 double Dot(const Vector& a, const Vector& b, Range range) {

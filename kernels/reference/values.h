@@ -17,6 +17,9 @@ double Get(View view, int64_t row, int64_t column);
 void Set(View view, int64_t row, int64_t column, double value);
 Vector GetRow(View view, int64_t row);
 void SetRow(View view, int64_t row, const Vector& values);
+// The same for a part of a cache, with one of its CacheScales.
+Vector GetCached(View cache, int64_t page, float scale);
+void SetCached(View cache, int64_t page, Vector values, float scale);
 
 View HeadOf(View view, int64_t head, int64_t dim);
 

@@ -187,11 +187,6 @@ View Device::Blank(int64_t rows, int64_t columns, DType dtype) {
   return whole.Rows({0, rows}).Columns({1, columns + 1});
 }
 
-CacheView Device::BlankCache(int64_t pages, const Heads& heads, DType dtype) {
-  const int64_t kv_heads = heads.queries.empty() ? 0 : heads.kv().size();
-  return BlankCache(pages, kv_heads * heads.dim * 2, dtype);
-}
-
 CacheView Device::BlankCache(int64_t pages, int64_t width, DType dtype) {
   return Allocate(pages, width * model::kPageTokens, dtype, kCacheSlack);
 }

@@ -93,10 +93,8 @@ class Device {
 
   // Every bit is set.
   View Blank(int64_t rows, int64_t columns, DType dtype = DType::kF32);
-  // Likewise, and dense, with kCacheSlack bytes after it.
-  CacheView BlankCache(int64_t pages, const Heads& heads, DType dtype);
-
-  // Likewise, with one vector of `width` for each token.
+  // Likewise, and dense, with `width` values for each token and kCacheSlack
+  // bytes after it.
   CacheView BlankCache(int64_t pages, int64_t width, DType dtype);
 
   View Put(const Table& table, DType dtype = DType::kF32);

@@ -41,6 +41,7 @@ struct LatentProblem : LatentGeometry {
 
   DType cache;
   float scale = 0.3F;
+  float cache_scale = 0.03F;
   Table entries, queries, rope_queries;
   Table index_keys, index_queries, index_weights;
 };
@@ -72,8 +73,8 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
   const View selected = device.Blank(entries.rows, problem.top_k, DType::kI32);
   const View out = device.Blank(queries.rows, queries.columns);
   for (const auto& [rows, chunks] : steps) {
-    device->Run(
-        ops::Store{entries.Rows(rows), steps.slots().Rows(rows), cache});
+    device->Run(ops::Store{entries.Rows(rows), steps.slots().Rows(rows), cache,
+                           problem.cache_scale});
     if (problem.top_k > 0) {
       device->Run(ops::Store{index_keys.Rows(rows), steps.slots().Rows(rows),
                              index_cache});
@@ -84,7 +85,7 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
     device->Run(ops::LatentAttention{
         held.size(), queries.Rows(rows), rope_queries.Rows(rows), cache, chunks,
         steps.pages(), problem.top_k > 0 ? selected.Rows(rows) : View{},
-        problem.scale, out.Rows(rows)});
+        problem.scale, out.Rows(rows), problem.cache_scale});
   }
   return {steps.Get(selected), steps.Get(out)};
 }

@@ -7,7 +7,7 @@
 namespace anyshard {
 namespace {
 
-constexpr DType kCacheTypes[] = {DType::kF32, DType::kF16};
+constexpr DType kCacheTypes[] = {DType::kF32, DType::kF16, DType::kE4M3};
 
 class LatentTest : public BackendTest {
  protected:
@@ -171,6 +171,17 @@ TEST_P(LatentTest, AnF16CacheRoundsAndOverflows) {
   EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
                        Table::Row({65504, -65504, 0x1p-24, 1 + 0x1p-9})));
   problem.entries(0, 1) = -65520;
+  EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
+                       Table(1, 4, kNaN)));
+}
+
+TEST_P(LatentTest, AnE4M3CacheScalesRoundsAndSaturates) {
+  LatentProblem problem({1, 4, 2, {1}}, DType::kE4M3);
+  problem.cache_scale = 0.5F;
+  problem.entries = Table::Row({kInf, -300, 0x1p-10, 19, 0, 0});
+  EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
+                       Table::Row({224, -224, 0x1p-10, 20})));
+  problem.entries(0, 5) = kNaN;
   EXPECT_TRUE(SameBits(AttendLatent(tested_, problem, {0, 1}, 1).out,
                        Table(1, 4, kNaN)));
 }

@@ -24,10 +24,11 @@ std::vector<KernelSet> BrokenSets() {
   };
   add("attend").attend = [](const AttentionTask& task, SegmentResult& result) {
     kPortableKernels.attend(task, result);
-    Nudge(result.values[0][task.dim - 1]);
+    Nudge(result.values[0][task.value_dim - 1]);
   };
-  add("store_kv").store_kv = [](const float* key, const float*, auto... rest) {
-    kPortableKernels.store_kv(key, key, rest...);
+  add("store_kv").store_kv = [](const float* key, const float*,
+                                const ops::RopeAndCache& args, auto... rest) {
+    kPortableKernels.store_kv(key, key, args, rest...);
   };
   add("rms_norm").rms_norm = [](const float* x, const float* weight, float,
                                 auto... rest) {

@@ -11,6 +11,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "benchmark/benchmark.h"
@@ -320,16 +321,63 @@ void Experts(benchmark::State& state, const Weights& weights) {
       quant::MatrixBytes(weights.format, kWidth, x.columns, weights.scaling));
 }
 
+// The end of a context in one layer of Llama 3 8B. Steps take turns among more
+// sequences than any processor's cache holds. Items are multiply-adds.
+void Attention(benchmark::State& state, DType dtype) {
+  constexpr int32_t kLength = 4096, kPages = kLength / model::kPageTokens;
+  constexpr int64_t kSequences = 16, kDim = 128, kKvHeads = 8;
+  constexpr Heads kHeads = {.dim = kDim, .queries = {0, 32}, .group = 4};
+  Machine& machine = Machine::Get();
+  const auto tokens = static_cast<int32_t>(state.range(0));
+  const auto shuffled = [&](int64_t count) {
+    return View::Dense(machine.Choices(1, count, count).address, DType::kI32,
+                       count, 1);
+  };
+  static auto& caches = *new std::map<DType, CacheView>;
+  CacheView& cache = caches[dtype];
+  if (!cache) {
+    cache = machine.Zeros(kSequences * kPages,
+                          2 * kKvHeads * kDim * model::kPageTokens, dtype);
+    ops::RopeAndCache fill = {
+        .qkv = machine.Noise(kLength, 3 * kKvHeads * kDim),
+        .heads = {.dim = kDim, .queries = {0, kKvHeads}},
+        .slots = shuffled(kLength),
+        .value_dim = kDim};
+    for (int64_t i = 0; i < kSequences; ++i) {
+      fill.cache = cache.Rows(Range{i, i + 1}.Scaled(kPages));
+      machine->Run(fill);
+    }
+  }
+  const View tables = shuffled(cache.rows);
+  const int64_t width = kHeads.queries.size() * kDim;
+  ops::Attention args = {
+      .queries = machine.Noise(tokens, width),
+      .heads = kHeads,
+      .cache = cache,
+      .chunks = machine.Put<ChunkInfo>(
+          {{.tokens = tokens, .position = kLength - tokens}}, DType::kI32, 1),
+      .out = machine.Zeros(tokens, width),
+      .value_dim = kDim,
+      .scale = 0.1F};
+  int64_t step = 0;
+  for (auto _ : state) {
+    args.pages =
+        tables.Rows(Range{0, kPages}.Shifted(step++ % kSequences * kPages));
+    machine->Run(args);
+  }
+  state.SetItemsProcessed(state.iterations() * tokens * kLength * 2 * width);
+}
+
 // DeepSeek's sizes, for the last token of a context. Items are multiply-adds.
 struct LatentContext {
   static constexpr int32_t kLength = 4096;
 
-  explicit LatentContext(int64_t channels) {
+  LatentContext(int64_t channels, DType dtype) {
     Machine& machine = Machine::Get();
     chunks = machine.Put<ChunkInfo>({{.tokens = 1, .position = kLength - 1}},
                                     DType::kI32, 1);
     cache = machine.Zeros(kLength / model::kPageTokens,
-                          channels * model::kPageTokens, DType::kF16);
+                          channels * model::kPageTokens, dtype);
     pages = View::Dense(machine.Choices(1, cache.rows, cache.rows).address,
                         DType::kI32, cache.rows, 1);
     machine->Run(
@@ -342,10 +390,10 @@ struct LatentContext {
   View chunks, cache, pages;
 };
 
-void LatentAttention(benchmark::State& state) {
+void LatentAttention(benchmark::State& state, DType dtype) {
   constexpr int64_t kRank = 512, kRope = 64;
   Machine& machine = Machine::Get();
-  const LatentContext context(kRank + kRope);
+  const LatentContext context(kRank + kRope, dtype);
   const int64_t heads = state.range(0);
   const ops::LatentAttention args = {heads,
                                      machine.Noise(1, heads * kRank),
@@ -361,10 +409,10 @@ void LatentAttention(benchmark::State& state) {
                           (2 * kRank + kRope));
 }
 
-void Indexer(benchmark::State& state) {
+void Indexer(benchmark::State& state, DType dtype) {
   constexpr int64_t kHeads = 64, kDim = 128;
   Machine& machine = Machine::Get();
-  const LatentContext context(kDim);
+  const LatentContext context(kDim, dtype);
   const ops::Select args = {machine.Noise(1, kHeads * kDim),
                             machine.Noise(1, kHeads),
                             context.cache,
@@ -426,8 +474,13 @@ void Register() {
         ->Arg(1)
         ->Arg(256);
   add("EightAdapters", EightAdapters);
-  add("LatentAttention", LatentAttention)->Arg(16)->Arg(128);
-  add("Indexer", Indexer);
+  for (const auto& [name, cache] :
+       {std::pair<std::string, DType>("f16", DType::kF16),
+        {"fp8", DType::kE4M3}}) {
+    add("Attention/" + name, Attention, cache)->Arg(1)->Arg(96);
+    add("LatentAttention/" + name, LatentAttention, cache)->Arg(16)->Arg(128);
+    add("Indexer/" + name, Indexer, cache);
+  }
   add("DeltaNet", DeltaNet)->Arg(1)->Arg(96);
 }
 

@@ -1,6 +1,7 @@
 #include "tools/gpu_check/operations.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <random>
@@ -220,10 +221,13 @@ class Builder {
 
   absl::Status Attention() {
     ASSIGN_OR_RETURN(const Sequences sequences, MakeSequences());
-    ops::Attention args = {.heads = {.dim = Size("dim"),
-                                     .queries = {0, Size("heads")},
-                                     .group = Size("heads") / Size("kv_heads")},
-                           .chunks = sequences.chunks};
+    ops::Attention args = {
+        .heads = {.dim = Size("dim"),
+                  .queries = {0, Size("heads")},
+                  .group = Size("heads") / Size("kv_heads")},
+        .chunks = sequences.chunks,
+        .value_dim = Size("dim"),
+        .scale = 1 / std::sqrt(static_cast<float>(Size("dim")))};
     const int64_t width = Size("heads") * Size("dim");
     ASSIGN_OR_RETURN(args.queries,
                      Filled(DType::kF32, sequences.tokens, width, RandomF32));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -19,7 +20,11 @@ Device Gpu(const cuda::BackendOptions& options) {
   return Device(cuda::MakeBackend(options).value());
 }
 
-// Multiples of 1/8. F16 holds them, and F32 their dot products.
+constexpr DType kNarrowCaches[] = {DType::kF16, DType::kE4M3};
+constexpr CacheScales kScales = {0.25F, 2};
+
+// Multiples of 1/8. A narrow cache holds those up to 1, and F32 their dot
+// products.
 Table Coarse(Table table) {
   for (double& value : table.values) value = std::round(value * 8) / 8;
   return table;
@@ -64,35 +69,48 @@ struct Case {
   Heads heads;
   int64_t window;
   Runs runs;
+  int64_t value_dim = heads.dim;
+  bool sinks = false;
 };
 
-ops::Attention Prepare(Device& device, const Case& test) {
+ops::Attention Prepare(Device& device, const Case& test,
+                       DType dtype = DType::kF16) {
   const Heads& heads = test.heads;
   const Step step(device, test.runs);
   Random random(heads.dim);
-  const CacheView cache =
-      device.BlankCache(step.page_count, heads, DType::kF16);
+  const CacheView cache = device.BlankCache(
+      step.page_count, heads.kv().size() * (heads.dim + test.value_dim), dtype);
   // One query head for each KV head is enough to fill the cache.
   const Heads writers = {heads.dim, {0, heads.kv().size()}};
   device->Run(ops::RopeAndCache{
       .qkv = device.Put(Coarse(random.Uniform(
-          step.slots.rows, 3 * writers.queries.size() * heads.dim))),
+          step.slots.rows,
+          writers.queries.size() * (2 * heads.dim + test.value_dim)))),
       .heads = writers,
       .angles = device.Blank(step.slots.rows, 0),
       .slots = step.slots,
-      .cache = cache});
+      .cache = cache,
+      .value_dim = test.value_dim,
+      .scales = kScales});
   const int64_t width = heads.queries.size() * heads.dim;
-  return {.queries = device.Put(Coarse(random.Uniform(step.tokens, width, 6))),
-          .heads = heads,
-          .cache = cache,
-          .chunks = step.chunks,
-          .pages = step.pages,
-          .window = test.window,
-          .out = device.Blank(step.tokens, width)};
+  return {
+      .queries = device.Put(Coarse(random.Uniform(step.tokens, width, 6))),
+      .heads = heads,
+      .cache = cache,
+      .chunks = step.chunks,
+      .pages = step.pages,
+      .window = test.window,
+      .out = device.Blank(step.tokens, heads.queries.size() * test.value_dim),
+      .value_dim = test.value_dim,
+      .scale = 1 / std::sqrt(static_cast<float>(heads.dim)),
+      .sinks = test.sinks
+                   ? device.Put(random.Uniform(1, heads.queries.size(), 9))
+                   : View{},
+      .scales = kScales};
 }
 
-Table Attend(Device device, const Case& test) {
-  const ops::Attention args = Prepare(device, test);
+Table Attend(Device device, const Case& test, DType dtype = DType::kF16) {
+  const ops::Attention args = Prepare(device, test, dtype);
   device->Run(args);
   return device.Get(args.out);
 }
@@ -129,15 +147,36 @@ TEST(LongContextTest, TensorCoreAttentionAgreesWithTheReference) {
       // A few tokens after a long prefix are divided too.
       {{24, {0, 2}, 2}, 0, {{400, 403}, {300, 301}}},
       {{128, {0, 2}, 2}, 290, {{310, 320}}},
+      // Sinks, in contexts that are whole and divided.
+      {{64, {3, 12}, 8}, 128, {{130, 150}, {200, 201}}, 64, true},
+      {{24, {0, 2}, 2}, 0, {{400, 403}, {300, 301}}, 24, true},
+      // Values of another size than the keys, and the largest heads.
+      {{192, {1, 5}, 2}, 0, {{30, 45}, {70, 71}}, 128, true},
+      {{40, {0, 2}, 1}, 0, {{10, 20}, {33, 34}}, 72},
+      {{512, {4, 12}, 8}, 0, {{14, 20}, {40, 41}}},
+      {{264, {0, 1}, 1}, 0, {{3, 6}}},
       // Heads that do not suit tensor cores, and none.
       {{18, {0, 2}, 2}, 0, {{290, 293}, {600, 601}}},
-      {{264, {0, 1}, 1}, 0, {{3, 6}}},
+      {{520, {0, 1}, 1}, 0, {{3, 6}}},
+      {{16, {0, 1}, 1}, 0, {{3, 6}}, 12},
       {{64, {2, 2}, 2}, 0, {{3, 6}}},
       {{64, {0, 2}, 2}, 0, {}}};
   for (const Case& test : cases) {
-    EXPECT_TRUE(Agrees(Attend(Gpu({.context_tokens = 8192}), test),
-                       Attend(Device::Reference(), test), test.runs, false))
-        << "case " << &test - cases;
+    const Table expected = Attend(Device::Reference(), test);
+    for (const DType cache : kNarrowCaches) {
+      EXPECT_TRUE(Agrees(Attend(Gpu({.context_tokens = 8192}), test, cache),
+                         expected, test.runs, false))
+          << "case " << &test - cases << ", " << Name(cache);
+    }
+  }
+}
+
+TEST(LongContextTest, TodaysHeadsRunOnTensorCores) {
+  for (const auto& [dim, value_dim] : {std::pair(192, 128), {512, 512}}) {
+    const Case test = {{dim, {0, 2}, 2}, 0, {{20, 21}}, value_dim, true};
+    for (const DType cache : kNarrowCaches)
+      EXPECT_FALSE(SameBits(Attend(Gpu({}), test, cache),
+                            Attend(Gpu({.exact = true}), test, cache)));
   }
 }
 
@@ -145,7 +184,8 @@ TEST(LongContextTest, TensorCoreAttentionAgreesWithTheReference) {
 TEST(LongContextTest, ExactBitsDoNotDependOnTheNumberOfParts) {
   const Case cases[] = {{{32, {1, 6}, 5}, 0, {{2500, 2501}, {255, 256}}},
                         {{16, {0, 2}, 2}, 0, {{1020, 1030}, {700, 701}}},
-                        {{6, {0, 1}, 1}, 513, {{1020, 1030}}}};
+                        {{6, {0, 1}, 1}, 513, {{1020, 1030}}},
+                        {{6, {1, 3}, 3}, 0, {{700, 701}}, 10, true}};
   for (const Case& test : cases) {
     SCOPED_TRACE(&test - cases);
     const Table whole = Attend(Gpu({.exact = true, .context_tokens = 1}), test);
@@ -192,12 +232,12 @@ TEST(LongContextTest, ACapturedDecodeStepFollowsNewLengths) {
   }
 }
 
-CacheView FillCache(Device& device, const Step& step, int64_t width) {
-  const CacheView cache =
-      device.BlankCache(step.page_count, width, DType::kF16);
+CacheView FillCache(Device& device, const Step& step, int64_t width,
+                    DType dtype, float scale = 1) {
+  const CacheView cache = device.BlankCache(step.page_count, width, dtype);
   device->Run(ops::Store{
       device.Put(Coarse(Random(width).Uniform(step.slots.rows, width))),
-      step.slots, cache});
+      step.slots, cache, scale});
   return cache;
 }
 
@@ -208,14 +248,15 @@ struct Indexer {
 };
 
 // Scores are exact, so many are tied.
-View Select(Device& device, const Step& step, const Indexer& indexer) {
+View Select(Device& device, const Step& step, const Indexer& indexer,
+            DType dtype) {
   Random random(indexer.count);
   const View out = device.Blank(step.tokens, indexer.count, DType::kI32);
   device->Run(ops::Select{
       .queries = device.Put(
           Coarse(random.Uniform(step.tokens, indexer.heads * indexer.dim))),
       .weights = device.Put(Coarse(random.Uniform(step.tokens, indexer.heads))),
-      .cache = FillCache(device, step, indexer.dim),
+      .cache = FillCache(device, step, indexer.dim, dtype),
       .chunks = step.chunks,
       .pages = step.pages,
       .scores = device.Blank(3, step.slots.rows),
@@ -232,17 +273,22 @@ TEST(LongContextTest, SelectionsEqualTheReference) {
                {{1, 8, 6000}, {{8400, 8401}}},
                {{2, 8, 300}, {{2300, 2302}}}};
   for (const auto& test : cases) {
-    const auto select = [&](Device device) {
-      const View out = Select(device, Step(device, test.runs), test.indexer);
+    const auto select = [&](Device device, DType cache) {
+      const View out =
+          Select(device, Step(device, test.runs), test.indexer, cache);
       std::vector<int32_t> positions(out.size());
       device->Download(out, positions.data());
       EXPECT_TRUE(device->Synchronize().ok());
       return positions;
     };
-    const std::vector<int32_t> expected = select(Device::Reference());
-    for (const bool exact : {false, true})
-      EXPECT_EQ(select(Gpu({.exact = exact})), expected)
-          << absl::StrFormat("case %d, exact %d", &test - cases, exact);
+    const std::vector<int32_t> expected =
+        select(Device::Reference(), DType::kF16);
+    for (const DType cache : kNarrowCaches) {
+      for (const bool exact : {false, true})
+        EXPECT_EQ(select(Gpu({.exact = exact}), cache), expected)
+            << absl::StrFormat("case %d, %s, exact %d", &test - cases,
+                               Name(cache), exact);
+    }
   }
 }
 
@@ -261,7 +307,7 @@ TEST(LongContextTest, LatentAttentionAgreesWithTheReference) {
                {2, 64, 16, 270, {{500, 501}, {5, 6}}},
                {4, 16, 0, 0, {{0, 40}}}};
   for (const auto& test : cases) {
-    const auto attend = [&](Device device) {
+    const auto attend = [&](Device device, DType cache) {
       const Step step(device, test.runs);
       Random random(test.heads);
       const auto queries = [&](int64_t width) {
@@ -273,21 +319,25 @@ TEST(LongContextTest, LatentAttentionAgreesWithTheReference) {
           .heads = test.heads,
           .queries = queries(test.rank),
           .rope_queries = queries(test.rope),
-          .cache = FillCache(device, step, test.rank + test.rope),
+          .cache = FillCache(device, step, test.rank + test.rope, cache,
+                             kScales.key),
           .chunks = step.chunks,
           .pages = step.pages,
           .selected = test.selected > 0
-                          ? Select(device, step, {2, 8, test.selected})
+                          ? Select(device, step, {2, 8, test.selected}, cache)
                           : View{},
           .scale = 0.07F,
-          .out = out});
+          .out = out,
+          .cache_scale = kScales.key});
       return device.Get(out);
     };
-    const Table expected = attend(Device::Reference());
-    for (const bool exact : {false, true}) {
-      EXPECT_TRUE(
-          Agrees(attend(Gpu({.exact = exact})), expected, test.runs, exact))
-          << absl::StrFormat("case %d, exact %d", &test - cases, exact);
+    const Table expected = attend(Device::Reference(), DType::kF16);
+    for (const DType cache : kNarrowCaches) {
+      for (const bool exact : {false, true})
+        EXPECT_TRUE(Agrees(attend(Gpu({.exact = exact}), cache), expected,
+                           test.runs, exact))
+            << absl::StrFormat("case %d, %s, exact %d", &test - cases,
+                               Name(cache), exact);
     }
   }
 }
