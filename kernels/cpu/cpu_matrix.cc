@@ -21,8 +21,11 @@ class PanelReader {
     values_.resize(rows.size() * source.columns);
     scales_.resize(rows.size() * source.scaling.Groups(source.columns));
     zeros_.resize(scales_.size());
-    const CodedRows coded = {values_.data(), scales_.data(),
-                             source.scaling.zeros ? zeros_.data() : nullptr};
+    float row_scales[kPanelRows];
+    const CodedRows coded = {
+        values_.data(), scales_.data(),
+        source.scaling.zeros ? zeros_.data() : nullptr,
+        source.format == quant::WeightFormat::kNvFp4 ? row_scales : nullptr};
     status_ = source.read_coded(rows, coded);
     if (status_.ok()) PackPanel(coded, packed, panel);
   }

@@ -7,6 +7,7 @@
 //   kParts      the steps that it takes for a 32-bit word of weights, each with
 //               one 32-bit word of activations,
 //   kCentered   whether it counts weights from the middle code, not from zero,
+//   kSumBits    the width of the sums that it keeps until Finish,
 //   Arrange     the order in which it reads a vector of activations,
 //   Unpack      the weights of one step,
 //   Add, Finish the sum, which starts at zero.
@@ -26,6 +27,7 @@ struct ByteDot {
   using Code = int8_t;
   static constexpr int kParts = 8 / kBits;
   static constexpr bool kCentered = false;
+  static constexpr int kSumBits = 32;
 
   static HWY_INLINE Ints Arrange(Ints codes) { return codes; }
   static HWY_INLINE Ints Unpack(Ints word, int part) {
@@ -69,6 +71,7 @@ struct BaseDot;
 template <>
 struct BaseDot<4> : ByteDot<4> {
   static constexpr int kMaxTokens = kX86Tokens;
+  static constexpr int kSumBits = 16;
   static HWY_INLINE Ints Add(Ints sum, Ints weights, Ints x) {
     return InOrder(Ints{ANYSHARD_X86(add_epi16)(
         sum.raw, ANYSHARD_X86(maddubs_epi16)(weights.raw, x.raw))});

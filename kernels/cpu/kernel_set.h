@@ -112,7 +112,7 @@ struct KernelSet {
   ops::RowOps<RowKernels> rows;
 
   // With `narrow`, activations take the weights' width where that is faster:
-  // BF16 against BF16, and int8 blocks against integers.
+  // BF16 against BF16, and int8 blocks against integers and 4-bit floats.
   MatMulKernel (*matmul)(quant::WeightFormat format, bool narrow);
   void (*attend)(const AttentionTask& task, SegmentResult& result);
   // Stores a head of a key and of a value as token `place` of a page.

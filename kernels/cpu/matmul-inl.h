@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/matmul_float-inl.h"
+#include "kernels/cpu/matmul_fp4-inl.h"
 #include "kernels/cpu/matmul_int-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,7 +24,7 @@ inline constexpr int64_t kPrefetchBytes = 4096;  // In all its streams.
 inline constexpr int64_t kF32Block = quant::kQuantBlock * sizeof(float);
 
 template <typename Kernel, int kTokens = Kernel::kMaxTokens>
-TileFunction TileFor(int64_t tokens, int64_t rows) {
+auto TileFor(int64_t tokens, int64_t rows) {
   if constexpr (kTokens > 1) {
     if (tokens < kTokens) return TileFor<Kernel, kTokens - 1>(tokens, rows);
   }
@@ -50,12 +51,14 @@ inline void StoreQuanta(const double* totals, int64_t count, bool add,
   for (; i < count; ++i) out[i] = totals[i] * kSumQuantum + (add ? out[i] : 0);
 }
 
-inline void RunTiles(const MatMulTask& task, TileFunction run,
-                     std::span<const Operand> operands, std::span<Tile> tiles) {
+template <typename AnyTile>
+void RunTiles(const MatMulTask& task, void (*run)(std::span<AnyTile>),
+              std::span<const Operand> operands, std::span<AnyTile> tiles) {
   const int64_t tokens = std::ssize(operands);
   const int64_t width = task.atom == 0 ? sizeof(float) : sizeof(double);
   for (int64_t i = 0; i < std::ssize(tiles); ++i) {
-    Tile& tile = tiles[i];
+    AnyTile& tile = tiles[i];
+    tile.tokens = tokens;
     for (int64_t t = 0; t < tokens; ++t) {
       tile.inputs[t] = task.inputs + operands[t].input;
       // The results' place is in another core's cache by now, or in none.
@@ -71,7 +74,7 @@ inline void RunTiles(const MatMulTask& task, TileFunction run,
   }
   run(tiles);
   for (int64_t i = 0; i < std::ssize(tiles); ++i) {
-    const Tile& tile = tiles[i];
+    const AnyTile& tile = tiles[i];
     const float* bias = task.bias;
     if (bias != nullptr) bias += i * task.panel_step * kPanelRows;
     for (int64_t t = 0; t < tokens; ++t) {
@@ -91,10 +94,11 @@ template <typename Kernel>
 void RunPanel(const MatMulTask& task) {
   const int64_t tokens = std::ssize(task.operands);
   const int64_t passes = CeilDiv(tokens, Kernel::kMaxTokens);
-  Tile room[kPanelsAbreast];
-  const std::span<Tile> tiles(room, task.panel_count);
+  using AnyTile = TileOf<std::max(kTileTokens, Kernel::kMaxTokens)>;
+  AnyTile room[kPanelsAbreast];
+  const std::span<AnyTile> tiles(room, task.panel_count);
   for (int64_t i = 0; i < task.panel_count; ++i) {
-    Tile& tile = tiles[i];
+    AnyTile& tile = tiles[i];
     tile.panel = task.weights->At(task.panel + i * task.panel_step);
     tile.columns = task.weights->padded_columns;
     tile.atom = task.atom;
@@ -126,6 +130,15 @@ MatMulKernel SelectInteger(bool narrow) {
   return {sizeof(typename Kernel::Block), Kernel::Prepare, RunPanel<Kernel>};
 }
 
+template <quant::WeightFormat kFormat, bool kFused>
+MatMulKernel SelectFp4(bool narrow) {
+  if (!narrow)
+    return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp4Reader>>};
+  using Kernel =
+      Fp4Tile<kFormat, std::conditional_t<kFused, FusedDot<4>, BaseDot<4>>>;
+  return {Kernel::kBlockBytes, Kernel::Prepare, RunPanel<Kernel>};
+}
+
 template <Extensions kExtensions>
 MatMulKernel SelectMatMul(quant::WeightFormat format, bool narrow) {
   switch (format) {
@@ -139,9 +152,11 @@ MatMulKernel SelectMatMul(quant::WeightFormat format, bool narrow) {
       return SelectInteger<8, kExtensions.dot>(narrow);
     case quant::WeightFormat::kInt4:
     case quant::WeightFormat::kCoded4:
-    case quant::WeightFormat::kMxFp4:
-    case quant::WeightFormat::kNvFp4:
       return SelectInteger<4, kExtensions.dot>(narrow);
+    case quant::WeightFormat::kMxFp4:
+      return SelectFp4<quant::WeightFormat::kMxFp4, kExtensions.dot>(narrow);
+    case quant::WeightFormat::kNvFp4:
+      return SelectFp4<quant::WeightFormat::kNvFp4, kExtensions.dot>(narrow);
     case quant::WeightFormat::kFp8:
       return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp8Reader>>};
     case quant::WeightFormat::kBF16:

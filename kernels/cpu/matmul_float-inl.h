@@ -4,6 +4,7 @@
 #ifndef ANYSHARD_KERNELS_CPU_MATMUL_FLOAT_INL_H_
 #define ANYSHARD_KERNELS_CPU_MATMUL_FLOAT_INL_H_
 
+#include "kernels/cpu/fp4-inl.h"
 #include "kernels/cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -74,6 +75,18 @@ struct CodeReader : FusedReader {
     const Ints codes = hn::And(hn::ShiftRightSame(words, field.shift),
                                hn::Set(kI, (1 << kBits) - 1));
     return hn::Sub(hn::ConvertTo(kF, codes), LoadFloats(tile->zeros + row));
+  }
+};
+
+// Likewise for 4-bit floats.
+struct Fp4Reader : FusedReader {
+  static constexpr int kColumns = 1, kTerms = 1, kBytes = 0;
+  static constexpr bool kScaled = true;
+  static constexpr float kFactor = 1;
+  HWY_INLINE Floats Load(int64_t step, int /*term*/, int64_t row, int v) const {
+    const Field field = FieldOf(4, step);
+    const Ints words = hn::LoadU(kI, At<int32_t>(field.word, row + v * kLanes));
+    return Fp4ToFloats(hn::ShiftRightSame(words, field.shift));
   }
 };
 
@@ -233,7 +246,11 @@ inline HWY_NOINLINE void SumGroups(SumFunction sum_codes, int tokens,
     const int64_t group = part.end / any.panel.group;
     part = {part.end, std::min(atom_end, (group + 1) * any.panel.group)};
     for (Tile& tile : tiles) {
-      ReadHeader(tile.panel.Header(group), tile);
+      if (quant::IsFp4(tile.panel.format)) {
+        ReadFp4Scales(tile.panel, group, tile.scales);
+      } else {
+        ReadHeader(tile.panel.Header(group), tile);
+      }
       tile.prefetcher.Advance(tile.panel.header_bytes);
     }
     SumAbreast(sum_codes, {group, part, false, false}, tiles);

@@ -4,81 +4,24 @@
 #ifndef ANYSHARD_KERNELS_CPU_MATMUL_INT_INL_H_
 #define ANYSHARD_KERNELS_CPU_MATMUL_INT_INL_H_
 
+#include "kernels/cpu/input_blocks-inl.h"
 #include "kernels/cpu/int_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
 
-template <typename Code>
-struct InputBlock {
-  HWY_INLINE int32_t Word(int index) const {
-    int32_t word = 0;
-    std::memcpy(&word, codes + index * (sizeof(word) / sizeof(Code)),
-                sizeof(word));
-    return word;
-  }
-
-  Code codes[quant::kQuantBlock];  // From -127 to 127.
-  // With 12 significant bits, as the sum of the codes has at most.
-  float scale;
-  // Minus the middle weight code, times that sum and the scale. It is exact, so
-  // one fused multiply-add both centers a dot and scales it.
-  float offset;
-};
-
-HWY_INLINE float RoundToTwelveBits(float x) {
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(x) + 0x800) & ~0xFFFU);
-}
-
 template <int kBits, typename Dot>
 struct IntTile {
   using Code = typename Dot::Code;
-  using Block = InputBlock<Code>;
+  using Block = InputBlock<Code, quant::kQuantBlock>;
   static constexpr int kMaxTokens = Dot::kMaxTokens;
   static constexpr int kSteps =
       quant::kQuantBlock * sizeof(Code) / sizeof(int32_t);
 
   static void Prepare(const float* x, int64_t count, std::byte* out) {
-    constexpr int kVectors = quant::kQuantBlock / kLanes;
-    const hn::Rebind<Code, hn::ScalableTag<int32_t>> narrow;
-    auto* block = reinterpret_cast<Block*>(out);
-    for (int64_t first = 0; first < count;
-         first += quant::kQuantBlock, ++block) {
-      Floats values[kVectors];
-      Ints peaks = hn::Zero(kI);  // Compared as integers, so that a NaN wins.
-      ANYSHARD_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int64_t i = std::min(count, first + v * kLanes);
-        values[v] = LoadSome(x + i, count - i);
-        peaks = hn::Max(peaks, hn::And(hn::BitCast(kI, values[v]),
-                                       hn::Set(kI, 0x7FFFFFFF)));
-      }
-      const auto peak =
-          std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI, peaks)));
-      // Within these bounds neither the scale nor the offset leaves F32's
-      // range.
-      if (HWY_UNLIKELY(!(peak > 0x1p-100F && peak < 0x1p115F))) {
-        *block = {.scale =
-                      peak < 1 ? 0 : std::numeric_limits<float>::quiet_NaN()};
-        continue;
-      }
-      block->scale = RoundToTwelveBits(peak / 127);
-      const Floats inverse = Splat(1 / block->scale);
-      Ints total = hn::Zero(kI);
-      ANYSHARD_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Ints codes =
-            hn::ConvertTo(kI, RoundEven(hn::Mul(values[v], inverse)));
-        hn::StoreU(hn::DemoteTo(narrow, Dot::Arrange(codes)), narrow,
-                   block->codes + v * kLanes);
-        total = hn::Add(total, codes);
-      }
-      block->offset =
-          block->scale *
-          static_cast<float>(-MiddleCode(kBits) *
-                             hn::GetLane(hn::SumOfLanes(kI, total)));
-    }
+    QuantizeInputs<Dot>(x, count, MiddleCode(kBits), 1,
+                        reinterpret_cast<Block*>(out));
   }
 
   template <int kTokens>

@@ -1,9 +1,11 @@
 #include "kernels/cpu/packing.h"
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
+#include "common/base/status.h"
 #include "kernels/quantize.h"
 
 namespace anyshard::cpu {
@@ -109,6 +111,15 @@ void Scatter(const uint8_t (&codes)[quant::kQuantBlock], int64_t words,
     std::memcpy(out + i * width, codes + i * sizeof(Word), sizeof(Word));
 }
 
+// Likewise for `count` 4-bit codes, eight to a word.
+void ScatterNibbles(const uint8_t (&codes)[quant::kQuantBlock], int64_t count,
+                    int64_t width, uint32_t* out) {
+  uint32_t quads[quant::kQuantBlock / 4];
+  std::memcpy(quads, codes, quant::kQuantBlock);
+  for (int64_t i = 0; i < count / 8; ++i)
+    out[i * width] = quads[2 * i] | quads[2 * i + 1] << 4;
+}
+
 void PackBlock(quant::WeightFormat format, uint8_t (&codes)[quant::kQuantBlock],
                int64_t row, int64_t width, std::byte* block) {
   if (format == quant::WeightFormat::kFp8)
@@ -117,10 +128,48 @@ void PackBlock(quant::WeightFormat format, uint8_t (&codes)[quant::kQuantBlock],
   uint32_t* words = reinterpret_cast<uint32_t*>(block) + row;
   if (format == quant::WeightFormat::kCoded8)
     return Scatter(codes, quant::kQuantBlock / 4, width, words);
-  uint32_t quads[quant::kQuantBlock / 4];
-  std::memcpy(quads, codes, quant::kQuantBlock);
-  for (int64_t i = 0; i < quant::kQuantBlock / 8; ++i)
-    words[i * width] = quads[2 * i] | quads[2 * i + 1] << 4;
+  ScatterNibbles(codes, quant::kQuantBlock, width, words);
+}
+
+// Gives the byte for a group's scale, and moves what that cannot hold to the
+// group's codes.
+std::byte PackFp4Scale(quant::WeightFormat format, float scale,
+                       uint8_t (&codes)[quant::kQuantBlock]) {
+  if (format == quant::WeightFormat::kMxFp4) {
+    // A NaN reads as infinity, which gives NaN again when it meets zeros.
+    if (std::isnan(scale)) std::ranges::fill(codes, 0);
+    return static_cast<std::byte>(std::bit_cast<uint32_t>(scale) >>
+                                  kMxScaleShift);
+  }
+  if (std::signbit(scale)) {
+    for (uint8_t& code : codes) code ^= 8;
+  }
+  return static_cast<std::byte>(FloatToF16(scale) >> kNvScaleShift);
+}
+
+template <quant::WeightFormat kFormat>
+void PackFp4(CodedRows rows, int64_t columns, const Panel& panel) {
+  constexpr int64_t kGroup = quant::InputGranule(kFormat);
+  ANYSHARD_CHECK(panel.scaling.group == kGroup && !panel.scaling.zeros);
+  if (panel.row_scale_bytes > 0)
+    std::copy_n(rows.row_scales, panel.rows, panel.row_scales());
+  const int64_t groups = CeilDiv(columns, kGroup);
+  for (int64_t group = 0; group < groups; ++group) {
+    const int64_t first = group * kGroup;
+    std::byte* header = panel.Header(group);
+    auto* words = reinterpret_cast<uint32_t*>(header + panel.header_bytes);
+    for (int64_t r = 0; r < panel.rows; ++r) {
+      const uint8_t* from = rows.codes + r * columns + first;
+      uint8_t codes[quant::kQuantBlock] = {};
+      if (first + kGroup <= columns) {
+        std::memcpy(codes, from, kGroup);
+      } else {
+        std::memcpy(codes, from, columns - first);
+      }
+      header[r] = PackFp4Scale(kFormat, rows.scales[r * groups + group], codes);
+      ScatterNibbles(codes, kGroup, panel.rows, words + r);
+    }
+  }
 }
 
 bool HasFp8Nan(const uint8_t* codes, int64_t count) {
@@ -139,29 +188,40 @@ void StoreScale(float scale, DType dtype, int64_t row, std::byte* header) {
   }
 }
 
-float UnpackScaled(quant::WeightFormat format, const Panel& panel, int64_t row,
-                   int64_t k) {
+// Of integers and 4-bit floats.
+int CodeAt(const Panel& panel, int64_t row, int64_t k) {
+  const Field field = FieldOf(panel.bits, k);
+  const uint32_t word = reinterpret_cast<const uint32_t*>(
+      panel.Codes(k / panel.group))[field.word * panel.rows + row];
+  return static_cast<int>(word >> field.shift) & ((1 << panel.bits) - 1);
+}
+
+float UnpackFp4(const Panel& panel, int64_t row, int64_t k) {
+  const float value = kFp4Values[CodeAt(panel, row, k)];
+  const auto scale =
+      std::to_integer<uint32_t>(panel.Header(k / panel.group)[row]);
+  if (panel.format == quant::WeightFormat::kMxFp4)
+    return value * std::bit_cast<float>(scale << kMxScaleShift);
+  return value * F16ToFloat(scale << kNvScaleShift) * panel.row_scales()[row];
+}
+
+float UnpackScaled(const Panel& panel, int64_t row, int64_t k) {
   const std::byte* header = panel.Header(k / panel.group);
   const std::byte* codes = panel.Codes(k / panel.group);
   const int64_t scale_bytes = SizeOf(panel.scaling.dtype);
   float scale = 0;
   ToFloat(panel.scaling.dtype, header + row * scale_bytes, 1, &scale);
-  if (format == quant::WeightFormat::kFp8) {
+  if (panel.format == quant::WeightFormat::kFp8) {
     const int code =
         std::to_integer<int>(codes[(k / 2 * panel.rows + row) * 2 + k % 2]);
     return F16ToFloat((code & 0x80) << 8 | (code & 0x7F) << 7) * kFp8OverF16 *
            scale;
   }
-  const Field field = FieldOf(panel.bits, k);
-  const uint32_t word =
-      reinterpret_cast<const uint32_t*>(codes)[field.word * panel.rows + row];
-  const int code =
-      static_cast<int>(word >> field.shift) & ((1 << panel.bits) - 1);
   const int zero =
       panel.scaling.zeros
           ? std::to_integer<int>(header[panel.rows * scale_bytes + row])
           : MiddleCode(panel.bits);
-  return static_cast<float>(code - zero) * scale;
+  return static_cast<float>(CodeAt(panel, row, k) - zero) * scale;
 }
 
 }  // namespace
@@ -178,7 +238,7 @@ PackedMatrix::PackedMatrix(quant::WeightFormat weight_format, int64_t row_count,
 int64_t PackedMatrix::PanelBytes(int64_t width) const {
   const int64_t headers =
       quant::HasScales(format) ? scaling.Groups(columns) : 0;
-  return headers * HeaderBytes(width) +
+  return RowScaleBytes(width) + headers * HeaderBytes(width) +
          padded_columns * quant::BitsOf(format) / 8 * width;
 }
 
@@ -210,6 +270,10 @@ void PackPanel(const void* rows, DType stored, const PackedMatrix& matrix,
 
 void PackPanel(CodedRows rows, const PackedMatrix& matrix, int64_t panel) {
   const Panel out = matrix.At(panel);
+  if (matrix.format == quant::WeightFormat::kMxFp4)
+    return PackFp4<quant::WeightFormat::kMxFp4>(rows, matrix.columns, out);
+  if (matrix.format == quant::WeightFormat::kNvFp4)
+    return PackFp4<quant::WeightFormat::kNvFp4>(rows, matrix.columns, out);
   const quant::Scaling& scaling = matrix.scaling;
   const int64_t groups = scaling.Groups(matrix.columns);
   for (int64_t group = 0; group < groups; ++group) {
@@ -257,8 +321,12 @@ void UnpackRow(const PackedMatrix& matrix, int64_t row, float* out) {
       case quant::WeightFormat::kBF16:
         out[k] = Bf16ToFloat(halves[(k / 2 * panel.rows + r) * 2 + k % 2]);
         break;
+      case quant::WeightFormat::kMxFp4:
+      case quant::WeightFormat::kNvFp4:
+        out[k] = UnpackFp4(panel, r, k);
+        break;
       default:
-        out[k] = UnpackScaled(matrix.format, panel, r, k);
+        out[k] = UnpackScaled(panel, r, k);
         break;
     }
   }

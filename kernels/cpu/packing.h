@@ -15,6 +15,11 @@
 // In a format with scales, each group of inputs follows a header: scales [row],
 // and then any zeros [row]. int8 and int4 are laid out as codes are, around the
 // middle one. Missing inputs are finite, and meet activations of zero.
+//
+// The scales of 4-bit floats are bytes that one shift widens. MXFP4's is the
+// exponent of an F32. NVFP4's is the exponent and three fraction bits of an
+// F16, since its sign has moved to the codes. An NVFP4 panel starts with its
+// row scales.
 
 #ifndef ANYSHARD_KERNELS_CPU_PACKING_H_
 #define ANYSHARD_KERNELS_CPU_PACKING_H_
@@ -37,9 +42,17 @@ inline constexpr int64_t kPanelSlack = kPanelRows * sizeof(float);
 // this many times too small, even if it is denormal.
 inline constexpr float kFp8OverF16 = 256;
 
+// How far the scales of 4-bit floats are shifted.
+inline constexpr int kMxScaleShift = 23;
+inline constexpr int kNvScaleShift = 7;
+
+// The value of each E2M1 code.
+inline constexpr float kFp4Values[16] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                         -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+
 constexpr int MiddleCode(int bits) { return 1 << (bits - 1); }
 
-// Where the integer code of input `k` lies within its row's 32-bit words.
+// Where the code of input `k` lies within its row's 32-bit words.
 struct Field {
   int64_t word;
   int shift;
@@ -54,18 +67,21 @@ struct Panel {
   // The bytes that the weights of the first `inputs` take, headers aside.
   int64_t BytesOf(int64_t inputs) const { return inputs * bits / 8 * rows; }
   std::byte* Header(int64_t index) const {
-    return data + index * (header_bytes + BytesOf(group));
+    return data + row_scale_bytes + index * (header_bytes + BytesOf(group));
   }
   // Where input 0 would be if this group's were the only header.
   std::byte* Codes(int64_t index) const {
-    return data + (index + 1) * header_bytes;
+    return data + row_scale_bytes + (index + 1) * header_bytes;
   }
+  float* row_scales() const { return reinterpret_cast<float*>(data); }
 
   std::byte* data;
   int64_t rows;
+  quant::WeightFormat format;
   int bits;
   int64_t group;  // Inputs from one header to the next.
   int64_t header_bytes;
+  int64_t row_scale_bytes;
   quant::Scaling scaling;
 };
 
@@ -86,9 +102,11 @@ class PackedMatrix {
     const int64_t width = RowsOf(panel).size();
     return {data + panel * panel_bytes,
             width,
+            format,
             quant::BitsOf(format),
             scaling.group > 0 ? scaling.group : padded_columns,
             HeaderBytes(width),
+            RowScaleBytes(width),
             scaling};
   }
 
@@ -102,8 +120,12 @@ class PackedMatrix {
 
  private:
   int64_t HeaderBytes(int64_t width) const {
-    return RoundUp(width * (SizeOf(scaling.dtype) + (scaling.zeros ? 1 : 0)),
-                   sizeof(uint32_t));
+    const int64_t scale = quant::IsFp4(format) ? 1 : SizeOf(scaling.dtype);
+    return RoundUp(width * (scale + (scaling.zeros ? 1 : 0)), sizeof(uint32_t));
+  }
+  int64_t RowScaleBytes(int64_t width) const {
+    const bool scaled = format == quant::WeightFormat::kNvFp4 && columns > 0;
+    return scaled ? width * SizeOf(DType::kF32) : 0;
   }
   int64_t PanelBytes(int64_t width) const;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <numeric>
@@ -145,6 +146,8 @@ class Probe {
         LoadCodes(kCoded4, {quant::kQuantBlock, DType::kBF16, true}));
     RETURN_IF_ERROR(LoadCodes(kCoded8, {0, DType::kF32, true}));
     RETURN_IF_ERROR(LoadCodes(kFp8, {quant::kQuantBlock, DType::kF16}));
+    for (const quant::WeightFormat format : {kMxFp4, kNvFp4})
+      RETURN_IF_ERROR(LoadCodes(format, {quant::InputGranule(format)}));
     const Matrix* const members[] = {matrices_[kBF16].get(),
                                      matrices_[kF16].get()};
     ASSIGN_OR_RETURN(set_, backend_->MakeSet(members, /*choices=*/2));
@@ -161,7 +164,11 @@ class Probe {
       };
       const int64_t groups = rows.size() * scaling.Groups(kColumns);
       std::generate_n(out.codes, rows.size() * kColumns, code);
-      std::generate_n(out.scales, groups, [&] { return code() / 256.0F; });
+      const auto scale = [&] {
+        return format == kMxFp4 ? std::ldexp(1.0F, -code()) : code() / 256.0F;
+      };
+      std::generate_n(out.scales, groups, scale);
+      if (format == kNvFp4) std::generate_n(out.row_scales, rows.size(), scale);
       if (scaling.zeros) std::generate_n(out.zeros, groups, code);
       return absl::OkStatus();
     };

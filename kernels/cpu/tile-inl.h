@@ -56,16 +56,18 @@ struct Prefetcher {
   }
 };
 
-// A few tokens against one panel. Lanes beyond a narrow panel's rows hold
-// whatever follows in memory, and are never stored.
-struct Tile {
+// Up to kCapacity tokens against one panel. Lanes beyond a narrow panel's rows
+// hold whatever follows in memory, and are never stored.
+template <int kCapacity>
+struct TileOf {
   HWY_INLINE int64_t AtomEnd(int64_t first) const {
     return atom > 0 ? std::min(columns, first + atom) : columns;
   }
 
   Panel panel;
-  const std::byte* inputs[kTileTokens];  // Prepared rows.
-  int64_t columns;                       // A multiple of the format's granule.
+  int64_t tokens;
+  const std::byte* inputs[kCapacity];  // Prepared rows.
+  int64_t columns;                     // A multiple of the format's granule.
   // Unless it is zero, the sum of each run of so many inputs is added to
   // `quanta`, which start at zero, and `sums` is no result.
   int64_t atom;
@@ -74,9 +76,11 @@ struct Tile {
   alignas(kCacheLine) float scales[kPanelRows];
   alignas(kCacheLine) float zeros[kPanelRows];
   alignas(kCacheLine) uint16_t halves[2 * kLanes];  // For decoding FP8.
-  alignas(kCacheLine) float sums[kTileTokens][kPanelRows];
-  alignas(kCacheLine) double quanta[kTileTokens][kPanelRows];
+  alignas(kCacheLine) float sums[kCapacity][kPanelRows];
+  alignas(kCacheLine) double quanta[kCapacity][kPanelRows];
 };
+// For kernels that keep all their tokens' sums in registers.
+using Tile = TileOf<kTileTokens>;
 
 // The tiles have the same tokens, and panels of the same matrix. There is only
 // one if the tokens are more than kMaxTokensAbreast.
@@ -97,8 +101,9 @@ HWY_INLINE void AddQuanta(Floats sums, double* totals) {
 #endif
 }
 
-HWY_INLINE void ClearSums(int tokens, Tile& tile) {
-  for (int t = 0; t < tokens; ++t) {
+template <int kCapacity>
+HWY_INLINE void ClearSums(int64_t tokens, TileOf<kCapacity>& tile) {
+  for (int64_t t = 0; t < tokens; ++t) {
     ANYSHARD_UNROLL
     for (int64_t row = 0; row < kPanelRows; row += kLanes)
       StoreFloats(hn::Zero(kF), &tile.sums[t][row]);

@@ -39,6 +39,21 @@ double E4m3(uint8_t code) {
   return code < 128 ? magnitude : -magnitude;
 }
 
+double E2m1(uint8_t code) {
+  const int exponent = code >> 1 & 3;
+  const int fraction = code & 1;
+  const double magnitude = exponent == 0
+                               ? std::ldexp(fraction, -1)
+                               : std::ldexp(2 + fraction, exponent - 2);
+  return code < 8 ? magnitude : -magnitude;
+}
+
+// The value of a code before it is scaled.
+double Decode(quant::WeightFormat format, uint8_t code, uint8_t zero) {
+  if (quant::IsFp4(format)) return E2m1(code);
+  return format == quant::WeightFormat::kFp8 ? E4m3(code) : code - zero;
+}
+
 absl::StatusOr<Vector> ReadFloatRow(const MatrixSource& source, int64_t row) {
   std::vector<float> room(source.columns);
   RETURN_IF_ERROR(source.read({row, row + 1}, room.data()));
@@ -51,16 +66,16 @@ absl::StatusOr<Vector> ReadCodedRow(const MatrixSource& source, int64_t row) {
   std::vector<float> scales(scaling.Groups(source.columns));
   std::vector<uint8_t> zeros(scales.size(),
                              1 << (quant::BitsOf(source.format) - 1));
+  float row_scale = 1;
   RETURN_IF_ERROR(source.read_coded(
       {row, row + 1},
-      {codes.data(), scales.data(), scaling.zeros ? zeros.data() : nullptr}));
+      {codes.data(), scales.data(), scaling.zeros ? zeros.data() : nullptr,
+       source.format == quant::WeightFormat::kNvFp4 ? &row_scale : nullptr}));
   Vector values(source.columns);
   for (int64_t k = 0; k < source.columns; ++k) {
     const int64_t group = scaling.group > 0 ? k / scaling.group : 0;
-    const double steps = source.format == quant::WeightFormat::kFp8
-                             ? E4m3(codes[k])
-                             : codes[k] - zeros[group];
-    values[k] = steps * scales[group];
+    values[k] = Decode(source.format, codes[k], zeros[group]) * scales[group] *
+                row_scale;
   }
   return values;
 }

@@ -24,7 +24,12 @@ constexpr Coding kCodings[] = {
     {quant::WeightFormat::kCoded8, {0, DType::kBF16, false}},
     {quant::WeightFormat::kFp8, {128, DType::kF32}},
     {quant::WeightFormat::kFp8, {32, DType::kF16}},
-    {quant::WeightFormat::kFp8, {0, DType::kBF16}}};
+    {quant::WeightFormat::kFp8, {0, DType::kBF16}},
+    {quant::WeightFormat::kMxFp4, {32}},
+    {quant::WeightFormat::kNvFp4, {16}}};
+
+constexpr quant::WeightFormat kFp4Formats[] = {quant::WeightFormat::kMxFp4,
+                                               quant::WeightFormat::kNvFp4};
 
 template <typename Check>
 void ForEachMode(Check check) {
@@ -147,6 +152,54 @@ TEST_P(CodedTest, EveryFp8CodeHasItsValue) {
   }
 }
 
+// The values are from the OCP's specification of microscaling formats. Row r
+// has the scale whose byte is r, and token t picks the code t.
+TEST_P(CodedTest, EveryFp4CodeAndScaleHasItsValue) {
+  constexpr double kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  for (const quant::WeightFormat format : kFp4Formats) {
+    SCOPED_TRACE(Name(format));
+    const bool mx = format == quant::WeightFormat::kMxFp4;
+    // Narrowing keeps 127 times a power of two.
+    const double input = 127.0 / 128;
+    CodedTable w(random_, 256, 16, format, {quant::InputGranule(format)});
+    if (!mx) w.row_scales = Table(256, 1, 0.75);
+    Table x(16, 16), values(256, 16), products(16, 256);
+    for (int r = 0; r < 256; ++r) {
+      const double power = r == 255 ? kNaN : std::ldexp(1, r - 127);
+      w.scales(r, 0) = mx ? power : E4M3ToFloat(r);
+      for (int code = 0; code < 16; ++code) {
+        x(code, code) = input;
+        w.codes(r, code) = code;
+        values(r, code) = (code < 8 ? 1 : -1) * kMagnitudes[code % 8] *
+                          w.scales(r, 0) * (mx ? 1 : 0.75);
+        products(code, r) = values(r, code) * input;
+      }
+    }
+    // The least powers give denormals, and the greatest ones overflow.
+    const auto expect = [&](const Table& actual, const Table& expected,
+                            int64_t r) {
+      if (std::isnan(w.scales(r, 0))) {
+        EXPECT_TRUE(SameBits(actual, expected)) << r;
+      } else if (!mx || r < 253) {
+        const double bound = mx && r < 3 ? 0x1p-124 : 0;
+        EXPECT_TRUE(
+            Within(actual, expected, Table(actual.rows, actual.columns, bound)))
+            << r;
+      }
+    };
+    Device wide = Tested(1, false), narrow = Tested(1, true);
+    for (Device* device : {&twin_, &wide, &narrow}) {
+      const Matrix& weights = device->Load(w);
+      const Table embedded = device->ValuesOf(weights, 256, 16);
+      const Table multiplied = Multiply(*device, x, weights, 256);
+      for (int64_t r = 0; r < 256; ++r) {
+        expect(embedded.Rows({r, r + 1}), values.Rows({r, r + 1}), r);
+        expect(multiplied.Columns({r, r + 1}), products.Columns({r, r + 1}), r);
+      }
+    }
+  }
+}
+
 TEST_P(CodedTest, AgreesWithTheReference) {
   struct Shape {
     int64_t tokens, outputs, inputs;
@@ -181,8 +234,8 @@ TEST_P(CodedTest, ExtremeCodesDoNotSaturate) {
         CodedTable w(random_, 2, 256, format, scaling);
         Table x(2, 256, 127);
         for (int64_t k = 0; k < 256; ++k) {
-          w.codes(0, k) = 0;
-          w.codes(1, k) = format == quant::WeightFormat::kCoded4 ? 15 : 255;
+          w.codes(0, k) = quant::IsFp4(format) ? 7 : 0;
+          w.codes(1, k) = (1 << quant::BitsOf(format)) - 1;
           x(1, k) = -127;
         }
         Device tested = Tested(1, narrow);
@@ -219,6 +272,39 @@ TEST_P(CodedTest, BitsDependOnNeitherKernelsNorThreadsNorOtherTokensNorCuts) {
     EXPECT_TRUE(SameBits(
         total, Partial(baseline, x, baseline.Load(w), kOutputs, atom)));
   });
+}
+
+// An odd number of NVFP4's groups starts in the middle of other formats'
+// blocks. There are more tokens than a kernel takes at once.
+TEST_P(CodedTest, Fp4MayBeCutBetweenAnyGroups) {
+  constexpr int64_t kOutputs = 67, kTokens = 35;
+  for (const quant::WeightFormat format : kFp4Formats) {
+    const int64_t group = quant::InputGranule(format);
+    for (const int64_t atom : {3 * group, 5 * group}) {
+      const int64_t inputs = 4 * atom + group;
+      const CodedTable w(random_, kOutputs, inputs, format, {group});
+      const Table x = random_.Uniform(kTokens, inputs);
+      for (const bool narrow : {false, true}) {
+        SCOPED_TRACE(absl::StrFormat("%s, atoms of %d, %s", Name(format), atom,
+                                     narrow ? "narrow" : "wide"));
+        Device baseline = Baseline(narrow), tested = Tested(3, narrow);
+        const Table whole =
+            Partial(baseline, x, baseline.Load(w), kOutputs, atom);
+        for (const Range tokens : {Range{0, 1}, {1, 4}, {0, kTokens}}) {
+          Table total(tokens.size(), kOutputs);
+          for (const Range held :
+               {Range{0, atom}, {atom, 3 * atom}, {3 * atom, inputs}}) {
+            const Table part =
+                Partial(tested, x.Rows(tokens).Columns(held),
+                        tested.Load(w.Columns(held)), kOutputs, atom);
+            for (size_t i = 0; i < part.values.size(); ++i)
+              total.values[i] += part.values[i];
+          }
+          EXPECT_TRUE(SameBits(total, whole.Rows(tokens)));
+        }
+      }
+    }
+  }
 }
 
 TEST_P(CodedTest, ReportsAFailedRead) {

@@ -20,9 +20,10 @@ Table NarrowingError(const Table& x, quant::WeightFormat format) {
   Table error = x.Magnitudes(to_bf16 ? 0x1p-8 : 0);
   if (!quant::HasScales(format) || format == quant::WeightFormat::kFp8)
     return error;
+  const int64_t block = quant::InputGranule(format);
   for (int64_t t = 0; t < x.rows; ++t) {
-    for (int64_t first = 0; first < x.columns; first += quant::kQuantBlock) {
-      const int64_t end = std::min(x.columns, first + quant::kQuantBlock);
+    for (int64_t first = 0; first < x.columns; first += block) {
+      const int64_t end = std::min(x.columns, first + block);
       double peak = 0;
       for (int64_t k = first; k < end; ++k)
         peak = std::max(peak, std::fabs(x(t, k)));
@@ -44,16 +45,22 @@ TEST(MatrixBytesTest, GivesTheBitsOfEachFormat) {
   EXPECT_EQ(bits(quant::WeightFormat::kInt4), 4.5);
   EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kInt4, 1, 33), 2 * 18);
   EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kInt8, 5, 0), 0);
+  EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kMxFp4, 1, 2880, {32}),
+            90 * 17);
+  EXPECT_EQ(quant::MatrixBytes(quant::WeightFormat::kNvFp4, 1, 48, {16}),
+            3 * 9 + 4);
 }
 
 TEST(PackingTest, AMatrixTakesBarelyMoreThanItsWeights) {
   using enum quant::WeightFormat;
-  constexpr quant::Scaling kScaling = {128, DType::kF16, true};
   for (const quant::WeightFormat format :
-       {kF32, kBF16, kInt4, kCoded4, kCoded8, kFp8}) {
+       {kF32, kBF16, kInt4, kCoded4, kCoded8, kFp8, kMxFp4, kNvFp4}) {
+    const quant::Scaling scaling =
+        quant::IsFp4(format) ? quant::Scaling{quant::InputGranule(format)}
+                             : quant::Scaling{128, DType::kF16, true};
     for (const int64_t rows : {0, 8, 16, 64, 100}) {
-      EXPECT_EQ(cpu::PackedMatrix(format, rows, 1024, kScaling).bytes(),
-                quant::MatrixBytes(format, rows, 1024, kScaling) +
+      EXPECT_EQ(cpu::PackedMatrix(format, rows, 1024, scaling).bytes(),
+                quant::MatrixBytes(format, rows, 1024, scaling) +
                     (rows % cpu::kPanelRows != 0 ? cpu::kPanelSlack : 0));
     }
   }

@@ -119,12 +119,26 @@ CodedTable::CodedTable(Random& random, int64_t rows, int64_t columns,
       scaling(grouping),
       codes(rows, columns),
       scales(random.Uniform(rows, scaling.Groups(columns))),
-      zeros(rows, scales.columns) {
-  const int64_t levels = format == quant::WeightFormat::kCoded4 ? 16 : 256;
+      zeros(rows, scales.columns),
+      row_scales(rows, 0) {
+  const int64_t levels = int64_t{1} << quant::BitsOf(format);
   const bool fp8 = format == quant::WeightFormat::kFp8;
+  const auto any_fp8 = [&] {
+    const int64_t magnitude = random.Below(127);
+    return magnitude + 128 * random.Below(2);
+  };
   for (double& code : codes.values)
-    code = static_cast<double>(fp8 ? random.Below(127) + 128 * random.Below(2)
-                                   : random.Below(levels));
+    code = static_cast<double>(fp8 ? any_fp8() : random.Below(levels));
+  if (format == quant::WeightFormat::kMxFp4) {
+    for (double& scale : scales.values)
+      scale = std::ldexp(1, -3 - static_cast<int>(random.Below(8)));
+    return;
+  }
+  if (format == quant::WeightFormat::kNvFp4) {
+    for (double& scale : scales.values) scale = E4M3ToFloat(any_fp8());
+    row_scales = random.Uniform(rows, 1, 1 / (6 * kMaxE4M3));
+    return;
+  }
   for (double& zero : zeros.values)
     zero = static_cast<double>(random.Below(levels));
   for (double& scale : scales.values) {
@@ -138,7 +152,8 @@ CodedTable::CodedTable(Random& random, int64_t rows, int64_t columns,
 
 CodedTable CodedTable::Rows(Range range) const {
   CodedTable part = *this;
-  for (Table* table : {&part.codes, &part.scales, &part.zeros})
+  for (Table* table :
+       {&part.codes, &part.scales, &part.zeros, &part.row_scales})
     *table = table->Rows(range);
   return part;
 }
@@ -258,6 +273,8 @@ const Matrix& Device::Load(const CodedTable& weights,
     copy(weights.codes, out.codes);
     copy(weights.scales, out.scales);
     if (weights.scaling.zeros) copy(weights.zeros, out.zeros);
+    if (weights.row_scales.columns > 0)
+      copy(weights.row_scales, out.row_scales);
     return absl::OkStatus();
   };
   return *matrices_.emplace_back(backend_

@@ -65,7 +65,7 @@ class Random {
 
 // The parts of a matrix in a coded format.
 struct CodedTable {
-  // Any codes but FP8's NaN, and weights of at most 1.
+  // Any codes and scales but NaN, and weights of at most 1.
   CodedTable(Random& random, int64_t rows, int64_t columns,
              quant::WeightFormat coding, quant::Scaling grouping);
 
@@ -76,6 +76,7 @@ struct CodedTable {
   quant::WeightFormat format;
   quant::Scaling scaling;
   Table codes, scales, zeros;
+  Table row_scales;  // One column for NVFP4, and otherwise none.
 };
 
 // A Backend and the memory of a test. Every view has a border of NaN, which

@@ -60,6 +60,15 @@ std::vector<Usage> Usages() {
            2,
            64,
            0},
+          {"4-bit floats",
+           {{130, 96, kMxFp4},
+            {130, 80, kNvFp4},
+            {130, 0, kNvFp4},
+            {67, 96, kInt4},
+            {9, 48, kNvFp4, true}},
+           3,
+           0,
+           0},
           {"heads", {{18, 7, kF32}, {18, 7, kF32}, {18, 7, kF32}}, 3, 7, 18},
           {"adapters' first factors",
            {{16, 131, kBF16},
@@ -149,9 +158,11 @@ class Problem {
                       128;
       return device_.Load(w, member.format);
     }
+    const bool zeros = member.format != quant::WeightFormat::kFp8 &&
+                       !quant::IsFp4(member.format);
     const CodedTable w(
         random, member.rows, member.columns, member.format,
-        {kAtom, DType::kF16, member.format != quant::WeightFormat::kFp8});
+        {quant::InputGranule(member.format), DType::kF16, zeros});
     if (!member.picks) return device_.Load(w);
     return device_.Load(
         w, device_

@@ -87,6 +87,20 @@ TEST_P(LoadingTest, QuantizationDependsOnValuesAndNotOnTheirStoredType) {
   }
 }
 
+// There are enough rows for several threads, and for several strips on a GPU.
+TEST_P(LoadingTest, EachRowOfFp4KeepsItsOwnScales) {
+  constexpr int64_t kRows = 1100, kColumns = 496;
+  Random random(3);
+  Device tested = Tested(3), twin = Device::Reference();
+  for (const quant::WeightFormat format :
+       {quant::WeightFormat::kMxFp4, quant::WeightFormat::kNvFp4}) {
+    const CodedTable w(random, kRows, kColumns, format,
+                       {quant::InputGranule(format)});
+    EXPECT_TRUE(SameBits(tested.ValuesOf(tested.Load(w), kRows, kColumns),
+                         twin.ValuesOf(twin.Load(w), kRows, kColumns)));
+  }
+}
+
 TEST_P(LoadingTest, ReportsAFailedReadFromAnyThread) {
   Device tested = Tested(3);
   for (const int64_t bad_row : {0, 500, 999}) {

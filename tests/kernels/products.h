@@ -25,11 +25,12 @@ inline Table Partial(Device& device, const Table& x, const Matrix& weights,
 
 // Activations that narrowing leaves as they are, so that no slack is needed.
 inline Table AlreadyNarrow(Random& random, int64_t rows, int64_t columns) {
+  constexpr int64_t kLeastBlock =
+      quant::InputGranule(quant::WeightFormat::kNvFp4);
   Table x(rows, columns);
   for (int64_t t = 0; t < rows; ++t) {
     for (int64_t k = 0; k < columns; ++k) {
-      const int64_t code =
-          k % quant::kQuantBlock == 0 ? 127 : random.Below(255) - 127;
+      const int64_t code = k % kLeastBlock == 0 ? 127 : random.Below(255) - 127;
       x(t, k) =
           std::ldexp(code, -6 - static_cast<int>(k / quant::kQuantBlock % 3));
     }

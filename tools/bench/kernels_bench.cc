@@ -33,9 +33,13 @@ struct Weights {
 constexpr quant::Scaling kAwq = {128, DType::kF16, true};
 constexpr Weights kBf16 = {"bf16", quant::WeightFormat::kBF16};
 constexpr Weights kInt4 = {"int4", quant::WeightFormat::kInt4};
+constexpr Weights kMxFp4 = {"mxfp4", quant::WeightFormat::kMxFp4, {32}};
+constexpr Weights kNvFp4 = {"nvfp4", quant::WeightFormat::kNvFp4, {16}};
 constexpr Weights kAllWeights[] = {
     kBf16,
     kInt4,
+    kMxFp4,
+    kNvFp4,
     {"int8", quant::WeightFormat::kInt8},
     {"awq", quant::WeightFormat::kCoded4, kAwq},
     {"awq32", quant::WeightFormat::kCoded4, {32, DType::kBF16, true}},
@@ -91,6 +95,8 @@ class Machine {
       std::memset(out.codes, 11, part.size() * columns);
       std::fill_n(out.scales, groups, 0x1p-8F);
       if (weights.scaling.zeros) std::memset(out.zeros, 7, groups);
+      if (out.row_scales != nullptr)
+        std::fill_n(out.row_scales, part.size(), 1);
       return absl::OkStatus();
     };
     return matrices_
@@ -469,7 +475,7 @@ void Register() {
         ->Arg(1)
         ->Arg(8)
         ->Arg(96);
-  for (const Weights& weights : {kBf16, kInt4})
+  for (const Weights& weights : {kBf16, kInt4, kMxFp4, kNvFp4})
     add(std::string("Experts/") + weights.name, Experts, weights)
         ->Arg(1)
         ->Arg(256);
