@@ -145,8 +145,7 @@ class Dispatcher final : public CudaBackend {
 
   void Execute(const ops::PartialMatMul& args) {
     const DeviceMatrix& layout = LayoutOf(args.weights);
-    ANYSHARD_CHECK(args.atom > 0 &&
-                   (IsFloat(layout.element) || args.atom % kStep == 0));
+    ANYSHARD_CHECK(args.atom > 0 && args.atom % GranuleOf(layout.element) == 0);
     context_->Check(Multiply(
         {.x = args.x, .weights = layout, .atom = args.atom, .out = args.out},
         *context_, blas_.get()));

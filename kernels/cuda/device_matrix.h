@@ -12,8 +12,11 @@
 //   8-bit codes  [tile][step][row / 16][lane][row / 8 % 2], two words each
 //   scales       [tile][group][row % 8][row / 8]
 //   zeros        like the scales, a byte each
+//   block scales [tile][block][row % 8][row / 8], a byte each
 //
 // int4 and int8 are coded formats here, with the middle code as their zero.
+// 4-bit floats have block scales as their checkpoints do, in E8M0 or E4M3.
+// NVFP4's row scales, times kNvFp4Shortfall, are the F32 scales of one group.
 
 #ifndef ANYSHARD_KERNELS_CUDA_DEVICE_MATRIX_H_
 #define ANYSHARD_KERNELS_CUDA_DEVICE_MATRIX_H_
@@ -37,13 +40,39 @@ inline constexpr int kLaneRows = 4;
 inline constexpr int64_t kMaxMatrixRows = int64_t{65535} * kTileRows;
 inline constexpr int64_t kMaxMatrixColumns = 1 << 19;
 
-enum class Element : uint8_t { kF32, kF16, kBF16, kCode4, kCode8, kFp8 };
+enum class Element : uint8_t {
+  kF32,
+  kF16,
+  kBF16,
+  kCode4,
+  kCode8,
+  kFp8,
+  kMxFp4,
+  kNvFp4
+};
+
+// An NVFP4 code times its block scale is decoded this many times too small.
+inline constexpr float kNvFp4Shortfall = 256;
 
 constexpr bool IsFloat(Element element) { return element <= Element::kBF16; }
 
+constexpr bool IsFp4(Element element) { return element >= Element::kMxFp4; }
+
+// Whether it has scales other than block scales.
+constexpr bool HasGroups(Element element) {
+  return !IsFloat(element) && element != Element::kMxFp4;
+}
+
+// A sum may start at any multiple of this many columns. In a 4-bit float, they
+// are a block and share a scale.
+constexpr int GranuleOf(Element element) {
+  if (IsFloat(element)) return 1;
+  return element == Element::kNvFp4 ? 16 : kStep;
+}
+
 constexpr int BitsOf(Element element) {
   if (IsFloat(element)) return element == Element::kF32 ? 32 : 16;
-  return element == Element::kCode4 ? 4 : 8;
+  return element == Element::kCode4 || IsFp4(element) ? 4 : 8;
 }
 
 // A TransformSource in device memory. Null parts are left out.
@@ -61,6 +90,7 @@ struct DeviceMatrix {
   void* values = nullptr;
   void* scales = nullptr;
   uint8_t* zeros = nullptr;  // Null: the middle code.
+  uint8_t* block_scales = nullptr;
   const DeviceTransform* transform = nullptr;
   int rows = 0;
   int columns = 0;
@@ -71,6 +101,11 @@ struct DeviceMatrix {
 
   constexpr int tiles() const { return (rows + kTileRows - 1) / kTileRows; }
   constexpr int steps() const { return (columns + kStep - 1) / kStep; }
+  constexpr int blocks() const {
+    constexpr int kShort = GranuleOf(Element::kNvFp4);
+    return element == Element::kNvFp4 ? (columns + kShort - 1) / kShort
+                                      : steps();
+  }
   // Of floats, and of the activations that are prepared for any matrix.
   constexpr int stride() const {
     return (columns + kLaneColumns - 1) / kLaneColumns * kLaneColumns;
@@ -84,11 +119,20 @@ struct DeviceMatrix {
     const int64_t place = int64_t{row / kTileRows} * steps() + step;
     const int lane = row % 8 * 4 + t;
     const int r = row % kTileRows / 8;
-    if (element == Element::kCode4) return (place * 32 + lane) * 4 + r;
+    if (BitsOf(element) == 4) return (place * 32 + lane) * 4 + r;
     return ((place * 2 + r / 2) * 32 + lane) * 4 + int64_t{r % 2} * 2;
   }
   constexpr int64_t ScaleOf(int row, int64_t group) const {
-    return (int64_t{row / kTileRows} * groups + group) * kTileRows +
+    return PlaceAmong(groups, row, group);
+  }
+  constexpr int64_t BlockScaleOf(int row, int64_t block) const {
+    return PlaceAmong(blocks(), row, block);
+  }
+
+ private:
+  // Of scale `i`, if each row has `count`.
+  static constexpr int64_t PlaceAmong(int count, int row, int64_t i) {
+    return (int64_t{row / kTileRows} * count + i) * kTileRows +
            (row % 8 * 4 + row % kTileRows / 8);
   }
 };

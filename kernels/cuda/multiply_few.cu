@@ -63,7 +63,7 @@ __device__ __forceinline__ void StartLoads(const DeviceMatrix& matrix,
   for (int i = 0; i < PackedStep<kElement>::kPieces; ++i)
     step.pieces[i] = reader.Valid(walk) ? LoadStreaming(reader.Piece(walk, i))
                                         : make_uint4(0, 0, 0, 0);
-  if constexpr (!IsFloat(kElement)) {
+  if constexpr (HasGroups(kElement)) {
     if (matrix.scale_type == DType::kF32) {
       step.scales = __ldg(reader.template Of<uint4>(matrix.scales, walk));
     } else {
@@ -71,7 +71,11 @@ __device__ __forceinline__ void StartLoads(const DeviceMatrix& matrix,
       step.scales.x = pairs.x;
       step.scales.y = pairs.y;
     }
-    step.zeros = matrix.zeros != nullptr
+  }
+  if constexpr (IsFp4(kElement)) {
+    step.bytes = reader.Valid(walk) ? __ldg(reader.BlockScales(walk)) : 0;
+  } else if constexpr (!IsFloat(kElement)) {
+    step.bytes = matrix.zeros != nullptr
                      ? __ldg(reader.template Of<uint32_t>(matrix.zeros, walk))
                      : PackedStep<kElement>::kMiddleZeros;
   }
@@ -83,9 +87,7 @@ __device__ __forceinline__ void SumOnTensorCores(const Product& product,
                                                  const BlockWork& work,
                                                  int tile, Walk walk,
                                                  const RunSums& runs) {
-  constexpr int kDepth = kElement == Element::kCode4 ? 4
-                         : IsFloat(kElement)         ? 2
-                                                     : 3;
+  constexpr int kDepth = BitsOf(kElement) == 4 ? 4 : IsFloat(kElement) ? 2 : 3;
   // Lanes without a job repeat the last one, whose loads they share.
   const float* x =
       static_cast<const float*>(product.x.address) +

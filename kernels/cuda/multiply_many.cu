@@ -26,7 +26,10 @@ struct Stage {
     for (int i = 0; i < Packed::kPieces; ++i)
       CopyAsync(&pieces[i][threadIdx.x],
                 valid ? reader.Piece(walk, i) : matrix.values, valid);
-    if (IsFloat(kElement) || LaneT() != 0) return;
+    if constexpr (IsFp4(kElement))
+      CopyAsync<4>(&bytes[threadIdx.x],
+                   valid ? reader.BlockScales(walk) : matrix.values, valid);
+    if (!HasGroups(kElement) || LaneT() != 0) return;
     if (matrix.scale_type == DType::kF32) {
       CopyAsync(&scales[threadIdx.x / 4],
                 reader.template Of<uint4>(matrix.scales, walk));
@@ -35,7 +38,7 @@ struct Stage {
                    reader.template Of<uint2>(matrix.scales, walk));
     }
     if (matrix.zeros != nullptr)
-      CopyAsync<4>(&zeros[threadIdx.x / 4],
+      CopyAsync<4>(&bytes[threadIdx.x / 4],
                    reader.template Of<uint32_t>(matrix.zeros, walk));
   }
 
@@ -45,9 +48,11 @@ struct Stage {
 #pragma unroll
     for (int i = 0; i < Packed::kPieces; ++i)
       step.pieces[i] = pieces[i][threadIdx.x];
-    if constexpr (!IsFloat(kElement)) {
-      step.scales = scales[threadIdx.x / 4];
-      step.zeros = matrix.zeros != nullptr ? zeros[threadIdx.x / 4]
+    if constexpr (HasGroups(kElement)) step.scales = scales[threadIdx.x / 4];
+    if constexpr (IsFp4(kElement)) {
+      step.bytes = bytes[threadIdx.x];
+    } else if constexpr (!IsFloat(kElement)) {
+      step.bytes = matrix.zeros != nullptr ? bytes[threadIdx.x / 4]
                                            : Packed::kMiddleZeros;
     }
     return {step, matrix.scale_type};
@@ -56,7 +61,8 @@ struct Stage {
   uint4 x[kJobCount * 4];  // [job][t]
   uint4 pieces[Packed::kPieces][kThreads];
   uint4 scales[kThreads / 4];
-  uint32_t zeros[kThreads / 4];
+  // The zeros of four lanes, or the block scales of one.
+  uint32_t bytes[IsFp4(kElement) ? kThreads : kThreads / 4];
 };
 
 // Each warp has a tile of its own, and all share the activations. The grid is

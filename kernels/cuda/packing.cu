@@ -38,7 +38,7 @@ __device__ void StoreCodes(const DeviceMatrix& matrix, int row, int step,
 
 __device__ void StoreStep(const DeviceMatrix& matrix, int row, int step,
                           const uint32_t (&codes)[kStep]) {
-  if (matrix.element == Element::kCode4) {
+  if (BitsOf(matrix.element) == 4) {
     StoreCodes<4>(matrix, row, step, codes);
   } else {
     StoreCodes<8>(matrix, row, step, codes);
@@ -56,6 +56,15 @@ __device__ void StoreScale(const DeviceMatrix& matrix, int row, int group,
             ? __half_as_ushort(__float2half_rn(scale))
             : static_cast<uint16_t>(RoundToPair(scale, 0));
   }
+}
+
+// The E8M0 or E4M3 byte of a scale that is exactly that.
+__device__ uint8_t BlockScaleByte(Element element, float scale) {
+  if (element == Element::kMxFp4)
+    return static_cast<uint8_t>(__float_as_uint(scale) >> 23);
+  // An F16 this much smaller has the same fields, even if it is subnormal.
+  const uint32_t half = __half_as_ushort(__float2half_rn(scale / 256));
+  return static_cast<uint8_t>((half >> 8 & 0x80) | (half >> 7 & 0x7F));
 }
 
 // A thread for each step of each row.
@@ -89,8 +98,8 @@ __global__ void QuantizeKernel(const void* values, DType stored, Range rows,
 
 // Likewise. No row has more groups than steps.
 __global__ void PackKernel(const uint8_t* bytes, const float* scales,
-                           const uint8_t* zeros, Range rows,
-                           DeviceMatrix matrix) {
+                           const uint8_t* zeros, const float* row_scales,
+                           Range rows, DeviceMatrix matrix) {
   const int64_t line = Item() / matrix.steps();
   const int step = static_cast<int>(Item() % matrix.steps());
   if (line >= rows.size()) return;
@@ -104,6 +113,14 @@ __global__ void PackKernel(const uint8_t* bytes, const float* scales,
   const int row = static_cast<int>(rows.begin + line);
   StoreStep(matrix, row, step, codes);
 
+  if (IsFp4(matrix.element)) {
+    for (int block = step; block < matrix.blocks(); block += matrix.steps())
+      matrix.block_scales[matrix.BlockScaleOf(row, block)] = BlockScaleByte(
+          matrix.element, scales[line * matrix.blocks() + block]);
+    if (step < matrix.groups)
+      StoreScale(matrix, row, 0, row_scales[line] * kNvFp4Shortfall);
+    return;
+  }
   const int group = step;
   if (group >= matrix.groups) return;
   const int64_t from = line * matrix.groups + group;
@@ -177,10 +194,10 @@ cudaError_t QuantizeRows(const void* values, DType stored, Range rows,
 }
 
 cudaError_t PackRows(const uint8_t* codes, const float* scales,
-                     const uint8_t* zeros, Range rows,
+                     const uint8_t* zeros, const float* row_scales, Range rows,
                      const DeviceMatrix& matrix, cudaStream_t stream) {
   return Launch(PackKernel, ThreadsFor(rows.size() * matrix.steps()), stream,
-                codes, scales, zeros, rows, matrix);
+                codes, scales, zeros, row_scales, rows, matrix);
 }
 
 cudaError_t WidenRows(const DeviceMatrix& matrix, Range rows, DType dtype,

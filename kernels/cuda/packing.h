@@ -17,7 +17,7 @@ cudaError_t QuantizeRows(const void* values, DType stored, Range rows,
 
 // Fills `rows` of a coded matrix from arrays like those of CodedRows.
 cudaError_t PackRows(const uint8_t* codes, const float* scales,
-                     const uint8_t* zeros, Range rows,
+                     const uint8_t* zeros, const float* row_scales, Range rows,
                      const DeviceMatrix& matrix, cudaStream_t stream);
 
 // Writes `rows`, which start at a tile, as F32 or BF16, with matrix.stride().

@@ -118,7 +118,7 @@ struct PackedStep {
 
   uint4 pieces[kPieces];
   uint4 scales;
-  uint32_t zeros;
+  uint32_t bytes;  // Zeros or block scales.
 };
 
 // A lane's view of one tile.
@@ -139,20 +139,29 @@ class TileReader {
       values_[0] = static_cast<const uint4*>(matrix.values) +
                    matrix.WordOf(row, 0, LaneT()) / 4;
       first_scales_ = static_cast<uint32_t>(matrix.ScaleOf(row, 0) / kLaneRows);
+      if constexpr (IsFp4(kElement))
+        first_block_scales_ =
+            static_cast<uint32_t>(matrix.BlockScaleOf(row, 0) / kLaneRows);
     }
   }
 
   __device__ __forceinline__ const uint4* Piece(const Walk& walk, int i) const {
     if constexpr (IsFloat(kElement)) {
       return values_[i] + static_cast<uint32_t>(walk.column()) / kLaneColumns;
+    } else if constexpr (kElement == Element::kNvFp4) {
+      // A run may start in the middle of a step as memory has it.
+      const uint32_t piece =
+          static_cast<uint32_t>(walk.column()) / kLaneColumns;
+      return values_[0] - LaneT() + (piece / 4 * 32 + piece % 4);
     } else {
       return values_[0] + walk.step() * (PackedStep<kElement>::kPieces * 32U) +
              int64_t{i} * 32;
     }
   }
-  // Whether the pieces may be read. If not, they count as zeros.
+  // Whether the pieces and block scales may be read. If not, they count as
+  // zeros.
   __device__ __forceinline__ static bool Valid(const Walk& walk) {
-    return !IsFloat(kElement) || walk.valid() > 0;
+    return GranuleOf(kElement) == kStep || walk.valid() > 0;
   }
 
   // The scales or zeros of the lane's four rows, as one `Four`.
@@ -162,15 +171,26 @@ class TileReader {
     return static_cast<const Four*>(scales_or_zeros) +
            (first_scales_ + matrix_.GroupOf(walk.step()) * 8);
   }
+  // Likewise, for the lane's own columns.
+  __device__ __forceinline__ const uint32_t* BlockScales(
+      const Walk& walk) const {
+    const uint32_t block =
+        static_cast<uint32_t>(walk.column()) / GranuleOf(kElement);
+    return reinterpret_cast<const uint32_t*>(matrix_.block_scales) +
+           (first_block_scales_ + block * 8);
+  }
 
  private:
   const DeviceMatrix& matrix_;
   const uint4* values_[kLaneRows] = {};
-  uint32_t first_scales_ = 0;  // In fours.
+  // In fours.
+  uint32_t first_scales_ = 0;
+  uint32_t first_block_scales_ = 0;
 };
 
 // The same step as BF16 operands of tensor cores. No weight is rounded: codes
-// are scaled after they are summed, and an F16 is the sum of two BF16s. BF16
+// are scaled after they are summed, an NVFP4 code times its block scale has six
+// significant bits, and an F16 is the sum of two BF16s. BF16
 // activations have the range of F32, so they cannot overflow.
 template <Element kElement>
 class TensorStep {
@@ -182,7 +202,11 @@ class TensorStep {
 #pragma unroll
       for (int pair = 0; pair < kLaneColumns / 2; ++pair)
         Unpack(packed, r, pair);
-      if constexpr (!IsFloat(kElement)) {
+      if constexpr (kElement == Element::kMxFp4) {
+        scales_[r] = DecodeE8m0(packed.bytes, r);
+      } else if constexpr (kElement == Element::kNvFp4) {
+        scales_[r] = __uint_as_float(WordAt(packed.scales, r));
+      } else if constexpr (!IsFloat(kElement)) {
         const uint32_t two = WordAt(packed.scales, r / 2);
         const float narrow = scale_type == DType::kF16
                                  ? FromF16Pair(two, r % 2)
@@ -240,7 +264,7 @@ class TensorStep {
       const int word = r * kBits / 4 + place.word;
       At(0, r, pair) = DecodePair<kElement>(
           WordAt(packed.pieces[word / 4], word % 4) >> place.shift,
-          ZeroPair<kElement>(packed.zeros, r));
+          RowPair<kElement>(packed.bytes, r));
     }
   }
 
@@ -281,6 +305,10 @@ cudaError_t ForTensorCores(Arithmetic arithmetic, Launcher launch) {
       return launch(std::integral_constant<Element, Element::kCode8>());
     case Element::kFp8:
       return launch(std::integral_constant<Element, Element::kFp8>());
+    case Element::kMxFp4:
+      return launch(std::integral_constant<Element, Element::kMxFp4>());
+    case Element::kNvFp4:
+      return launch(std::integral_constant<Element, Element::kNvFp4>());
     case Element::kF32:
       break;
   }

@@ -94,38 +94,74 @@ __device__ __forceinline__ void LoadEight(const float* from, int valid,
 // 128 as a BF16 pair. Its last seven bits count in ones.
 inline constexpr uint32_t kPairOf128 = 0x43004300;
 
-// The zero in byte `i` of `zeros`, as DecodePair needs it.
-template <Element kElement>
-__device__ __forceinline__ uint32_t ZeroPair(uint32_t zeros, int i) {
-  if constexpr (kElement == Element::kCode4)
-    return __byte_perm(zeros, kPairOf128, 0x5050 + i * 0x0101);
-  const float offset =
-      __uint_as_float(__byte_perm(zeros, 0x4B000000, 0x7440 + i)) -
-      (0x1p23F + 128);
-  return TruncateToPair(offset, offset);
+__device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  return PairBits(__hmul2(AsBf16Pair(a), AsBf16Pair(b)));
 }
 
-// Two codes less their zero, as a BF16 pair, which holds any of them exactly.
-// They are the lowest bits of each half of `codes`.
+// 2^exponent as a BF16 pair.
+constexpr uint32_t PairOfPower(int exponent) {
+  return (exponent + 127U) * 0x00800080U;
+}
+
+// The BF16 pair of the E4M3 codes in the low byte of each half.
+__device__ __forceinline__ uint32_t DecodeE4m3Pair(uint32_t codes) {
+  // Moved to BF16's fields, a code is 2^-120 times its value, subnormals
+  // included. The one magnitude that carries when raised is NaN.
+  const uint32_t magnitude = codes & 0x007F007FU;
+  const uint32_t nan = ((magnitude + 0x00010001U) & 0x00800080U) * 0xFFU;
+  const uint32_t small = (codes << 8 & 0x80008000U) | magnitude << 4 | nan;
+  return MultiplyPairs(small, PairOfPower(120));
+}
+
+// The E8M0 scale in byte `i` of `bytes`. The least is a subnormal and the
+// greatest a NaN, which both have the top bit of the fraction.
+__device__ __forceinline__ float DecodeE8m0(uint32_t bytes, int i) {
+  const uint32_t byte = bytes >> (8 * i) & 0xFF;
+  return __uint_as_float(byte << 23 | (byte - 1 >= 254 ? 1U << 22 : 0));
+}
+
+// What DecodePair needs to know of a row, whose zero or block scale is byte `i`
+// of `bytes`.
 template <Element kElement>
-__device__ __forceinline__ uint32_t DecodePair(uint32_t codes, uint32_t zero) {
+__device__ __forceinline__ uint32_t RowPair(uint32_t bytes, int i) {
   if constexpr (kElement == Element::kCode4) {
-    // Taking the 128s from `zero` makes one instruction of the masking.
-    return SubtractPairs((codes & 0x000F000FU) | (zero & ~0x000F000FU), zero);
+    return __byte_perm(bytes, kPairOf128, 0x5050 + i * 0x0101);
+  } else if constexpr (kElement == Element::kMxFp4) {
+    return PairOfPower(126);
+  } else if constexpr (kElement == Element::kNvFp4) {
+    // 2^126 times the scale would overflow. Two rows share the decoding.
+    static_assert(kNvFp4Shortfall == 1 << (126 - 118));
+    const uint32_t two =
+        MultiplyPairs(DecodeE4m3Pair(bytes >> (i % 2 * 8)), PairOfPower(118));
+    return __byte_perm(two, 0, i < 2 ? 0x1010 : 0x3232);
+  } else {
+    const float offset =
+        __uint_as_float(__byte_perm(bytes, 0x4B000000, 0x7440 + i)) -
+        (0x1p23F + 128);
+    return TruncateToPair(offset, offset);
+  }
+}
+
+// Two codes, less their zero or times NVFP4's block scale, as a BF16 pair,
+// which holds any of them exactly. They are the lowest bits of each half of
+// `codes`.
+template <Element kElement>
+__device__ __forceinline__ uint32_t DecodePair(uint32_t codes, uint32_t row) {
+  if constexpr (kElement == Element::kCode4) {
+    // Taking the 128s from `row` makes one instruction of the masking.
+    return SubtractPairs((codes & 0x000F000FU) | (row & ~0x000F000FU), row);
   } else if constexpr (kElement == Element::kCode8) {
     // The top bit decides whether 128 or 256 is taken from 128 + the others.
     const uint32_t low = (codes & 0x007F007FU) | kPairOf128;
     const uint32_t top = (~codes & 0x00800080U) | kPairOf128;
-    return SubtractPairs(SubtractPairs(low, top), zero);
+    return SubtractPairs(SubtractPairs(low, top), row);
+  } else if constexpr (IsFp4(kElement)) {
+    // One product copies a code to where BF16 has its sign, and to where its
+    // exponent meets its fraction. It then reads as 2^-126 times its value.
+    return MultiplyPairs((codes & 0x000F000FU) * 0x1040U & 0x81C081C0U, row);
   } else {
     static_assert(kElement == Element::kFp8);
-    // Moved to BF16's fields, a code is 2^-120 times its value, subnormals
-    // included. The one magnitude that carries when raised is NaN.
-    constexpr uint32_t kPairOf2To120 = 0x7B807B80;
-    const uint32_t magnitude = codes & 0x007F007FU;
-    const uint32_t nan = ((magnitude + 0x00010001U) & 0x00800080U) * 0xFFU;
-    const uint32_t small = (codes << 8 & 0x80008000U) | magnitude << 4 | nan;
-    return PairBits(__hmul2(AsBf16Pair(small), AsBf16Pair(kPairOf2To120)));
+    return DecodeE4m3Pair(codes);
   }
 }
 
@@ -137,15 +173,26 @@ __device__ __forceinline__ void UnpackCodes(const DeviceMatrix& matrix, int row,
   const uint32_t* words =
       static_cast<const uint32_t*>(matrix.values) +
       matrix.WordOf(row, step, column % kStep / kLaneColumns);
-  const int64_t group = matrix.ScaleOf(row, matrix.GroupOf(step));
-  const float scale = LoadAsFloat(matrix.scales, matrix.scale_type, group);
-  const uint32_t zero = ZeroPair<kElement>(
-      matrix.zeros != nullptr ? matrix.zeros[group] : 1U << (kBits - 1), 0);
+  uint32_t byte = 1U << (kBits - 1);
+  float scale = 0;
+  if constexpr (IsFp4(kElement)) {
+    const int block = column / GranuleOf(kElement);
+    byte = matrix.block_scales[matrix.BlockScaleOf(row, block)];
+    scale =
+        kElement == Element::kMxFp4
+            ? DecodeE8m0(byte, 0)
+            : static_cast<const float*>(matrix.scales)[matrix.ScaleOf(row, 0)];
+  } else {
+    const int64_t group = matrix.ScaleOf(row, matrix.GroupOf(step));
+    scale = LoadAsFloat(matrix.scales, matrix.scale_type, group);
+    if (matrix.zeros != nullptr) byte = matrix.zeros[group];
+  }
+  const uint32_t row_pair = RowPair<kElement>(byte, 0);
 #pragma unroll
   for (int i = 0; i < kLaneColumns; i += 2) {
     const CodePlace place = PlaceOf(kBits, i);
-    const uint32_t pair =
-        DecodePair<kElement>(__ldg(words + place.word) >> place.shift, zero);
+    const uint32_t pair = DecodePair<kElement>(
+        __ldg(words + place.word) >> place.shift, row_pair);
     out[i] = FromBf16Pair(pair, 0) * scale;
     out[i + 1] = FromBf16Pair(pair, 1) * scale;
   }
@@ -200,6 +247,10 @@ __device__ __forceinline__ void WithElement(Element element,
       return function(std::integral_constant<Element, kCode8>());
     case kFp8:
       return function(std::integral_constant<Element, kFp8>());
+    case kMxFp4:
+      return function(std::integral_constant<Element, kMxFp4>());
+    case kNvFp4:
+      return function(std::integral_constant<Element, kNvFp4>());
   }
 }
 

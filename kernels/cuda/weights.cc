@@ -35,9 +35,11 @@ Element ElementOf(quant::WeightFormat format) {
       return Element::kCode8;
     case quant::WeightFormat::kInt4:
     case quant::WeightFormat::kCoded4:
-    case quant::WeightFormat::kMxFp4:
-    case quant::WeightFormat::kNvFp4:
       return Element::kCode4;
+    case quant::WeightFormat::kMxFp4:
+      return Element::kMxFp4;
+    case quant::WeightFormat::kNvFp4:
+      return Element::kNvFp4;
     case quant::WeightFormat::kFp8:
       break;
   }
@@ -63,11 +65,16 @@ absl::Status ReadInParts(Range rows, int64_t row_bytes,
   return status;
 }
 
+// How many each row has.
+int64_t RowScales(const MatrixSource& source) {
+  return source.format == quant::WeightFormat::kNvFp4 ? 1 : 0;
+}
+
 // The bytes of a row as its source gives it.
 int64_t SourceBytes(const MatrixSource& source) {
   if (!quant::IsCoded(source.format))
     return source.columns * SizeOf(source.stored);
-  return source.columns +
+  return source.columns + RowScales(source) * SizeOf(DType::kF32) +
          source.scaling.Groups(source.columns) *
              (SizeOf(DType::kF32) + (source.scaling.zeros ? 1 : 0));
 }
@@ -79,25 +86,35 @@ absl::Status WeightLoader::Allocate(const MatrixSource& source,
   DeviceMatrix& layout = matrix.layout;
   const quant::Scaling scaling =
       quant::HeldScaling(source.format, source.scaling);
-  int64_t weights = source.rows * layout.stride();
-  int64_t scales = 0;
-  if (!IsFloat(layout.element)) {
+  const int64_t tiled_rows = RoundUp(source.rows, kTileRows);
+  int64_t last_bytes = 0;  // Of zeros or block scales.
+  if (IsFp4(layout.element)) {
+    ANYSHARD_CHECK(scaling.group == GranuleOf(layout.element) &&
+                   !scaling.zeros);
+    layout.scale_type = DType::kF32;
+    layout.groups = static_cast<int>(RowScales(source));
+    last_bytes = tiled_rows * layout.blocks();
+  } else if (!IsFloat(layout.element)) {
     ANYSHARD_CHECK(scaling.group % kStep == 0);
     layout.scale_type = scaling.dtype;
     layout.groups = static_cast<int>(scaling.Groups(source.columns));
     if (layout.groups > 1)
       layout.groups_per_step = CeilDiv(int64_t{1} << 31, scaling.group / kStep);
-    weights = RoundUp(source.rows, kTileRows) * RoundUp(source.columns, kStep);
-    scales = RoundUp(source.rows, kTileRows) * layout.groups;
+    if (scaling.zeros) last_bytes = tiled_rows * layout.groups;
   }
+  const int64_t weights = IsFloat(layout.element)
+                              ? source.rows * layout.stride()
+                              : tiled_rows * RoundUp(source.columns, kStep);
   const int64_t scales_at = weights * BitsOf(layout.element) / 8;
-  const int64_t zeros_at = scales_at + scales * SizeOf(scaling.dtype);
-  const int64_t bytes = zeros_at + (scaling.zeros ? scales : 0);
+  const int64_t last_at =
+      scales_at + tiled_rows * layout.groups * SizeOf(layout.scale_type);
+  const int64_t bytes = last_at + last_bytes;
   ASSIGN_OR_RETURN(matrix.memory, pool_.Allocate(bytes));
   auto* base = static_cast<uint8_t*>(matrix.memory->address());
   layout.values = base;
   layout.scales = base + scales_at;
-  if (scaling.zeros) layout.zeros = base + zeros_at;
+  if (scaling.zeros) layout.zeros = base + last_at;
+  if (IsFp4(layout.element)) layout.block_scales = base + last_at;
   if (weights == source.rows * source.columns) return absl::OkStatus();
   return CUDA_STATUS(cudaMemsetAsync(base, 0, bytes, context_.stream()));
 }
@@ -128,15 +145,18 @@ absl::Status WeightLoader::LoadFloats(const MatrixSource& source, Range rows,
 
 absl::Status WeightLoader::LoadCodes(const MatrixSource& source, Range rows,
                                      const DeviceMatrix& layout) {
-  // A strip is [scales | codes | zeros]. This gives its rows from `line` on.
+  const int64_t groups = source.scaling.Groups(source.columns);
+  // A strip is [scales | row scales | codes | zeros]. This gives its rows from
+  // `line` on.
   const auto lines = [&](std::byte* strip, int64_t line) {
     auto* scales = reinterpret_cast<float*>(strip);
-    auto* codes =
-        reinterpret_cast<uint8_t*>(scales + rows.size() * layout.groups);
+    float* row_scales = scales + rows.size() * groups;
+    auto* codes = reinterpret_cast<uint8_t*>(row_scales +
+                                             rows.size() * RowScales(source));
     uint8_t* zeros = codes + rows.size() * source.columns;
-    return CodedRows{
-        codes + line * source.columns, scales + line * layout.groups,
-        source.scaling.zeros ? zeros + line * layout.groups : nullptr};
+    return CodedRows{codes + line * source.columns, scales + line * groups,
+                     source.scaling.zeros ? zeros + line * groups : nullptr,
+                     RowScales(source) > 0 ? row_scales + line : nullptr};
   };
   const int64_t bytes = rows.size() * SourceBytes(source);
   ASSIGN_OR_RETURN(std::byte * pinned, transfers_.Take(bytes));
@@ -147,8 +167,9 @@ absl::Status WeightLoader::LoadCodes(const MatrixSource& source, Range rows,
       CUDA_STATUS(cudaMemcpyAsync(context_.scratch(), pinned, bytes,
                                   cudaMemcpyHostToDevice, context_.stream())));
   const CodedRows strip = lines(context_.scratch(), 0);
-  return CUDA_STATUS(PackRows(strip.codes, strip.scales, strip.zeros, rows,
-                              layout, context_.stream()));
+  return CUDA_STATUS(PackRows(strip.codes, strip.scales, strip.zeros,
+                              strip.row_scales, rows, layout,
+                              context_.stream()));
 }
 
 absl::StatusOr<std::unique_ptr<CudaMatrix>> WeightLoader::Load(

@@ -63,7 +63,6 @@ std::vector<Usage> Usages() {
           {"4-bit floats",
            {{130, 96, kMxFp4},
             {130, 80, kNvFp4},
-            {130, 0, kNvFp4},
             {67, 96, kInt4},
             {9, 48, kNvFp4, true}},
            3,

@@ -320,6 +320,8 @@ TEST(CountedTest, MatricesTakeWhatThePlannerExpects) {
   expect(kCoded4, {128, DType::kF16, true});
   expect(kCoded8, {0, DType::kBF16, false});
   expect(kFp8, {128, DType::kF32, false});
+  expect(kMxFp4, {32});
+  expect(kNvFp4, {16});
 }
 
 #endif  // ANYSHARD_EMULATED

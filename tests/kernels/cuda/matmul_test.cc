@@ -16,8 +16,8 @@ namespace {
 
 using enum quant::WeightFormat;
 
-constexpr quant::WeightFormat kFormats[] = {kF32,  kF16,    kBF16,   kInt8,
-                                            kInt4, kCoded8, kCoded4, kFp8};
+constexpr quant::WeightFormat kFormats[] = {
+    kF32, kF16, kBF16, kInt8, kInt4, kCoded8, kCoded4, kFp8, kMxFp4, kNvFp4};
 
 // With `tight`, there is no more scratch than one token needs.
 Device Gpu(BackendOptions options, bool tight = false) {
@@ -43,6 +43,9 @@ class Weights {
     if (format == kFp8)
       codes_.emplace(random, rows, columns, format,
                      quant::Scaling{128, DType::kF32, false});
+    if (quant::IsFp4(format))
+      codes_.emplace(random, rows, columns, format,
+                     quant::Scaling{quant::InputGranule(format)});
   }
 
   const Matrix& On(
@@ -203,6 +206,29 @@ TEST(MatMulTest, HeadsOfAnySizeAreAtoms) {
       EXPECT_TRUE(
           SameBits(total, Partial(gpu, x, gpu.Load(w, format), w.rows, atom)));
     }
+  }
+}
+
+// Every other atom starts in the middle of a step, in both kernels.
+TEST(MatMulTest, NvFp4AtomsAreSummedAsIfTheyWereAlone) {
+  constexpr int64_t kRows = 70;
+  Random random(11);
+  Device gpu = Gpu({.exact = true});
+  for (const int64_t atom : {16, 48, 80}) {
+    const CodedTable w(random, kRows, 7 * atom, kNvFp4, {16});
+    const Table x = Activations(random, 40, 7 * atom);
+    const Matrix& weights = gpu.Load(w);
+    Table total(x.rows, kRows);
+    for (int64_t i = 0; i < 7; ++i) {
+      const Range held = Range{i, i + 1}.Scaled(atom);
+      const Table part =
+          Partial(gpu, x.Columns(held), gpu.Load(w.Columns(held)), kRows, atom);
+      for (size_t j = 0; j < part.values.size(); ++j)
+        total.values[j] += part.values[j];
+    }
+    for (const Range tokens : {Range{0, 2}, Range{0, 40}})
+      EXPECT_TRUE(SameBits(Partial(gpu, x.Rows(tokens), weights, kRows, atom),
+                           total.Rows(tokens)));
   }
 }
 
@@ -371,11 +397,11 @@ TEST(GroupedTest, ExpertsShareTheirOutput) {
 }
 
 TEST(GroupedTest, MembersMayDifferInEverything) {
-  const std::vector<Member> members = {{kCoded4, 140, 64, true},
-                                       {kF32, 3, 530},
-                                       {kFp8, 70, 96, true},
-                                       {kF16, 65, 5},
-                                       {kCoded4, 9, 40}};
+  const std::vector<Member> members = {
+      {kCoded4, 140, 64, true}, {kF32, 3, 530},
+      {kFp8, 70, 96, true},     {kF16, 65, 5},
+      {kMxFp4, 70, 96},         {kNvFp4, 66, 112},
+      {kCoded4, 9, 40}};
   for (const DType total : {DType::kF32, DType::kF64}) {
     for (const int64_t tokens : {2, 14})
       ExpectAsPlainProducts(members,
