@@ -28,6 +28,7 @@ std::string Canonical(absl::string_view name) {
          absl::ConsumePrefix(&name, "language_model.")) {
   }
   return absl::StrReplaceAll(name, {{"word_embeddings.", "embed_tokens."},
+                                    {"blocks.", "layers."},
                                     {".block_sparse_moe.", ".mlp."},
                                     {".moe.", ".mlp."},
                                     {".block_sparse_moe.experts.", ".experts."},

@@ -15,7 +15,10 @@ constexpr int64_t kVocabularyAtom = 64;
 }  // namespace
 
 std::string ModelBuilder::At(int layer) const {
-  return absl::StrCat(prefix, "layers.", layer, ".");
+  // transformers gives them this name when it saves Kimi K2.5.
+  const bool renamed =
+      is_stored && is_stored(prefix + "blocks.0.input_layernorm.weight");
+  return absl::StrCat(prefix, renamed ? "blocks." : "layers.", layer, ".");
 }
 
 bool ModelBuilder::Stores(int layer, absl::string_view tensor) const {

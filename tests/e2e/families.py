@@ -227,3 +227,16 @@ def as_step_3_5(source, folder):
         json.dumps(text | {"architectures": ["Step3p5ForCausalLM"]})
     )
     return folder
+
+
+def as_moonshot_names_it(source, folder):
+    """transformers saves Kimi K2.5's layers under the name of its vision tower's."""
+
+    def rename(tensors):
+        assert "language_model.model.blocks.0.input_layernorm.weight" in tensors
+        return {k.replace("model.blocks.", "model.layers."): v for k, v in tensors.items()}
+
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    rewrite_tensors(folder, rename)
+    edit_json(folder / "config.json", architectures=["KimiK25ForConditionalGeneration"])
+    return folder

@@ -54,7 +54,6 @@ GEMMA4 = {
     "use_bidirectional_attention": "vision",
     "use_double_wide_mlp": False,
     "tie_word_embeddings": True,
-    "pad_token_id": None,
 }
 GEMMA4_EXPERTS = {
     "enable_moe_block": True,

@@ -173,6 +173,7 @@ def test_same_bits_with_portable_kernels(subjects, name):
         ("qwen3_5", families.as_nested_again),
         ("qwen3_5_moe", families.as_multimodal),
         ("deepseek_v3", families.as_kimi_k2),
+        ("kimi_k25", families.as_moonshot_names_it),
         ("step3p7", families.as_step_3_5),
         ("glm_moe_dsa", families.with_prediction_layer),
         ("deepseek_v32", families.with_prediction_layer),
