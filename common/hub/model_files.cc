@@ -33,7 +33,8 @@ constexpr const char* kTextFiles[] = {
     "generation_config.json", "tokenizer.json",
     "tokenizer_config.json",  "special_tokens_map.json",
     "added_tokens.json",      "chat_template.jinja",
-    "chat_template.json",     "additional_chat_templates/tool_use.jinja"};
+    "chat_template.json",     "additional_chat_templates/tool_use.jinja",
+    "processor_config.json",  "tiktoken.model"};
 constexpr int64_t kMaxSmallFileBytes = 256 * kMiB;
 
 // "name" or "owner/name", by the hub's rules.

@@ -5,7 +5,7 @@ anyshard_library(text
   SOURCES generation_config.cc unicode.cc tokenizer/added_tokens.cc
           tokenizer/bpe.cc tokenizer/detokenizer.cc tokenizer/normalizer.cc
           tokenizer/pre_tokenizer.cc tokenizer/recent_characters.cc tokenizer/regex.cc
-          tokenizer/token_decoder.cc tokenizer/tokenizer.cc
+          tokenizer/tiktoken.cc tokenizer/token_decoder.cc tokenizer/tokenizer.cc
           tokenizer/tokenizer_config.cc tokenizer/tokenizer_json.cc
           tokenizer/tokenizer_parts.cc
   PUBLIC anyshard_base

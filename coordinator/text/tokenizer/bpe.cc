@@ -54,10 +54,18 @@ Bpe::Bpe(const JsonField& model, TokenizerJson& file)
     }
   }
 
-  merges_.reserve(file.merges.size() / 2);
-  for (size_t i = 0; i < file.merges.size(); i += 2) {
-    const absl::string_view tokens[] = {
-        file.merges.Get(i), file.merges.Get(i + 1), file.merges.Get(i, 2)};
+  if (file.merges_by_id) {
+    DeriveMerges();
+  } else {
+    ReadMerges(model, file.merges);
+  }
+}
+
+void Bpe::ReadMerges(const JsonField& model, const StringTable& merges) {
+  merges_.reserve(merges.size() / 2);
+  for (size_t i = 0; i < merges.size(); i += 2) {
+    const absl::string_view tokens[] = {merges.Get(i), merges.Get(i + 1),
+                                        merges.Get(i, 2)};
     int32_t ids[3];
     for (int j = 0; j < 3; ++j) {
       const std::optional<int32_t> id = IdOf(tokens[j]);
@@ -69,6 +77,16 @@ Bpe::Bpe(const JsonField& model, TokenizerJson& file)
       ids[j] = *id;
     }
     merges_[{ids[0], ids[1]}] = {static_cast<uint32_t>(i / 2), ids[2]};
+  }
+}
+
+void Bpe::DeriveMerges() {
+  for (const auto& [token, id] : vocabulary_) {
+    for (size_t cut = 1; cut < token.size(); ++cut) {
+      const std::optional<int32_t> left = IdOf(token.substr(0, cut));
+      if (const auto right = left ? IdOf(token.substr(cut)) : std::nullopt)
+        merges_[{*left, *right}] = {static_cast<uint32_t>(id), id};
+    }
   }
 }
 

@@ -51,6 +51,9 @@ class Bpe {
     int32_t id;
   };
 
+  void ReadMerges(const JsonField& model, const StringTable& merges);
+  void DeriveMerges();
+
   // Appends a token for each character, or what the model falls back to.
   absl::Status AppendCharacters(absl::string_view word,
                                 std::vector<int32_t>& ids) const;

@@ -7,10 +7,12 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
 #include "coordinator/text/tokenizer/recent_characters.h"
@@ -18,6 +20,9 @@
 
 namespace anyshard::text {
 namespace {
+
+// Each takes a pass over all of Unicode. Kimi's pattern has four.
+constexpr int kMaxIntersections = 16;
 
 absl::Status Unsupported(absl::string_view syntax) {
   return absl::UnimplementedError(
@@ -69,10 +74,65 @@ absl::StatusOr<std::string> TranslateEscape(absl::string_view& rest) {
   return Unsupported(absl::StrCat("\\", name));
 }
 
+// Consumes the rest of a class that has &&, and returns the operands, each as a
+// class. Consumes nothing, and returns none, if the class is of another kind.
+std::vector<std::string> ConsumeOperands(absl::string_view& text) {
+  std::vector<std::string> operands;
+  absl::string_view rest = text;
+  do {
+    const bool is_nested = absl::ConsumePrefix(&rest, "[");
+    // Elsewhere than at the start of a class, ^ stands for itself.
+    std::string members = !is_nested && absl::StartsWith(rest, "^") ? "\\" : "";
+    while (!absl::StartsWith(rest, "]") && !absl::StartsWith(rest, "&&")) {
+      if (rest.empty() || rest[0] == '[') return {};
+      if (rest[0] == '\\') absl::StrAppend(&members, TakeChar(rest));
+      absl::StrAppend(&members, TakeChar(rest));
+    }
+    if (members.empty() || (is_nested && !absl::ConsumePrefix(&rest, "]")))
+      return {};
+    operands.push_back(absl::StrCat("[", members, "]"));
+  } while (absl::ConsumePrefix(&rest, "&&"));
+  if (operands.size() < 2 || !absl::ConsumePrefix(&rest, "]")) return {};
+  text = rest;
+  return operands;
+}
+
+// The ranges of the characters that are in all of `classes`. PCRE2 has no such
+// operator, and a lookahead in its place would take stack for each character of
+// a word.
+absl::StatusOr<std::string> Intersect(const std::vector<std::string>& classes) {
+  std::string members;
+  for (char32_t c = 0; c <= 0x10FFFF; ++c) {
+    if (c < 0xD800 || c > 0xDFFF) AppendChar(c, members);
+  }
+  for (const std::string& one : classes) {
+    ASSIGN_OR_RETURN(const Regex regex, Regex::Compile(one + "+"));
+    std::string kept;
+    RETURN_IF_ERROR(regex.ForEachMatch(members, [&](size_t begin, size_t end) {
+      kept.append(members, begin, end - begin);
+      return absl::OkStatus();
+    }));
+    members = std::move(kept);
+  }
+  if (members.empty()) return "\\P{Any}";
+  std::string ranges;
+  for (size_t at = 0; at < members.size();) {
+    const uint32_t first = NextChar(members, at);
+    uint32_t last = first;
+    for (size_t next = at;
+         next < members.size() && NextChar(members, next) == last + 1;
+         at = next)
+      ++last;
+    absl::StrAppendFormat(&ranges, "\\x{%x}-\\x{%x}", first, last);
+  }
+  return ranges;
+}
+
 // Lets through only syntax whose meaning in both dialects is known.
 absl::StatusOr<std::string> Translate(absl::string_view rest) {
   std::string out;
   bool in_class = false;
+  int intersections = 0;
   while (!rest.empty()) {
     const absl::string_view c = TakeChar(rest);
     if (c == "\\") {
@@ -83,12 +143,23 @@ absl::StatusOr<std::string> Translate(absl::string_view rest) {
     absl::StrAppend(&out, c);
     if (in_class) {
       if (c == "[") return Unsupported("[ inside a class");
-      if (c == "&" && absl::StartsWith(rest, "&")) return Unsupported("&&");
+      if (c == "&" && absl::StartsWith(rest, "&"))
+        return Unsupported("&& other than between plain classes");
       in_class = c != "]";
     } else if (c == "[") {
-      in_class = true;
       if (absl::ConsumePrefix(&rest, "^")) out += '^';
-      if (absl::ConsumePrefix(&rest, "]")) out += "\\]";
+      const std::vector<std::string> operands = ConsumeOperands(rest);
+      in_class = operands.empty();
+      if (in_class) {
+        if (absl::ConsumePrefix(&rest, "]")) out += "\\]";
+        continue;
+      }
+      intersections += static_cast<int>(operands.size()) - 1;
+      if (intersections > kMaxIntersections)
+        return Unsupported(
+            absl::StrCat("&& more than ", kMaxIntersections, " times"));
+      ASSIGN_OR_RETURN(const std::string ranges, Intersect(operands));
+      absl::StrAppend(&out, ranges, "]");
     } else if (c == "(") {
       bool known = rest.empty() || (rest[0] != '?' && rest[0] != '*');
       for (const char* group : {"?:", "?i:", "?=", "?!", "?<=", "?<!", "?>"}) {

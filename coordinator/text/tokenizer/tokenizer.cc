@@ -11,6 +11,7 @@
 #include "common/base/file.h"
 #include "common/base/status.h"
 #include "coordinator/text/tokenizer/detokenizer.h"
+#include "coordinator/text/tokenizer/tiktoken.h"
 #include "coordinator/text/tokenizer/tokenizer_config.h"
 #include "coordinator/text/tokenizer/tokenizer_parts.h"
 #include "coordinator/text/unicode.h"
@@ -100,9 +101,12 @@ absl::Status EncodePiece(const TokenizerParts& parts, PreTokenizer::Piece piece,
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::string& folder) {
-  const std::string path = folder + "/tokenizer.json";
+  const bool has_json = FileExists(folder + "/tokenizer.json");
+  const std::string path =
+      folder + (has_json ? "/tokenizer.json" : "/tiktoken.model");
   if (!FileExists(path)) return MissingTokenizer(folder);
-  ASSIGN_OR_RETURN(TokenizerJson file, ReadTokenizerJson(path));
+  ASSIGN_OR_RETURN(TokenizerJson file,
+                   has_json ? ReadTokenizerJson(path) : ReadTiktoken(folder));
   RETURN_IF_ERROR(ApplyTokenizerConfig(folder, *file.settings));
   ASSIGN_OR_RETURN(auto parts, Assemble(std::move(file), path));
   return absl::WrapUnique(new Tokenizer(std::move(parts)));

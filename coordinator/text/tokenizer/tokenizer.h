@@ -1,5 +1,6 @@
 // Text to token ids and back, as Hugging Face `tokenizers` does it for a
-// tokenizer.json with a byte-level or SentencePiece-style BPE model.
+// tokenizer.json with a byte-level or SentencePiece-style BPE model, and as
+// tiktoken does it for Kimi's tiktoken.model.
 //
 // Ids can differ in one known way. That library normalizes (NFC and the like)
 // by Unicode 9 and this one by utf8proc's later version, which matters for
@@ -30,9 +31,10 @@ struct TokenizerParts;
 // Immutable and thread-safe.
 class Tokenizer {
  public:
-  // Reads `folder`/tokenizer.json, and what transformers takes from the files
-  // beside it. NotFound if it is absent. Unimplemented,
-  // naming the field, if it asks for something that this class lacks.
+  // Reads tokenizer.json in `folder`, or else tiktoken.model, and what
+  // transformers takes from the files beside it. NotFound if both are absent.
+  // Unimplemented, naming the field, if it asks for something that this class
+  // lacks.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(
       const std::string& folder);
 

@@ -24,10 +24,17 @@ enum class TokenizerClass {
   kPlain,
   kLlama,
   kCodeLlama,
+  kGemma,
   kGpt2,
   kQwen2,
   kQwen35
 };
+
+// For these values of model_type, AutoTokenizer does not trust the name of the
+// class. Nor does it for those that begin with glm4.
+constexpr absl::string_view kPlainModelTypes[] = {
+    "kimi_k25", "mimo_v2_flash", "minimax_m2", "ministral", "ministral3",
+    "mistral",  "mistral3",      "mixtral",    "phi3"};
 
 constexpr const char* kNamedTokens[] = {"bos_token", "eos_token", "unk_token",
                                         "sep_token", "pad_token", "cls_token",
@@ -61,13 +68,13 @@ TokenizerClass ClassOf(const Json& config, const Json& model,
   const std::string named = TextAt(
       config.contains("tokenizer_class") ? config : model, "tokenizer_class");
   const absl::string_view name = absl::StripSuffix(named, "Fast");
-  // For these families, AutoTokenizer does not trust the name.
   const std::string type = TextAt(model, "model_type");
-  if (type == "mistral" || type == "mixtral" || type == "phi3" ||
+  if (std::ranges::count(kPlainModelTypes, type) > 0 ||
       absl::StartsWith(type, "glm4"))
     return TokenizerClass::kPlain;
   if (!IsByteLevel(settings)) {
     if (name == "CodeLlamaTokenizer") return TokenizerClass::kCodeLlama;
+    if (name == "GemmaTokenizer") return TokenizerClass::kGemma;
     return name == "LlamaTokenizer" ? TokenizerClass::kLlama
                                     : TokenizerClass::kPlain;
   }
@@ -99,6 +106,16 @@ void UseLlamaStages(const JsonField& config, bool for_code, Json& settings) {
       {"type": "Strip", "content": " ", "start": 1, "stop": 0}]})");
   if (!adds_space && !for_code)
     settings["decoder"]["decoders"].back()["start"] = 0;
+}
+
+void UseGemmaStages(Json& settings) {
+  settings["normalizer"] = {
+      {"type", "Replace"}, {"pattern", {{"String", " "}}}, {"content", "▁"}};
+  // The class splits at spaces, of which its normalizer has left none.
+  settings["pre_tokenizer"] = nullptr;
+  settings["decoder"] = Json::parse(R"({"type": "Sequence", "decoders": [
+      {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+      {"type": "ByteFallback"}, {"type": "Fuse"}]})");
 }
 
 void UseQwenStages(const JsonField& config, const char* pattern,
@@ -142,6 +159,20 @@ void UseClass(TokenizerClass kind, const JsonField& fields, Json& config,
     config.emplace("unk_token", "<unk>");
     if (!for_code) return;
     for (const auto& [key, token] : kInfillTokens) config.emplace(key, token);
+    return;
+  }
+  if (kind == TokenizerClass::kGemma) {
+    UseGemmaStages(settings);
+    for (const char* role : {"bos", "eos", "unk", "pad", "mask"})
+      config.emplace(absl::StrCat(role, "_token"),
+                     absl::StrCat("<", role, ">"));
+    const JsonView unknown = JsonView(config)["unk_token"];
+    settings["model"].update(
+        {{"unk_token",
+          std::string(
+              (unknown.is_dict() ? unknown["content"] : unknown).text())},
+         {"fuse_unk", true},
+         {"byte_fallback", true}});
     return;
   }
   if (kind == TokenizerClass::kGpt2) {

@@ -13,7 +13,7 @@ namespace anyshard::text {
 // Changes `settings`, the object of tokenizer.json, as AutoTokenizer does when
 // it loads `folder`. It adds the tokens that only tokenizer_config.json,
 // special_tokens_map.json or added_tokens.json name. And the tokenizer classes
-// of Llama, GPT-2 and Qwen put their own stages in place of those of the file.
+// of Llama, Gemma, GPT-2 and Qwen put their own stages in place of the file's.
 absl::Status ApplyTokenizerConfig(const std::string& folder, Json& settings);
 
 }  // namespace anyshard::text

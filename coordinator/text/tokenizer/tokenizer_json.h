@@ -45,6 +45,9 @@ struct TokenizerJson {
   StringTable tokens;
   std::vector<int32_t> ids;  // One for each of `tokens`.
   StringTable merges;        // Left, right, left, right...
+  // tiktoken's rule, in place of `merges`: any two tokens merge if they spell a
+  // third, and the lowest id goes first.
+  bool merges_by_id = false;
 };
 
 // Errors begin with `name` or `path`.

@@ -50,6 +50,12 @@ def test_a_quantization_scheme_comes_with_the_config(hub, user, name):
     assert content_of(user.fetch("config").folder) == {"config.json": b"{}", name: b"{}"}
 
 
+def test_kimis_tokenizer_and_a_processors_template_come_along(hub, user):
+    files = SINGLE | {"tiktoken.model": b"YQ== 0", "processor_config.json": b"{}"}
+    hub.push(files | {"tokenization_kimi.py": b"pass"})
+    assert content_of(user.fetch().folder) == files
+
+
 def test_huggingface_hub_reads_our_download(hub, user):
     ours = user.fetch()
     hub.requests.clear()

@@ -56,6 +56,9 @@ LING = (
 TEKKEN = (
     f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACE
 )
+WORDS = [f"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?", f"{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"]
+O200K = "|".join([*WORDS, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*", SPACE])
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -134,6 +137,14 @@ def sentencepiece(scheme=None, split=False, fallback=range(256), fuse_unk=True, 
     return tokenizer
 
 
+def gemma():
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer = sentencepiece(decoder=decoders.Sequence(steps))
+    tokenizer.normalizer = norm.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    return tokenizer
+
+
 FAMILIES = {
     "gpt2": lambda: byte_level(),
     "gpt2-prefix-space": lambda: byte_level(prefix=True),
@@ -144,6 +155,12 @@ FAMILIES = {
     "ling": lambda: byte_level(LING, normalizer=norm.NFC()),
     "deepseek": lambda: byte_level(*DEEPSEEK, normalizer=norm.Sequence([])),
     "tekken": lambda: byte_level(TEKKEN, bos=True, ignore_merges=True),
+    "gpt-oss": lambda: byte_level(O200K, ignore_merges=True),
+    "minimax": lambda: byte_level(
+        pre.Split(Regex(O200K), "removed", invert=True), normalizer=norm.NFC()
+    ),
+    "kimi": lambda: byte_level(KIMI, ignore_merges=True),
+    "gemma": gemma,
     "llama2": lambda: sentencepiece(),
     "mistral-first": lambda: sentencepiece("first"),
     "mistral-always": lambda: sentencepiece("always"),
@@ -248,6 +265,16 @@ def test_split_behaviors(unsplit, behavior, invert, tmp_path):
         spelling = pre.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre.Sequence([pre.Split(pattern, behavior, invert), spelling])
         check_encoding(save(tokenizer, tmp_path), tmp_path, texts(behavior, 20))
+
+
+@pytest.mark.parametrize(
+    "members", [r"a-z&&[^aeiou]", r"^\p{L}&&\p{Lu}", r"[^\s]&&^\]e&&[^a]", r"\d&&\p{L}"]
+)
+def test_classes_intersect(unsplit, members, tmp_path):
+    tokenizer = Tokenizer.from_str(unsplit)
+    spelling = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre.Sequence([pre.Split(Regex(f"[{members}]+"), "removed"), spelling])
+    check_encoding(save(tokenizer, tmp_path), tmp_path, [*CORPUS, "a^e]&"])
 
 
 def in_batches(items):

@@ -184,7 +184,12 @@ TEST(TokenizerTest, RefusesByName) {
       {SplitFile("\\xE9"), "\\x"},
       {SplitFile("(?m:.)"), "(?m"},
       {SplitFile("[a[b]]"), "[ inside a class"},
-      {SplitFile("[a-z&&b]"), "&&"},
+      {SplitFile("[a-z&&]"), "&& other than between plain classes"},
+      {SplitFile("[a-z&&[b]c]"), "&&"},
+      {SplitFile("[a&&[b[c]]]"), "&&"},
+      {SplitFile(absl::StrCat(
+           "[", absl::StrJoin(std::vector<std::string>(18, "a"), "&&"), "]")),
+       "&& more than 16 times"},
       {SplitFile("\\p{N}{1,3}+"), "{n}+"},
   };
   for (const auto& [file, message] : cases) {
