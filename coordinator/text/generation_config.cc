@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "common/base/json_field.h"
@@ -39,6 +40,19 @@ void AddStopTokens(const JsonField& file, const Tokenizer& tokenizer,
     const std::optional<int32_t> id =
         tokenizer.IdOf((item.is_object() ? item["content"] : item).String());
     if (id) ids.push_back(*id);
+  }
+}
+
+// gpt-oss and Gemma 4 end a turn with another token if it has calls, which not
+// all of their checkpoints list.
+void AddCallEnds(const Tokenizer& tokenizer, std::vector<int32_t>& ids) {
+  for (const auto& [usual, after_calls] :
+       {std::pair("<|return|>", "<|call|>"),
+        std::pair("<turn|>", "<|tool_response>")}) {
+    const std::optional<int32_t> known = tokenizer.IdOf(usual);
+    const std::optional<int32_t> other = tokenizer.IdOf(after_calls);
+    if (known && other && std::count(ids.begin(), ids.end(), *known) > 0)
+      ids.push_back(*other);
   }
 }
 
@@ -90,6 +104,7 @@ absl::StatusOr<GenerationConfig> ReadGenerationConfig(
         AddStopTokens(file, *tokenizer, ids);
       }));
     }
+    AddCallEnds(*tokenizer, ids);
   }
   std::sort(ids.begin(), ids.end());
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());

@@ -30,8 +30,9 @@ struct GenerationConfig {
 // Reads the sampling defaults from generation_config.json, and the stop ids as
 // the union of `eos_token_id` there and in config.json, and of `eos_token` in
 // tokenizer_config.json and special_tokens_map.json. The last two need
-// `tokenizer`, which may be null. Any file may be absent; a malformed one is an
-// error that names it and the field.
+// `tokenizer`, which may be null, and so does adding the token that takes the
+// place of one of those after tool calls. Any file may be absent; a malformed
+// one is an error that names it and the field.
 absl::StatusOr<GenerationConfig> ReadGenerationConfig(
     const std::string& folder, const Tokenizer* tokenizer);
 

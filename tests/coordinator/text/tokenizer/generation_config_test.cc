@@ -27,6 +27,20 @@ TEST(GenerationConfigTest, StopsOnTheUnionOfAllFiles) {
   EXPECT_THAT(config.stop_ids, ElementsAre(5, 7, 8, 9));
 }
 
+TEST(GenerationConfigTest, ATurnWithCallsEndsToo) {
+  ASSERT_OK_AND_ASSIGN(auto tokenizer, Tokenizer::FromJson(R"(
+      {"model": {"merges": [], "vocab": {"<|return|>": 0, "<|call|>": 1,
+          "<turn|>": 2, "<|tool_response>": 3, "<eos>": 4}}})"));
+  const auto stops = [&](const std::string& id) {
+    const TempDir dir;
+    dir.Write("config.json", "{\"eos_token_id\": " + id + "}");
+    return ReadGenerationConfig(dir.path(), tokenizer.get()).value().stop_ids;
+  };
+  EXPECT_THAT(stops("0"), ElementsAre(0, 1));
+  EXPECT_THAT(stops("2"), ElementsAre(2, 3));
+  EXPECT_THAT(stops("4"), ElementsAre(4));
+}
+
 TEST(GenerationConfigTest, EverythingIsOptional) {
   const TempDir dir;
   dir.Write("config.json", R"({"eos_token_id": -1, "text_config": null})");
