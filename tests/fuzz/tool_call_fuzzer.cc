@@ -60,8 +60,11 @@ bool FuzzOne(absl::string_view input) {
           R"({"tools": [{"function": {"name": "f", "parameters": )", lines[1],
           "}}]}"));
   if (!conversation.ok()) return false;
-  const chat::OutputParser parser({chat::ReasoningFormat::kThinkTags, *format},
-                                  *conversation, "");
+  // A family whose two parsers have one name gets both.
+  const chat::ReasoningFormat reasoning =
+      chat::ParseReasoningFormat(lines[0]).value_or(
+          chat::ReasoningFormat::kThinkTags);
+  const chat::OutputParser parser({reasoning, *format}, *conversation, "");
   const std::string text = ToValidUtf8(lines[2]);
   for (const bool cut_off : {false, true}) {
     const chat::OutputDelta whole = Parse(parser, text, text.size(), cut_off);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "common/base/random.h"
 
 namespace anyshard::chat {
@@ -29,6 +31,16 @@ std::string ShortenCallId(absl::string_view id) {
   uint64_t hash = id.size();
   for (const char c : id) hash = Mix64(hash + static_cast<uint8_t>(c));
   return MakeCallId(hash, /*is_short=*/true);
+}
+
+std::string NumberedCallId(absl::string_view name, int number) {
+  return absl::StrCat("functions.", name, ":", number);
+}
+
+absl::string_view NameInCallId(absl::string_view id) {
+  const size_t last = id.find_last_not_of("0123456789");
+  if (last != id.npos && id[last] == ':') id = id.substr(0, last);
+  return absl::StripPrefix(id, "functions.");
 }
 
 }  // namespace anyshard::chat

@@ -57,12 +57,13 @@ std::string CallParser::JsonScanner::Closing(size_t outer) const {
   return {closers.rbegin(), closers.rend() - static_cast<ptrdiff_t>(outer)};
 }
 
-CallParser::CallParser(ToolCallFormat format, ToolSet tools)
+CallParser::CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls)
     : format_(format),
       markers_(MarkersOf(format)),
       all_markers_(markers_.All()),
       tools_(std::move(tools)),
-      delimiter_(format) {}
+      earlier_calls_(earlier_calls),
+      delimiter_(markers_) {}
 
 void CallParser::Push(absl::string_view unit) {
   if (format_ == ToolCallFormat::kNone)
@@ -78,6 +79,7 @@ void CallParser::Finish(bool cut_off) {
     Drain();
   }
   if (!cut_off) CloseCall();
+  if (state_ == State::kArguments) AddJson(gemma_.Flush());
   if (state_ == State::kValue) {
     // The arguments stay open, to show that they are not all there.
     if (!value_type_.is_only_string()) arguments() += '"';
@@ -89,6 +91,16 @@ void CallParser::Finish(bool cut_off) {
   Release();
   if (!is_announced) delta_.content += space_;
   space_.clear();
+}
+
+bool CallParser::TakesCallTo(absl::string_view name) const {
+  return format_ == ToolCallFormat::kHarmony && IsName(name);
+}
+
+void CallParser::OpenCall(absl::string_view name) {
+  has_envelope_ = false;
+  Announce(name);
+  Enter(State::kArguments);
 }
 
 bool CallParser::in_value() const {
@@ -119,12 +131,11 @@ void CallParser::Step(absl::string_view unit) {
 
 void CallParser::Drain() {
   using enum ValueDelimiter::Verdict;
-  // Qwen puts a newline on each side of a value.
-  const bool is_qwen = format_ == ToolCallFormat::kQwenXml;
+  const bool on_lines = markers_.tags.values_on_lines;
   absl::string_view rest = ahead_;
   while (!rest.empty()) {
     if (state_ == State::kValue) {
-      if (std::exchange(at_value_start_, false) && is_qwen &&
+      if (std::exchange(at_value_start_, false) && on_lines &&
           absl::ConsumePrefix(&rest, "\n")) {
         delimiter_.ExpectLines();
         continue;
@@ -132,7 +143,7 @@ void CallParser::Drain() {
       const ValueDelimiter::Verdict verdict = delimiter_.Judge(held_, rest);
       if (verdict == kUnknown) break;
       if (verdict == kEnd) {
-        if (is_qwen) absl::ConsumePrefix(&rest, "\n");
+        if (on_lines) absl::ConsumePrefix(&rest, "\n");
         absl::ConsumePrefix(&rest, markers_.close_value);
         CloseValue();
         continue;
@@ -194,12 +205,12 @@ void CallParser::OnHead(absl::string_view unit) {
   const absl::string_view head = Trim(part());
   bool ends = false;
   absl::string_view name;
-  if (HasTags()) {
+  const TagLayout& tags = markers_.tags;
+  if (tags.names_in_tags) {
     ends = unit == ">";
     if (absl::EndsWith(absl::string_view(held_).substr(0, part_start_),
                        markers_.open[1]))
-      name =
-          absl::StripSuffix(head, format_ == ToolCallFormat::kDsml ? "\"" : "");
+      name = absl::StripSuffix(head, tags.quotes_names ? "\"" : "");
   } else if (format_ == ToolCallFormat::kGlm45) {
     ends = unit == markers_.open_key || Closes(unit);
     name = head;
@@ -214,16 +225,15 @@ void CallParser::OnHead(absl::string_view unit) {
     name = NameBeforeJson();
   }
   if (ends && IsName(name)) {
-    has_envelope_ = false;
     if (unit == "{") {
-      Announce(name);
-      return Enter(State::kArguments, unit);
+      OpenCall(name);
+      return Dispatch(unit);
     }
-    if (!HasTags()) return OpenPairs(name, unit);
+    if (!tags.names_in_tags) return OpenPairs(name, unit);
     // Prose may mention a tag. Of the outer tag, a known name and the tag that
     // comes next, a call has two at least.
     const bool is_wrapped = absl::StrContains(held_, markers_.open[0]) ||
-                            (calls_ > 0 && format_ == ToolCallFormat::kDsml);
+                            (calls_ > 0 && tags.shares_outer_tag);
     if (is_wrapped && tools_.Has(name)) return OpenPairs(name, "");
     if (is_wrapped || tools_.Has(name)) {
       name_ = std::string(name);
@@ -261,6 +271,13 @@ absl::string_view CallParser::NameBeforeJson() const {
     // name[CALL_ID]id[ARGS], where the markers and the id may be missing.
     return Trim(absl::StripSuffix(head.substr(0, head.find(markers_.before_id)),
                                   markers_.before_arguments));
+  }
+  if (format_ == ToolCallFormat::kGemma4)
+    return absl::ConsumePrefix(&head, "call:") ? head : "";
+  if (format_ == ToolCallFormat::kKimi) {
+    return absl::ConsumeSuffix(&head, markers_.before_arguments)
+               ? NameInCallId(Trim(head))
+               : "";
   }
   if (format_ != ToolCallFormat::kDeepSeek) return "";
   // V3.1 has "name<sep>", and V3 "function<sep>name\n```json".
@@ -335,16 +352,25 @@ void CallParser::OnArguments(absl::string_view unit) {
     CloseArguments();
     return Dispatch(unit);
   }
-  absl::StrAppend(&arguments(), unit);
-  absl::StrAppend(&json_arguments_, unit);
-  json_.Scan(unit);
+  if (format_ == ToolCallFormat::kGemma4) {
+    AddJson(gemma_.Push(unit));
+  } else {
+    AddJson(unit);
+  }
   if (json_.depth() > size_t{has_envelope_}) return;
   has_complete_call_ = true;
   Enter(has_envelope_ ? State::kEnvelopeEnd : State::kTrailer);
 }
 
+void CallParser::AddJson(absl::string_view json) {
+  absl::StrAppend(&arguments(), json);
+  absl::StrAppend(&json_arguments_, json);
+  json_.Scan(json);
+}
+
 // Adds the brackets that the model left out, if nothing else is missing.
 void CallParser::CloseArguments() {
+  AddJson(gemma_.Flush());
   const std::string closing = json_.Closing(has_envelope_);
   jinja::Arena arena;
   if (Trim(json_arguments_) != "{" &&
@@ -410,7 +436,7 @@ void CallParser::OnKey(absl::string_view unit) {
     Release();
     return Dispatch(unit);
   }
-  if (unit != (HasTags() ? ">" : markers_.open_value))
+  if (unit != (markers_.tags.names_in_tags ? ">" : markers_.open_value))
     return absl::StrAppend(&held_, unit);
   absl::string_view key =
       Trim(absl::StripSuffix(Trim(part()), markers_.close_key));
@@ -420,7 +446,7 @@ void CallParser::OnKey(absl::string_view unit) {
     stated = ArgumentType::Only(jinja::Kind::kString);
   } else if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="false")")) {
     stated = ArgumentType::AllBut(jinja::Kind::kString);
-  } else if (is_dsml) {
+  } else if (markers_.tags.quotes_names) {
     absl::ConsumeSuffix(&key, "\"");
   }
   // What the model states only chooses among the schema's types.
@@ -442,10 +468,9 @@ void CallParser::OnValue(absl::string_view unit) {
 }
 
 void CallParser::CloseValue() {
-  const bool python_words = format_ == ToolCallFormat::kQwenXml;
   arguments() += value_type_.is_only_string()
                      ? "\""
-                     : value_type_.ToJson(held_, python_words);
+                     : value_type_.ToJson(held_, markers_.tags.python_words);
   DropHeld();
   Enter(State::kPairs);
 }
@@ -461,11 +486,6 @@ void CallParser::OnTrailer(absl::string_view unit) {
   if (!has_content_) space_.clear();
   if (unit == "{" && has_envelope_ && !is_closed_) return OpenEnvelope();
   Enter(State::kContent, unit);
-}
-
-bool CallParser::HasTags() const {
-  return format_ == ToolCallFormat::kQwenXml ||
-         format_ == ToolCallFormat::kDsml;
 }
 
 bool CallParser::Opens(absl::string_view unit) const {
@@ -536,12 +556,16 @@ void CallParser::Announce(absl::string_view name) {
   name_ = std::string(name);  // First, since `name` may point into `held_`.
   const uint64_t seed = Mix64(Mix64(id_seed_) + calls_);
   delta_.tool_calls.push_back(
-      {.index = calls_++,
-       .id = MakeCallId(seed, format_ == ToolCallFormat::kMistral),
+      {.index = calls_,
+       .id = format_ == ToolCallFormat::kKimi
+                 ? NumberedCallId(name_, earlier_calls_ + calls_)
+                 : MakeCallId(seed, format_ == ToolCallFormat::kMistral),
        .name = name_});
+  ++calls_;
   DropHeld();
   space_.clear();
   json_arguments_.clear();
+  gemma_ = {};
   is_closed_ = has_pairs_ = false;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "coordinator/text/chat/gemma_arguments.h"
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/chat/tool_set.h"
@@ -14,20 +15,29 @@
 
 namespace anyshard::chat {
 
-// The half of OutputParser that tells tool calls from content. It is fed units:
+// The part of OutputParser that tells tool calls from content. It is fed units:
 // each a whole marker or one character, and never empty.
 class CallParser {
  public:
-  CallParser(ToolCallFormat format, ToolSet tools);
+  // `earlier_calls` are those that the conversation has had.
+  CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls);
 
   void SeedIds(uint64_t seed) { id_seed_ = seed; }
 
   void Push(absl::string_view unit);
   void Finish(bool cut_off);
 
+  // Where the caller finds the calls itself, as it does in Harmony: whether it
+  // may open one to `name`. Its JSON arguments are then pushed.
+  bool TakesCallTo(absl::string_view name) const;
+  void OpenCall(absl::string_view name);
+  // Completes a call of which only the closing tags and brackets are missing.
+  void CloseCall();
+
   // What has been decided since the last call.
   OutputDelta Take();
 
+  const ToolSet& tools() const { return tools_; }
   bool has_calls() const { return calls_ > 0; }
   bool has_complete_call() const { return has_complete_call_; }
   // After Finish: whether the last call's arguments were left open.
@@ -82,8 +92,6 @@ class CallParser {
   void OnValue(absl::string_view unit);
   void OnTrailer(absl::string_view unit);
 
-  // Whether names and keys stand in tags, which ">" ends.
-  bool HasTags() const;
   bool Opens(absl::string_view unit) const;
   bool BreaksJson(absl::string_view unit) const;
   bool IsName(absl::string_view name) const;
@@ -97,11 +105,10 @@ class CallParser {
   void Enter(State state, absl::string_view unit = "");
   void OpenEnvelope();
   void CloseEnvelope();
+  void AddJson(absl::string_view json);
   void CloseArguments();
   void OpenPairs(absl::string_view name, absl::string_view unit);
   void CloseValue();
-  // Completes a call of which only the closing tags and brackets are missing.
-  void CloseCall();
   void DropHeld();
   // Gives up on what is held, which becomes content.
   void Release();
@@ -113,6 +120,7 @@ class CallParser {
   const CallMarkers markers_;
   const std::vector<absl::string_view> all_markers_;
   const ToolSet tools_;
+  const int earlier_calls_;
   ValueDelimiter delimiter_;
 
   State state_ = State::kContent;
@@ -137,6 +145,7 @@ class CallParser {
   bool is_closed_ = false;
   JsonScanner json_;
   std::string json_arguments_;
+  GemmaArguments gemma_;
   bool has_envelope_ = false;
   size_t arguments_start_ = 0;  // Within `held_`, if they precede the name.
   size_t arguments_end_ = 0;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/status.h"
 #include "coordinator/text/chat/control_tokens.h"
@@ -59,6 +60,16 @@ bool HasLaterInstructions(Value messages) {
   });
 }
 
+absl::Status CheckEffort(std::optional<absl::string_view> effort,
+                         const std::vector<absl::string_view>& known) {
+  if (!effort || known.empty() ||
+      std::count(known.begin(), known.end(), *effort) > 0)
+    return absl::OkStatus();
+  return MustBe(
+      "reasoning_effort",
+      absl::StrCat("one of ", absl::StrJoin(known, ", "), " for this model"));
+}
+
 absl::StatusOr<std::string> CutAtMark(absl::string_view prompt) {
   const size_t at = prompt.rfind(kEndMark.substr(0, kEndMark.size() - 1));
   if (at == prompt.npos) {
@@ -95,7 +106,12 @@ class ChatTemplate::Rendering {
     if (const auto effort = conversation_.reasoning_effort) {
       ASSIGN_OR_RETURN(const Value text, AsText(Value::String(*effort)));
       arena_.Set(variables_, "reasoning_effort", text);
-      arena_.Set(variables_, "enable_thinking", Value::Bool(*effort != "none"));
+      // Templates differ in which of these they read.
+      const Value given = conversation_.template_variables["enable_thinking"];
+      for (const char* name : {"enable_thinking", "thinking"}) {
+        arena_.Set(variables_, name,
+                   given.is_bool() ? given : Value::Bool(*effort != "none"));
+      }
     }
     ASSIGN_OR_RETURN(const Value extra,
                      AsText(conversation_.template_variables));
@@ -128,7 +144,17 @@ class ChatTemplate::Rendering {
   absl::StatusOr<std::string> Run() {
     RETURN_IF_ERROR(SetVariables());
     MessageStyle style = variant_->style;
+    RETURN_IF_ERROR(
+        CheckEffort(conversation_.reasoning_effort, style.reasoning_efforts));
     absl::StatusOr<std::string> prompt = RenderIn(style);
+    if (absl::IsFailedPrecondition(prompt.status())) {
+      // gpt-oss's template, for one, adds a tool's description to a string.
+      if (const std::optional<Value> tools =
+              WithDescriptions(Value::Object(variables_)["tools"], arena_)) {
+        arena_.Set(variables_, "tools", *tools);
+        prompt = RenderIn(style);
+      }
+    }
     if (!prompt.ok() && may_join_instructions_ && !style.one_system_message) {
       style.one_system_message = true;
       style.has_developer_role = false;

@@ -20,8 +20,8 @@ class ChatTemplate {
  public:
   // Takes the first of: the file `override_path`, unless that is empty;
   // chat_template.jinja in `folder`; the "chat_template" of its
-  // tokenizer_config.json; that of its chat_template.json. A model may have a
-  // second template, named tool_use, for requests with tools.
+  // tokenizer_config.json, chat_template.json or processor_config.json. A model
+  // may have a second template, named tool_use, for requests with tools.
   //
   // NotFound means that the model has no template, and nothing else.
   static absl::StatusOr<ChatTemplate> Load(const std::string& folder,

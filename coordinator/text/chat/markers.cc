@@ -1,6 +1,7 @@
 #include "coordinator/text/chat/markers.h"
 
 #include "absl/strings/match.h"
+#include "coordinator/text/chat/gemma_arguments.h"
 #include "coordinator/text/unicode.h"
 
 namespace anyshard::chat {
@@ -17,10 +18,14 @@ std::vector<absl::string_view> CallMarkers::All() const {
 ReasoningMarkers MarkersOf(ReasoningFormat format) {
   if (format == ReasoningFormat::kThinkTags) return {"<think>", "</think>"};
   if (format == ReasoningFormat::kMistral) return {"[THINK]", "[/THINK]"};
+  if (format == ReasoningFormat::kGemma4)
+    return {"<|channel>thought", "<channel|>", "<|channel>"};
   return {};
 }
 
 CallMarkers MarkersOf(ToolCallFormat format) {
+  constexpr TagLayout kInvokeTags = {
+      .names_in_tags = true, .quotes_names = true, .shares_outer_tag = true};
   switch (format) {
     case ToolCallFormat::kLlama3:
       return {.open = {"<|python_tag|>"}, .punctuation = ";,"};
@@ -32,10 +37,14 @@ CallMarkers MarkersOf(ToolCallFormat format) {
     case ToolCallFormat::kHermes:
       return {.open = {"<tool_call>"}, .close = {"</tool_call>"}};
     case ToolCallFormat::kQwenXml:
+    case ToolCallFormat::kMimo:
       return {.open = {"<tool_call>", "<function="},
               .close = {"</tool_call>", "</function>"},
               .open_key = "<parameter=",
-              .close_value = "</parameter>"};
+              .close_value = "</parameter>",
+              .tags = {.names_in_tags = true,
+                       .values_on_lines = format == ToolCallFormat::kQwenXml,
+                       .python_words = true}};
     case ToolCallFormat::kGlm4:
       return {.new_message = "<|assistant|>"};
     case ToolCallFormat::kGlm45:
@@ -55,11 +64,45 @@ CallMarkers MarkersOf(ToolCallFormat format) {
               .close = {"</｜DSML｜function_calls>", "</｜DSML｜invoke>"},
               .open_key = "<｜DSML｜parameter name=\"",
               .close_value = "</｜DSML｜parameter>",
-              .token = "｜DSML｜"};
+              .token = "｜DSML｜",
+              .tags = kInvokeTags};
+    case ToolCallFormat::kMiniMax:
+      return {.open = {"<minimax:tool_call>", "<invoke name=\""},
+              .close = {"</minimax:tool_call>", "</invoke>"},
+              .open_key = "<parameter name=\"",
+              .close_value = "</parameter>",
+              .tags = kInvokeTags};
+    case ToolCallFormat::kKimi:
+      return {.open = {"<|tool_calls_section_begin|>", "<|tool_call_begin|>"},
+              .close = {"<|tool_calls_section_end|>", "<|tool_call_end|>"},
+              .before_arguments = "<|tool_call_argument_begin|>"};
+    case ToolCallFormat::kGemma4:
+      return {.open = {"<|tool_call>"},
+              .close = {"<tool_call|>"},
+              .token = kGemmaQuote};
+    case ToolCallFormat::kHarmony:
+      return {.close = {harmony::kCall}};
     case ToolCallFormat::kNone:
       break;
   }
   return {};
+}
+
+bool IsHarmony(OutputFormat format) {
+  return format.reasoning == ReasoningFormat::kHarmony ||
+         format.tool_calls == ToolCallFormat::kHarmony;
+}
+
+std::vector<absl::string_view> UnitMarkers(OutputFormat format) {
+  std::vector<absl::string_view> all = MarkersOf(format.tool_calls).All();
+  const ReasoningMarkers think = MarkersOf(format.reasoning);
+  // UnitSize takes the first that fits, so the longer has to come first.
+  all.insert(all.begin(), {think.open, think.close, think.token});
+  if (IsHarmony(format))
+    all.insert(all.end(), std::begin(harmony::kMarkers),
+               std::end(harmony::kMarkers));
+  std::erase(all, "");
+  return all;
 }
 
 size_t UnitSize(std::span<const absl::string_view> markers,
@@ -71,6 +114,19 @@ size_t UnitSize(std::span<const absl::string_view> markers,
   }
   const text::Utf8Prefix prefix = text::ScanUtf8(text);
   return prefix.kind == text::Utf8Prefix::kTruncated && !last ? 0 : prefix.size;
+}
+
+size_t ForEachUnit(std::span<const absl::string_view> markers,
+                   absl::string_view text, bool last,
+                   absl::FunctionRef<void(absl::string_view)> take) {
+  size_t at = 0;
+  while (at < text.size()) {
+    const size_t size = UnitSize(markers, text.substr(at), last);
+    if (size == 0) break;
+    take(text.substr(at, size));
+    at += size;
+  }
+  return at;
 }
 
 }  // namespace anyshard::chat

@@ -28,19 +28,21 @@ std::string TwoParts(absl::string_view first_type = "text") {
 // An assistant's calls, and their results.
 std::string Calls(std::initializer_list<absl::string_view> ids,
                   absl::string_view content = "null",
-                  absl::string_view result = kText) {
+                  absl::string_view result = kText,
+                  absl::string_view reasoning = "null") {
   std::string calls, results;
   for (const absl::string_view id : ids) {
     absl::SubstituteAndAppend(
-        &calls, R"($0{"id": "$1", "function": {"name": "probe"}})",
+        &calls,
+        R"($0{"id": "$1", "function": {"name": "probe", "arguments": {"of": "CALL_$1"}}})",
         calls.empty() ? "" : ",", id);
     absl::SubstituteAndAppend(
         &results, R"(,{"role": "tool", "tool_call_id": "$0", "content": $1})",
         id, result);
   }
   return absl::Substitute(
-      R"({"role": "assistant", "content": $0, "tool_calls": [$1]}$2)", content,
-      calls, results);
+      R"({"role": "assistant", "content": $0, "reasoning": $1, "tool_calls": [$2]}$3)",
+      content, reasoning, calls, results);
 }
 
 // Whether both parts are there, and not as a dump of the list.
@@ -52,9 +54,12 @@ bool ShowsParts(const absl::StatusOr<std::string>& prompt) {
          !absl::StrContains(prompt->substr(first, second - first), "type");
 }
 
+bool Shows(const absl::StatusOr<std::string>& prompt, absl::string_view text) {
+  return prompt.ok() && absl::StrContains(*prompt, text);
+}
+
 bool DropsEither(const absl::StatusOr<std::string>& prompt) {
-  return prompt.ok() && !(absl::StrContains(*prompt, "PROBE_1") &&
-                          absl::StrContains(*prompt, "PROBE_2"));
+  return prompt.ok() && !(Shows(prompt, "PROBE_1") && Shows(prompt, "PROBE_2"));
 }
 
 }  // namespace
@@ -64,12 +69,15 @@ MessageStyle ProbeMessageStyle(
     absl::FunctionRef<absl::StatusOr<std::string>(absl::string_view messages,
                                                   const MessageStyle& style)>
         render) {
+  const ToolCallFormat calls = DetectOutputFormat(source).tool_calls;
   MessageStyle style = {
       .has_developer_role = absl::StrContains(source, "'developer'") ||
                             absl::StrContains(source, "\"developer\""),
-      .calls_are_messages =
-          DetectOutputFormat(source).tool_calls == ToolCallFormat::kGlm4 &&
-          !absl::StrContains(source, "tool_calls")};
+      .calls_are_messages = calls == ToolCallFormat::kGlm4 &&
+                            !absl::StrContains(source, "tool_calls"),
+      .numbered_call_ids = calls == ToolCallFormat::kKimi};
+  if (calls == ToolCallFormat::kHarmony)
+    style.reasoning_efforts = {"low", "medium", "high"};
   MessageStyle plain = style;
   plain.takes_parts = {true, true, true, true, true, true};
   const auto chat = [&](std::initializer_list<absl::string_view> messages) {
@@ -90,6 +98,9 @@ MessageStyle ProbeMessageStyle(
       .tool = ShowsParts(chat({user, Calls({kId}, "null", parts)})),
       .thinking = ShowsParts(
           chat({user, Say("assistant", TwoParts("thinking")), user}))};
+  style.reasoning_is_a_part =
+      style.takes_parts.thinking &&
+      !Shows(chat({user, Calls({kId}, "null", kText, kFirst)}), "PROBE_1");
 
   // A template that refuses such a message gets a second try when it does.
   const std::string first = Say("system", kFirst);
@@ -107,8 +118,13 @@ MessageStyle ProbeMessageStyle(
   style.no_empty_answers = !chat({user, Say("assistant", "null"), user}).ok();
   if (chat({user, Calls({kId})}).ok()) {
     style.short_call_ids = !chat({user, Calls({"call_123456789"})}).ok();
-    style.one_call_per_message = !chat({user, Calls({kId, "987654321"})}).ok();
+    const auto two = chat({user, Calls({kId, "987654321"})});
+    style.one_call_per_message = !two.ok() || (Shows(two, "CALL_123456789") &&
+                                               !Shows(two, "CALL_987654321"));
     style.no_text_beside_calls = !chat({user, Calls({kId}, kText)}).ok();
+    style.one_text_beside_calls =
+        !style.no_text_beside_calls &&
+        !chat({user, Calls({kId}, kText, kText, kText)}).ok();
   }
   return style;
 }

@@ -2,6 +2,7 @@
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGE_STYLE_H_
 
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -33,11 +34,20 @@ struct MessageStyle {
   bool one_system_message = false;
   // Mistral's: an id has nine letters and digits.
   bool short_call_ids = false;
-  // Llama 3's: each call has a message of its own, and its result follows it.
+  // Kimi's: an id is made of the tool's name and a count.
+  bool numbered_call_ids = false;
+  // Llama 3's and gpt-oss's: each call has a message of its own, and its result
+  // follows it.
   bool one_call_per_message = false;
+  // Ministral's: reasoning is read only from a part of the content.
+  bool reasoning_is_a_part = false;
+  // gpt-oss's: a call has reasoning or text before it, so the two are joined.
+  bool one_text_beside_calls = false;
   // What the template refuses is left out.
   bool no_text_beside_calls = false;
   bool no_empty_answers = false;
+  // If the template would print any value, those that the model has learnt.
+  std::vector<absl::string_view> reasoning_efforts;
 };
 
 // Learns the style of the template `source` by having `render` try short chats,

@@ -49,6 +49,26 @@ bool TakesParts(const MessageStyle::Parts& takes, Value role, bool has_calls) {
   return IsText(role, "user") ? takes.user : IsText(role, "tool") && takes.tool;
 }
 
+Value NewPart(absl::string_view type, Value text, Arena& arena) {
+  Dict& part = arena.NewDict();
+  arena.Set(part, "type", Value::String(type));
+  arena.Set(part, type, text);
+  return Value::Object(part);
+}
+
+// `content` is a string or a list of parts, and may have its reasoning already.
+Value WithThinkingPart(Value content, Value reasoning, Arena& arena) {
+  std::vector<Value> parts = {NewPart("thinking", reasoning, arena)};
+  if (content.is_string()) {
+    parts.push_back(NewPart("text", content, arena));
+  } else if (IsText(content.item(0)["type"], "thinking")) {
+    return content;
+  } else {
+    parts.insert(parts.end(), content.items().begin(), content.items().end());
+  }
+  return arena.NewList(parts);
+}
+
 absl::StatusOr<Value> PrepareContent(Value content, const std::string& field,
                                      bool as_parts, bool keeps_thinking,
                                      Arena& arena) {
@@ -69,10 +89,7 @@ absl::StatusOr<Value> PrepareContent(Value content, const std::string& field,
     const absl::string_view type =
         keeps_thinking && IsText(given["type"], "thinking") ? "thinking"
                                                             : "text";
-    Dict& part = arena.NewDict();
-    arena.Set(part, "type", Value::String(type));
-    arena.Set(part, type, text);
-    parts.push_back(Value::Object(part));
+    parts.push_back(NewPart(type, text, arena));
     RETURN_IF_ERROR(CheckMemory(arena));
   }
   return parts.empty() ? arena.NewString(joined) : arena.NewList(parts);
@@ -173,6 +190,20 @@ absl::Status AddMessage(Value message, const std::string& field,
                      arena));
   if (style.no_text_beside_calls && calls.size() > 0)
     content = Value::String("");
+  Value reasoning =
+      message[message["reasoning"].is_string() ? "reasoning"
+                                               : "reasoning_content"];
+  if (reasoning.is_string() && reasoning.size() > 0 &&
+      IsText(role, "assistant")) {
+    if (style.reasoning_is_a_part) {
+      content = WithThinkingPart(content, reasoning, arena);
+    } else if (style.one_text_beside_calls && calls.size() > 0 &&
+               content.is_string() && content.size() > 0) {
+      reasoning =
+          arena.NewString(absl::StrCat(reasoning.text(), "\n", content.text()));
+      content = Value::String("");
+    }
+  }
   if (IsText(role, "developer") && !style.has_developer_role)
     role = Value::String("system");
   if (IsText(role, "tool") && style.calls_are_messages)
@@ -198,9 +229,6 @@ absl::Status AddMessage(Value message, const std::string& field,
   if (const Value id = message["tool_call_id"];
       id.is_string() || (IsText(role, "tool") && style.short_call_ids))
     arena.Set(prepared, "tool_call_id", PrepareCallId(id, style, arena));
-  const Value reasoning =
-      message[message["reasoning"].is_string() ? "reasoning"
-                                               : "reasoning_content"];
   if (reasoning.is_string()) {
     // Templates differ in which of these they read.
     for (const char* key : {"reasoning", "reasoning_content", "thinking"})
@@ -253,6 +281,20 @@ absl::StatusOr<Value> PrepareTools(Value tools) {
     }
   }
   return tools.size() > 0 ? tools : Value::None();
+}
+
+std::optional<Value> WithDescriptions(Value tools, Arena& arena) {
+  if (!tools.is_list()) return std::nullopt;
+  std::vector<Value> all(tools.items().begin(), tools.items().end());
+  bool changed = false;
+  for (Value& tool : all) {
+    if (!tool["function"]["description"].is_nothing()) continue;
+    const Value function =
+        WithEntry(tool["function"], "description", Value::String(""), arena);
+    tool = WithEntry(tool, "function", function, arena);
+    changed = true;
+  }
+  return changed ? std::optional(arena.NewList(all)) : std::nullopt;
 }
 
 }  // namespace anyshard::chat

@@ -4,6 +4,8 @@
 #ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGES_H_
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_MESSAGES_H_
 
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "coordinator/text/chat/message_style.h"
@@ -17,6 +19,11 @@ absl::StatusOr<jinja::Value> PrepareMessages(jinja::Value messages,
 
 // Returns the tools as they are, or none if there are none.
 absl::StatusOr<jinja::Value> PrepareTools(jinja::Value tools);
+
+// Gives an empty description to each prepared tool that has none. Nothing if
+// they all have one.
+std::optional<jinja::Value> WithDescriptions(jinja::Value tools,
+                                             jinja::Arena& arena);
 
 absl::Status CheckMemory(const jinja::Arena& arena);
 

@@ -22,10 +22,18 @@ constexpr Spelling<ReasoningFormat> kReasoningNames[] = {
     {"none", ReasoningFormat::kNone},
     {"deepseek_r1", ReasoningFormat::kThinkTags},
     {"deepseek_v3", ReasoningFormat::kThinkTags},
+    {"gemma4", ReasoningFormat::kGemma4},
     {"glm45", ReasoningFormat::kThinkTags},
+    {"gpt-oss", ReasoningFormat::kHarmony},
+    {"kimi_k2", ReasoningFormat::kThinkTags},
+    {"mimo", ReasoningFormat::kThinkTags},
+    {"minimax", ReasoningFormat::kThinkTags},
+    {"minimax_m2", ReasoningFormat::kThinkTags},
     {"mistral", ReasoningFormat::kMistral},
+    {"openai_gptoss", ReasoningFormat::kHarmony},
     {"qwen3", ReasoningFormat::kThinkTags},
     {"qwen3_thinking", ReasoningFormat::kThinkTags},
+    {"step3p5", ReasoningFormat::kThinkTags},
 };
 
 constexpr Spelling<ToolCallFormat> kToolCallNames[] = {
@@ -33,19 +41,26 @@ constexpr Spelling<ToolCallFormat> kToolCallNames[] = {
     {"deepseek_v3", ToolCallFormat::kDeepSeek},
     {"deepseek_v31", ToolCallFormat::kDeepSeek},
     {"deepseek_v32", ToolCallFormat::kDsml},
+    {"gemma4", ToolCallFormat::kGemma4},
     {"glm", ToolCallFormat::kGlm45},
     {"glm4", ToolCallFormat::kGlm4},
     {"glm45", ToolCallFormat::kGlm45},
     {"glm47", ToolCallFormat::kGlm45},
+    {"gpt-oss", ToolCallFormat::kHarmony},
     {"hermes", ToolCallFormat::kHermes},
+    {"kimi_k2", ToolCallFormat::kKimi},
     {"llama3", ToolCallFormat::kLlama3},
     {"llama3_json", ToolCallFormat::kLlama3},
     {"llama4_json", ToolCallFormat::kLlama3},
+    {"mimo", ToolCallFormat::kMimo},
+    {"minimax_m2", ToolCallFormat::kMiniMax},
     {"mistral", ToolCallFormat::kMistral},
+    {"openai", ToolCallFormat::kHarmony},
     {"qwen", ToolCallFormat::kHermes},
     {"qwen25", ToolCallFormat::kHermes},
     {"qwen3_coder", ToolCallFormat::kQwenXml},
     {"qwen3_xml", ToolCallFormat::kQwenXml},
+    {"step3p5", ToolCallFormat::kQwenXml},
 };
 
 // vLLM writes deepseek_v3 where SGLang has deepseek-v3 or deepseekv3.
@@ -68,14 +83,30 @@ absl::StatusOr<Format> FindFormat(std::span<const Spelling<Format>> spellings,
                    absl::StrJoin(known, ", ")));
 }
 
+// Whether the template anywhere has a newline after a <parameter=...> tag.
+bool PutsValuesOnLines(absl::string_view source) {
+  for (size_t at = source.find("<parameter="); at != source.npos;
+       at = source.find("<parameter=", at)) {
+    at = source.find('>', at);
+    if (at == source.npos) break;
+    if (source.substr(at, 2) == ">\n" || source.substr(at, 3) == ">\\n")
+      return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 OutputFormat DetectOutputFormat(absl::string_view template_source) {
   const auto has = [&](absl::string_view text) {
     return absl::StrContains(template_source, text);
   };
+  if (has(harmony::kChannel) && has(harmony::kMessage))
+    return {ReasoningFormat::kHarmony, ToolCallFormat::kHarmony};
   OutputFormat format;
-  if (has("<think>") || has("</think>")) {
+  if (has("<|channel>")) {
+    format.reasoning = ReasoningFormat::kGemma4;
+  } else if (has("<think>") || has("</think>")) {
     format.reasoning = ReasoningFormat::kThinkTags;
   } else if (has("[THINK]")) {
     format.reasoning = ReasoningFormat::kMistral;
@@ -86,10 +117,20 @@ OutputFormat DetectOutputFormat(absl::string_view template_source) {
     format.tool_calls = ToolCallFormat::kDeepSeek;
   } else if (has("[TOOL_CALLS]")) {
     format.tool_calls = ToolCallFormat::kMistral;
+  } else if (has("<|tool_call_argument_begin|>")) {
+    format.tool_calls = ToolCallFormat::kKimi;
+  } else if (has("<minimax:tool_call>")) {
+    format.tool_calls = ToolCallFormat::kMiniMax;
+  } else if (has("<|tool_call>")) {
+    format.tool_calls = ToolCallFormat::kGemma4;
+  } else if (has("<tool_call>") && has("<arg_key>")) {
+    format.tool_calls = ToolCallFormat::kGlm45;
+  } else if (has("<tool_call>") && has("<parameter=")) {
+    format.tool_calls = PutsValuesOnLines(template_source)
+                            ? ToolCallFormat::kQwenXml
+                            : ToolCallFormat::kMimo;
   } else if (has("<tool_call>")) {
-    format.tool_calls = has("<arg_key>")     ? ToolCallFormat::kGlm45
-                        : has("<parameter=") ? ToolCallFormat::kQwenXml
-                                             : ToolCallFormat::kHermes;
+    format.tool_calls = ToolCallFormat::kHermes;
   } else if (has("<|start_header_id|>") && has("ipython")) {
     format.tool_calls = ToolCallFormat::kLlama3;
   } else if (has("[gMASK]") && has("metadata")) {
@@ -107,15 +148,8 @@ absl::StatusOr<ToolCallFormat> ParseToolCallFormat(absl::string_view name) {
 }
 
 std::vector<std::string> OutputMarkers(OutputFormat format) {
-  std::vector<std::string> markers;
-  if (const ReasoningMarkers reasoning = MarkersOf(format.reasoning);
-      !reasoning.open.empty()) {
-    markers.emplace_back(reasoning.open);
-    markers.emplace_back(reasoning.close);
-  }
-  for (const absl::string_view marker : MarkersOf(format.tool_calls).All())
-    markers.emplace_back(marker);
-  return markers;
+  const std::vector<absl::string_view> markers = UnitMarkers(format);
+  return {markers.begin(), markers.end()};
 }
 
 }  // namespace anyshard::chat

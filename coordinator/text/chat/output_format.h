@@ -15,6 +15,8 @@ enum class ReasoningFormat {
   kNone,
   kThinkTags,  // <think>...</think>
   kMistral,    // [THINK]...[/THINK]
+  kGemma4,     // <|channel>thought...<channel|>
+  kHarmony,    // <|channel|>analysis<|message|>...<|end|>
 };
 
 enum class ToolCallFormat {
@@ -26,8 +28,12 @@ enum class ToolCallFormat {
   kGlm4,      // A line with a tool's name, then its arguments in JSON.
   kGlm45,     // <tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value>...
   kDeepSeek,  // Both V3's form, with a code fence, and V3.1's.
-  kDsml,  // DeepSeek V3.2: <｜DSML｜invoke name="f"><｜DSML｜parameter name="k"
-          // ...
+  kDsml,      // DeepSeek V3.2: <｜DSML｜invoke name="f">...
+  kMimo,      // As kQwenXml, but newlines around a value are part of it.
+  kMiniMax,   // <minimax:tool_call><invoke name="f"><parameter name="k">v...
+  kKimi,      // <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>...
+  kGemma4,    // <|tool_call>call:f{k:<|"|>v<|"|>}<tool_call|>
+  kHarmony,   // <|channel|>commentary to=functions.f<|message|>{...}<|call|>
 };
 
 struct OutputFormat {
@@ -44,7 +50,7 @@ absl::StatusOr<ReasoningFormat> ParseReasoningFormat(absl::string_view name);
 absl::StatusOr<ToolCallFormat> ParseToolCallFormat(absl::string_view name);
 
 // The strings that OutputParser has to see. Those that are special tokens must
-// be given to it even when special tokens are skipped. None ends a turn.
+// be given to it even when special tokens are skipped.
 std::vector<std::string> OutputMarkers(OutputFormat format);
 
 }  // namespace anyshard::chat

@@ -58,7 +58,8 @@ class OutputParser {
   OutputParser& operator=(OutputParser&&) noexcept;
   ~OutputParser();
 
-  // The ids of calls are a function of this seed and their index.
+  // The ids of calls are a function of this seed and their index. Kimi's do not
+  // depend on it, and go on counting from the calls of the conversation.
   void SeedIds(uint64_t seed);
 
   // Returns what `text` decides, which may be nothing.
@@ -84,7 +85,7 @@ class OutputParser {
   std::vector<std::string> markers() const;
 
  private:
-  class Impl;
+  struct Impl;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/text/chat/call_id.h"
 
 namespace anyshard::chat {
 namespace {
@@ -82,12 +83,40 @@ std::vector<Value> SplitCalls(const std::vector<Value>& messages,
   return split;
 }
 
+// A result goes with the first call that has its id and no result yet, among
+// those of the last message with calls. Clients use ids again in later turns.
+void NumberCalls(std::vector<Value>& messages, Arena& arena) {
+  int count = 0;
+  std::multimap<absl::string_view, Value> new_ids;
+  for (Value& message : messages) {
+    if (const Value calls = message["tool_calls"]; calls.is_list()) {
+      new_ids.clear();
+      std::vector<Value> numbered;
+      for (const Value call : calls.items()) {
+        const Value id = arena.NewString(
+            NumberedCallId(call["function"]["name"].text(), count++));
+        new_ids.emplace(TextOf(call["id"]), id);
+        numbered.push_back(WithEntry(call, "id", id, arena));
+      }
+      message =
+          WithEntry(message, "tool_calls", arena.NewList(numbered), arena);
+    } else if (HasRole(message, "tool")) {
+      const absl::string_view given = TextOf(message["tool_call_id"]);
+      const auto id = new_ids.lower_bound(given);
+      if (id == new_ids.end() || id->first != given) continue;
+      message = WithEntry(message, "tool_call_id", id->second, arena);
+      new_ids.erase(id);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Value> Rearrange(std::vector<Value> messages,
                              const MessageStyle& style, Arena& arena) {
   if (style.one_system_message) JoinSystemMessages(messages, arena);
   if (style.no_empty_answers) DropEmptyAnswers(messages);
+  if (style.numbered_call_ids) NumberCalls(messages, arena);
   return style.one_call_per_message ? SplitCalls(messages, arena)
                                     : std::move(messages);
 }

@@ -62,10 +62,12 @@ absl::StatusOr<NamedTemplates> FindTemplates(const std::string& folder,
   ASSIGN_OR_RETURN(templates,
                    TemplatesIn(config, folder + "/tokenizer_config.json"));
   if (!templates.empty()) return templates;
-  const std::string path = folder + "/chat_template.json";
-  ASSIGN_OR_RETURN(const Json processor, ReadOptionalConfig(path));
-  ASSIGN_OR_RETURN(templates, TemplatesIn(processor, path));
-  if (!templates.empty()) return templates;
+  // Those with a vision tower may leave the template to their processor.
+  for (const char* name : {"/chat_template.json", "/processor_config.json"}) {
+    ASSIGN_OR_RETURN(const Json processor, ReadOptionalConfig(folder + name));
+    ASSIGN_OR_RETURN(templates, TemplatesIn(processor, folder + name));
+    if (!templates.empty()) return templates;
+  }
   ASSIGN_OR_RETURN(const Json model,
                    ReadOptionalConfig(folder + "/config.json"));
   const absl::string_view builtin =

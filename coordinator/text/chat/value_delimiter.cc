@@ -33,7 +33,7 @@ struct ValueDelimiter::Seam {
 class ValueDelimiter::Cursor {
  public:
   Cursor(const ValueDelimiter& owner, absl::string_view text)
-      : format_(owner.format_), markers_(owner.markers_), rest_(text) {}
+      : markers_(owner.markers_), tags_(markers_.tags), rest_(text) {}
 
   absl::string_view rest() const { return rest_; }
   bool ran_out() const { return ran_out_; }
@@ -62,22 +62,20 @@ class ValueDelimiter::Cursor {
   // From a key to the start of its value. Empty if there is no such thing.
   absl::string_view TakeKey() {
     absl::string_view key = TakeName();
-    if (format_ == ToolCallFormat::kGlm45) {
+    if (!tags_.names_in_tags) {
       return Take(markers_.close_key) && TakeSpaced(markers_.open_value) ? key
                                                                          : "";
     }
-    if (format_ == ToolCallFormat::kDsml) key = key.substr(0, key.find('"'));
+    if (tags_.quotes_names) key = key.substr(0, key.find('"'));
     return Take(">") ? key : "";
   }
 
   // From the opening of a call to the start of its first value.
   bool TakeHead() {
-    if (format_ != ToolCallFormat::kDsml && !Take(markers_.open[0]))
-      return false;
-    const bool names_in_tags = format_ != ToolCallFormat::kGlm45;
-    if (format_ == ToolCallFormat::kQwenXml) TakeSpace();
-    if (names_in_tags && !Take(markers_.open[1])) return false;
-    return !TakeName().empty() && (!names_in_tags || Take(">")) &&
+    if (!tags_.shares_outer_tag && !Take(markers_.open[0])) return false;
+    if (tags_.nests()) TakeSpace();
+    if (tags_.names_in_tags && !Take(markers_.open[1])) return false;
+    return !TakeName().empty() && (!tags_.names_in_tags || Take(">")) &&
            TakeSpaced(markers_.open_key) && !TakeKey().empty();
   }
 
@@ -89,20 +87,17 @@ class ValueDelimiter::Cursor {
   absl::string_view TakeName() {
     const absl::string_view near = rest_.substr(0, kMaxNameBytes);
     const size_t size =
-        near.find_first_of(format_ == ToolCallFormat::kGlm45 ? "<\n" : "<>\n");
+        near.find_first_of(tags_.names_in_tags ? "<>\n" : "<\n");
     if (size != near.npos) return absl::StripAsciiWhitespace(TakeBytes(size));
     ran_out_ |= near.size() == rest_.size();
     return "";
   }
 
-  const ToolCallFormat format_;
   const CallMarkers& markers_;
+  const TagLayout& tags_;
   absl::string_view rest_;
   bool ran_out_ = false;
 };
-
-ValueDelimiter::ValueDelimiter(ToolCallFormat format)
-    : format_(format), markers_(MarkersOf(format)) {}
 
 void ValueDelimiter::BeginCall(const ToolParameters& parameters) {
   parameters_ = &parameters;
@@ -206,9 +201,9 @@ void ValueDelimiter::EndTurn(absl::string_view value, absl::string_view ahead,
 ValueDelimiter::Seam ValueDelimiter::ReadSeam(Cursor& cursor, bool has_lines,
                                               bool at_line_start) const {
   Seam seam;
-  const bool is_qwen = format_ == ToolCallFormat::kQwenXml;
-  const bool starts_line =
-      is_qwen && (cursor.Take("\n") || (has_lines && at_line_start));
+  const TagLayout& tags = markers_.tags;
+  const bool starts_line = tags.values_on_lines &&
+                           (cursor.Take("\n") || (has_lines && at_line_start));
   seam.closes_value = cursor.Take(markers_.close_value);
   if (!seam.closes_value && !starts_line) return seam;
   const absl::string_view gap = seam.closes_value ? cursor.TakeSpace() : "";
@@ -221,10 +216,10 @@ ValueDelimiter::Seam ValueDelimiter::ReadSeam(Cursor& cursor, bool has_lines,
     if (has_lines) has_own_line &= cursor.Take("\n");
   } else if (cursor.Take(markers_.close[1])) {
     seam.kind = Seam::kCallEnd;
-    seam.closes_call = cursor.TakeSpaced(markers_.close[0]) || !is_qwen;
+    seam.closes_call = cursor.TakeSpaced(markers_.close[0]) || !tags.nests();
   } else if (cursor.Take(markers_.close[0])) {
     seam.kind = Seam::kCallEnd;
-    seam.closes_call = !is_qwen;
+    seam.closes_call = !tags.nests();
   }
   if (seam.kind == Seam::kNone && seam.closes_value && cursor.ran_out())
     seam.kind = Seam::kTurnEnd;

@@ -28,7 +28,7 @@ class ValueDelimiter {
  public:
   enum class Verdict { kText, kEnd, kUnknown };
 
-  explicit ValueDelimiter(ToolCallFormat format);
+  explicit ValueDelimiter(const CallMarkers& markers) : markers_(markers) {}
 
   // `parameters` must outlive the call.
   void BeginCall(const ToolParameters& parameters);
@@ -66,7 +66,6 @@ class ValueDelimiter {
   Verdict JudgeEarly(const Seam& seam, Cursor& cursor) const;
   bool EndsValue(const Seam& seam, size_t place) const;
 
-  ToolCallFormat format_;
   CallMarkers markers_;
   bool waits_for_the_end_ = false;
   std::optional<Survey> survey_;

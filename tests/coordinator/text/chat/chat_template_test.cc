@@ -54,6 +54,8 @@ class ChatTemplateTest : public testing::Test {
 TEST_F(ChatTemplateTest, LaterPlacesWin) {
   EXPECT_THAT(Render(Hello()),
               AllOf(StartsWith("NOT_FOUND"), HasSubstr("--chat-template")));
+  folder_.Write("processor_config.json", R"({"chat_template": "inline"})");
+  EXPECT_EQ(Render(Hello()), "inline");
   folder_.Write("chat_template.json", R"({"chat_template": "processor"})");
   EXPECT_EQ(Render(Hello()), "processor");
   folder_.Write("tokenizer_config.json", R"({"chat_template": "config"})");

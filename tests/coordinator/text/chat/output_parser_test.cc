@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/json.h"
 #include "coordinator/text/chat/conversation.h"
 #include "coordinator/text/unicode.h"
@@ -20,6 +21,7 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::IsSupersetOf;
 using ::testing::MatchesRegex;
 using Cases = std::initializer_list<std::pair<std::string, std::string>>;
 using enum ToolCallFormat;
@@ -455,6 +457,171 @@ TEST(OutputParserTest, DeepSeek) {
       {"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f{}<｜tool▁call▁end｜>"});
 }
 
+TEST(OutputParserTest, MiniMax) {
+  const auto invoke = [](const std::string& key, const std::string& value) {
+    return "<invoke name=\"f\">\n<parameter name=\"" + key + "\">" + value +
+           "</parameter>\n</invoke>\n";
+  };
+  ExpectParses({.calls = kMiniMax, .prompt = "]~b]ai\n<think>\n"},
+               {{"r\n</think>\n\nSo:\n<minimax:tool_call>\n" +
+                     invoke("s", "\n12\n") + invoke("n", "12") +
+                     "<invoke name=\"g\">\n</invoke>\n</minimax:tool_call>",
+                 R"(r|So:|f {"s": "\n12\n"}|f {"n": 12}|g {})"}});
+  ExpectContent({kMiniMax}, {"Write <invoke name=\"f\"> first."});
+}
+
+TEST(OutputParserTest, MimoKeepsTheNewlinesAroundAValue) {
+  ExpectParses({kMimo}, {{QwenCall({{"s", "a"}, {"b", "True"}}),
+                          R"(||f {"s": "\na\n", "b": true})"}});
+}
+
+std::string KimiCall(const std::string& id, const std::string& arguments) {
+  return "<|tool_call_begin|>" + id + "<|tool_call_argument_begin|>" +
+         arguments + "<|tool_call_end|>";
+}
+
+TEST(OutputParserTest, Kimi) {
+  const std::string open = "<|tool_calls_section_begin|>";
+  ExpectParses(
+      {kKimi},
+      {{"<think>r</think>So." + open +
+            KimiCall("functions.f:0", R"({"n": 1})") +
+            KimiCall(" now:12 ", " {}") + KimiCall("functions.a:b", "{}") +
+            "<|tool_calls_section_end|>",
+        R"(r|So.|f {"n": 1}|now {}|a:b {})"},
+       {"<think>r" + open + KimiCall("functions.now:0", "{}"), "r||now {}"}});
+  ExpectContent({kKimi}, {open + KimiCall("functions.:0", "{}"),
+                          open + "<|tool_call_begin|>functions.f:0{}"});
+}
+
+TEST(OutputParserTest, KimisIdsCountTheCallsOfTheWholeConversation) {
+  const Scene scene = {kKimi, R"({"tools": [{"function": {"name": "f"}}],
+      "messages": [{"tool_calls": [{}, {}]}, {}, {"tool_calls": [{}]}]})"};
+  const OutputDelta two = scene.NewParser().Push(
+      KimiCall("functions.f:0", "{}") + KimiCall("functions.g:0", "{}"));
+  ASSERT_EQ(two.tool_calls.size(), 2);
+  EXPECT_EQ(two.tool_calls[0].id, "functions.f:3");
+  EXPECT_EQ(two.tool_calls[1].id, "functions.g:4");
+}
+
+TEST(OutputParserTest, Gemma4) {
+  // ~ stands for its quote.
+  const auto call = [](const std::string& arguments) {
+    return "<|tool_call>call:f" +
+           absl::StrReplaceAll(arguments, {{"~", R"(<|"|>)"}}) + "<tool_call|>";
+  };
+  Scene scene = {.calls = kGemma4, .reasoning = ReasoningFormat::kGemma4};
+  ExpectParses(
+      scene,
+      {{"<|channel>thought\nr\n<channel|>So." + call("{}") + call("{n:-1e-07}"),
+        R"(r|So.|f {}|f {"n": -1e-07})"},
+       {"<|channel>thought\n<channel|>b", "|b"},
+       {call("{l:[~~,None,{a b:[]}],s:~\"}\n<tool_call|>~}"),
+        R"(||f {"l": ["", null, {"a b": []}], "s": "\"}\n<tool_call|>"})"},
+       {call("{s:~a~ b~]~}"), R"(||f {"s": "a<|\"|> b<|\"|>]"})"},
+       {call(R"({ ~a:b~ : ~c~ , "d": "e,\"}", s: two words, l: [1,],})"),
+        R"(||f {"a:b": "c", "d": "e,\"}", "s": "two words", "l": [1]})"},
+       {call("{l:[1"), R"(||f {"l": [1]})"}});
+  ExpectContent(scene,
+                {"<|tool_call>f{}<tool_call|>", "<|channel>", "a<|\"|>"});
+  scene.prompt = "<tool_response|><|channel>thought\n";
+  ExpectParses(scene, {{"r<channel|>b", "r|b"}, {"r" + call("{}"), "r||f {}"}});
+  EXPECT_THAT(scene.NewParser().markers(),
+              IsSupersetOf({"<|channel>", "<channel|>", R"(<|"|>)"}));
+}
+
+Scene HarmonyScene() {
+  return {.calls = kHarmony,
+          .prompt = "<|start|>user<|message|>Hi<|end|><|start|>assistant",
+          .reasoning = ReasoningFormat::kHarmony};
+}
+
+constexpr char kNext[] = "<|end|><|start|>assistant";
+const std::string kAnalysis = "<|channel|>analysis<|message|>";
+const std::string kFinal = "<|channel|>final<|message|>";
+const std::string kToF = "<|channel|>commentary to=functions.f";
+
+TEST(OutputParserTest, HarmonysChannels) {
+  ExpectParses(
+      HarmonyScene(),
+      {{kAnalysis + "r\n" + kNext + kFinal + " b\n<|return|>", "r\n| b\n"},
+       {kAnalysis + "r" + kNext + kAnalysis + "s" + kFinal + "b", "r\ns|b"},
+       {"<|channel|>commentary<|message|>a" + (kNext + kFinal) + "b", "|a\nb"},
+       {"<|channel|>final <|constrain|>json<|message|>{}<|end|>", "|{}"},
+       {"<|channel|>commentary to=browser.open<|message|>{}<|call|>", "{}|"},
+       {kAnalysis + "Use <|end|>" + kNext + kFinal +
+            "<|channel|> and <|message|> or <|end|> it",
+        "Use <|end|>|<|channel|> and <|message|> or <|end|> it"}});
+  ExpectContent(HarmonyScene(), {"", "Hello", " today", " a <think>b</think>"});
+
+  Scene scene = HarmonyScene();
+  scene.cut_off = true;
+  ExpectParses(scene, {{"<|channel|>anal", "|"},
+                       {kAnalysis + "r" + kNext + kToF + "<|message|>", "r|"},
+                       {kToF + R"(<|message|>{"n": 1)", R"(||f {"n": 1)"}});
+  scene.prompt += kAnalysis + "So";
+  ExpectParses(scene, {{" to=" + (kNext + kFinal) + "b", " to=|b"}});
+  scene.reasoning = ReasoningFormat::kNone;
+  ExpectParses(scene, {{"r" + (kNext + kFinal) + "b", "|r\nb"}});
+}
+
+TEST(OutputParserTest, HarmonysRecipients) {
+  for (const std::string& header : std::vector<std::string>{
+           kToF, kToF + " <|constrain|>json", kToF + "<|constrain|>json",
+           kToF + "<|channel|>commentary json",
+           " to=functions.f<|channel|>commentary json",
+           "<|channel|>analysis to=f code"}) {
+    const std::string call = header + R"(<|message|>{"s": "<|call|>"})";
+    const std::string parsed = R"(|f {"s": "<|call|>"})";
+    ExpectParses(
+        HarmonyScene(),
+        {{call, "|" + parsed},
+         {kAnalysis + "r" + kNext + "<|channel|>commentary<|message|>b" +
+              kNext + call + "<|call|><|start|>assistant" + call + "<|call|>",
+          "r|b" + parsed + parsed}});
+  }
+  ExpectParses(HarmonyScene(),
+               {{kToF + "<|message|>", "||f {}"},
+                {kToF + R"(<|message|>{"n": 1<|call|>)", R"(||f {"n": 1})"},
+                {kToF + "<|message|>no JSON", "|no JSON"}});
+  Scene without_tools = HarmonyScene();
+  without_tools.request = "{}";
+  ExpectParses(without_tools, {{kToF + "<|message|>{}<|call|>", "|{}"}});
+  EXPECT_THAT(without_tools.NewParser().markers(),
+              IsSupersetOf({"<|start|>", "<|channel|>", "<|message|>"}));
+}
+
+TEST(OutputParserTest, HarmonyAndGemmaStreamWithoutWaitingForTheEnd) {
+  OutputParser parser = HarmonyScene().NewParser();
+  EXPECT_EQ(parser.Push(kAnalysis + "r").reasoning, "r");
+  EXPECT_EQ(parser.Push(kNext + kFinal + "b").content, "b");
+  EXPECT_EQ(
+      parser.Push(kNext + kToF + "<|message|>{\"s").tool_calls.at(0).arguments,
+      "{\"s");
+  EXPECT_EQ(Scene{kGemma4}
+                .NewParser()
+                .Push(R"(<|tool_call>call:f{n:1,s:<|"|>a)")
+                .tool_calls.at(0)
+                .arguments,
+            R"({"n": 1, "s": "a)");
+}
+
+// In quadratic time, any of these would outlast the test's time limit.
+TEST(OutputParserTest, LongRunsOfMarkersTakeLinearTime) {
+  const auto expect_kept = [](const Scene& scene, std::string text,
+                              const std::string& run) {
+    constexpr int kCount = 50'000;
+    for (int i = 0; i < kCount; ++i) text += run + "😀";
+    const std::string parsed = ParseInPieces(scene, text, 5);
+    EXPECT_EQ(std::count(parsed.begin(), parsed.end(), '\xF0'), kCount) << run;
+  };
+  expect_kept(HarmonyScene(), kAnalysis, "<|channel|>");
+  expect_kept({kGemma4}, R"(<|tool_call>call:f{<|"|>)", " :");
+  expect_kept({kGemma4}, R"(<|tool_call>call:f{s:<|"|>)", R"(<|"|> )");
+  expect_kept({kMiniMax}, R"(<invoke name="f"><parameter name="s">)",
+              "</parameter></invoke>");
+}
+
 TEST(OutputParserTest, LooksForCallsOnlyWhenTheRequestAllowsThem) {
   for (
       const char* request :
@@ -488,28 +655,37 @@ TEST(OutputParserTest, StreamsWithoutWaitingForTheEnd) {
 
 TEST(OutputParserTest, RandomTextIsNeitherLostNorChangedByItsCuts) {
   std::mt19937 random(1);
-  for (const ToolCallFormat format : {kLlama3, kMistral, kHermes, kQwenXml,
-                                      kGlm4, kGlm45, kDeepSeek, kDsml}) {
+  // Half the texts start inside a call, which chance would seldom reach.
+  const std::string envelope = R"({"name": "f", "arguments": {)";
+  const std::pair<ToolCallFormat, std::string> starts[] = {
+      {kLlama3, "<|python_tag|>" + envelope},
+      {kMistral, "[TOOL_CALLS]" + envelope},
+      {kHermes, "<tool_call>" + envelope},
+      {kQwenXml, "<function=f><parameter=n>"},
+      {kGlm4, "f\n{"},
+      {kGlm45, "<tool_call>f<arg_key>s<arg_value>"},
+      {kDeepSeek, "<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"},
+      {kDsml, R"(<｜DSML｜invoke name="f"><｜DSML｜parameter name="n">)"},
+      {kMimo, "<function=f><parameter=n>"},
+      {kMiniMax, R"(<invoke name="f"><parameter name="n">)"},
+      {kKimi, "<|tool_call_begin|>f<|tool_call_argument_begin|>{"},
+      {kGemma4, "<|tool_call>call:f{n:"},
+      {kHarmony, kToF + "<|message|>{"}};
+  for (const auto& [format, inside] : starts) {
     std::vector<std::string> pieces =
         OutputMarkers({ReasoningFormat::kThinkTags, format});
     pieces.insert(pieces.end(),
                   {"😀", "😀", "f", "f\n", "f>", "{", "}", "[", "\"", "\\", "\n",
-                   " ", "<", ">", R"({"name": "f", "arguments": {)"});
-    // Half the texts start inside a call, which chance would seldom reach.
-    const std::string inside =
-        format == kQwenXml    ? "<function=f><parameter=n>"
-        : format == kGlm45    ? "<tool_call>f<arg_key>s<arg_value>"
-        : format == kDeepSeek ? "<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"
-        : format == kDsml
-            ? "<｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"n\">"
-        : format == kGlm4 ? "f\n{"
-                          : pieces[2] + pieces.back();
+                   " ", "<", ">", ",", ":", envelope});
     for (int round = 0; round < 600; ++round) {
       std::string text = round % 2 == 0 ? inside : "";
       for (int i = 0; i < 12; ++i) text += pieces[random() % pieces.size()];
       const std::string parsed = Parse({format}, text);
-      if (absl::StrContains(text, "[CALL_ID]"))
-        continue;  // Drops what follows.
+      // What follows the one and precedes the other is dropped.
+      if (absl::StrContains(text, "[CALL_ID]") ||
+          text.find("<|message|>", round % 2 == 0 ? inside.size() : 0) !=
+              text.npos)
+        continue;
       EXPECT_EQ(std::count(parsed.begin(), parsed.end(), '\xF0'),
                 std::count(text.begin(), text.end(), '\xF0'))
           << text;
@@ -522,6 +698,9 @@ TEST(OutputFormatTest, KnowsTheNamesOfBothEngines) {
        {"deepseek_v3", "deepseekv3", "deepseek_v31", "deepseekv31"}) {
     EXPECT_EQ(ParseToolCallFormat(name).value(), kDeepSeek);
   }
+  for (const char* name : {"openai", "gpt-oss"})
+    EXPECT_EQ(ParseToolCallFormat(name).value(), kHarmony);
+  EXPECT_EQ(ParseToolCallFormat("minimax-m2").value(), kMiniMax);
   EXPECT_EQ(ParseToolCallFormat("qwen25").value(), kHermes);
   EXPECT_EQ(ParseReasoningFormat("deepseek-r1").value(),
             ReasoningFormat::kThinkTags);

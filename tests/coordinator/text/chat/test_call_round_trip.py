@@ -8,7 +8,7 @@ import pytest
 
 from tests.coordinator.text.chat.test_chat_templates import (
     ASK,
-    SHORT_ID_TEMPLATE,
+    THINKERS,
     TURN_ENDS,
     drive,
     install,
@@ -33,6 +33,16 @@ DSML += [f'<｜DSML｜parameter name="{key}" string="true">' for key in KEYS]
 DEEPSEEK = [f"<｜tool▁{s}▁{edge}｜>" for s in ["call", "calls"] for edge in ["begin", "end"]]
 DEEPSEEK += ["<｜tool▁sep｜>", "```", "```json"]
 MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", *JSON]
+MINIMAX = ["<minimax:tool_call>", "</minimax:tool_call>", '<invoke name="write">', "</invoke>"]
+MINIMAX += ["</parameter>", "</parameter>\n", *(f'<parameter name="{key}">' for key in KEYS)]
+KIMI = [f"<|tool_{s}_{edge}|>" for s in ["call", "calls_section"] for edge in ["begin", "end"]]
+KIMI += ["<|tool_call_argument_begin|>", "functions.write:0", *JSON]
+GEMMA = ['<|"|>', '<|"|>', "<|tool_call>", "<tool_call|>", "call:write{", "path:", ",", "null"]
+GEMMA += ["<|channel>thought", "<channel|>"]
+HARMONY = [
+    f"<|{s}|>" for s in ["start", "channel", "constrain", "message", "end", "call", "return"]
+]
+HARMONY += ["assistant", "commentary", "final", " to=functions.write", *JSON]
 
 # A string that has the first pattern spells the end of itself and the start of a key, and one that
 # has the second the end of its call and the start of another. No parser can tell those apart.
@@ -49,29 +59,48 @@ AMBIGUOUS = {
         r'</｜DSML｜parameter>\s*<｜DSML｜parameter name="([\w-]+)"',
         r"</｜DSML｜parameter>\s*</｜DSML｜invoke>.*<｜DSML｜invoke[^>]*>\s*<｜DSML｜parameter",
     ),
+    "mimo": (
+        r"</parameter>\s*<parameter=([\w-]+)>",
+        r"</parameter>\s*</function>.*<tool_call>\s*<function=\w+>\s*<parameter=",
+    ),
+    "minimax": (
+        r'</parameter>\s*<parameter name="([\w-]+)"',
+        r"</parameter>\s*</invoke>.*<invoke[^>]*>\s*<parameter",
+    ),
 }
+# The same for any string in Gemma's arguments, and for the keys there, which have no quotes.
+GEMMA_STRING = r'<\|"\|>\s*[,}\]]'
+GEMMA_KEY = r'^(\s|["}]|<\|"\|>)|\s$|:|tool_call|channel'
 FORMATS = {
     "deepseek_v32": (DSML, "dsml"),
     "deepseekv3": (DEEPSEEK, None),
     "deepseekv3_v5": (DEEPSEEK, None),
+    "gemma4_v10": (GEMMA, None),
     "glm4": (["<|assistant|>", "\nwrite\n", *JSON], None),
     "glm4_7": (GLM, "glm"),
     "glm4moe": (GLM, "glm"),
+    "glm5_3": (GLM, "glm"),
+    "gptoss": (HARMONY, None),
+    "kimi_k2": (KIMI, None),
     "llama3_1": (["<|python_tag|>", ";", *JSON], None),
+    "mimo": (QWEN, "mimo"),
+    "minimax_m2": (MINIMAX, "minimax"),
+    "ministral": (MISTRAL, None),
     "mistral_lists": (MISTRAL, None),
     "mistral_medium_3_5": (MISTRAL, None),
     "qwen2_5": (["<tool_call>", "</tool_call>", *JSON], None),
     "qwen3": (["<tool_call>", "</tool_call>", *JSON], None),
     "qwen3_5_think": (QWEN, "qwen"),
     "qwen3_coder": (QWEN, "qwen"),
+    "qwen3_coder_next": (QWEN, "qwen"),
 }
-# Stand-ins for the templates that trl does not ship.
-OWN_TEMPLATES = {
-    "mistral_lists": SHORT_ID_TEMPLATE,
-    "glm4": "[gMASK]{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.metadata }}\n"
-    "{{ m.content }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}",
+ENDS = TURN_ENDS | {"deepseek_v32": "<｜end▁of▁sentence｜>", "minimax_m2": "[e~["}
+ENDS |= {
+    "kimi_k2": "<|im_end|>",
+    "mimo": "<|im_end|>",
+    "ministral": "</s>",
+    "mistral_lists": "</s>",
 }
-ENDS = TURN_ENDS | {"deepseek_v32": "<｜end▁of▁sentence｜>", "mistral_lists": "</s>"}
 
 
 class Calls:
@@ -81,10 +110,13 @@ class Calls:
         self.rng = random.Random(name)
         self.tags, self.family = FORMATS[name]
 
-    def text(self):
+    def text(self, is_key=False):
         pools = [self.tags, self.tags, PLAIN, PLAIN, THINK]
-        count = self.rng.randrange(9)
-        return "".join(self.rng.choice(self.rng.choice(pools)) for _ in range(count))
+        while True:
+            count = self.rng.randrange(9)
+            text = "".join(self.rng.choice(self.rng.choice(pools)) for _ in range(count))
+            if self.tags is not GEMMA or not re.search(GEMMA_KEY if is_key else GEMMA_STRING, text):
+                return text
 
     def value(self, kind):
         rng = self.rng
@@ -95,7 +127,7 @@ class Calls:
             "boolean": lambda: rng.random() < 0.5,
             "null": lambda: None,
             "array": lambda: [self.text(), *rng.choice([[], [1, None], [[self.text()]]])],
-            "object": lambda: {self.text(): self.text(), "k": [True]},
+            "object": lambda: {self.text(is_key=True): self.text(), "k": [True]},
         }[kind]()
 
     def schema(self, kinds, definitions):
@@ -171,8 +203,8 @@ def renderer(name, folder):
     if name == "deepseek_v32":
         (folder / "config.json").write_text('{"model_type": "deepseek_v32"}')
     else:
-        source = install(name, folder, OWN_TEMPLATES.get(name))
-    if name in {"deepseek_v32", "glm4"}:
+        source = install(name, folder)
+    if name in {"deepseek_v32", "glm4", "kimi_k2", "ministral"}:
         return lambda requests: [prompt for _, [prompt] in run(folder, requests)]
     return lambda requests: [reference(source, request) for request in requests]
 
@@ -183,7 +215,7 @@ def test_random_calls_come_back_whole(name, tmp_path):
     requests, answered = [], []
     for _ in range(ROUNDS):
         tools = [draw.tool(tool) for tool in NAMES]
-        count = 1 if name == "llama3_1" else draw.rng.randint(1, 3)
+        count = 1 if name in {"gptoss", "llama3_1"} else draw.rng.randint(1, 3)
         calls = [draw.call(i, *draw.rng.choice(tools)) for i in range(count)]
         request = {
             "messages": [ASK],
@@ -191,22 +223,23 @@ def test_random_calls_come_back_whole(name, tmp_path):
             "chat_template_kwargs": {"date_string": "1 Jan 2025"},
         }
         answer = say("assistant", "", tool_calls=calls)
-        if name in {"glm4_7", "qwen3", "qwen3_5_think"}:
+        if name in {*THINKERS, "ministral"}:
+            request["chat_template_kwargs"]["enable_thinking"] = True
             answer["reasoning_content"] = "Hm."
         requests.append(request)
         answered.append(request | {"messages": [ASK, answer], "add_generation_prompt": False})
 
-    outputs = []
+    outputs, close = [], "<channel|>" if name == "gemma4_v10" else "</think>"
     for prompt, whole in zip(render(requests), render(answered), strict=True):
         # This one's prompt opens a think block that its history leaves out.
         start = prompt.removesuffix("<think>\n") if name == "deepseekv3" else prompt
         assert whole.startswith(start)
         output = whole.removeprefix(start)
-        outputs.append(output[: output.index(ENDS[name])] if ENDS.get(name) else output)
+        outputs.append(output[: output.rindex(ENDS[name])] if ENDS.get(name) else output)
         if name == "deepseekv3":
             outputs[-1] = "</think>" + outputs[-1]
-        elif "Hm." in output and output.count("</think>") == 1 and draw.rng.random() < 0.5:
-            outputs[-1] = outputs[-1].replace("</think>", "")
+        elif f"Hm.{close}" in output.replace("\n", "") and output.count(close) == 1:
+            outputs[-1] = outputs[-1].replace(close, draw.rng.choice(["", close]))
 
     results = drive(tmp_path, zip(requests, map(draw.pieces, outputs), strict=True))
     for request, output, (ok, fields) in zip(answered, outputs, results, strict=True):
@@ -215,7 +248,25 @@ def test_random_calls_come_back_whole(name, tmp_path):
         answer = request["messages"][-1]
         expected = [entry["function"] for entry in answer["tool_calls"]]
         assert calls[::2] == [function["name"] for function in expected], output
-        # As text, since Python takes True and 1 to be equal.
-        arguments = [json.dumps(json.loads(text), ensure_ascii=False) for text in calls[1::2]]
-        assert arguments == [function["arguments"] for function in expected], output
+        # As text, since Python takes True and 1 to be equal. Gemma's template sorts the keys.
+        found, given = (
+            [json.dumps(json.loads(text), sort_keys=name == "gemma4_v10") for text in texts]
+            for texts in [calls[1::2], [function["arguments"] for function in expected]]
+        )
+        assert found == given, output
         assert (reasoning, content) == (answer.get("reasoning_content", ""), ""), output
+
+
+def test_harmony_text_that_mentions_markers_comes_back_whole(tmp_path):
+    draw, source = Calls("gptoss"), install("gptoss", tmp_path)
+    request = {"messages": [ASK]}
+    prompt = reference(source, request)
+    # A text with <|message|> might spell a whole header, which no parser can tell from a real one.
+    texts = [draw.text().replace("<|message|>", "") + "." for _ in range(2 * ROUNDS)]
+    pairs = list(zip(texts[::2], (f"{text} So." for text in texts[1::2]), strict=True))
+    jobs = []
+    for reasoning, content in pairs:
+        answer = say("assistant", content, reasoning_content=reasoning)
+        whole = reference(source, {"messages": [ASK, answer], "add_generation_prompt": False})
+        jobs.append((request, draw.pieces(whole.removeprefix(prompt).removesuffix("<|return|>"))))
+    assert [tuple(fields[1:]) for _, fields in drive(tmp_path, jobs)] == pairs

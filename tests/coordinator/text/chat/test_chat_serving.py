@@ -20,11 +20,17 @@ from tests.support.http_client import web_client
 from tests.support.processes import Server
 
 QWEN = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "<tool_response>", "</tool_response>"]
+HARMONY = [f"<|{word}|>" for word in ["start", "end", "channel", "message", "call", "return"]]
+GEMMA = ["<|turn>", "<turn|>", '<|"|>', "<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>"]
+GEMMA += ["<|tool_response>", "<tool_response|>"]
 # The special tokens, and the control tokens that the makers have not marked as special.
 CONTROL_TOKENS = {
     "deepseekv3": (["<｜end▁of▁sentence｜>"], ["<｜User｜>", "<｜Assistant｜>", "<think>"]),
+    "gemma4_v10": (GEMMA, []),
     "glm4moe": (["<|system|>", "<|user|>", "<|observation|>"], ["<arg_value>", "</arg_value>"]),
+    "gptoss": (HARMONY, []),
     "llama3_1": (["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], []),
+    "minimax_m2": (["]~b]", "[e~["], ["<minimax:tool_call>", "<think>"]),
     "mistral_medium_3_5": (["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/TOOL_RESULTS]", "</s>"], []),
     "qwen3_5_think": QWEN,
     "qwen3_coder": QWEN,
@@ -168,3 +174,37 @@ def test_a_special_token_can_be_the_stop(web):
     request = {"prompt": "Go", "temperature": 0, "stop": "<|im_start|>"}
     [choice] = post(web, "/v1/completions", **request)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("".join(SCRIPT[:2]), "stop")
+
+
+# A token can occur only once in a script, so there are two spellings of some markers. The last
+# piece of each is never reached, although only the usual end of a turn is listed as one.
+SPECIAL_SCRIPTS = {
+    "gptoss": (
+        [*HARMONY, "<|constrain|>"],
+        "<|return|>",
+        "<|channel|>~analysis<|message|>Hm.~<|end|>~<|start|>~assistant<|channel|>commentary "
+        'to=functions.write ~<|constrain|>~json~<|message|>~{"text": "a"}~<|call|>~More.',
+    ),
+    "gemma4_v10": (
+        GEMMA,
+        "<turn|>",
+        '<|channel>~thought\nHm.\n~<channel|>~<|tool_call>~call:write{text:~<|"|>~a<|"|>}'
+        "~<tool_call|>~<|tool_response>~More.",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_SCRIPTS)
+def test_markers_that_are_special_tokens_are_parsed_and_end_the_turn(name, tmp_path):
+    special, end, script = SPECIAL_SCRIPTS[name]
+    _, tokenizer = make_model(tmp_path, name, special, [], script.split("~"))
+    ends = {"eos_token_id": tokenizer.token_to_id(end)}
+    (tmp_path / "generation_config.json").write_text(json.dumps(ends))
+    with Server(tmp_path, "--threads", 1) as server, web_client(server.ready()) as web:
+        choice = answer(web, reasoning_effort="low")
+    message = choice["message"]
+    assert choice["finish_reason"] == "tool_calls"
+    assert (message["reasoning"], message["content"] or "") == ("Hm.", "")
+    assert [entry["function"] for entry in message["tool_calls"]] == [
+        {"name": "write", "arguments": '{"text": "a"}'}
+    ]

@@ -1,12 +1,12 @@
 """Runs published chat templates through chat_driver, and compares with transformers.
 
 The templates come from the trl package, which is read and never imported, and from the hub.
+stand_ins.py makes up for those that neither has.
 """
 
 import copy
 import json
 import re
-import shutil
 import subprocess
 from importlib.metadata import distribution
 from pathlib import Path
@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tests.coordinator.text.chat.stand_ins import STAND_INS
 from tests.support.processes import BIN_DIR
 
 TEMPLATE_DIR = Path(distribution("trl").locate_file("trl/chat_templates"))
@@ -25,8 +26,12 @@ TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TURN_ENDS = {
     "deepseekv3": "<｜end▁of▁sentence｜>",
     "deepseekv3_v5": "<｜end▁of▁sentence｜>",
+    "gemma4_v10": "<|tool_response>",
     "glm4moe": None,
     "glm4_7": None,
+    "glm5": None,
+    "glm5_3": None,
+    "gptoss": "<|call|>",
     "llama3_1": "<|eot_id|>",
     "llama3_2": "<|eot_id|>",
     "mistral_medium_3_5": "</s>",
@@ -34,31 +39,17 @@ TURN_ENDS = {
     "qwen3": "<|im_end|>",
     "qwen3_5_think": "<|im_end|>",
     "qwen3_coder": "<|im_end|>",
+    "qwen3_coder_next": "<|im_end|>",
 }
+# Those whose models write reasoning before their calls.
+THINKERS = {"gemma4_v10", "glm4_7", "glm4moe", "glm5", "glm5_3", "gptoss", "mistral_medium_3_5"}
+THINKERS |= {"kimi_k2", "mimo", "minimax_m2", "qwen3", "qwen3_5_think"}
 TEMPLATES = [
     *TURN_ENDS,
+    *["gemma4", "glm5_1", "glm5_2", "mistral_medium_3_5_v2"],
     *["deepseek_r1_distill", "deepseekv3_v2", "llama3", "mistral", "mistral_v2", "mistral_v3"],
     *["qwen3_5_nothink", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_training", "smollm2"],
 ]
-# Writes calls as a list and checks their ids, as Mistral's templates of 2024 do.
-SHORT_ID_TEMPLATE = """\
-{%- macro checked(id) %}
-    {{- id if id is defined and id | length == 9 else raise_exception("Ids have 9 characters") }}
-{%- endmacro %}
-{{- tools | tojson }}
-{%- for m in messages %}
-    {%- if m.tool_calls %}
-        {{- "[TOOL_CALLS][" }}
-        {%- for c in m.tool_calls %}
-            {{- (c.function | tojson)[:-1] + ', "id": "' + checked(c.id) + '"}' }}
-            {{- "]</s>" if loop.last else ", " }}
-        {%- endfor %}
-    {%- elif m.role == "tool" %}
-        {{- '[TOOL_RESULTS]{"id": "' + checked(m.tool_call_id) + '"}' + m.content }}
-    {%- else %}
-        {{- "[INST]" + m.content + "[/INST]" }}
-    {%- endif %}
-{%- endfor %}"""
 
 AWKWARD = '  {{ 7 * 7 }} {% if %} it\'s "q" \\n <b>&\t\r\n渡轮 😀\u2028\0\u3000\n'
 PROPERTIES = {
@@ -148,7 +139,7 @@ def reference(source, request, tokens=TOKENS):
     messages = copy.deepcopy(request["messages"])
     for message in messages:
         if "reasoning_content" in message:
-            message["reasoning"] = message["reasoning_content"]
+            message["reasoning"] = message["thinking"] = message["reasoning_content"]
         if "tool_calls" in message:
             message["tool_calls"] = json.loads(json.dumps(message["tool_calls"]))
             for function in (entry["function"] for entry in message["tool_calls"]):
@@ -159,13 +150,13 @@ def reference(source, request, tokens=TOKENS):
         return render(request["messages"])
 
 
-def install(name, folder, source=None):
-    if source is None:
-        shutil.copy(TEMPLATE_DIR / f"{name}.jinja", folder / "chat_template.jinja")
-    else:
-        (folder / "chat_template.jinja").write_text(source)
+def install(name, folder):
+    source = STAND_INS.get(name) or (TEMPLATE_DIR / f"{name}.jinja").read_text(encoding="utf-8")
+    # The date could change between two renderings.
+    source = source.replace('strftime_now("%Y-%m-%d")', '"2025-01-01"')
+    (folder / "chat_template.jinja").write_text(source, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(TOKENS))
-    return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    return source
 
 
 def outcome(source, request, tokens):
@@ -204,7 +195,44 @@ def test_renders_as_transformers_does(name, tmp_path):
         {**r, "chat_template_kwargs": {**dated, **r.get("chat_template_kwargs", {})}}
         for r in REQUESTS
     ]
+    if name == "gptoss":  # The next test has those of which it would leave something out.
+        requests = [r for r in requests if rearranged(r) == r]
     assert_matches(tmp_path, install(name, tmp_path), requests)
+
+
+def test_harmony_gets_all_that_its_template_would_drop_or_refuse(tmp_path):
+    source = install("gptoss", tmp_path)
+    results = [result(TIDES, "07:45"), result(NOW, "06:00")]
+    first = say("assistant", "", tool_calls=[TIDES], reasoning_content="\nBoth.\n\nChecking.")
+    split = [first, results[0], say("assistant", "", tool_calls=[NOW]), results[1]]
+    bare = {"type": "function", "function": {"name": "now"}}
+    request = {"messages": [ASK, TWO_CALLS, *results, SYSTEM], "tools": [TOOLS[0], bare]}
+    effort = {"reasoning_effort": "high"}
+    expected = {"messages": [SYSTEM, ASK, *split], "tools": TOOLS, "chat_template_kwargs": effort}
+    assert run(tmp_path, [request | effort, request | {"reasoning_effort": "none"}]) == [
+        (True, [reference(source, expected)]),
+        (False, ["reasoning_effort must be one of low, medium, high for this model"]),
+    ]
+
+
+def test_reasoning_becomes_a_part_if_the_template_reads_only_that(tmp_path):
+    install("ministral", tmp_path)
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Soon."}]
+    contents = ["Soon.", parts[1:], parts]
+    requests = [{"messages": [ASK, say("assistant", c, reasoning="Hm."), ASK]} for c in contents]
+    for _, [prompt] in run(tmp_path, requests):
+        assert "[/INST][THINK]Hm.[/THINK]Soon.</s>" in prompt
+
+
+def test_kimi_gets_ids_that_name_the_tool_and_count_the_calls(tmp_path):
+    install("kimi_k2", tmp_path)
+    same = NOW | {"id": TIDES["id"]}
+    chat = [ASK, TWO_CALLS, result(NOW, ""), result(TIDES, "")]
+    chat += [say("assistant", "", tool_calls=[same, TIDES]), result(same, ""), result(TIDES, "")]
+    [(_, [prompt])] = run(tmp_path, [{"messages": chat, "reasoning_effort": "none"}])
+    ids = ["get_tides:0", "now:1", "now:1", "get_tides:0", *["now:2", "get_tides:3"] * 2]
+    assert re.findall(r"functions\.([\w:]+)", prompt) == ids
+    assert prompt.endswith("<think></think>")
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "mistral_v3"])
@@ -266,7 +294,7 @@ def test_whatever_was_returned_can_be_sent_back(name, tmp_path):
 
 
 def test_ids_from_another_server_are_shortened_and_still_pair_up(tmp_path):
-    install("", tmp_path, SHORT_ID_TEMPLATE)
+    install("mistral_lists", tmp_path)
     ids = ["call_0_123456789", "call_1_123456789", "functions.now:0", "1", "abcDEF123"]
     calls = [NOW | {"id": given} for given in ids]
     chat = [ASK, say("assistant", "", tool_calls=calls), *(result(c, "") for c in calls[::-1])]
@@ -298,16 +326,14 @@ def test_thousands_of_messages_stay_within_the_limits(name, tmp_path):
 def test_parses_the_calls_that_the_template_writes(name, tmp_path):
     """What a template makes of an assistant's message is what its model has learnt to say."""
     source = install(name, tmp_path)
-    is_llama = name.startswith("llama")  # One call at a time, and no text beside it.
-    thinks = name in {"glm4moe", "glm4_7", "mistral_medium_3_5", "qwen3", "qwen3_5_think"}
-    answer = say(
-        "assistant",
-        "" if is_llama else "Checking.",
-        tool_calls=[TIDES] if is_llama else [TIDES, NOW],
-    )
-    if thinks:
-        answer["reasoning_content"] = "Tides need\nthe time."
+    alone = name.startswith(("llama", "gptoss"))  # One call at a time, and no text beside it.
+    # Gemma's template would put the text after the results.
+    text = "" if alone or name.startswith("gemma") else "Checking."
+    answer = say("assistant", text, tool_calls=[TIDES] if alone else [TIDES, NOW])
     request = {"messages": [ASK], "tools": TOOLS}
+    if name in THINKERS:
+        answer["reasoning_content"] = "Tides need\nthe time."
+        request["chat_template_kwargs"] = {"enable_thinking": True}
     prompt = reference(source, request)
     if name == "deepseekv3":  # Its prompt opens a think block that its history leaves out.
         prompt = prompt.removesuffix("<think>\n")
