@@ -5,21 +5,26 @@
 #include <numeric>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
 #include "common/base/status.h"
 #include "common/model/slicing.h"
 #include "common/quant/layout_finder.h"
+#include "common/quant/scale_check.h"
 
 namespace anyshard::model {
 namespace {
+
+using Layout = std::shared_ptr<const quant::StoredLayout>;
 
 // The name of the one matrix of an embedding or a head.
 std::string& MatrixName(BlockSpec& block) {
@@ -29,21 +34,22 @@ std::string& MatrixName(BlockSpec& block) {
   return matrix->segments.front().tensor;
 }
 
-// The module that `tensor` is the weight of. Empty for a bare parameter.
-std::string ModuleName(absl::string_view tensor) {
-  return std::string(absl::ConsumeSuffix(&tensor, ".weight") ? tensor : "");
-}
-
 // What `segment` is part of, if that is something that can be quantized.
 std::optional<quant::Module> ModuleOf(const BlockSpec& block,
                                       const WeightSpec& weight,
                                       const Segment& segment) {
+  if (!weight.is_matrix()) return std::nullopt;
   const std::vector<int64_t> shape = StoredShape(weight, segment);
-  quant::Module module = {.name = ModuleName(segment.tensor),
-                          .rows = shape.front(),
-                          .columns = shape.back()};
-  if (!weight.is_matrix() || shape.size() != 2 || module.name.empty())
+  const bool stack = shape.size() == 3;
+  if (!stack &&
+      (shape.size() != 2 || !absl::EndsWith(segment.tensor, ".weight")))
     return std::nullopt;
+  quant::Module module = {.tensor = segment.tensor,
+                          .rows = stack ? shape[0] * shape[1] : shape[0],
+                          .columns = shape.back(),
+                          .is_expert = block.kind == BlockKind::kExpert,
+                          .stacked = stack ? shape[0] : 0,
+                          .transposed = segment.transposed};
   if (block.kind == BlockKind::kHead) module.kind = quant::Module::Kind::kHead;
   if (block.kind == BlockKind::kEmbedding || block.tied_to)
     module.kind = quant::Module::Kind::kEmbedding;
@@ -63,9 +69,7 @@ std::optional<int64_t> TransposedGroup(const Segment& segment,
   return group;
 }
 
-void Encode(const WeightSpec& weight,
-            std::shared_ptr<const quant::StoredLayout> layout,
-            Segment& segment) {
+void Encode(const WeightSpec& weight, Layout layout, Segment& segment) {
   Encoding encoding = {.format = layout->coding.format,
                        .scaling = layout->scaling()};
   if (weight.form == Form::kTransposedPerUnit) {
@@ -100,26 +104,72 @@ bool IsUsuallyFloat(const WeightSpec& weight, const quant::Module& module) {
                                 module.rows * kNarrow <= module.columns);
 }
 
+// Null if the module would stay float.
+Layout LikelyLayout(const quant::Scheme& scheme, const WeightSpec& weight,
+                    const quant::Module& module, DType floats) {
+  if (IsUsuallyFloat(weight, module)) return nullptr;
+  const quant::Coding* coding = scheme.Expected(module);
+  if (coding == nullptr ||
+      !quant::StoredLayout::Obstacle(*coding, module).empty())
+    return nullptr;
+  if (module.kind == quant::Module::Kind::kEmbedding &&
+      (coding->shuffled || coding->rounds > 0))
+    return nullptr;
+  auto layout = std::make_shared<quant::StoredLayout>(
+      *coding, module, scheme.UsualScales(*coding, floats));
+  // Linears with one input get one order.
+  if (layout->groups) layout->transform = weight.segments.front().tensor;
+  return layout;
+}
+
+// `stacks` keeps the layouts that all experts of a layer share, by tensor.
 void AssumeLayouts(const quant::Scheme& scheme, const BlockSpec& block,
-                   WeightSpec& weight) {
+                   WeightSpec& weight,
+                   absl::flat_hash_map<std::string, Layout>& stacks) {
   for (Segment& segment : weight.segments) {
     const std::optional<quant::Module> module =
         ModuleOf(block, weight, segment);
-    if (!module || IsUsuallyFloat(weight, *module)) continue;
-    const quant::Coding* coding = scheme.Expected(*module);
-    if (coding == nullptr ||
-        !quant::StoredLayout::Suits(*coding, module->columns))
-      continue;
-    if (module->kind == quant::Module::Kind::kEmbedding &&
-        (coding->shuffled || coding->rounds > 0))
-      continue;
-    auto layout = std::make_shared<quant::StoredLayout>(
-        *coding, module->name, module->rows, module->columns,
-        scheme.UsualScales(segment.encoding.stored));
-    // Linears with one input get one order.
-    if (layout->groups) layout->transform = weight.segments.front().tensor;
-    Encode(weight, std::move(layout), segment);
+    if (!module) continue;
+    Layout own;
+    Layout& layout = module->stacked > 0 ? stacks[segment.tensor] : own;
+    if (layout == nullptr)
+      layout = LikelyLayout(scheme, weight, *module, segment.encoding.stored);
+    if (layout != nullptr) Encode(weight, layout, segment);
   }
+}
+
+// Whether two segments that follow each other are the keys and the values of
+// attention, each in a tensor of its own.
+bool AreKeysAndValues(const BlockSpec& block, const Segment& first,
+                      const Segment& second) {
+  return block.kind == BlockKind::kAttention && first.shape.empty() &&
+         second.shape.empty() && first.tensor != second.tensor &&
+         first.rows.follows == Follows::kSharedAxis &&
+         second.rows.follows == Follows::kSharedAxis;
+}
+
+// The ways in which a writer may have cut up the module of a segment before it
+// quantized it, from the most usual on. Earlier segments have been bound.
+std::vector<quant::Sections> PossibleCuts(const BlockSpec& block,
+                                          std::span<const Segment> segments,
+                                          size_t i) {
+  const Segment& segment = segments[i];
+  // The gate and the up half of a stack may have been two linears.
+  if (segment.shape.size() == 3 && segment.pitch == 0 &&
+      segment.shape[1] == 2 * segment.rows.size())
+    return {{}, {.per_matrix = 2}};
+  // A model that is quantized as its ranks held it, each with one KV head, has
+  // blocks that restart with each head and run on from its keys to its values.
+  const int64_t heads = segment.rows.units;
+  if (i > 0 && AreKeysAndValues(block, segments[i - 1], segment)) {
+    const quant::StoredLayout* keys = segments[i - 1].encoding.layout.get();
+    if (keys != nullptr && keys->sections > 1)
+      return {{.per_matrix = heads, .continued = keys}};
+  }
+  if (i + 1 < segments.size() &&
+      AreKeysAndValues(block, segment, segments[i + 1]))
+    return {{}, {.per_matrix = heads}};
+  return {quant::Sections{}};
 }
 
 // Samples tell most tensors apart quickly, but not a head in which only the
@@ -151,6 +201,7 @@ class Binder {
   Binder(const checkpoint::Checkpoint& checkpoint, const quant::Scheme& scheme,
          quant::Findings& found)
       : checkpoint_(checkpoint),
+        scheme_(scheme),
         found_(found),
         layouts_(checkpoint, scheme, found) {}
 
@@ -172,13 +223,15 @@ class Binder {
   }
 
   void Bind(const BlockSpec& block, WeightSpec& weight) {
-    for (Segment& segment : weight.segments) {
+    for (size_t i = 0; i < weight.segments.size(); ++i) {
+      Segment& segment = weight.segments[i];
       const std::optional<quant::Module> module =
           ModuleOf(block, weight, segment);
-      if (!module || layouts_.CodesOf(module->name).empty()) {
+      if (!module ||
+          quant::CodesOf(checkpoint_, scheme_, segment.tensor).empty()) {
         BindFloats(weight, segment);
-      } else if (std::shared_ptr<const quant::StoredLayout> layout =
-                     layouts_.Find(*module)) {
+      } else if (Layout layout = layouts_.Find(
+                     *module, PossibleCuts(block, weight.segments, i))) {
         if (module->kind == quant::Module::Kind::kEmbedding &&
             !layout->transform.empty())
           found_.wrong.insert(
@@ -194,7 +247,7 @@ class Binder {
   std::string ValuesOf(const std::string& tensor) const {
     return checkpoint_.tensors().contains(tensor)
                ? tensor
-               : layouts_.CodesOf(ModuleName(tensor));
+               : quant::CodesOf(checkpoint_, scheme_, tensor);
   }
 
   void BindFloats(const WeightSpec& weight, Segment& segment) {
@@ -205,8 +258,11 @@ class Binder {
     }
     found_.used.insert(segment.tensor);
     const checkpoint::StoredTensor& stored = entry->second;
-    if (const std::vector<int64_t> shape = StoredShape(weight, segment);
-        stored.shape != shape) {
+    std::vector<int64_t> shape = StoredShape(weight, segment);
+    if (segment.transposed) std::iter_swap(shape.end() - 2, shape.end() - 1);
+    const bool scalar =
+        stored.shape.empty() && shape == std::vector<int64_t>{1};
+    if (stored.shape != shape && !scalar) {
       found_.WrongShape(segment.tensor, stored, shape);
     } else if (stored.dtype != DType::kF32 && stored.dtype != DType::kF16 &&
                stored.dtype != DType::kBF16) {
@@ -217,6 +273,7 @@ class Binder {
   }
 
   const checkpoint::Checkpoint& checkpoint_;
+  const quant::Scheme& scheme_;
   quant::Findings& found_;
   quant::LayoutFinder layouts_;
 };
@@ -254,9 +311,10 @@ void BindTies(ModelSpec& model) {
 
 void AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
   if (scheme.rules.empty()) return;
+  absl::flat_hash_map<std::string, Layout> stacks;
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights)
-      AssumeLayouts(scheme, block, weight);
+      AssumeLayouts(scheme, block, weight, stacks);
   }
   ShareAtomsAmongExperts(model);
 }
@@ -286,6 +344,21 @@ absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,
       absl::StrCat("the weights do not match config.json; check that both come "
                    "from the same model",
                    report));
+}
+
+absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
+                         const ModelSpec& model) {
+  absl::flat_hash_set<const quant::StoredLayout*> seen = {nullptr};
+  std::vector<const quant::StoredLayout*> layouts;
+  for (const BlockSpec& block : model.blocks) {
+    for (const WeightSpec& weight : block.weights) {
+      for (const Segment& segment : weight.segments) {
+        const quant::StoredLayout* layout = segment.encoding.layout.get();
+        if (seen.insert(layout).second) layouts.push_back(layout);
+      }
+    }
+  }
+  return quant::CheckScales(checkpoint, layouts);
 }
 
 }  // namespace anyshard::model

@@ -19,6 +19,11 @@ namespace anyshard::model {
 absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,
                             ModelSpec& model, const quant::Scheme& scheme = {});
 
+// After BindCheckpoint: reads all scales of quantized weights, and fails if one
+// would make a weight NaN or infinite.
+absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
+                         const ModelSpec& model);
+
 // Without a checkpoint: points each tied matrix at its source's tensor.
 void BindTies(ModelSpec& model);
 

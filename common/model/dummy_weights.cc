@@ -23,8 +23,6 @@ Distribution DistributionOf(const WeightSpec& weight, bool tied) {
   // Smaller rows would drown in the first layer's output, and every token would
   // choose the same experts. One that is the head too has to give unit logits.
   if (weight.role == Role::kEmbedding && !tied) return {0, std::sqrt(3.0F)};
-  if (weight.columns)
-    return {0, std::sqrt(3 / static_cast<float>(weight.columns->size()))};
   switch (weight.role) {
     case Role::kInputBias:
     case Role::kOutputBias:
@@ -35,8 +33,10 @@ Distribution DistributionOf(const WeightSpec& weight, bool tied) {
     case Role::kDecayLog:
       return {-2, 2};
     default:
-      return {1 - weight.offset, 0.1F};
+      break;
   }
+  if (!weight.columns) return {1 - weight.offset, 0.1F};
+  return {0, std::sqrt(3 / static_cast<float>(weight.columns->size()))};
 }
 
 class DummyWeights final : public checkpoint::TensorSource {

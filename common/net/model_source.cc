@@ -15,6 +15,8 @@
 #include "common/model/binding.h"
 #include "common/model/dummy_weights.h"
 #include "common/net/manifest.h"
+#include "common/quant/fp8_rounding.h"
+#include "common/quant/layout_finder.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard::net {
@@ -29,6 +31,8 @@ void ApplyQuantization(const v1::ModelSource& source, model::ModelSpec& model) {
     model::Quantize(model, quant::WeightFormat::kInt8);
   if (source.quantization() == v1::QUANTIZATION_INT4)
     model::Quantize(model, quant::WeightFormat::kInt4);
+  if (source.quantization() == v1::QUANTIZATION_FP8)
+    model::Quantize(model, quant::WeightFormat::kFp8, quant::kFp8OnLoad);
 }
 
 }  // namespace
@@ -97,10 +101,11 @@ absl::StatusOr<OpenedModel> BindModel(
   ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
   ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
   OpenedModel model;
-  ASSIGN_OR_RETURN(model.spec,
-                   model::DescribeModel(config, [&](const std::string& name) {
-                     return checkpoint->tensors().contains(name);
-                   }));
+  const auto is_stored = [&](const std::string& name) {
+    return checkpoint->tensors().contains(name) ||
+           !quant::CodesOf(*checkpoint, scheme, name).empty();
+  };
+  ASSIGN_OR_RETURN(model.spec, model::DescribeModel(config, is_stored));
   RETURN_IF_ERROR(
       Annotate(model::BindCheckpoint(*checkpoint, model.spec, scheme), folder));
   ApplyQuantization(source, model.spec);

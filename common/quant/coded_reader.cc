@@ -16,8 +16,6 @@ namespace {
 constexpr int64_t kLine = 16;
 // Words of each row that one piece of the fetching transposes.
 constexpr int64_t kPieceWords = 2 * kLine;
-// The first pieces are the scales and the zeros.
-constexpr int64_t kTablePieces = 2;
 
 // Where AWQ puts a row within its word.
 constexpr int64_t AwqField(int64_t row) { return row % 8 / 2 + row % 2 * 4; }
@@ -66,6 +64,13 @@ void GatherElements(const uint8_t* in, int64_t step, int64_t count,
                     uint8_t* out) {
   for (int64_t i = 0; i < count; ++i)
     std::memcpy(out + i * kSize, in + i * step, kSize);
+}
+
+float ValueOfCode(WeightFormat format, uint8_t code, uint8_t zero) {
+  constexpr float kE2M1Sizes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  if (IsFp4(format)) return code < 8 ? kE2M1Sizes[code] : -kE2M1Sizes[code - 8];
+  return format == WeightFormat::kFp8 ? E4M3ToFloat(code)
+                                      : static_cast<float>(code - zero);
 }
 
 // Turns rows that multiply a rotated input into rows that multiply the input.
@@ -126,17 +131,17 @@ CodedReader::CodedReader(const checkpoint::TensorSource& source,
   words_ = {stored_columns_.begin / coding.per_word(),
             CeilDiv(stored_columns_.end, coding.per_word())};
   stride_ = words_.size();
-  pieces_ = kTablePieces;
-  const auto place = [&](Table& table, int64_t rows_per_entry) {
-    table.rows_per_entry = rows_per_entry;
-    table.entries = {stored_rows_.begin / rows_per_entry,
-                     CeilDiv(stored_rows_.end, rows_per_entry)};
-  };
   const int64_t group_rows =
       coding.group_rows > 0 ? coding.group_rows : layout_.rows;
-  place(scales_, group_rows);
-  place(zeros_, layout_.zeros.element == Element::kI32 ? coding.per_word()
-                                                       : group_rows);
+  AddTable(layout_.scales, group_rows, -layout_.lead_rows, scales_);
+  // The shift leads to the last entry of each section.
+  AddTable(layout_.lead_scales, 1, layout_.lead_scales.height, lead_scales_);
+  AddTable(layout_.global_scales, layout_.rows, 0, global_scales_);
+  AddTable(
+      layout_.zeros,
+      layout_.zeros.element == Element::kI32 ? coding.per_word() : group_rows,
+      0, zeros_);
+  pieces_ = std::ssize(tables_);
   Announce();
   if (!coding.columns_first()) return;
   // An odd number of lines keeps neighbouring rows in different sets of the
@@ -147,9 +152,31 @@ CodedReader::CodedReader(const checkpoint::TensorSource& source,
   pieces_ += CeilDiv(words_.size(), kPieceWords);
 }
 
+int64_t CodedReader::Table::EntryOf(int64_t row) const {
+  return row / rows_per_section * entries_per_section +
+         std::clamp<int64_t>((row % rows_per_section + shift) / rows_per_entry,
+                             0, entries_per_section - 1);
+}
+
+void CodedReader::AddTable(const StoredPart& part, int64_t rows_per_entry,
+                           int64_t shift, Table& table) {
+  if (!part) return;
+  const int64_t entries =
+      layout_.coding.columns_first() ? part.width : part.height;
+  table = {.part = &part,
+           .rows_per_section = layout_.rows / layout_.sections,
+           .entries_per_section = entries / layout_.sections,
+           .rows_per_entry = rows_per_entry,
+           .shift = shift,
+           .groups = &part == &layout_.global_scales ? Range{0, 1} : groups_};
+  table.entries = {table.EntryOf(stored_rows_.begin),
+                   table.EntryOf(stored_rows_.end - 1) + 1};
+  tables_.push_back(&table);
+}
+
 CodedReader::Box CodedReader::BoxOf(const Table& table) const {
-  return layout_.coding.columns_first() ? Box{groups_, table.entries}
-                                        : Box{table.entries, groups_};
+  return layout_.coding.columns_first() ? Box{table.groups, table.entries}
+                                        : Box{table.entries, table.groups};
 }
 
 CodedReader::Box CodedReader::TransposedBox(Range words) const {
@@ -159,15 +186,16 @@ CodedReader::Box CodedReader::TransposedBox(Range words) const {
 }
 
 Range CodedReader::PackedColumns() const {
-  return layout_.coding.packing == Packing::kBytes ? stored_columns_ : words_;
+  if (layout_.codes.element == Element::kI32) return words_;
+  const int64_t per_byte = 8 / layout_.coding.bits();
+  return {stored_columns_.begin / per_byte, stored_columns_.end / per_byte};
 }
 
 void CodedReader::Announce() const {
   const auto announce = [&](const StoredPart& part, Box box) {
-    if (part) part.WillRead(source_, box.down, box.across);
+    part.WillRead(source_, box.down, box.across);
   };
-  announce(layout_.scales, BoxOf(scales_));
-  announce(layout_.zeros, BoxOf(zeros_));
+  for (const Table* table : tables_) announce(*table->part, BoxOf(*table));
   if (layout_.coding.columns_first()) {
     announce(layout_.codes, TransposedBox(words_));
     return;
@@ -191,22 +219,21 @@ absl::Status CodedReader::Fetch() {
 }
 
 absl::Status CodedReader::FetchPiece(int64_t piece) {
-  if (piece == 0) return FetchTable(layout_.scales, scales_);
-  if (piece == 1)
-    return layout_.zeros ? FetchTable(layout_.zeros, zeros_) : absl::OkStatus();
-  const int64_t first = words_.begin + (piece - kTablePieces) * kPieceWords;
+  // The first pieces are the tables.
+  if (piece < std::ssize(tables_)) return FetchTable(*tables_[piece]);
+  const int64_t first =
+      words_.begin + (piece - std::ssize(tables_)) * kPieceWords;
   return FetchTransposed(words_.Intersect({first, first + kPieceWords}));
 }
 
-absl::Status CodedReader::FetchTable(const StoredPart& part,
-                                     Table& table) const {
-  const int64_t size = SizeOf(part.element);
+absl::Status CodedReader::FetchTable(Table& table) const {
+  const int64_t size = SizeOf(table.part->element);
   const bool columns_first = layout_.coding.columns_first();
-  table.bytes.resize(table.entries.size() * groups_.size() * size);
-  table.entry_step = columns_first ? size : groups_.size() * size;
+  table.bytes.resize(table.entries.size() * table.groups.size() * size);
+  table.entry_step = columns_first ? size : table.groups.size() * size;
   table.group_step = columns_first ? table.entries.size() * size : size;
   const Box box = BoxOf(table);
-  return part.Read(source_, box.down, box.across, table.bytes.data());
+  return table.part->Read(source_, box.down, box.across, table.bytes.data());
 }
 
 absl::Status CodedReader::FetchTransposed(Range words) const {
@@ -238,10 +265,10 @@ absl::Status CodedReader::FetchTransposed(Range words) const {
 }
 
 absl::Status CodedReader::ReadPacked(Range strip, uint32_t* out) const {
-  const bool bytes = layout_.coding.packing == Packing::kBytes;
+  const bool bytes = layout_.codes.element != Element::kI32;
   // Rows of bytes that end within a word cannot lie back to back.
   const int64_t longest =
-      bytes && stored_columns_.size() % 4 != 0 ? 1 : strip.size();
+      bytes && PackedColumns().size() % 4 != 0 ? 1 : strip.size();
   for (const Range run :
        RunsOf(std::span(rows_).subspan(strip.begin, strip.size()), longest)) {
     RETURN_IF_ERROR(layout_.codes.Read(source_, run, PackedColumns(), out));
@@ -289,8 +316,17 @@ void CodedReader::UnpackZeros(int64_t row, uint8_t* out) const {
   }
 }
 
+float CodedReader::RowScale(int64_t row) const {
+  uint16_t stored[2] = {};
+  const Element element = layout_.global_scales.element;
+  std::memcpy(stored, global_scales_.FirstGroup(row), SizeOf(element));
+  float scale = 0;
+  ToFloat(element, stored, 1, &scale);
+  return layout_.coding.global_divides ? 1 / scale : scale;
+}
+
 absl::Status CodedReader::Read(Range strip, uint8_t* codes, float* scales,
-                               uint8_t* zeros) {
+                               uint8_t* zeros, float* row_scales) {
   if (strip.empty() || columns_.empty()) return absl::OkStatus();
   RETURN_IF_ERROR(Fetch());
   std::unique_ptr<uint32_t[]> own;
@@ -312,9 +348,13 @@ absl::Status CodedReader::Read(Range strip, uint8_t* codes, float* scales,
     const int64_t row = rows_[strip.begin + i];
     UnpackCodes(packed + i * stride_, scratch.data(),
                 codes + i * columns_.size());
-    gather(scales_.FirstGroup(row), scales_.group_step, groups,
+    const Table& table = row % scales_.rows_per_section < layout_.lead_rows
+                             ? lead_scales_
+                             : scales_;
+    gather(table.FirstGroup(row), table.group_step, groups,
            &stored_scales[i * groups * scale_size]);
     if (layout_.zeros) UnpackZeros(row, zeros + i * groups);
+    if (layout_.global_scales) row_scales[i] = RowScale(row);
   }
   ToFloat(layout_.scales.element, stored_scales.data(), strip.size() * groups,
           scales);
@@ -331,22 +371,22 @@ absl::StatusOr<std::vector<float>> Dequantize(
   std::vector<uint8_t> codes(count * columns);
   std::vector<float> scales(count * groups);
   std::vector<uint8_t> zeros(count * groups, 1 << (coding.bits() - 1));
+  std::vector<float> row_scales(count, 1);
   ASSIGN_OR_RETURN(const std::vector<int32_t> order, ReadOrder(source, layout));
   RETURN_IF_ERROR(
       CodedReader(source, layout, std::move(rows), {0, columns}, order)
-          .Read({0, count}, codes.data(), scales.data(), zeros.data()));
+          .Read({0, count}, codes.data(), scales.data(), zeros.data(),
+                row_scales.data()));
 
   std::vector<float> weights(codes.size());
   for (int64_t row = 0; row < count; ++row) {
     for (int64_t column = 0; column < columns; ++column) {
       const int64_t group =
           row * groups + (coding.group > 0 ? column / coding.group : 0);
-      const uint8_t code = codes[row * columns + column];
-      const float value = coding.format == WeightFormat::kFp8
-                              ? E4M3ToFloat(code)
-                              : static_cast<float>(code - zeros[group]);
+      const float value = ValueOfCode(
+          coding.format, codes[row * columns + column], zeros[group]);
       weights[row * columns + (order.empty() ? column : order[column])] =
-          value * scales[group];
+          value * scales[group] * row_scales[row];
     }
   }
   if (layout.pairs) {

@@ -35,21 +35,28 @@ class CodedReader {
               const StoredLayout& layout, std::vector<int64_t> rows,
               Range columns, std::span<const int32_t> order);
 
-  // Fills dense arrays for `strip`, a run of the slice's rows. `zeros` is
-  // unused if the layout has none. Thread-safe.
-  absl::Status Read(Range strip, uint8_t* codes, float* scales, uint8_t* zeros);
+  // Fills dense arrays for `strip`, a run of the slice's rows. `zeros` and
+  // `row_scales` are unused if the layout has none. Thread-safe.
+  absl::Status Read(Range strip, uint8_t* codes, float* scales, uint8_t* zeros,
+                    float* row_scales);
 
  private:
   // The part of the stored scales or zeros that the slice touches.
   struct Table {
+    const StoredPart* part = nullptr;
+    int64_t rows_per_section = 1;
+    int64_t entries_per_section = 1;
     int64_t rows_per_entry = 1;
+    int64_t shift = 0;  // Added to a row's number within its section.
     Range entries;
+    Range groups;
     int64_t entry_step = 0;  // In bytes, like the next.
     int64_t group_step = 0;
     std::vector<uint8_t> bytes;
 
+    int64_t EntryOf(int64_t row) const;
     const uint8_t* FirstGroup(int64_t row) const {
-      return bytes.data() + (row / rows_per_entry - entries.begin) * entry_step;
+      return bytes.data() + (EntryOf(row) - entries.begin) * entry_step;
     }
   };
 
@@ -59,6 +66,8 @@ class CodedReader {
     Range across;
   };
 
+  void AddTable(const StoredPart& part, int64_t rows_per_entry, int64_t shift,
+                Table& table);
   Box BoxOf(const Table& table) const;
   Box TransposedBox(Range words) const;
   Range PackedColumns() const;
@@ -67,12 +76,13 @@ class CodedReader {
 
   absl::Status Fetch();
   absl::Status FetchPiece(int64_t piece);
-  absl::Status FetchTable(const StoredPart& part, Table& table) const;
+  absl::Status FetchTable(Table& table) const;
   absl::Status FetchTransposed(Range words) const;
   absl::Status ReadPacked(Range strip, uint32_t* out) const;
 
   void UnpackCodes(const uint32_t* words, uint8_t* scratch, uint8_t* out) const;
   void UnpackZeros(int64_t row, uint8_t* out) const;
+  float RowScale(int64_t row) const;
 
   const checkpoint::TensorSource& source_;
   const StoredLayout& layout_;
@@ -87,7 +97,10 @@ class CodedReader {
   int64_t stride_ = 0;  // Words from one packed row to the next.
 
   Table scales_;
+  Table lead_scales_;
+  Table global_scales_;
   Table zeros_;
+  std::vector<Table*> tables_;              // Those that the layout has.
   std::unique_ptr<uint32_t[]> transposed_;  // The packed rows.
 
   std::mutex mutex_;

@@ -7,6 +7,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/quant/scheme_fields.h"
 
@@ -15,12 +16,18 @@ namespace {
 
 constexpr absl::string_view kPacked = "pack-quantized";
 constexpr absl::string_view kMixed = "mixed-precision";
+constexpr absl::string_view kPackedNvFp4 = "nvfp4-pack-quantized";
+constexpr absl::string_view kPackedMxFp4 = "mxfp4-pack-quantized";
+constexpr absl::string_view kMxFp8Bytes = "mxfp8-quantized";
+constexpr absl::string_view kStorageFormats[] = {
+    kPacked,      "int-quantized", "float-quantized", "naive-quantized",
+    kPackedNvFp4, kPackedMxFp4,    kMxFp8Bytes,       kMixed};
 
 // The weights of one group, before its format says how they are stored.
 struct Weights {
   int64_t bits = 8;
   bool is_float = false;
-  Coding coding;  // But for its packing and format.
+  Coding coding;  // But for its packing and, for integers, its format.
 };
 
 struct Preset {
@@ -35,9 +42,15 @@ constexpr Preset kPresets[] = {
     {"W8A16", {8, false, {.group = 128}}},
     {"W8A8", {8, false}},
     {"INT8", {8, false}},
-    {"FP8", {8, true, {.group_rows = 0}}},
-    {"FP8_DYNAMIC", {8, true}},
-    {"FP8_BLOCK", {8, true, {.group = 128, .group_rows = 128}}}};
+    {"FP8", {8, true, kFp8ByTensor}},
+    {"FP8_DYNAMIC", {8, true, kFp8ByRow}},
+    {"FP8_BLOCK", {8, true, kFp8ByBlock}},
+    {"MXFP8", {8, true, kMxFp8Coding}},
+    {"MXFP8A16", {8, true, kMxFp8Coding}},
+    {"MXFP4", {4, true, kMxFp4Coding}},
+    {"MXFP4A16", {4, true, kMxFp4Coding}},
+    {"NVFP4", {4, true, kNvFp4Coding}},
+    {"NVFP4A16", {4, true, kNvFp4Coding}}};
 
 Selector ReadSelector(const ConfigReader& config, const std::string& key) {
   Selector selector;
@@ -50,22 +63,19 @@ Selector ReadSelector(const ConfigReader& config, const std::string& key) {
     } else if (entry == "Embedding") {
       selector.kinds.insert(Module::Kind::kEmbedding);
     } else {
-      selector.names.insert(entry);
+      selector.names.emplace(LocalName(entry));
     }
   }
   return selector;
 }
 
-std::string ReadFormat(const ConfigReader& config, absl::string_view fallback) {
-  std::string format = config.Text("format", fallback);
-  if (format == kPacked || format == kMixed || format == "int-quantized" ||
-      format == "float-quantized" || format == "naive-quantized") {
-    return format;
-  }
-  config.Refuse(
-      "format",
-      "only pack-quantized, int-quantized, float-quantized, naive-quantized "
-      "and mixed-precision are implemented");
+std::string ReadFormat(const ConfigReader& config) {
+  if (config.WasRefused("format")) return std::string(kMixed);
+  std::string format = config.Text("format", kMixed);
+  if (absl::c_linear_search(kStorageFormats, format)) return format;
+  config.Refuse("format",
+                absl::StrCat("only ", absl::StrJoin(kStorageFormats, ", "),
+                             " are implemented"));
   return std::string(kMixed);
 }
 
@@ -84,10 +94,8 @@ Weights ReadWeights(const ConfigReader& config) {
     config.Refuse("type", "must be int or float");
   Weights weights = {.bits = config.Integer("num_bits", 1, 32, 8),
                      .is_float = type == "float"};
-  if (weights.bits != 8 && (weights.bits != 4 || weights.is_float))
-    config.Refuse(
-        "num_bits",
-        "only 8-bit floats and 4- and 8-bit integers are implemented");
+  if (weights.bits != 4 && weights.bits != 8)
+    config.Refuse("num_bits", "only 4 and 8 are implemented");
   if (config.IsText("dynamic") || config.Flag("dynamic", false))
     config.Refuse("dynamic", "weights must have stored scales");
 
@@ -98,10 +106,22 @@ Weights ReadWeights(const ConfigReader& config) {
   coding.shuffled = ReadIsShuffled(config);
   const std::string strategy = absl::AsciiStrToLower(
       config.Text("strategy", config.Has("group_size") ? "group" : "tensor"));
+  if (weights.is_float && weights.bits == 4) {
+    if (coding.shuffled)
+      config.Refuse("actorder", "4-bit floats cannot be shuffled");
+    if (strategy != "group" && strategy != "tensor_group")
+      config.Refuse("strategy", "4-bit floats need group or tensor_group");
+    coding = strategy == "group" ? kMxFp4Coding : kNvFp4Coding;
+    RequireGroupSize(config, coding);
+    return weights;
+  }
+  if (weights.is_float) coding.format = WeightFormat::kFp8;
   if (strategy == "group") {
     if (!config.Has("group_size"))
       config.Refuse("group_size", "the group strategy needs it");
     coding.group = ReadGroupSize(config, "group_size", 0);
+    if (weights.is_float && config.Text("scale_dtype", "") == "torch.uint8")
+      coding.scale_type = Element::kE8M0;
   } else if (strategy == "block") {
     ReadBlockSize(config, "block_structure", coding);
   } else if (strategy == "tensor") {
@@ -113,11 +133,29 @@ Weights ReadWeights(const ConfigReader& config) {
   return weights;
 }
 
-// Where the format is not given for a group, adds each that it may have.
-void AddRules(const Selector& targets, const Weights& weights,
-              absl::string_view format, Scheme& scheme) {
+// Three formats are each for one kind of weights.
+bool CanHold(absl::string_view format, const Coding& coding) {
+  if (format == kPackedNvFp4) return coding.format == WeightFormat::kNvFp4;
+  if (format == kPackedMxFp4) return coding.format == WeightFormat::kMxFp4;
+  return format != kMxFp8Bytes || coding.format == WeightFormat::kFp8;
+}
+
+// `source` has the group's format. Where that is not given, this adds each that
+// the group may have.
+void AddGroupRules(const Selector& targets, const Weights& weights,
+                   const ConfigReader& source, Scheme& scheme) {
+  const std::string format = ReadFormat(source);
   Coding coding = weights.coding;
-  if (!weights.is_float && (format == kPacked || format == kMixed)) {
+  if (!CanHold(format, coding))
+    source.Refuse("format", "config_groups describes other weights");
+  if (weights.is_float) {
+    coding.packing = IsFp4(coding.format) ? Packing::kWords : Packing::kBytes;
+    coding.global_divides = coding.format == WeightFormat::kNvFp4;
+    if (format == kMxFp8Bytes) coding.scale_type = Element::kE8M0;
+    scheme.rules.push_back({targets, coding});
+    return;
+  }
+  if (format == kPacked || format == kMixed) {
     coding.packing = Packing::kWords;
     coding.format =
         weights.bits == 4 ? WeightFormat::kCoded4 : WeightFormat::kCoded8;
@@ -125,7 +163,7 @@ void AddRules(const Selector& targets, const Weights& weights,
     if (format == kPacked) return;
   }
   coding.packing = Packing::kBytes;
-  coding.format = weights.is_float ? WeightFormat::kFp8 : WeightFormat::kCoded8;
+  coding.format = WeightFormat::kCoded8;
   scheme.rules.push_back({targets, coding});
 }
 
@@ -135,21 +173,21 @@ std::optional<ConfigReader> WeightsOf(const ConfigReader& groups,
   return group ? group->Object("weights") : std::nullopt;
 }
 
-void ReadGroup(const ConfigReader& groups, const std::string& name,
-               absl::string_view format, Scheme& scheme) {
+void ReadGroup(const ConfigReader& config, const ConfigReader& groups,
+               const std::string& name, Scheme& scheme) {
   if (groups.IsList(name)) {
     for (const Preset& preset : kPresets) {
       if (preset.name == absl::AsciiStrToUpper(name))
-        return AddRules(ReadSelector(groups, name), preset.weights, format,
-                        scheme);
+        return AddGroupRules(ReadSelector(groups, name), preset.weights, config,
+                             scheme);
     }
     return groups.Refuse(name, "no preset of that name is implemented");
   }
   const std::optional<ConfigReader> group = groups.Object(name);
   const std::optional<ConfigReader> weights = WeightsOf(groups, name);
   if (!group || !weights) return;
-  AddRules(ReadSelector(*group, "targets"), ReadWeights(*weights),
-           ReadFormat(*group, format), scheme);
+  AddGroupRules(ReadSelector(*group, "targets"), ReadWeights(*weights),
+                group->Has("format") ? *group : config, scheme);
 }
 
 }  // namespace
@@ -170,9 +208,8 @@ void ReadCompressedTensors(const ConfigReader& config, Scheme& scheme) {
       })) {
     return;
   }
-  const std::string format = ReadFormat(config, kMixed);
   for (const std::string& name : groups->Keys())
-    ReadGroup(*groups, name, format, scheme);
+    ReadGroup(config, *groups, name, scheme);
   scheme.ignored = ReadSelector(config, "ignore");
 }
 

@@ -34,10 +34,24 @@ void FillFloats(uint64_t seed, Range across, Element element, float center,
     const float value = center + radius * 0x1p-31F * static_cast<float>(draw);
     if (element == Element::kF32) {
       static_cast<float*>(out)[i] = value;
+    } else if (element == Element::kE4M3) {
+      static_cast<uint8_t*>(out)[i] = FloatToE4M3(value);
     } else {
       static_cast<uint16_t*>(out)[i] =
           element == Element::kF16 ? FloatToF16(value) : FloatToBf16(value);
     }
+  }
+}
+
+// The powers of two on either side of `scale`, mixed so that their root mean
+// square is `scale`.
+void FillExponents(uint64_t seed, Range across, float scale, void* out) {
+  const int below = std::ilogb(scale);
+  const float ratio = std::ldexp(scale, -below);
+  const auto above = static_cast<uint64_t>((ratio * ratio - 1) / 3 * 0x1p32F);
+  for (int64_t i = 0; i < across.size(); ++i) {
+    static_cast<uint8_t*>(out)[i] =
+        127 + below + (Mix64(seed + across.begin + i) >> 32 < above ? 1 : 0);
   }
 }
 
@@ -64,6 +78,8 @@ void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
   const uint64_t seed = Mix64(XXH3_64bits(name.data(), name.size()) + row);
   const Range bytes = across.Scaled(SizeOf(part.element));
   const int64_t group = coding.group;
+  const float scale = 1 / (TraitsOf(coding.format).spread *
+                           std::sqrt(static_cast<float>(layout.columns)));
   if (&part == &layout.codes) {
     // FP8 codes stay below 2, and so are never NaN.
     FillBytes(
@@ -77,10 +93,14 @@ void MakeUpRow(const StoredLayout& layout, const StoredPart& part, int64_t row,
         (1 << (coding.bits() - 1)) - (coding.zeros_less_one ? 2 : 1);
     FillBytes(seed, bytes, ones,
               part.element == Element::kI8 ? 0 : below * ones, out);
-  } else if (&part == &layout.scales) {
-    const float scale = 1 / (TraitsOf(coding.format).spread *
-                             std::sqrt(static_cast<float>(layout.columns)));
-    FillFloats(seed, across, part.element, scale, scale / 4, out);
+  } else if (part.element == Element::kE8M0) {
+    FillExponents(seed, across, scale, out);
+  } else if (&part == &layout.scales || &part == &layout.lead_scales) {
+    const float center = layout.global_scales ? 1 : scale;
+    FillFloats(seed, across, part.element, center, center / 4, out);
+  } else if (&part == &layout.global_scales) {
+    const float center = coding.global_divides ? 1 / scale : scale;
+    FillFloats(seed, across, part.element, center, center / 8, out);
   } else if (&part == &layout.groups) {
     FillShuffled<int32_t>(
         seed, part.width, part.width, [&](int64_t i) { return i / group; },

@@ -9,16 +9,6 @@
 namespace anyshard::quant {
 namespace {
 
-absl::StatusOr<std::vector<float>> ReadFloats(
-    const checkpoint::TensorSource& source, const StoredPart& part,
-    Range across) {
-  std::vector<float> values(part.height * across.size());
-  std::vector<std::byte> stored(values.size() * SizeOf(part.element));
-  RETURN_IF_ERROR(part.Read(source, {0, part.height}, across, stored.data()));
-  ToFloat(part.element, stored.data(), std::ssize(values), values.data());
-  return values;
-}
-
 absl::StatusOr<std::vector<uint8_t>> ReadPairs(
     const checkpoint::TensorSource& source, const StoredLayout& layout,
     Range columns) {
@@ -99,11 +89,11 @@ absl::StatusOr<Rotation> ReadRotation(const checkpoint::TensorSource& source,
                                       Range columns) {
   Rotation rotation;
   ASSIGN_OR_RETURN(rotation.scales,
-                   ReadFloats(source, layout.input_scales, columns));
+                   layout.input_scales.ReadFloats(source, columns));
   ASSIGN_OR_RETURN(rotation.pairs, ReadPairs(source, layout, columns));
   ASSIGN_OR_RETURN(
       rotation.angles,
-      ReadFloats(source, layout.angles, {columns.begin / 2, columns.end / 2}));
+      layout.angles.ReadFloats(source, {columns.begin / 2, columns.end / 2}));
   return rotation;
 }
 

@@ -16,9 +16,10 @@ namespace anyshard::quant {
 namespace {
 
 // Tensors beside a quantized linear that say nothing about its weights.
-constexpr const char* kLeftovers[] = {"weight_shape",      "input_scale",
-                                      "input_zero_point",  "output_scale",
-                                      "output_zero_point", "activation_scale"};
+constexpr const char* kLeftovers[] = {"weight_shape",       "input_scale",
+                                      "input_global_scale", "input_scale_ub",
+                                      "input_zero_point",   "output_scale",
+                                      "output_zero_point",  "activation_scale"};
 
 std::vector<int64_t> WithoutOnes(std::vector<int64_t> shape) {
   std::erase(shape, 1);
@@ -52,30 +53,31 @@ const checkpoint::StoredTensor* LayoutFinder::Stored(
   return found == checkpoint_.tensors().end() ? nullptr : &found->second;
 }
 
-std::string LayoutFinder::CodesOf(const std::string& module) const {
-  if (scheme_.rules.empty()) return "";
-  std::string floats = module + ".weight";
+std::string CodesOf(const checkpoint::Checkpoint& checkpoint,
+                    const Scheme& scheme, const std::string& tensor) {
+  if (scheme.rules.empty()) return "";
+  const auto& tensors = checkpoint.tensors();
   // A type that nothing here computes with can only be that of codes.
-  if (const checkpoint::StoredTensor* stored = Stored(floats))
-    return stored->dtype ? "" : floats;
-  for (const Scheme::Rule& rule : scheme_.rules) {
-    std::string codes =
-        absl::StrCat(module, ".", CodesName(rule.coding.packing));
-    if (Stored(codes) != nullptr) return codes;
+  if (const auto stored = tensors.find(tensor); stored != tensors.end())
+    return stored->second.dtype ? "" : tensor;
+  const Module module = {tensor};
+  for (const Scheme::Rule& rule : scheme.rules) {
+    std::string codes = module.PartName(CodesName(rule.coding.packing));
+    if (tensors.contains(codes)) return codes;
   }
   return "";
 }
 
-StoredLayout LayoutFinder::Propose(const Coding& coding,
-                                   const Module& module) const {
-  StoredLayout layout(coding, module.name, module.rows, module.columns,
-                      Element::kF32);
-  if (layout.shares_rotation && Stored(module.name + ".theta") != nullptr) {
+StoredLayout LayoutFinder::Propose(const Coding& coding, const Module& module,
+                                   Sections cut) const {
+  StoredLayout layout(coding, module, Element::kF32, cut);
+  if (layout.shares_rotation && Stored(module.PartName("theta")) != nullptr) {
     layout.shares_rotation = false;
-    layout.NameRotation(module.name + ".");
+    layout.NameRotation(module.PartName(""));
   }
-  for (StoredPart* part :
-       {&layout.scales, &layout.angles, &layout.input_scales}) {
+  for (StoredPart* part : {&layout.scales, &layout.global_scales,
+                           &layout.angles, &layout.input_scales}) {
+    if (part == &layout.scales && coding.scale_type) continue;
     const checkpoint::StoredTensor* stored =
         *part ? Stored(part->tensor) : nullptr;
     for (const Element type :
@@ -84,6 +86,7 @@ StoredLayout LayoutFinder::Propose(const Coding& coding,
         part->element = type;
     }
   }
+  layout.lead_scales.element = layout.scales.element;
   // compressed-tensors did not always pack its zeros.
   if (const checkpoint::StoredTensor* zeros =
           layout.zeros ? Stored(layout.zeros.tensor) : nullptr;
@@ -93,31 +96,25 @@ StoredLayout LayoutFinder::Propose(const Coding& coding,
                     layout.scales.width};
   }
   // A table that is stored counts, whatever the config says.
-  if (std::string groups =
-          absl::StrCat(module.name, ".", GroupsName(coding.packing));
-      coding.packing != Packing::kAwq && Stored(groups) != nullptr) {
+  if (std::string groups = module.PartName(GroupsName(coding.packing));
+      coding.packing != Packing::kAwq && !IsFp4(coding.format) &&
+      layout.sections == 1 && Stored(groups) != nullptr) {
     layout.groups = {std::move(groups), Element::kI32, 1, module.columns};
   }
   return layout;
 }
 
 void LayoutFinder::Compare(const StoredLayout& layout, Findings& faults) const {
-  if (!StoredLayout::Suits(layout.coding, layout.columns)) {
-    faults.wrong.insert(absl::StrFormat(
-        "%s has %d inputs, which cannot be rotated in groups of %d",
-        layout.codes.tensor, layout.columns, layout.coding.group));
-  }
   for (const StoredPart* part : layout.Parts()) {
-    const std::vector<int64_t> shape = {part->height, part->width};
+    const std::vector<int64_t> shape = layout.ShapeOf(*part);
     const checkpoint::StoredTensor* stored = Stored(part->tensor);
     if (stored == nullptr) {
       faults.missing.insert(part->tensor);
-    } else if (stored->dtype_name != Name(part->element)) {
+    } else if (!IsStoredAs(part->element, stored->dtype_name)) {
       faults.WrongType(part->tensor, *stored, Name(part->element));
     } else if (stored->shape != shape &&
                WithoutOnes(stored->shape) != WithoutOnes(shape)) {
-      faults.WrongShape(part->tensor, *stored,
-                        part == &layout.groups ? WithoutOnes(shape) : shape);
+      faults.WrongShape(part->tensor, *stored, shape);
     }
   }
 }
@@ -143,11 +140,11 @@ absl::Status LayoutFinder::CheckTables(StoredLayout& layout) {
 
 void LayoutFinder::UseLeftovers(const Module& module) {
   for (const char* leftover : kLeftovers) {
-    std::string name = absl::StrCat(module.name, ".", leftover);
+    std::string name = module.PartName(leftover);
     if (Stored(name) != nullptr) findings_.used.insert(std::move(name));
   }
   // AutoGPTQ gave every linear a bias, of zeros where the model has none.
-  const std::string name = module.name + ".bias";
+  const std::string name = module.PartName("bias");
   const checkpoint::StoredTensor* bias = Stored(name);
   if (bias == nullptr || bias->shape != std::vector{module.rows}) return;
   std::vector<float> values(module.rows);
@@ -159,22 +156,30 @@ void LayoutFinder::UseLeftovers(const Module& module) {
   }
 }
 
-std::shared_ptr<const StoredLayout> LayoutFinder::Find(const Module& module) {
-  const auto [entry, is_new] = found_.try_emplace(module.name);
+std::shared_ptr<const StoredLayout> LayoutFinder::Find(
+    const Module& module, std::span<const Sections> cuts) {
+  const auto [entry, is_new] = found_.try_emplace(module.tensor);
   if (!is_new) return entry->second;
 
   // If no coding fits, the faults reported are those of the one that comes
   // closest.
   std::optional<StoredLayout> closest;
   Findings faults;
-  for (const Coding* coding : scheme_.Candidates(module)) {
-    StoredLayout layout = Propose(*coding, module);
-    Findings own;
-    Compare(layout, own);
-    if (closest && Count(own) >= Count(faults)) continue;
-    closest = std::move(layout);
-    faults = std::move(own);
-    if (Count(faults) == 0) break;
+  const std::vector<const Coding*> codings = scheme_.Candidates(module);
+  for (const Sections cut : cuts) {
+    for (const Coding* coding : codings) {
+      if (closest && Count(faults) == 0) break;
+      StoredLayout layout = Propose(*coding, module, cut);
+      Findings own;
+      if (const std::string obstacle =
+              StoredLayout::Obstacle(*coding, module, cut);
+          !obstacle.empty())
+        own.wrong.insert(absl::StrCat(layout.codes.tensor, " ", obstacle));
+      Compare(layout, own);
+      if (closest && Count(own) >= Count(faults)) continue;
+      closest = std::move(layout);
+      faults = std::move(own);
+    }
   }
   for (const StoredPart* part : closest->Parts())
     findings_.used.insert(part->tensor);

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,11 @@ struct Findings {
                  absl::string_view wanted);
 };
 
+// The tensor of `checkpoint` that holds the codes of the matrix `tensor`, or
+// empty if that is not quantized.
+std::string CodesOf(const checkpoint::Checkpoint& checkpoint,
+                    const Scheme& scheme, const std::string& tensor);
+
 // Learns how a checkpoint stores its linears. It reads headers, and the tables
 // of input_tables.h to check them, but no weights. Borrows its arguments.
 class LayoutFinder {
@@ -36,19 +42,17 @@ class LayoutFinder {
                Findings& findings)
       : checkpoint_(checkpoint), scheme_(scheme), findings_(findings) {}
 
-  // The tensor that holds the codes of `module`, or empty if it is not
-  // quantized.
-  std::string CodesOf(const std::string& module) const;
-
-  // The layout of a quantized module. Null if its faults were added to the
-  // findings.
-  std::shared_ptr<const StoredLayout> Find(const Module& module);
+  // The layout of a quantized module, with the first of `cuts` that fits. Null
+  // if its faults were added to the findings.
+  std::shared_ptr<const StoredLayout> Find(const Module& module,
+                                           std::span<const Sections> cuts);
 
  private:
   const checkpoint::StoredTensor* Stored(const std::string& name) const;
   // The layout that `coding` would give, with the choices that writers have
   // settled by what is stored.
-  StoredLayout Propose(const Coding& coding, const Module& module) const;
+  StoredLayout Propose(const Coding& coding, const Module& module,
+                       Sections cut) const;
   void Compare(const StoredLayout& layout, Findings& faults) const;
   absl::Status CheckTables(StoredLayout& layout);
   void UseLeftovers(const Module& module);

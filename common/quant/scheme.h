@@ -3,46 +3,24 @@
 #ifndef ANYSHARD_COMMON_QUANT_SCHEME_H_
 #define ANYSHARD_COMMON_QUANT_SCHEME_H_
 
-#include <functional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/base/json.h"
-#include "common/quant/name_pattern.h"
+#include "common/quant/selector.h"
 #include "common/quant/stored_layout.h"
 
 namespace anyshard::quant {
-
-// One linear or embedding of a model.
-struct Module {
-  enum class Kind { kLinear, kEmbedding, kHead };
-
-  std::string name;  // Without ".weight".
-  Kind kind = Kind::kLinear;
-  int64_t rows = 0;
-  int64_t columns = 0;
-};
-
-// A set of modules.
-struct Selector {
-  // How a module is in the set. Lower is closer.
-  enum class Match { kName, kPattern, kKind, kNone };
-
-  Match Of(const Module& module) const;
-
-  std::set<std::string, std::less<>> names;
-  std::vector<NamePattern> patterns;
-  std::vector<std::string> substrings;
-  std::set<Module::Kind> kinds;
-};
 
 struct Scheme {
   struct Rule {
     Selector targets;
     Coding coding;
   };
+
+  // The targets of the rule with `coding`, which is added if there is none.
+  Selector& TargetsOf(const Coding& coding);
 
   // The coding that the config gives `module`. Null if it stays float.
   const Coding* Expected(const Module& module) const;
@@ -54,8 +32,9 @@ struct Scheme {
   // saved.
   std::vector<const Coding*> Candidates(const Module& module) const;
 
-  // The type that writers give scales in a model of `floats`.
-  Element UsualScales(DType floats) const;
+  // The type that writers give the scales of `coding` in a model of `floats`,
+  // where it leaves them a choice.
+  Element UsualScales(const Coding& coding, DType floats) const;
 
   // Whether --quantization `name` means this scheme in vLLM or SGLang.
   bool IsCalled(absl::string_view name) const;

@@ -6,29 +6,56 @@
 #define ANYSHARD_COMMON_QUANT_STORED_LAYOUT_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "common/checkpoint/tensor_source.h"
+#include "common/quant/module.h"
 #include "common/quant/weight_format.h"
 
 namespace anyshard::quant {
 
 // The ways to arrange codes, scales and zeros. P is the number of codes in a
-// word.
+// word. The word of 4-bit floats is a byte, with the even column below.
 enum class Packing {
   // Codes [rows, columns / P], scales [rows, groups], zeros [rows / P, groups].
   kWords,
-  // The same with a byte for each code and zero, in two's complement or FP8.
+  // The same with a byte for each code and zero, in two's complement or FP8,
+  // or for two 4-bit floats.
   kBytes,
+  // The same with codes [rows, groups, 16], for 4-bit floats.
+  kBlocks,
   // Codes [columns / P, rows], scales [groups, rows], zeros [groups, rows / P].
   kGptq,
   // The same, but codes [columns, rows / 8]. A word has the even rows first.
   kAwq,
 };
+
+enum class Element {
+  kF32,
+  kF16,
+  kBF16,
+  kE8M0,
+  kE4M3,
+  kE2M1Pair,
+  kI8,
+  kI16,
+  kI32
+};
+
+// The name that safetensors uses.
+absl::string_view Name(Element element);
+// Whether a tensor of `dtype` may hold such elements. Writers store some as
+// plain bytes.
+bool IsStoredAs(Element element, absl::string_view dtype);
+int64_t SizeOf(Element element);
+
+// Widens `count` elements of one of the first five types.
+void ToFloat(Element element, const void* in, int64_t count, float* out);
 
 // What a config says about a linear.
 struct Coding {
@@ -42,6 +69,11 @@ struct Coding {
   bool zeros_less_one = false;  // As version 1 of GPTQ stores them.
   bool shuffled = false;        // A table gives the group of each column.
   int64_t rounds = 0;           // Of rotations of the input, within each group.
+  std::optional<Element> scale_type;  // Unless writers have a choice.
+  // Whether NVFP4's second scale is a divisor, as in compressed-tensors.
+  bool global_divides = false;
+
+  friend constexpr bool operator==(const Coding&, const Coding&) = default;
 
   int bits() const { return BitsOf(format); }
   int64_t per_word() const { return 32 / bits(); }
@@ -49,15 +81,6 @@ struct Coding {
     return packing == Packing::kGptq || packing == Packing::kAwq;
   }
 };
-
-enum class Element { kF32, kF16, kBF16, kE8M0, kE4M3, kI8, kI16, kI32 };
-
-// The name that safetensors uses.
-absl::string_view Name(Element element);
-int64_t SizeOf(Element element);
-
-// Widens `count` elements of one of the first four types.
-void ToFloat(Element element, const void* in, int64_t count, float* out);
 
 // One stored tensor. Dimensions of size one may be missing from its shape.
 struct StoredPart {
@@ -74,24 +97,41 @@ struct StoredPart {
   // Announces such a read.
   void WillRead(const checkpoint::TensorSource& source, Range down,
                 Range across) const;
+  // Some columns of all rows, widened.
+  absl::StatusOr<std::vector<float>> ReadFloats(
+      const checkpoint::TensorSource& source, Range across) const;
+};
+
+class StoredLayout;
+
+// Equal runs of a module's rows that were quantized one by one: each matrix of
+// a stack, or a part of each matrix. Groups of rows restart with each.
+struct Sections {
+  int64_t per_matrix = 1;
+  // If each was quantized as one matrix with a section of another module, which
+  // came first: that module's layout.
+  const StoredLayout* continued = nullptr;
 };
 
 class StoredLayout {
  public:
-  // The usual tensors of `module`, with scales of the given type.
-  StoredLayout(const Coding& linear_coding, absl::string_view module,
-               int64_t linear_rows, int64_t linear_columns, Element scale_type);
+  // The usual tensors of `module`. Its scales have `usual_scales` unless the
+  // coding says otherwise.
+  StoredLayout(const Coding& linear_coding, const Module& module,
+               Element usual_scales, Sections cut = {});
 
-  // Whether a rotation fits the columns.
-  static bool Suits(const Coding& coding, int64_t columns) {
-    return coding.rounds == 0 || columns % coding.group == 0;
-  }
+  // Why `module` cannot have `coding`, to follow a tensor's name. Empty if it
+  // can.
+  static std::string Obstacle(const Coding& coding, const Module& module,
+                              Sections cut = {});
 
   // Names the three tensors of the rotation `prefix` + "theta" and so on.
   void NameRotation(absl::string_view prefix);
 
   // Those that the linear has.
   std::vector<const StoredPart*> Parts() const;
+  // With all dimensions that its tensor may have.
+  std::vector<int64_t> ShapeOf(const StoredPart& part) const;
 
   Scaling scaling() const;
 
@@ -107,8 +147,15 @@ class StoredLayout {
   Coding coding;
   int64_t rows;
   int64_t columns;
+  int64_t stacked;   // As in Module.
+  int64_t sections;  // Of all matrices together.
   StoredPart codes;
   StoredPart scales;
+  StoredPart global_scales;  // NVFP4's second scale, for each section.
+  // The first rows of each section may complete the last group of a section of
+  // another module. They then take their scales from that module's.
+  int64_t lead_rows = 0;
+  StoredPart lead_scales;
   StoredPart zeros;
   StoredPart groups;  // Only if they are shuffled.
   StoredPart pairs;
@@ -121,7 +168,7 @@ class StoredLayout {
   bool shares_rotation = false;
 };
 
-// What follows the module's name and a dot in the names of two parts.
+// Two arguments of Module::PartName.
 absl::string_view CodesName(Packing packing);
 absl::string_view GroupsName(Packing packing);
 

@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/checkpoint/weight_files.h"
 #include "common/hub/model_files.h"
+#include "common/model/binding.h"
 #include "common/net/manifest.h"
 #include "common/net/model_source.h"
 #include "common/quant/scheme_files.h"
@@ -45,15 +46,19 @@ absl::Status ReadQuantizeConfig(ServedModel& model) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSchemeName(const std::string& name,
-                             const v1::ModelSource& source) {
+// Of all names, only fp8 can also be made from floats.
+absl::Status ApplySchemeName(const std::string& name, v1::ModelSource& source) {
   if (name.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const quant::Scheme scheme, net::SchemeOf(source));
   if (scheme.IsCalled(name)) return absl::OkStatus();
+  if (name == "fp8" && scheme.rules.empty()) {
+    source.set_quantization(v1::QUANTIZATION_FP8);
+    return absl::OkStatus();
+  }
   return absl::InvalidArgumentError(absl::StrCat(
       "--quantization is ", name, ", but the checkpoint is ",
       scheme.method.empty()
-          ? "not quantized: only int8 and int4 can be made while loading"
+          ? "not quantized: only int8, int4 and fp8 can be made while loading"
           : absl::StrCat("quantized with ", scheme.method,
                          ": leave the flag out")));
 }
@@ -99,7 +104,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
   model.source.set_quantization(options.quantization);
   model.source.set_dummy_weights(options.dummy_weights);
   RETURN_IF_ERROR(ReadQuantizeConfig(model));
-  RETURN_IF_ERROR(CheckSchemeName(options.scheme, model.source));
+  RETURN_IF_ERROR(ApplySchemeName(options.scheme, model.source));
   ASSIGN_OR_RETURN(model.spec, net::EstimateModel(model.source));
 
   // Weights that are at hand are hashed while the tokenizer is read. A refusal
@@ -119,11 +124,14 @@ absl::StatusOr<ServedModel> OpenServedModel(
   RETURN_IF_ERROR(files.FetchWeights());
   ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> headers,
                    checkpoint::Checkpoint::Open(model.folder));
+  const checkpoint::Checkpoint& stored = *headers;  // `bound` keeps it.
   ASSIGN_OR_RETURN(
       net::OpenedModel bound,
       net::BindModel(model.source, std::move(headers), model.folder));
   model.spec = std::move(bound.spec);
   if (needs == Needs::kShape) return model;
+  RETURN_IF_ERROR(
+      Annotate(model::CheckScales(stored, model.spec), model.folder));
   ASSIGN_OR_RETURN(const std::vector<v1::WeightsFile> manifest, hashing.get());
   model.source.mutable_files()->Add(manifest.begin(), manifest.end());
   return model;

@@ -19,7 +19,7 @@ struct ModelOptions {
   v1::Quantization quantization = v1::QUANTIZATION_UNSPECIFIED;
   bool dummy_weights = false;
   // If not empty, a name of the scheme that the checkpoint must be quantized
-  // with.
+  // with. For a float checkpoint, "fp8" stands for that `quantization`.
   std::string scheme;
 };
 

@@ -8,20 +8,27 @@
 #include "common/base/status.h"
 #include "common/model/slicing.h"
 #include "common/quant/coded_reader.h"
+#include "common/quant/fp8_rounding.h"
 
 namespace anyshard::loader {
 namespace {
 
-// Copies `columns` of `values`, which has `width` of them, to the rows of
-// `out`. An element has `size` bytes.
-void CopyColumns(std::span<const std::byte> values, int64_t width, int64_t size,
-                 Range columns, void* out) {
-  auto* next = static_cast<std::byte*>(out);
-  for (int64_t column = columns.begin; column < columns.end; ++column) {
-    for (int64_t at = column * size; at < std::ssize(values);
-         at += width * size, next += size)
-      std::memcpy(next, &values[at], size);
-  }
+// Gives a matrix of floats that is to be held in FP8 its `read_coded`.
+void RoundWhileReading(MatrixSource& matrix) {
+  matrix.read_coded = [read = std::exchange(matrix.read, nullptr),
+                       columns = matrix.columns,
+                       dtype = matrix.stored](Range rows, CodedRows out) {
+    const int64_t groups = quant::kFp8OnLoad.Groups(columns);
+    const int64_t row_bytes = columns * SizeOf(dtype);
+    std::vector<std::byte> stored(rows.size() * row_bytes);
+    RETURN_IF_ERROR(read(rows, stored.data()));
+    std::vector<float> row(columns);
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      ToFloat(dtype, stored.data() + i * row_bytes, columns, row.data());
+      quant::RoundToFp8(row, out.codes + i * columns, out.scales + i * groups);
+    }
+    return absl::OkStatus();
+  };
 }
 
 }  // namespace
@@ -51,21 +58,30 @@ WeightSlice::WeightSlice(const checkpoint::TensorSource& source,
   }
 }
 
-absl::Status WeightSlice::Read(Range rows, void* out) const {
-  const DType dtype = encoding().stored;
-  auto* next = static_cast<std::byte*>(out);
-  for (const Part& part : parts_) {
-    const Range wanted = rows.Intersect(part.rows).Shifted(-part.rows.begin);
+std::deque<FloatReader> WeightSlice::FloatReaders() const {
+  std::deque<FloatReader> readers;
+  for (const Part& part : parts_)
+    readers.emplace_back(source_, *part.segment, part.stored_rows, columns_);
+  return readers;
+}
+
+absl::Status WeightSlice::Read(std::deque<FloatReader>& readers, Range rows,
+                               void* out) const {
+  const int64_t row_bytes = columns_.size() * SizeOf(encoding().stored);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const Range wanted = rows.Intersect(parts_[i].rows);
     if (wanted.empty()) continue;
-    for (const Range run :
-         quant::RunsOf(std::span(part.stored_rows)
-                           .subspan(wanted.begin, wanted.size()))) {
-      RETURN_IF_ERROR(
-          source_.Read(part.segment->tensor, run, columns_, dtype, next));
-      next += run.size() * columns_.size() * SizeOf(dtype);
-    }
+    RETURN_IF_ERROR(
+        readers[i].Read(wanted.Shifted(-parts_[i].rows.begin),
+                        static_cast<std::byte*>(out) +
+                            (wanted.begin - rows.begin) * row_bytes));
   }
   return absl::OkStatus();
+}
+
+absl::Status WeightSlice::Read(Range rows, void* out) const {
+  std::deque<FloatReader> readers = FloatReaders();
+  return Read(readers, rows, out);
 }
 
 MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
@@ -75,11 +91,13 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
                          .format = encoding().format,
                          .scaling = encoding().scaling};
   if (encoding().layout == nullptr) {
-    for (const Part& part : parts_) {
-      for (const Range run : quant::RunsOf(std::span(part.stored_rows)))
-        source_.WillRead(part.segment->tensor, run, columns_);
-    }
-    matrix.read = [this](Range rows, void* out) { return Read(rows, out); };
+    const auto readers =
+        std::make_shared<std::deque<FloatReader>>(FloatReaders());
+    for (const FloatReader& reader : *readers) reader.Announce();
+    matrix.read = [this, readers](Range rows, void* out) {
+      return Read(*readers, rows, out);
+    };
+    if (quant::IsCoded(matrix.format)) RoundWhileReading(matrix);
     return matrix;
   }
   const auto readers = std::make_shared<std::deque<quant::CodedReader>>();
@@ -95,7 +113,8 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
       RETURN_IF_ERROR((*readers)[i].Read(
           wanted.Shifted(-parts_[i].rows.begin),
           out.codes + at * columns_.size(), out.scales + at * groups,
-          encoding().scaling.zeros ? out.zeros + at * groups : nullptr));
+          encoding().scaling.zeros ? out.zeros + at * groups : nullptr,
+          out.row_scales != nullptr ? out.row_scales + at : nullptr));
     }
     return absl::OkStatus();
   };
@@ -103,14 +122,16 @@ MatrixSource WeightSlice::AsMatrix(std::span<const int32_t> order) const {
 }
 
 absl::StatusOr<MatrixSource> WeightSlice::AsTransposedMatrix() const {
-  ASSIGN_OR_RETURN(MatrixSource matrix, quant::IsCoded(encoding().format)
-                                            ? TransposeCodes()
-                                            : TransposeFloats());
+  const bool coded = quant::IsCoded(encoding().format);
+  const bool stored_coded = coded && encoding().layout != nullptr;
+  ASSIGN_OR_RETURN(MatrixSource matrix,
+                   stored_coded ? TransposeCodes() : TransposeFloats());
   matrix.rows = columns_.size();
   matrix.columns = rows_;
   matrix.stored = encoding().stored;
   matrix.format = encoding().format;
   matrix.scaling = encoding().scaling;
+  if (coded && !stored_coded) RoundWhileReading(matrix);
   return matrix;
 }
 
@@ -141,10 +162,10 @@ absl::StatusOr<MatrixSource> WeightSlice::TransposeCodes() const {
   std::vector<uint8_t> codes(rows_ * width);
   std::vector<float> scales(rows_ * groups);
   std::vector<uint8_t> zeros(rows_ * groups);
-  RETURN_IF_ERROR(
-      quant::CodedReader(source_, layout, parts_.front().stored_rows, columns_,
-                         {})
-          .Read({0, rows_}, codes.data(), scales.data(), zeros.data()));
+  RETURN_IF_ERROR(quant::CodedReader(source_, layout,
+                                     parts_.front().stored_rows, columns_, {})
+                      .Read({0, rows_}, codes.data(), scales.data(),
+                            zeros.data(), nullptr));
   const int64_t rows = rows_;
   const int64_t group_rows =
       encoding().scaling.group > 0 ? encoding().scaling.group : rows;
@@ -165,11 +186,10 @@ absl::StatusOr<MatrixSource> WeightSlice::TransposeCodes() const {
 bool AreEncodedAlike(const model::Segment& a, const model::Segment& b) {
   const model::Encoding& x = a.encoding;
   const model::Encoding& y = b.encoding;
-  // Only quantized segments have a coded format, and so both have a layout or
-  // neither.
-  return x.stored == y.stored && x.format == y.format &&
-         x.scaling == y.scaling &&
-         (x.layout == nullptr || x.layout->transform == y.layout->transform);
+  if (x.stored != y.stored || x.format != y.format || x.scaling != y.scaling)
+    return false;
+  if (x.layout == nullptr || y.layout == nullptr) return x.layout == y.layout;
+  return x.layout->transform == y.layout->transform;
 }
 
 }  // namespace anyshard::loader

@@ -1,6 +1,7 @@
 #ifndef ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_
 #define ANYSHARD_WORKER_WEIGHTS_WEIGHT_SLICE_H_
 
+#include <deque>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "common/checkpoint/tensor_source.h"
 #include "common/model/model_spec.h"
 #include "kernels/matrix.h"
+#include "worker/weights/float_reader.h"
 
 namespace anyshard::loader {
 
@@ -32,7 +34,8 @@ class WeightSlice {
   absl::Status Read(Range rows, void* out) const;
 
   // Without a transform. `order` is the ReadOrder of a quantized slice. The
-  // result borrows it, and this slice.
+  // result borrows it, and this slice. Floats that are to be held in FP8 come
+  // as codes, here and below.
   MatrixSource AsMatrix(std::span<const int32_t> order) const;
 
   // Of a slice with one segment. It is read at once.
@@ -45,6 +48,9 @@ class WeightSlice {
     std::vector<int64_t> stored_rows;
   };
 
+  std::deque<FloatReader> FloatReaders() const;  // One for each part.
+  absl::Status Read(std::deque<FloatReader>& readers, Range rows,
+                    void* out) const;
   absl::StatusOr<MatrixSource> TransposeFloats() const;
   absl::StatusOr<MatrixSource> TransposeCodes() const;
 

@@ -54,6 +54,7 @@ struct Unpacked {
   std::vector<uint8_t> codes;
   std::vector<float> scales;
   std::vector<uint8_t> zeros;
+  std::vector<float> row_scales;
 };
 
 // Each strip is read by a thread of its own.
@@ -67,15 +68,16 @@ absl::StatusOr<Unpacked> Unpack(const MadeUp& source,
   CodedReader reader(source, layout, rows, columns, order);
   Unpacked out = {std::vector<uint8_t>(count * columns.size()),
                   std::vector<float>(count * groups),
-                  std::vector<uint8_t>(count * groups)};
+                  std::vector<uint8_t>(count * groups),
+                  std::vector<float>(count)};
   std::vector<absl::Status> statuses(CeilDiv(count, strip));
   std::vector<std::thread> threads;
   for (int64_t first = 0; first < count; first += strip) {
     threads.emplace_back([&, first] {
-      statuses[first / strip] =
-          reader.Read({first, std::min(count, first + strip)},
-                      &out.codes[first * columns.size()],
-                      &out.scales[first * groups], &out.zeros[first * groups]);
+      statuses[first / strip] = reader.Read(
+          {first, std::min(count, first + strip)},
+          &out.codes[first * columns.size()], &out.scales[first * groups],
+          &out.zeros[first * groups], &out.row_scales[first]);
     });
   }
   for (std::thread& thread : threads) thread.join();
@@ -109,8 +111,16 @@ TEST_P(CodedReaderTest, ASliceEqualsThatPartOfTheWhole) {
     return std::uniform_int_distribution<int64_t>(low, high)(random);
   };
   for (int trial = 0; trial < 30; ++trial) {
-    const StoredLayout layout(GetParam(), "m", between(1, 90), between(1, 700),
-                              Element::kF16);
+    Module module = {"m.weight", between(1, 90), between(1, 700)};
+    if (IsFp4(GetParam().format))
+      module.columns = RoundUp(module.columns, GetParam().group);
+    // Every third is a stack, where the coding allows one.
+    if (trial % 3 == 0 && !GetParam().zeros) {
+      module.stacked = between(1, 4);
+      module.rows *= module.stacked;
+    }
+    ASSERT_EQ(StoredLayout::Obstacle(GetParam(), module), "");
+    const StoredLayout layout(GetParam(), module, Element::kF16);
     const MadeUp source(layout);
     const Unpacked whole = Unpack(source, layout, Numbers({0, layout.rows}),
                                   {0, layout.columns}, layout.rows)
@@ -134,11 +144,12 @@ TEST_P(CodedReaderTest, ASliceEqualsThatPartOfTheWhole) {
     EXPECT_EQ(slice.codes, Part(whole.codes, layout.columns, rows, columns));
     EXPECT_EQ(slice.scales, Part(whole.scales, groups, rows, held));
     EXPECT_EQ(slice.zeros, Part(whole.zeros, groups, rows, held));
+    EXPECT_EQ(slice.row_scales, Part(whole.row_scales, 1, rows, {0, 1}));
   }
 }
 
 TEST_P(CodedReaderTest, ReadsItsShareOnce) {
-  const StoredLayout layout(GetParam(), "m", 256, 1024, Element::kF16);
+  const StoredLayout layout(GetParam(), {"m.weight", 256, 1024}, Element::kF16);
   const MadeUp source(layout);
   ASSERT_OK(
       Unpack(source, layout, Numbers({64, 128}), {512, 1024}, 16).status());
@@ -148,11 +159,13 @@ TEST_P(CodedReaderTest, ReadsItsShareOnce) {
   const int64_t share =
       layout.groups ? codes / 4 + 4 * layout.columns : codes / 8;
   EXPECT_GE(source.bytes_read, share);
-  EXPECT_LT(source.bytes_read, share + share / 10);
+  // NVFP4's scales are an eighth of its codes.
+  const int64_t scales = layout.global_scales ? share / 8 + 4 : share / 10;
+  EXPECT_LE(source.bytes_read, share + scales);
 }
 
 TEST_P(CodedReaderTest, PassesOnAFailedRead) {
-  const StoredLayout layout(GetParam(), "m", 64, 1024, Element::kF16);
+  const StoredLayout layout(GetParam(), {"m.weight", 64, 1024}, Element::kF16);
   MadeUp source(layout);
   for (const StoredPart* part : {&layout.codes, &layout.scales}) {
     source.broken = part->tensor;
@@ -187,7 +200,16 @@ INSTANTIATE_TEST_SUITE_P(
                .group = 32,
                .zeros = true,
                .shuffled = true},
-        Coding{.packing = Packing::kAwq, .group = 64, .zeros = true}),
+        Coding{.packing = Packing::kAwq, .group = 64, .zeros = true},
+        Coding{.packing = Packing::kBlocks,
+               .format = WeightFormat::kMxFp4,
+               .group = 32,
+               .scale_type = Element::kE8M0},
+        Coding{.packing = Packing::kWords,
+               .format = WeightFormat::kNvFp4,
+               .group = 16,
+               .scale_type = Element::kE4M3,
+               .global_divides = true}),
     [](const testing::TestParamInfo<Coding>& coding) {
       return std::to_string(coding.index);
     });

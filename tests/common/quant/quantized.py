@@ -5,6 +5,7 @@ import functools
 import shutil
 
 import safetensors.torch
+import torch
 
 from tests.e2e.checkpoints import ODD_SIZES, Recipe, edit_json, random_tokens, write_checkpoint
 from tests.e2e.families import FAMILIES, heads
@@ -45,6 +46,11 @@ MODELS = {
     "odd": Recipe("qwen2", TWO_LAYERS),
     "dense": Recipe("llama", GROUPED_SIZES | heads(6, 2, 32) | BIASES),
     "tied": Recipe("qwen3", GROUPED_SIZES | heads(6, 2, 32) | {"tie_word_embeddings": True}),
+    # Groups of 16 fit, and none of 32.
+    "narrow": Recipe(
+        "qwen2", TWO_LAYERS | heads(5, 1, 16) | {"hidden_size": 80, "intermediate_size": 400}
+    ),
+    "wide": Recipe("qwen3", GROUPED_SIZES | heads(6, 2, 32) | {"vocab_size": 224}),
     "fused": resized("glm4", **heads(6, 2, 32)),
     "experts": resized(
         "qwen3_moe", **heads(6, 2, 32), **EXPERTS, num_experts=5, mlp_only_layers=[]
@@ -55,13 +61,32 @@ MODELS = {
     "latent": resized("deepseek_v32", **LATENT, **EXPERTS, n_routed_experts=8),
     "odd-latent": FAMILIES["deepseek_v3"],
 }
+MODELS["stacked"] = dataclasses.replace(MODELS["experts"], fused_experts=True)
+
+
+def quantize_stack(codec, name, weight):
+    """Expert by expert, unless the codec has a way of its own."""
+    if hasattr(codec, "stack"):
+        return codec.stack(name, weight)
+    module = name.removesuffix(".weight")
+    tensors, restored = zip(*(codec(module, matrix) for matrix in weight), strict=True)
+
+    def renamed(key):
+        bare = key.replace(f"{module}.weight", module).replace(f"{module}.", f"{module}_")
+        return bare if module == name else key
+
+    stored = {renamed(key): torch.stack([each[key] for each in tensors]) for key in tensors[0]}
+    return stored, torch.stack(restored)
 
 
 def quantize(source, codec, folder, twin=None):
     stored, restored = {}, {}
     for name, tensor in safetensors.torch.load_file(source / "model.safetensors").items():
-        is_matrix = tensor.dim() == 2 and name.endswith(".weight")
-        result = codec(name.removesuffix(".weight"), tensor.float()) if is_matrix else None
+        result = None
+        if tensor.dim() == 2 and name.endswith(".weight"):
+            result = codec(name.removesuffix(".weight"), tensor.float())
+        elif tensor.dim() == 3 and "conv1d" not in name:
+            result = quantize_stack(codec, name, tensor.float())
         tensors, weight = result or ({name: tensor}, tensor)
         stored |= tensors
         restored[name] = weight.float().contiguous() if twin else None

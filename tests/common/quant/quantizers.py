@@ -2,6 +2,7 @@
 
 A codec has the `config` of its checkpoints. Called with a module's name and weights, it returns
 the tensors to store, and the weights that the tool reads back from them; or None to keep floats.
+It may have a method `stack` that does the same for the tensor of all experts of a layer.
 """
 
 import re
@@ -10,9 +11,10 @@ import zlib
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 from tests.common.quant.references import reference
 
@@ -72,10 +74,14 @@ class CompressedTensors:
             state["weight_g_idx"] = group_table(module, columns, args.group_size)
             weight = weight[:, state["weight_g_idx"].argsort()]
         block = {"tensor": (rows, columns), "channel": (1, columns), "group": (1, args.group_size)}
+        block["tensor_group"] = block["group"]
         low, high = extremes(weight, *block.get(args.strategy, args.block_structure))
         if args.strategy == "tensor":
             low, high = low.reshape(1), high.reshape(1)
-        scale, state["weight_zero_point"] = calculate_qparams(low, high, args)
+        second = None
+        if args.strategy == "tensor_group":
+            second = state["weight_global_scale"] = generate_gparam(low.min(), high.max())
+        scale, state["weight_zero_point"] = calculate_qparams(low, high, args, second)
         # The library multiplies in the type of the scales.
         state["weight_scale"] = scale.to(self.scales).float()
 
@@ -84,9 +90,14 @@ class CompressedTensors:
         if args.strategy == "block":  # Left to itself, it guesses the size of the blocks.
             zeros = stored.get("weight_zero_point")
             restored = dequantize(stored["weight"], stored["weight_scale"], zeros, args)
+        elif second is not None:  # Left to itself, it rounds the weights to BF16.
+            codes = unpack_fp4_from_uint8(stored["weight_packed"], rows, columns, torch.float32)
+            restored = dequantize(codes, stored["weight_scale"].float(), global_scale=second)
+            stored["input_global_scale"] = torch.tensor([30.0])
         else:
             restored = compressor.decompress(stored, scheme)["weight"]
-        stored["weight_scale"] = stored["weight_scale"].to(self.scales)
+        if stored["weight_scale"].itemsize > 1:
+            stored["weight_scale"] = stored["weight_scale"].to(self.scales)
         if scheme.input_activations and not scheme.input_activations.dynamic:
             stored["input_scale"] = torch.tensor([0.03])
         return prefixed(module, stored), restored
@@ -105,6 +116,23 @@ def fp8(**weights):
     activations = {"type": "float", "strategy": "tensor"}
     weights |= {"type": "float"}
     return {"format": "float-quantized", "weights": weights, "input_activations": activations}
+
+
+def nvfp4():
+    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    weights["scale_dtype"] = torch.float8_e4m3fn
+    return {"format": "nvfp4-pack-quantized", "weights": weights}
+
+
+MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
+
+
+def mxfp4():
+    return {"format": "mxfp4-pack-quantized", "weights": MX | {"num_bits": 4}}
+
+
+def mxfp8():
+    return {"format": "mxfp8-quantized", "weights": MX | {"num_bits": 8}}
 
 
 class Fp8:
@@ -235,3 +263,33 @@ class Gptq:
             convert.BaseQuantLinear = qlinear.BaseQuantLinear
             convert.convert_gptq_v2_to_v1_format_module(layer, layer)
         return prefixed(module, layer.half().state_dict()), restored
+
+
+class AutoRound:
+    """`extra` changes the options of the modules that its keys end."""
+
+    def __init__(self, packing, extra=None):
+        self.config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+        self.config |= {"bits": 4, "group_size": 64, "sym": False, "extra_config": extra or {}}
+
+    def __call__(self, module, weight):
+        options = dict(self.config)
+        for pattern, changes in self.config["extra_config"].items():
+            if re.search(f"{pattern}$", module):
+                options |= changes | {"listed": True}
+        bits, group = options["bits"], options["group_size"]
+        if bits == 16 or (re.match(FLOATS, module) and "listed" not in options):
+            return None
+        if options["packing_format"].endswith("awq"):
+            return Awq(group)(module, weight)
+        less_one = options["packing_format"].endswith("gptq")
+        tool = reference("auto_round_extension.torch.qlinear_torch" + "_zp" * less_one)
+        tool.get_packing_device = lambda _: "cpu"
+        rows, columns = weight.shape
+        low, high = extremes(weight, 1, group)
+        scales = (high - low) / (2**bits - 1)
+        layer = tool.QuantLinear(bits, group, columns, rows, bias=False)
+        layer.device = "cpu"
+        layer.pack(linear_of(weight), scales, (-low / scales).round())
+        tensors = prefixed(module, layer.state_dict())
+        return tensors, layer.float()(torch.eye(columns)).T

@@ -1,8 +1,8 @@
-"""The packing code of AutoAWQ and GPTQModel.
+"""The packing code of AutoAWQ, GPTQModel, auto-round and ModelOpt.
 
-Neither package can be imported beside the pinned versions of its dependencies, and peft would try
-to if it found them. So they are installed aside, without dependencies, and only the modules
-that the tests call are real.
+They need other versions of the pinned packages, or many more, and peft would import them if it
+found them. So they are installed aside, without dependencies, and only the modules that the tests
+call are real.
 """
 
 import functools
@@ -15,15 +15,24 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-PINS = ["autoawq==0.2.9", "gptqmodel==7.3.4"]
+PINS = ["autoawq==0.2.9", "gptqmodel==7.3.4", "auto-round==0.16.1", "nvidia-modelopt==0.49.0"]
+PACKAGES = {"auto_round", "auto_round_extension", "awq", "gptqmodel", "modelopt", "pcre"}
 FOLDER = Path(sys.prefix) / "-".join(["references", *PINS])
 REAL = {
+    "auto_round.utils.bit_packing",
+    "auto_round_extension.torch.qlinear_torch",
+    "auto_round_extension.torch.qlinear_torch_zp",
     "awq.modules.linear.gemm",
     "awq.quantize.quantizer",
     "awq.utils.packing_utils",
     "gptqmodel.nn_modules.qlinear",
     "gptqmodel.utils.model",
     "gptqmodel.utils.paroquant",
+    "modelopt.torch.quantization.qtensor.base_qtensor",
+    "modelopt.torch.quantization.qtensor.mxfp8_tensor",
+    "modelopt.torch.quantization.qtensor.nvfp4_tensor",
+    "modelopt.torch.quantization.utils.core_utils",
+    "modelopt.torch.quantization.utils.numeric_utils",
 }
 
 
@@ -42,10 +51,10 @@ def install():
 
 
 class Placeholders(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for the rest of both packages."""
+    """Stands in for the rest of those packages."""
 
     def find_spec(self, name, path, target=None):
-        if name.split(".")[0] not in ("awq", "gptqmodel", "pcre") or name in REAL:
+        if name.split(".")[0] not in PACKAGES or name in REAL:
             return None
         spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
         spec.submodule_search_locations = [str(FOLDER.joinpath(*name.split(".")))]
@@ -72,6 +81,6 @@ def reference(name):
         before = set(sys.modules)
         module = importlib.import_module(name)
     for added in set(sys.modules) - before:
-        if added.split(".")[0] in ("awq", "gptqmodel", "pcre"):
+        if added.split(".")[0] in PACKAGES:
             del sys.modules[added]
     return module

@@ -9,8 +9,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.common.quant.float_quantizers import DeepSeekV4, ModelOpt, Quark
 from tests.common.quant.quantized import MODELS, make_quantized
 from tests.common.quant.quantizers import (
+    AutoRound,
     Awq,
     CompressedTensors,
     Fp8,
@@ -18,9 +20,11 @@ from tests.common.quant.quantizers import (
     ParoQuant,
     fp8,
     int8,
+    mxfp4,
+    nvfp4,
     packed,
 )
-from tests.e2e.checkpoints import Recipe
+from tests.e2e.checkpoints import Recipe, edit_json
 from tests.e2e.families import heads
 from tests.e2e.logits import Subject, rms
 from tests.support.processes import run
@@ -43,6 +47,9 @@ def weight_bytes(report):
         ("ling-flash-2.0", w4a16(actorder="weight"), (4.2, 4.4)),
         ("ling-flash-2.0", w4a16(actorder="group"), (4.2, 4.7)),
         ("deepseek-v3.2", BLOCK_FP8, (8.2, 8.6)),
+        ("qwen3-30b-a3b", ModelOpt("NVFP4").config, (4.7, 4.85)),
+        # Its attention, a thirtieth of it, stays in 16 bits too.
+        ("qwen3-30b-a3b", {"quant_method": "mxfp4"}, (4.8, 4.95)),
     ],
 )
 def test_published_models_plan_on_few_and_many_ranks(model, scheme, bits, tmp_path):
@@ -73,6 +80,28 @@ def test_fits_two_gpus_only_because_it_is_quantized(model, scheme, memory, tmp_p
     assert not plan(write_published(model, tmp_path), flags)["fits"]
 
 
+@pytest.mark.parametrize(
+    ("listed", "same"),
+    [
+        ("gate", []),
+        ("mlp.gate", []),
+        ("self_attn", ["q_proj", "k_proj", "v_proj", "o_proj"]),
+        ("model.layers.*.self_attn", ["q_proj", "k_proj", "v_proj", "o_proj"]),
+        ("*.self_attn.[qk]_proj", ["q_proj", "k_proj"]),
+        ("language_model.model.layers.1", ["model.layers.1.self_attn", "model.layers.1.mlp"]),
+    ],
+)
+def test_modules_that_stay_float_are_listed_in_many_ways(listed, same, tmp_path):
+    def size(*modules):
+        scheme = BLOCK_FP8 | {"modules_to_not_convert": modules}
+        folder = write_published("mixtral-8x22b", tmp_path, quantization_config=scheme)
+        edit_json(folder / "config.json", model_type="mistral", num_hidden_layers=12)
+        return weight_bytes(plan(folder))
+
+    assert size(listed) == size(*same)
+    assert (size(listed) > size()) == bool(same)
+
+
 def test_a_quantized_model_is_not_told_to_quantize(tmp_path):
     write_published("qwen3.5-27b", tmp_path, quantization_config=PAROQUANT)
     advice = run("plan", tmp_path, "--memory", "12GiB").stdout
@@ -95,8 +124,17 @@ def test_a_quantized_model_is_not_told_to_quantize(tmp_path):
         ),
         ("experts", ParoQuant(64)),
         ("odd-latent", Fp8([64, 64])),
+        ("narrow", CompressedTensors(nvfp4())),
+        ("dense", CompressedTensors(mxfp4())),
+        ("experts", ModelOpt("NVFP4", {".*self_attn": "MXFP8", "lm_head": "NVFP4"})),
+        ("experts", DeepSeekV4([64, 64])),
+        ("dense", Quark()),
+        ("wide", AutoRound("auto_round", {"lm_head": {"bits": 8}, r".*\.up_proj": {"bits": 16}})),
     ],
-    ids=["awq", "gptq", "shuffled", "int8", "mixed", "paroquant", "fp8"],
+    ids=[
+        *["awq", "gptq", "shuffled", "int8", "mixed", "paroquant", "fp8", "nvfp4", "mxfp4"],
+        *["model-opt", "expert-type", "quark", "auto-round"],
+    ],
 )
 def test_the_config_alone_gives_the_same_plan_and_dummy_weights(model, codec, tmp_path):
     real = make_quantized(
@@ -115,7 +153,7 @@ def test_the_config_alone_gives_the_same_plan_and_dummy_weights(model, codec, tm
 
 @pytest.mark.parametrize(
     "codec",
-    [ParoQuant(), Gptq(4, 128, desc_act=True), Fp8([128, 128])],
+    [ParoQuant(), Gptq(4, 128, desc_act=True), Fp8([128, 128]), ModelOpt("NVFP4"), Quark()],
     ids=lambda codec: codec.config["quant_method"],
 )
 def test_weights_take_about_their_stored_bytes(codec, tmp_path):

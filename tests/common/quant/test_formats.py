@@ -4,10 +4,20 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
+from tests.common.quant.float_quantizers import (
+    DeepSeekV4,
+    FbgemmFp8,
+    ModelOpt,
+    MxFp4Blocks,
+    Quark,
+    TransformersFp8,
+)
 from tests.common.quant.quantized import MODELS, Quantized, make_quantized, quantize, resized
 from tests.common.quant.quantizers import (
+    AutoRound,
     Awq,
     CompressedTensors,
     Fp8,
@@ -15,10 +25,13 @@ from tests.common.quant.quantizers import (
     ParoQuant,
     fp8,
     int8,
+    mxfp4,
+    mxfp8,
+    nvfp4,
     packed,
 )
 from tests.coordinator.weights.running import Running, fails
-from tests.e2e.checkpoints import Recipe, edit_json
+from tests.e2e.checkpoints import Recipe, edit_json, random_tokens, write_checkpoint
 from tests.e2e.clients import likeliest, serving
 from tests.e2e.families import as_bailing, as_multimodal, heads, rewrite_tensors
 from tests.e2e.logits import Subject, rms
@@ -36,6 +49,23 @@ DYNAMIC = {
     r"-:.*\.(v_proj|gate_proj)": {},
     r"+:.*\.0\.mlp\.": {"bits": 8, "group_size": 32},
     r".*\.(down|o)_proj": {"group_size": 128},
+}
+MIXED_FLOATS = [
+    nvfp4(),
+    mxfp8() | {"targets": [r"re:.*\.[qo]_proj$", r"re:.*\.3\.up_proj$"]},
+    mxfp4() | {"targets": [r"re:.*\.k_proj$", r"re:.*\.1\.down_proj$"]},
+]
+ALGORITHMS = {
+    "lm_head": "W4A16_NVFP4",
+    ".*(in_proj_qkv|q_proj)": "FP8",
+    ".*(in_proj_z|k_proj)": "FP8_PER_CHANNEL_PER_TOKEN",
+    ".*out_proj": "FP8_PB_WO",
+    r".*shared_expert\.": "MXFP8",
+}
+EXTRA = {
+    "lm_head": {"group_size": 32},
+    "model.layers.0.self_attn.k_proj": {"bits": 16, "data_type": "float"},
+    r".*\.mlp\.(gate|down)_proj": {"bits": 8, "group_size": 32},
 }
 
 CASES = {
@@ -78,6 +108,26 @@ CASES = {
     "latent-int8-tensor": ("latent", CompressedTensors(int8(strategy="tensor", symmetric=False))),
     "latent-act-order": ("latent", Gptq(4, 64, desc_act=True)),
     "latent-paroquant": ("latent", ParoQuant(64)),
+    "nvfp4": ("narrow", ModelOpt("NVFP4")),
+    "hybrid-model-opt-mixed": ("hybrid", ModelOpt("NVFP4", ALGORITHMS)),
+    "latent-nvfp4": ("latent", CompressedTensors(nvfp4())),
+    "experts-mixed-floats": ("experts", CompressedTensors(*MIXED_FLOATS)),
+    "experts-deepseek-v4": ("experts", DeepSeekV4([64, 64])),
+    "quark": ("dense", Quark()),
+    "mxfp8": ("tied", TransformersFp8([1, 32], quant_method="mxfp8", scale_fmt="ue8m0")),
+    "fbgemm-fp8": ("odd", FbgemmFp8()),
+    "auto-round-gptq": ("wide", AutoRound("auto_round:auto_gptq", EXTRA)),
+    "auto-round": ("tied", AutoRound("auto_round")),
+    "auto-round-awq": ("dense", AutoRound("auto_round:auto_awq", {"v_proj": {"group_size": 32}})),
+    "stacked-mxfp4": ("stacked", MxFp4Blocks()),
+    "stacked-nvfp4": ("stacked", ModelOpt("NVFP4")),
+    "stacked-fp8-block": ("stacked", Fp8([56, 64])),
+    "stacked-fp8-tensor": ("stacked", TransformersFp8()),
+    "stacked-fp8-halves": ("stacked", TransformersFp8(halves=True)),
+    "nvfp4-embedding": (
+        "tied",
+        CompressedTensors(nvfp4() | {"targets": ["Linear", "Embedding"]}, ignore="lm_head"),
+    ),
 }
 
 # Seven ranks are more than any of these linears has groups.
@@ -107,6 +157,31 @@ def test_whole_experts_and_portable_kernels_give_the_same_bits(tmp_path):
     model, codec = CASES["hybrid-paroquant"]
     subject = make_quantized(MODELS[model], codec, tmp_path)
     subject.check_same_bits("auto", "--tp 3 --enable-expert-parallel --cpu-kernels portable")
+
+
+def test_fp8_blocks_that_run_from_the_keys_of_each_head_into_its_values(tmp_path):
+    """So MiMo-V2-Flash is published, whose keys have one and a half blocks."""
+    recipe = Recipe("llama", heads(6, 3, 80) | {"hidden_size": 96, "num_hidden_layers": 1})
+    source = write_checkpoint(recipe, tmp_path / "floats")
+    floats = safetensors.torch.load_file(source / "model.safetensors")
+    usual = Fp8([32, 32])
+
+    def codec(module, weight):
+        if not module.endswith(("k_proj", "v_proj")):
+            return usual(module, weight)
+        pair = [floats[f"{module[:-6]}{kind}_proj.weight"].view(3, 80, -1) for kind in "kv"]
+        results = [usual(module, head) for head in torch.cat(pair, 1)]
+        side = int(module.endswith("v_proj"))
+
+        def own(parts):
+            return torch.cat([p.tensor_split([80 if len(p) == 160 else 3])[side] for p in parts])
+
+        tensors = {key: own([stored[key] for stored, _ in results]) for key in results[0][0]}
+        return tensors, own([restored for _, restored in results])
+
+    codec.config = usual.config
+    quantize(source, codec, tmp_path / "quantized", tmp_path / "twin")
+    check(Quantized(tmp_path / "quantized", tmp_path / "twin", random_tokens(12, 211)), "--tp 4")
 
 
 def shares(folder, block, *flags):
@@ -261,6 +336,16 @@ def with_old_awq_keys_in_text_config(folder):
     as_multimodal(folder.rename(folder.with_name("text")), folder)
 
 
+def with_the_expert_type_beside_the_scheme(folder):
+    edit_config(
+        folder, lambda config, scheme: config.update(expert_dtype=scheme.pop("expert_dtype"))
+    )
+
+
+def without_a_block_size(folder):
+    edit_config(folder, lambda _, scheme: scheme.pop("weight_block_size"))
+
+
 def with_scales_as_exponents(folder):
     def narrow(name, tensor):
         return tensor.to(torch.float8_e8m0fnu) if name.endswith("scale_inv") else tensor
@@ -287,8 +372,10 @@ class PowersOfTwo(Fp8):
         ),
         ("hybrid", Awq(64), with_old_awq_keys_in_text_config),
         ("odd", PowersOfTwo([64, 64]), with_scales_as_exponents),
+        ("experts", DeepSeekV4([64, 64]), with_the_expert_type_beside_the_scheme),
+        ("dense", Fp8([128, 128]), without_a_block_size),
     ],
-    ids=["auto-gptq", "compressed-tensors", "awq", "e8m0"],
+    ids=["auto-gptq", "compressed-tensors", "awq", "e8m0", "expert-type", "default-blocks"],
 )
 def test_reads_other_spellings(model, codec, rewrite, tmp_path):
     recipe = MODELS[model]

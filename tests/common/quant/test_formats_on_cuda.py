@@ -15,6 +15,8 @@ USUAL = {
     "gptq-act-order",
     "hybrid-paroquant",
     "latent-fp8",
+    "nvfp4",
+    "stacked-mxfp4",
 }
 
 

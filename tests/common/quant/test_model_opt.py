@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from tests.common.quant.float_quantizers import ModelOpt
 from tests.common.quant.quantized import MODELS, make_quantized
-from tests.common.quant.quantizers import Fp8
 from tests.e2e.checkpoints import edit_json
 from tests.e2e.families import rewrite_tensors
 from tests.support.processes import run
@@ -39,7 +39,7 @@ def plan(folder):
     return json.loads(run("plan", folder, "--json").stdout)
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "MIXED_PRECISION", "W4A8_AWQ"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "NVFP4_SVD", "W4A8_AWQ"])
 @pytest.mark.parametrize(
     ("describe", "field"),
     [
@@ -53,13 +53,14 @@ def test_other_formats_are_never_taken_for_floats(describe, field, algorithm, tm
         assert f'{field} is "{algorithm}"' in run(*command, tmp_path, status=1).stderr
 
 
+@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
 @pytest.mark.parametrize("describe", [describe_apart, describe_within])
-def test_fp8_agrees_with_transformers_and_is_planned_from_its_config(describe, tmp_path):
-    subject = make_quantized(MODELS["dense"], Fp8(), tmp_path, 12)
-    describe(subject.folder, "FP8")
+def test_agrees_with_transformers_and_is_planned_from_its_config(describe, algorithm, tmp_path):
+    subject = make_quantized(MODELS["dense"], ModelOpt(algorithm), tmp_path, 12)
+    describe(subject.folder, algorithm)
 
     def as_model_opt(tensors):
-        scale = tensors["model.layers.0.self_attn.k_proj.weight_scale"]
+        scale = tensors["model.layers.0.self_attn.k_proj.input_scale"]
         names = ["k_proj.input_scale", "k_proj.k_scale", "v_proj.v_scale"]
         return tensors | {f"model.layers.0.self_attn.{name}": scale.clone() for name in names}
 
@@ -79,5 +80,7 @@ def test_a_plan_leaves_excluded_modules_float(tmp_path):
     assert size(None) == size("FP8", ["lm_head", "model.layers.*"]) == floats
     per_layer = (floats - size("FP8", ["lm_head"])) / 61
     assert per_layer > 0.4 * floats / 61
-    # Not also the layers from 10 to 19.
-    assert size("FP8", ["lm_head", "model.layers.1"]) == floats - 60 * per_layer
+    # Only the last also names the layers from 10 to 19.
+    for layer in ["model.layers.1", "model.layers.1.*", "model.language_model.layers.1.*_proj"]:
+        assert size("FP8", ["lm_head", layer]) == floats - 60 * per_layer
+    assert size("FP8", ["lm_head", "model.layers.1*"]) == floats - 50 * per_layer

@@ -8,6 +8,7 @@ import grpc
 import pytest
 import torch
 
+from tests.common.quant.float_quantizers import ModelOpt
 from tests.common.quant.quantized import MODELS, quantize
 from tests.common.quant.quantizers import Awq, Fp8, Gptq, ParoQuant
 from tests.e2e.checkpoints import Recipe, write_checkpoint
@@ -106,8 +107,9 @@ def test_quantized_checkpoint(floats, no_files, tmp_path):
         ("experts", Gptq(4, 64, desc_act=True, unlike=True)),
         ("hybrid", ParoQuant(64)),
         ("latent", Fp8([64, 64])),
+        ("stacked", ModelOpt("NVFP4")),
     ],
-    ids=["awq", "shuffled g_idx", "rotations", "fp8"],
+    ids=["awq", "shuffled g_idx", "rotations", "fp8", "stacked nvfp4"],
 )
 def test_other_formats(recipe, codec, no_files, tmp_path):
     source = write_checkpoint(MODELS[recipe], tmp_path / "floats")
