@@ -7,7 +7,7 @@ returns the tensors to store, by their last names, and the weights that those st
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -24,6 +24,7 @@ FLOATS = r".*(embed|lm_head|\.gate$|_gate$|in_proj_[ab]$|weights_proj)"
 class Format:
     config: dict[str, Any]
     pack: Callable[[str, Tensor], Packed]
+    of_stacks: bool = False  # Whether it takes the tensors of all experts, and no others.
 
 
 def seeded(text: str) -> Any:
@@ -146,6 +147,46 @@ def pack_int8_channels(_module: str, weight: Tensor) -> Packed:
     return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}, restored
 
 
+def round_to_fp4(weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs of E2M1 codes, and the weights that they stand for."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    steps = scales.repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
+    codes = torch.bucketize(weight.abs() / steps, (sizes[1:] + sizes[:-1]) / 2)
+    restored = sizes[codes] * weight.sign() * steps
+    codes += 8 * (weight < 0)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), restored
+
+
+def peaks_of(weight: Tensor, group: int) -> Tensor:
+    return weight.unflatten(-1, (-1, group)).abs().amax(-1)
+
+
+def pack_nvfp4(_module: str, weight: Tensor) -> Packed:
+    second = weight.abs().max() / (6 * 448)
+    scales = (peaks_of(weight, 16) / 6 / second).clamp(max=448).to(torch.float8_e4m3fn)
+    pairs, restored = round_to_fp4(weight, scales.float() * second)
+    return {"weight": pairs, "weight_scale": scales, "weight_scale_2": second}, restored
+
+
+def pack_mxfp4(_module: str, weight: Tensor) -> Packed:
+    exponents = (peaks_of(weight, 32) / 6).log2().ceil()
+    pairs, restored = round_to_fp4(weight, exponents.exp2())
+    return {"weight": pairs, "weight_scale": (exponents + 127).byte()}, restored
+
+
+def pack_mxfp4_blocks(module: str, weight: Tensor) -> Packed:
+    tensors, restored = pack_mxfp4(module, weight)
+    blocks = tensors["weight"].unflatten(-1, (-1, 16))
+    return {"blocks": blocks, "scales": tensors["weight_scale"]}, restored
+
+
+def pack_mxfp8(_module: str, weight: Tensor) -> Packed:
+    exponents = (peaks_of(weight, 32) / 448).log2().ceil()
+    steps = exponents.exp2().repeat_interleave(32, -1)
+    codes = (weight / steps).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": (exponents + 127).byte()}, codes.float() * steps
+
+
 def compressed_tensors(storage: str, **weights: object) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors",
@@ -165,6 +206,16 @@ FP8_CHANNELS = Format(
 )
 MODELOPT_FP8 = Format(
     {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}, pack_fp8_tensor
+)
+MODELOPT_NVFP4 = Format(MODELOPT_FP8.config | {"quant_algo": "NVFP4"}, pack_nvfp4)
+MXFP4_BLOCKS = Format({"quant_method": "mxfp4"}, pack_mxfp4_blocks, of_stacks=True)
+QUARK_MXFP4 = Format(
+    {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, pack_mxfp4
+)
+MXFP8 = Format({"quant_method": "mxfp8"}, pack_mxfp8)
+FBGEMM_FP8 = replace(FP8_CHANNELS, config={"quant_method": "fbgemm_fp8"})
+AUTO_ROUND = replace(
+    AWQ, config=AWQ.config | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
 )
 INT8_CHANNELS = Format(
     compressed_tensors("int-quantized", num_bits=8, strategy="channel"), pack_int8_channels

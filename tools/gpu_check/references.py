@@ -59,14 +59,20 @@ def logits_of(folder: Path, dtype: Any, tokens: list[int], device: str, runs: in
 
 
 def changed_copy(source: Path, folder: Path, change: Callable[[str, Any], dict[str, Any]]) -> Path:
-    """`change` gets the name and weights of each linear, and returns the tensors for its place."""
+    """`change` gets the name and weights of each linear, and returns the tensors for its place.
+
+    A stack of experts counts as one linear.
+    """
 
     def change_all(tensors: dict[str, Any]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for name, tensor in tensors.items():
             module = name.removesuffix(".weight")
-            parts = change(module, tensor.float()) if tensor.dim() == 2 and module != name else {}
-            result |= {f"{module}.{key}": part for key, part in parts.items()} or {name: tensor}
+            bare = module == name
+            parts = change(module, tensor.float()) if tensor.dim() == (3 if bare else 2) else {}
+            start = f"{module}_" if bare else f"{module}."
+            named = {name if key == "weight" else start + key: part for key, part in parts.items()}
+            result |= named or {name: tensor}
         return {name: tensor.contiguous() for name, tensor in result.items()}
 
     shutil.copytree(source, folder)
@@ -78,7 +84,8 @@ def quantize(source: Path, stored_as: formats.Format, folder: Path) -> tuple[Pat
     """A quantized checkpoint, and one of the floats that it stands for."""
 
     def pack(module: str, weight: Any) -> formats.Packed:
-        return ({}, weight) if re.match(formats.FLOATS, module) else stored_as.pack(module, weight)
+        stays = re.match(formats.FLOATS, module) or (weight.dim() == 3) != stored_as.of_stacks
+        return ({}, weight) if stays else stored_as.pack(module, weight)
 
     model = changed_copy(source, folder / "quantized", lambda *linear: pack(*linear)[0])
     edit_json(model / "config.json", quantization_config=stored_as.config)
