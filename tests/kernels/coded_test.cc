@@ -290,7 +290,7 @@ TEST_P(CodedTest, Fp4MayBeCutBetweenAnyGroups) {
         Device baseline = Baseline(narrow), tested = Tested(3, narrow);
         const Table whole =
             Partial(baseline, x, baseline.Load(w), kOutputs, atom);
-        for (const Range tokens : {Range{0, 1}, {1, 4}, {0, kTokens}}) {
+        for (const Range tokens : {Range{0, 1}, {1, 4}, {4, 8}, {0, kTokens}}) {
           Table total(tokens.size(), kOutputs);
           for (const Range held :
                {Range{0, atom}, {atom, 3 * atom}, {3 * atom, inputs}}) {
