@@ -158,6 +158,7 @@ absl::Status PrintPlan(const model::ModelSpec& model, const Options& options,
   } else if (plan.context_tokens && plan.ranks.front().groups.size() > 1) {
     RETURN_IF_ERROR(PrintShareOfWindows(model, deployment, plan));
   }
+  if (deployment.fp8_cache) std::cout << "The KV cache is FP8.\n";
   if (deployment.max_loras > 0)
     std::cout << planner::DescribeAdapterRoom(model, deployment, plan) << '\n';
   if (!options.memory.empty()) {

@@ -23,7 +23,8 @@ std::string State(const v1::ClusterStatus& status) {
 std::string Numerics(const v1::ClusterStatus& status) {
   return absl::StrCat(
       status.numerics().exact() ? "exact: " : "fast: ", net::Guarantee(status),
-      status.numerics().float32() ? " (float32)" : "");
+      status.numerics().float32() ? " (float32)" : "",
+      status.numerics().fp8_cache() ? " (FP8 KV cache)" : "");
 }
 
 // Such as "2 x NVIDIA L4, 1 x NVIDIA A10".

@@ -56,6 +56,10 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
        {"float32", true},
        {"float", true}},
       "float32 keeps activations and KV cache in F32; all others mean auto");
+  AddChoice(app, "--kv-cache-dtype", deployment.fp8_cache,
+            {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}},
+            "fp8 keeps the KV cache in E4M3, at half the bytes of F16. "
+            "Default: auto, which follows --dtype");
   app.add_option_function<std::string>(
          "-q,--quantization",
          [&model = options.model](const std::string& value) {

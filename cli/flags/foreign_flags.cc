@@ -120,8 +120,6 @@ constexpr Unsupported kUnsupported[] = {
     {"--hf-overrides", "edit a copy of config.json"},
     {"--hf-token", "set HF_TOKEN"},
     {"--json-model-override-args", "edit a copy of config.json"},
-    {"--kv-cache-dtype", "the KV cache is F16, or F32 with --dtype float32",
-     "auto"},
     {"--lora-dtype", "adapters follow --dtype; leave the flag out", "auto"},
     {"--lora-eviction-policy", "the least recently used adapter gives way",
      "lru"},

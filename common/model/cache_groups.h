@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/base/dtype.h"
 #include "common/model/scratch.h"
 
 namespace anyshard::model {
@@ -24,6 +25,12 @@ struct CacheGroup {
 
 // The widest window first. There is always at least one.
 std::vector<CacheGroup> CacheGroupsOf(const ModelSpec& model);
+
+// The type of every group's elements, from the fields of v1::Numerics.
+constexpr DType CacheDType(bool float32, bool fp8_cache) {
+  if (fp8_cache) return DType::kE4M3;
+  return float32 ? DType::kF32 : DType::kF16;
+}
 
 }  // namespace anyshard::model
 

@@ -157,6 +157,9 @@ struct CacheSpec {
   int64_t window = 0;
   // The start of the names of its scales, such as "model.layers.0.self_attn.".
   std::string module;
+  // An FP8 cache holds keys and values divided by these. See cache_scales.h.
+  float key_scale = 1;
+  float value_scale = 1;
 };
 
 // The unit of placement. Each unit of the owned axis belongs to exactly one

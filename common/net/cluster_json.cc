@@ -116,9 +116,11 @@ std::string Guarantee(const v1::ClusterStatus& status) {
 std::string ClusterJson(const v1::ClusterStatus& status) {
   Json numerics;
   Json guarantee;
+  Json cache_dtype;
   if (status.has_numerics()) {
     numerics = status.numerics().exact() ? "exact" : "fast";
     guarantee = Guarantee(status);
+    cache_dtype = status.numerics().fp8_cache() ? "fp8" : "auto";
   }
   Json workers = Json::array();
   for (const v1::WorkerStatus& worker : status.workers())
@@ -140,6 +142,7 @@ std::string ClusterJson(const v1::ClusterStatus& status) {
       {"epoch", status.epoch()},
       {"numerics", std::move(numerics)},
       {"guarantee", std::move(guarantee)},
+      {"kv_cache_dtype", std::move(cache_dtype)},
       {"scheduler",
        {{"running", scheduler.running()},
         {"waiting", scheduler.waiting()},

@@ -25,10 +25,11 @@ constexpr std::chrono::seconds kReasonLogInterval{2};
 std::string FlagsThatSizeTheCache(const planner::DeploymentOptions& options) {
   return absl::StrJoin(
       std::tuple(absl::StrJoin(options.stage_widths, ","), options.automatic,
-                 options.float32, options.max_model_len, options.max_num_seqs,
-                 options.max_num_batched_tokens, options.state_snapshots,
-                 options.max_loras, options.max_lora_rank,
-                 options.expert_parallel, options.memory_utilization,
+                 options.float32, options.fp8_cache, options.max_model_len,
+                 options.max_num_seqs, options.max_num_batched_tokens,
+                 options.state_snapshots, options.max_loras,
+                 options.max_lora_rank, options.expert_parallel,
+                 options.memory_utilization,
                  options.kv_cache_bytes.value_or(-1)),
       " ");
 }
@@ -459,11 +460,12 @@ void Engine::Announce() const {
     weight_bytes += rank.weight_bytes;
   LogInfo(
       "ready: %s on %s rank%s, %s of weights, %s numerics, context length %d, "
-      "KV cache for %d tokens, %d sequences at once",
+      "%sKV cache for %d tokens, %d sequences at once",
       controller_.model()->spec.architecture, absl::StrJoin(widths, " + "),
       deployment.plan.ranks.size() == 1 ? "" : "s", FormatBytes(weight_bytes),
       deployment.shard_plans.front().numerics().exact() ? "exact" : "fast",
       deployment.capacity.context_tokens(),
+      options_.deployment.fp8_cache ? "FP8 " : "",
       int64_t{deployment.capacity.groups(0).pages()} * model::kPageTokens,
       deployment.capacity.slots());
 }

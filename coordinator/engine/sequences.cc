@@ -37,9 +37,9 @@ absl::Status CheckResumable(const std::optional<scheduler::Versions>& began,
   if (began->fingerprint == now.fingerprint) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "the stream cannot be resumed: its prompt now has other tokens, or the "
-      "server has other weights, --quantization, --dtype, numerics, devices, "
-      "sampling defaults or parsers than when it began. Send the request "
-      "afresh");
+      "server has other weights, --quantization, --dtype, --kv-cache-dtype, "
+      "numerics, devices, sampling defaults or parsers than when it began. "
+      "Send the request afresh");
 }
 
 }  // namespace

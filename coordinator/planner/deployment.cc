@@ -184,6 +184,7 @@ absl::StatusOr<Deployment> FinishDeployment(
     *out.mutable_capacity() = deployment.capacity;
     out.mutable_numerics()->set_exact(options.IsExact(workers.front()));
     out.mutable_numerics()->set_float32(options.float32);
+    out.mutable_numerics()->set_fp8_cache(options.fp8_cache);
     out.set_rank(rank.rank);
     out.set_stage(rank.stage);
     out.set_threads(shares[rank.rank].threads);

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
 #include "anyshard/v1/cluster.pb.h"
+#include "common/model/cache_groups.h"
 #include "coordinator/planner/planner.h"
 
 namespace anyshard::planner {
@@ -28,6 +29,7 @@ struct DeploymentOptions {
   int threads = 0;  // For each rank. Zero shares a machine's cores.
   NumericsMode numerics = NumericsMode::kByDevice;
   bool float32 = false;
+  bool fp8_cache = false;
   int max_model_len = 0;  // Zero is the longest that fits.
   int max_num_seqs = 256;
   int max_num_batched_tokens = 512;
@@ -41,7 +43,7 @@ struct DeploymentOptions {
   std::optional<int64_t> kv_cache_bytes;  // A further limit, for each rank.
 
   int ranks() const;
-  DType cache_dtype() const { return float32 ? DType::kF32 : DType::kF16; }
+  DType cache_dtype() const { return model::CacheDType(float32, fp8_cache); }
   bool IsExact(const v1::Registration& worker) const;
   int64_t WantedContext(const model::ModelSpec& model) const {
     return max_model_len > 0 ? max_model_len : model.max_positions;

@@ -32,7 +32,7 @@ uint64_t FingerprintOf(const v1::ShardPlan& plan,
       worker.device() + (numerics.exact() ? worker.gpu().arithmetic() : "");
   return HashOf(absl::StrCat(net::ContentHash(plan.model()), " ",
                              numerics.exact(), " ", numerics.float32(), " ",
-                             device, " ", settings));
+                             numerics.fp8_cache(), " ", device, " ", settings));
 }
 
 uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {

@@ -91,16 +91,18 @@ std::string MadeUpVersion(const std::string& adapter_digest) {
 ModelRef WeightsOf(const ServedModel& model, std::string version, int updates) {
   if (version.empty()) version = MadeUpVersion(updates, DigestOf(model.source));
   return std::make_shared<ModelWeights>(
-      ModelWeights{std::move(version), model.folder, model.source, model.spec});
+      ModelWeights{std::move(version), model.folder, model.source, model.spec,
+                   model.fp8_cache});
 }
 
 absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
                                               const ModelWeights& current) {
-  return OpenServedModel(
-      {.model = folder, .quantization = current.source.quantization()},
-      Needs::kWeights, [&](const ServedModel& model) {
-        return CheckSameShape(model.spec, current.spec);
-      });
+  return OpenServedModel({.model = folder,
+                          .quantization = current.source.quantization(),
+                          .fp8_cache = current.fp8_cache},
+                         Needs::kWeights, [&](const ServedModel& model) {
+                           return CheckSameShape(model.spec, current.spec);
+                         });
 }
 
 absl::Status CheckWeightsAreFinite(const ServedModel& model) {

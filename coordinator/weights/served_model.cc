@@ -13,6 +13,7 @@
 #include "common/checkpoint/weight_files.h"
 #include "common/hub/model_files.h"
 #include "common/model/binding.h"
+#include "common/model/cache_scales.h"
 #include "common/net/manifest.h"
 #include "common/net/model_source.h"
 #include "common/quant/scheme_files.h"
@@ -91,6 +92,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
                                        .config_only = needs == Needs::kShape}));
   ServedModel model{
       .folder = files.folder(),
+      .fp8_cache = options.fp8_cache,
       .tokenizer = absl::NotFoundError("the tokenizer was not read")};
   ASSIGN_OR_RETURN(
       const Json config,
@@ -129,6 +131,9 @@ absl::StatusOr<ServedModel> OpenServedModel(
       net::OpenedModel bound,
       net::BindModel(model.source, std::move(headers), model.folder));
   model.spec = std::move(bound.spec);
+  if (options.fp8_cache)
+    RETURN_IF_ERROR(
+        Annotate(model::ReadCacheScales(stored, model.spec), model.folder));
   if (needs == Needs::kShape) return model;
   RETURN_IF_ERROR(
       Annotate(model::CheckScales(stored, model.spec), model.folder));

@@ -21,6 +21,7 @@ struct ModelOptions {
   // If not empty, a name of the scheme that the checkpoint must be quantized
   // with. For a float checkpoint, "fp8" stands for that `quantization`.
   std::string scheme;
+  bool fp8_cache = false;  // Then the checkpoint's scales must suit one.
 };
 
 // What the coordinator knows of its model. It holds no weights.
@@ -28,6 +29,7 @@ struct ServedModel {
   std::string folder;
   v1::ModelSource source;
   model::ModelSpec spec;
+  bool fp8_cache = false;  // As in ModelOptions.
   // A model without a usable tokenizer can still be run on token ids.
   absl::StatusOr<std::unique_ptr<text::Tokenizer>> tokenizer;
   text::GenerationConfig generation;  // Its stop ids lie within the vocabulary.

@@ -22,6 +22,7 @@ struct ModelWeights {
   std::string folder;  // On the coordinator.
   v1::ModelSource source;
   model::ModelSpec spec;
+  bool fp8_cache = false;  // As in ModelOptions.
 };
 using ModelRef = std::shared_ptr<const ModelWeights>;
 

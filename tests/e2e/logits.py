@@ -27,6 +27,11 @@ MODES = {
     "int8-float32": "--quantization int8 --dtype float32",
     "int4-float32": "--quantization int4 --dtype float32",
 }
+# Further modes, whose accuracy has a standard of its own.
+CACHE_MODES = {
+    "fp8-cache": "--kv-cache-dtype fp8",
+    "fp8-cache-float32": "--kv-cache-dtype fp8 --dtype float32",
+}
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 
 
@@ -58,7 +63,7 @@ class Subject:
 
     def logits(self, mode, layout, count=None):
         ids = ",".join(map(str, self.tokens[:count]))
-        flags = f"{MODES[mode]} {layout}".split()
+        flags = f"{(MODES | CACHE_MODES)[mode]} {layout}".split()
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch) / "logits.safetensors"
             run("logits", self.folder, "--token-ids", ids, "--out", out, *flags)

@@ -223,6 +223,7 @@ def test_port_in_use(checkpoint):
         ("plan M --otlp-traces-endpoint collector", "no traces"),
         ("plan M --max-total-tokens 4096", "--kv-cache-memory-bytes"),
         ("plan M --tokenizer-mode mistral", "tokenizer.json"),
+        ("plan M --kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
         ("plan M --lora-dtype float16", "--dtype"),
         ("plan M --lora-eviction-policy fifo", "least recently used"),
         ("plan M --enable-log-requests", "never logged"),

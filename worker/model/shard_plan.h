@@ -33,7 +33,8 @@ struct BlockShard {
 // One rank's part of a plan.
 struct ShardPlan {
   bool exact = false;
-  bool float32 = false;  // Activations and KV cache stay F32.
+  bool float32 = false;    // Activations stay F32, and so does the KV cache,
+  bool fp8_cache = false;  // unless this makes it E4M3.
   Capacity capacity;
   std::vector<Range> stages;  // The ranks of each.
   int rank = 0;

@@ -155,7 +155,7 @@ absl::Status Epoch::Serve(DeviceSession& session) {
        .on_progress = [this] { environment_.stall_detector.Advance(); }},
       options.model_path);
   ASSIGN_OR_RETURN(const net::OpenedModel model,
-                   files.OpenModel(plan_.model()));
+                   files.OpenModel(plan_.model(), runner_plan_.fp8_cache));
   ASSIGN_OR_RETURN(session,
                    environment_.device.Open(OptionsFor(plan_, environment_)));
   opening.reset();

@@ -55,6 +55,7 @@ runner::ShardPlan FromWire(const v1::ShardPlan& plan) {
   runner::ShardPlan out = {
       .exact = plan.numerics().exact(),
       .float32 = plan.numerics().float32(),
+      .fp8_cache = plan.numerics().fp8_cache(),
       .capacity = {.step_tokens = capacity.step_tokens(),
                    .slots = capacity.slots(),
                    .context_tokens = capacity.context_tokens(),

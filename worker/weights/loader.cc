@@ -205,8 +205,10 @@ absl::Status MakeRoomForSequences(const runner::ShardPlan& plan,
     }
     ASSIGN_OR_RETURN(
         block.cache,
-        memory.Make(plan.float32 ? DType::kF32 : DType::kF16, pool->pages,
-                    width * model::kPageTokens, kCacheSlack));
+        memory.Make(model::CacheDType(plan.float32, plan.fp8_cache),
+                    pool->pages, width * model::kPageTokens, kCacheSlack));
+    block.cache_scales = {block.spec->cache.key_scale,
+                          block.spec->cache.value_scale};
   }
   if (const int64_t bytes = model::StateBytes(*block.spec, block.owned);
       bytes > 0) {

@@ -17,6 +17,7 @@
 #include "common/checkpoint/weight_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/environment.h"
+#include "common/model/cache_scales.h"
 #include "common/net/manifest.h"
 #include "worker/weights/file_stream.h"
 
@@ -147,7 +148,8 @@ absl::StatusOr<T> UnlessBroken(const FileStream& stream,
 
 absl::StatusOr<net::OpenedModel> OpenStoredModel(const v1::ModelSource& source,
                                                  const std::string& folder,
-                                                 const FilesLink& link) {
+                                                 const FilesLink& link,
+                                                 bool fp8_cache) {
   ASSIGN_OR_RETURN(OwnFiles own, OpenOwnFiles(source, folder, link));
   checkpoint::WeightFiles files;
   std::map<std::string, const v1::WeightsFile*> entries;
@@ -169,21 +171,27 @@ absl::StatusOr<net::OpenedModel> OpenStoredModel(const v1::ModelSource& source,
   ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
                    UnlessBroken(*stream, checkpoint::Checkpoint::Open(
                                              source.location(), files, open)));
-  return UnlessBroken(*stream, net::BindModel(source, std::move(checkpoint),
-                                              source.location()));
+  const checkpoint::Checkpoint& stored = *checkpoint;  // `model` will own it.
+  absl::StatusOr<net::OpenedModel> model =
+      net::BindModel(source, std::move(checkpoint), source.location());
+  if (model.ok() && fp8_cache) {
+    const absl::Status status = model::ReadCacheScales(stored, model->spec);
+    if (!status.ok()) model = status;
+  }
+  return UnlessBroken(*stream, std::move(model));
 }
 
 }  // namespace
 
 absl::StatusOr<net::OpenedModel> WorkerFiles::OpenModel(
-    const v1::ModelSource& source) const {
+    const v1::ModelSource& source, bool fp8_cache) const {
   net::OpenedModel model;
   if (source.dummy_weights()) {
     ASSIGN_OR_RETURN(model, anyshard::net::OpenModel(source, ""));
   } else {
     ASSIGN_OR_RETURN(const std::string folder,
                      ModelFolder(source, model_path_));
-    ASSIGN_OR_RETURN(model, OpenStoredModel(source, folder, link_));
+    ASSIGN_OR_RETURN(model, OpenStoredModel(source, folder, link_, fp8_cache));
   }
   model.weights = std::make_unique<AbortableSource>(std::move(model.weights),
                                                     link_.aborted);

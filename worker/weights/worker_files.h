@@ -28,9 +28,10 @@ class WorkerFiles {
 
   // Hashes this host's files, unless that has been done before, and fails,
   // naming the file, if one differs from the manifest. The weights obey
-  // link.aborted wherever they come from, dummy ones too.
-  absl::StatusOr<net::OpenedModel> OpenModel(
-      const v1::ModelSource& source) const;
+  // link.aborted wherever they come from, dummy ones too. With `fp8_cache`,
+  // the spec gets the checkpoint's scales for one.
+  absl::StatusOr<net::OpenedModel> OpenModel(const v1::ModelSource& source,
+                                             bool fp8_cache = false) const;
 
   // For after a load: fails if a file on this host has changed meanwhile.
   // Every read checks that too, but a network file system may show another

@@ -115,6 +115,7 @@ def test_a_stream_resumes_only_with_the_same_weights_and_settings(root):
     for model, *flags in [
         [root / "v0", "--quantization", "int8"],
         [root / "v0", "--dtype", "auto"],
+        [root / "v0", "--kv-cache-dtype", "fp8"],
         [edited("cooler", "generation_config.json", temperature=0.5)],
         [edited("terser", "generation_config.json", max_new_tokens=500)],
     ]:
