@@ -122,9 +122,8 @@ void ModelBuilder::Add(int layer, const Mlp& mlp) {
 void ModelBuilder::Add(int layer, Experts experts) {
   // transformers may save any family's experts as it holds them.
   for (const char* module : {"mlp.", experts.module}) {
-    const std::string fused = absl::StrCat(module, "experts.gate_up_proj");
     if (experts.stacking == Stacking::kInterleaved ||
-        !(Stores(layer, fused) || Stores(layer, fused + "_blocks")))
+        !Stores(layer, absl::StrCat(module, "experts.gate_up_proj")))
       continue;
     experts.module = module;
     experts.stacking = Stacking::kFused;
