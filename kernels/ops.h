@@ -212,9 +212,12 @@ struct Rotate {
 
 // Rotates queries and keys, then stores keys and values. An F16 cache gets NaN
 // for what is beyond its range, so that the sequence fails: clamped, the value
-// would give other tokens, and as infinity a key might go unnoticed.
+// would give other tokens, and as infinity a key might go unnoticed. An E4M3
+// cache saturates, and keeps NaN.
 struct RopeAndCache {
-  View qkv;  // [tokens, queries | keys | values]. Queries change in place.
+  // [tokens, queries | keys | values]. Queries change in place, and the rest
+  // may be overwritten.
+  View qkv;
   Heads heads;
   View query_norm,
       key_norm;  // Optional: RMS norms of each head, applied first.
@@ -243,7 +246,7 @@ struct Attention {
   int64_t window = 0;
   View out;  // [tokens, heads * value_dim]
   int64_t value_dim = 0;
-  float scale = 0;  // Of the scores.
+  float scale = 0;  // Of the scores. Positive.
   // Optional, [1, heads]: a score for each head that joins its softmax,
   // unscaled, and has no value.
   View sinks;
@@ -269,7 +272,7 @@ struct Store {
 // Scores each position up to a token's own by the sum over index heads of
 // weight * max(0, query . key). Lists the best in ascending order of position,
 // and fills up with -1. Ties go to the lower position, and NaN is below every
-// number.
+// number. An E4M3 cache needs no scale, which would not change the order.
 struct Select {
   View queries;        // [tokens, index heads * dim]
   View weights;        // [tokens, index heads]

@@ -37,17 +37,19 @@ void ModelBuilder::Add(int layer, Attention attention) {
   if (attention.scale == 0)
     attention.scale = 1 / std::sqrt(static_cast<float>(dim));
   const std::string at = At(layer);
-  BlockSpec block{.kind = BlockKind::kAttention,
-                  .parameters = attention,
-                  .layer = layer,
-                  .owned = {"query heads", attention.heads.query},
-                  .shared = {"KV heads", attention.heads.kv},
-                  .cache = {.width = dim + attention.value_dim,
-                            .window = attention.window,
-                            .module = at + "self_attn."}};
+  const std::string projection = at + attention.output;
+  BlockSpec block{
+      .kind = BlockKind::kAttention,
+      .parameters = attention,
+      .layer = layer,
+      .owned = {"query heads", attention.heads.query},
+      .shared = {"KV heads", attention.heads.kv},
+      .cache = {.width = dim + attention.value_dim,
+                .window = attention.window,
+                .module = projection.substr(0, projection.rfind('.') + 1)}};
   const Dim hidden = Whole(spec.hidden);
   const Segments inputs = AttentionInputs(block, at, attention);
-  const Segments output = {{at + attention.output, hidden}};
+  const Segments output = {{projection, hidden}};
 
   const Norm& norm = attention.norm;
   AddNorm(block, Role::kInputNorm, norm, at + "input_layernorm", hidden);

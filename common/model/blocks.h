@@ -66,8 +66,8 @@ struct Attention {
   bool norms_span_heads = false;  // qk_norm is one norm over all heads.
   int64_t value_dim = 0;          // Zero: heads.dim.
   float scale = 0;                // Of the scores. Zero: heads.dim^-0.5.
-  float output_scale = 1;         // Of each head's result.
-  bool value_norm = false;        // Of each head, without a weight.
+  float value_scale = 1;
+  bool value_norm = false;  // Of each head, without a weight.
   // There is no v_proj: values are the keys before their norm and rope.
   bool values_from_keys = false;
 

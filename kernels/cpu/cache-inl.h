@@ -37,13 +37,6 @@ HWY_INLINE hn::Vec<D> CodesAsHalves(D d, const uint8_t* from) {
                          hn::Set(d, static_cast<int16_t>(0xBFFF))),
                  one);
 }
-
-template <typename Bits>
-HWY_INLINE Floats HalvesAsFloats(Bits bits) {
-  return hn::PromoteTo(
-      kF,
-      hn::BitCast(hn::Rebind<hwy::float16_t, hn::ScalableTag<float>>(), bits));
-}
 #endif
 
 template <typename T>
@@ -52,24 +45,27 @@ HWY_INLINE Floats LoadCached(const T* from) {
 #if HWY_TARGET == HWY_SCALAR
     return Splat(E4M3ToFloat(*from) / kE4M3OverF16);
 #else
-    return HalvesAsFloats(
-        CodesAsHalves(hn::Rebind<int16_t, hn::ScalableTag<float>>(), from));
+    const hn::Rebind<int16_t, hn::ScalableTag<float>> bits;
+    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> half;
+    return hn::PromoteTo(kF, hn::BitCast(half, CodesAsHalves(bits, from)));
 #endif
   } else {
     return LoadFloats(from);
   }
 }
 
-// Two neighbouring vectors, whose codes are decoded together.
+// Two neighbouring vectors, whose codes are decoded together. Their F16 go
+// through memory, from where x86 converts faster.
 template <typename T>
 HWY_INLINE void LoadTwoCached(const T* from, Floats& first, Floats& second) {
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (std::is_same_v<T, uint8_t>) {
     const hn::ScalableTag<int16_t> d;
-    const hn::Half<hn::ScalableTag<int16_t>> half;
-    const auto halves = CodesAsHalves(d, from);
-    first = HalvesAsFloats(hn::LowerHalf(half, halves));
-    second = HalvesAsFloats(hn::UpperHalf(half, halves));
+    alignas(2 * kLanes * sizeof(uint16_t)) uint16_t halves[2 * kLanes];
+    hn::Store(CodesAsHalves(d, from), d, reinterpret_cast<int16_t*>(halves));
+    asm("" : "+m"(halves));
+    first = LoadFloats(halves);
+    second = LoadFloats(halves + kLanes);
     return;
   }
 #endif

@@ -70,6 +70,8 @@ class Attention final : public Branch {
         KeyColumns().end);
     if (spec_.values_from_keys)
       backend_.Copy(projected.Columns(KeyColumns()), projected.Columns(values));
+    if (spec_.value_scale != 1)
+      backend_.Run(ops::Scale{projected.Columns(values), spec_.value_scale});
     backend_.Run(
         ops::RopeAndCache{.qkv = projected.Columns({0, values.end}),
                           .heads = heads_,
@@ -96,8 +98,6 @@ class Attention final : public Branch {
                                 .scale = spec_.scale,
                                 .sinks = block_.vector(model::Role::kSinks),
                                 .scales = block_.cache_scales});
-    if (spec_.output_scale != 1)
-      backend_.Run(ops::Scale{out, spec_.output_scale});
     // What follows the values is a gate for each channel, or for each head.
     if (values.end < projected.columns) {
       backend_.Run(ops::Gate{Activation::kSigmoid,

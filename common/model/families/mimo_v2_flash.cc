@@ -47,7 +47,7 @@ void BuildMimoV2Flash(ModelBuilder& model) {
                  .heads = ReadHeads(model, {.kv = 4, .dim = 192}),
                  .qkv_bias = config.Flag("attention_bias", false),
                  .value_dim = config.Integer("v_head_dim", 1, kMaxHeadDim, 128),
-                 .output_scale = static_cast<float>(
+                 .value_scale = static_cast<float>(
                      config.IsNull("attention_value_scale")
                          ? 1
                          : config.Number("attention_value_scale", 0.707))};
