@@ -1,5 +1,6 @@
 """The families beyond the plainest, against transformers."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -8,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.coordinator.weights.running import Running
 from tests.e2e import families
-from tests.e2e.checkpoints import Recipe
+from tests.e2e.checkpoints import Recipe, write_checkpoint
 from tests.e2e.clients import likeliest, sample, serving
 from tests.e2e.families import FAMILIES, PHI_FACTORS, heads, rope
 from tests.e2e.logits import GpuSubject, Subject
 from tests.e2e.published import FULL, MISTRAL3_WRAPPER, PUBLISHED, SLIDING
-from tests.support.processes import run
+from tests.support.processes import Process, eventually, run
 
 # Crosses the first boundary between attention segments, and ends within a page.
 TOKENS = 275
@@ -231,6 +233,34 @@ def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects
         again = rpc.generate(prompt={"token_ids": {"ids": prompts[-1]}}, max_tokens=1)
         assert again[-1]["usage"]["cached_tokens"] > 0
         assert ask(rpc, prompts[-1]) == alone[-1]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "minimax_m2", "step3p7"])
+def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path):
+    subject = subjects(name)
+    new = write_checkpoint(FAMILIES[name], tmp_path / "new", seed=1)
+    (tmp_path / "empty").mkdir()
+
+    def ask(rpc):
+        return sample(rpc, 12, 1, prompt={"token_ids": {"ids": subject.tokens[:70]}})
+
+    with contextlib.ExitStack() as stack:
+        flags = ["--tp", "2,1", "--max-model-len", 160, "--no-enable-prefix-caching"]
+        running = Running(subject.folder, *flags, root=tmp_path, command="coordinator")
+        stack.enter_context(running)
+        worker = ["worker", "--coordinator", running.server.grpc_address, "--threads", 1]
+        workers = [
+            stack.enter_context(Process(*worker, "--model-path", tmp_path / "empty"))
+            for _ in range(3)
+        ]
+        running.server.ready()
+        before = ask(running.rpc)
+        workers[0].popen.kill()
+        eventually(lambda: len(running.rpc.status()["workers"]) == 2)
+        assert ask(running.rpc) == before
+        running.update("new")
+        with serving("serve", new, "--max-model-len", 160) as fresh:
+            assert ask(running.rpc) == ask(fresh) != before
 
 
 def test_verify_traces_a_mixture(subjects):

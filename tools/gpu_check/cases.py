@@ -55,9 +55,25 @@ LATENT = resized(
     index_head_dim=128,
     index_topk=256,
 )
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
+SINKS = resized("gpt_oss", **heads(8, 1, 64), **WINDOWS, intermediate_size=192)
+LARGE_HEADS = resized(
+    "gemma4", **heads(8, 4, 256), **WINDOWS, global_head_dim=512, num_global_key_value_heads=1
+)
+NARROW_VALUES = resized(
+    "mimo_v2_flash",
+    **heads(8, 1, 192),
+    **EXPERTS,
+    **{f"swa_{key}": value for key, value in heads(8, 2, 192).items()},
+    v_head_dim=128,
+    swa_v_head_dim=128,
+    hybrid_layer_pattern=[0, 1],
+    moe_layer_freq=[0, 1],
+)
 
 CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
     "bailing_moe": Case(FAMILIES["glm4_moe"], as_bailing=True),
+    "ministral": Case(replace(DENSE["mistral"], model_type="ministral")),
     "llama-bf16": Case(LLAMA, sharded=True),
     "llama-f16": Case(replace(LLAMA, dtype=torch.float16)),
     "llama-int8": Case(LLAMA, loaded_bits=8),
@@ -79,6 +95,9 @@ CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
     "qwen3_moe-w4a16": Case(MIXTURE, formats.W4A16),
     "qwen3_moe-mxfp4": Case(replace(MIXTURE, fused_experts=True), formats.MXFP4_BLOCKS),
     "qwen3_5_moe-bf16": Case(HYBRID, sharded=True),
+    "gpt_oss-bf16": Case(SINKS, sharded=True),
+    "gemma4-bf16": Case(LARGE_HEADS),
+    "mimo_v2_flash-bf16": Case(NARROW_VALUES),
     "deepseek_v32-bf16": Case(LATENT),
     "deepseek_v32-fp8-blocks": Case(LATENT, formats.FP8_BLOCKS, sharded=True),
 }

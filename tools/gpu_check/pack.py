@@ -27,6 +27,7 @@ BORROWED = [
     "tools/bench/timeline.py",
     "tests/e2e/checkpoints.py",
     "tests/e2e/families.py",
+    "tests/e2e/published.py",
     "tests/support/published.py",
 ]
 # What a compiler's command says about this machine, and about warnings, which must not stop a try.

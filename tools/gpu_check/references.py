@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.e2e.checkpoints import ODD_SIZES, edit_json, random_tokens, write_checkpoint
+from tests.e2e.checkpoints import ODD_SIZES, edit_json, model_class, random_tokens, write_checkpoint
 from tests.e2e.families import as_bailing, rewrite_tensors
 from tools.gpu_check import formats
 from tools.gpu_check.cases import CASES, Case
@@ -42,7 +42,7 @@ Answer: Because the land there is almost flat, and the channel is wide.
 
 
 def load(folder: Path, dtype: Any, device: str) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     return model.to(device)
@@ -50,12 +50,15 @@ def load(folder: Path, dtype: Any, device: str) -> Any:
 
 def logits_of(folder: Path, dtype: Any, tokens: list[int], device: str, runs: int = 1) -> Any:
     """After the first run, the last bits of the embeddings vary."""
-    model = load(folder, dtype, device)
-    with torch.no_grad():
-        inputs = model.get_input_embeddings()(torch.tensor([tokens] * runs, device=device))
+
+    def disturb(_module: Any, _ids: Any, inputs: Any) -> None:
         noise = torch.randn(inputs[1:].shape, generator=formats.seeded("noise")).to(device)
         inputs[1:] = inputs[1:] * (1 + noise * torch.finfo(dtype).eps / 4)
-        return model(inputs_embeds=inputs).logits.float().cpu().numpy()
+
+    model = load(folder, dtype, device)
+    model.get_input_embeddings().register_forward_hook(disturb)
+    with torch.no_grad():
+        return model(torch.tensor([tokens] * runs, device=device)).logits.float().cpu().numpy()
 
 
 def changed_copy(source: Path, folder: Path, change: Callable[[str, Any], dict[str, Any]]) -> Path:

@@ -27,6 +27,9 @@ def test_every_family_and_method_that_the_program_knows_has_a_case(tmp_path):
         return set(re.split(r", | and | or ", re.search(rf"{before} ([\w, -]+)", error)[1]))
 
     families = {case.recipe.model_type.removesuffix("_text") for case in CASES.values()}
+    families |= {
+        case.recipe.fields()["model_type"].removesuffix("_text") for case in CASES.values()
+    }
     families |= {"bailing_moe" for case in CASES.values() if case.as_bailing}
     assert families == known({"model_type": "none"}, "supported architectures are")
     formats = [case.stored_as for case in CASES.values() if case.stored_as]

@@ -1,0 +1,50 @@
+"""Full-size plans of the families whose layers differ most from one another."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from tests.support.processes import run
+
+# transformers' defaults are the published sizes, but for these.
+SIZES = {
+    "gpt_oss": {},
+    "gemma4_text": {
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "glm_moe_dsa": {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+    "minimax_m2": {},
+    "mimo_v2_flash": {},
+    "qwen3_next": {},
+}
+STORED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_counts_every_weight_and_deals_them_evenly(name, tmp_path):
+    config = transformers.AutoConfig.for_model(name, **SIZES[name])
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    buffers = [buffer for key, buffer in model.named_buffers() if key.endswith(STORED_BUFFERS)]
+    count = sum(tensor.numel() for tensor in [*model.parameters(), *buffers])
+
+    for ranks in (1, 3, 7, 16):
+        plan = json.loads(run("plan", tmp_path, "--json", "--tp", ranks).stdout)
+        assert plan["parameters"] == count
+        held = [rank["weight_bytes"] for rank in plan["ranks"]]
+        # Routers, latents and KV heads are copied, and vectors are held in F32.
+        assert 2 * count <= sum(held) < 2 * count * (1.005 + 0.01 * (ranks - 1))
+        assert max(held) < 1.15 * sum(held) / ranks
