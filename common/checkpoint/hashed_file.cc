@@ -247,6 +247,9 @@ absl::Status HashedFile::ReadChecked(std::span<const Runs> runs,
   };
   for (const Runs& any : runs) {
     const Runs some = any.Joined();
+    if (some.total() > 0 && !some.LieWithin(size()))
+      return absl::OutOfRangeError(
+          absl::StrCat("cannot read past the end of ", path()));
     for (int64_t i = 0; i < some.count; ++i)
       RETURN_IF_ERROR(
           copy(Range{0, some.bytes}.Shifted(some.offset + i * some.pitch)));

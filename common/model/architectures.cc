@@ -88,7 +88,8 @@ void ListSkippedTensors(ModelBuilder& builder) {
       // For attention and a KV cache in 8 bits. Ours keep more.
       ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
       ".q_zero_point", ".k_zero_point", ".v_zero_point", ".k_proj.output_scale",
-      ".v_proj.output_scale"};
+      ".v_proj.output_scale", ".q_proj.output_scale", ".prob_output_scale",
+      ".k_proj.k_bias", ".v_proj.v_bias"};
   // TRL's value head.
   model.skipped_prefixes = {"v_head."};
 
@@ -173,8 +174,11 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   ListSkippedTensors(builder);
   RefuseUnimplemented(text, *family);
   family->build(builder);
-  const bool tied = (outer.Has("tie_word_embeddings") ? outer : text)
-                        .Flag("tie_word_embeddings", family->ties_by_default);
+  const bool headless = family->ties_if_headless && is_stored &&
+                        !is_stored(builder.head + ".weight");
+  const bool tied =
+      (outer.Has("tie_word_embeddings") || headless ? outer : text)
+          .Flag("tie_word_embeddings", family->ties_by_default || headless);
   const DType dtype = ReadDType(outer, text);
   if (!problems.empty()) return Refusal(problems);
 

@@ -123,19 +123,29 @@ Layout LikelyLayout(const quant::Scheme& scheme, const WeightSpec& weight,
 }
 
 // `stacks` keeps the layouts that all experts of a layer share, by tensor.
-void AssumeLayouts(const quant::Scheme& scheme, const BlockSpec& block,
-                   WeightSpec& weight,
-                   absl::flat_hash_map<std::string, Layout>& stacks) {
+absl::Status AssumeLayouts(const quant::Scheme& scheme, const BlockSpec& block,
+                           WeightSpec& weight,
+                           absl::flat_hash_map<std::string, Layout>& stacks) {
   for (Segment& segment : weight.segments) {
     const std::optional<quant::Module> module =
         ModuleOf(block, weight, segment);
     if (!module) continue;
+    if (const quant::Coding* coding =
+            module->transposed ? scheme.Expected(*module) : nullptr) {
+      const std::string obstacle =
+          quant::StoredLayout::Obstacle(*coding, *module);
+      if (!obstacle.empty())
+        return absl::InvalidArgumentError(
+            absl::StrCat("the checkpoint is quantized with ", scheme.method,
+                         ", but ", segment.tensor, " ", obstacle));
+    }
     Layout own;
     Layout& layout = module->stacked > 0 ? stacks[segment.tensor] : own;
     if (layout == nullptr)
       layout = LikelyLayout(scheme, weight, *module, segment.encoding.stored);
     if (layout != nullptr) Encode(weight, layout, segment);
   }
+  return absl::OkStatus();
 }
 
 // Whether two segments that follow each other are the keys and the values of
@@ -309,14 +319,15 @@ void BindTies(ModelSpec& model) {
   }
 }
 
-void AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
-  if (scheme.rules.empty()) return;
+absl::Status AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
+  if (scheme.rules.empty()) return absl::OkStatus();
   absl::flat_hash_map<std::string, Layout> stacks;
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights)
-      AssumeLayouts(scheme, block, weight, stacks);
+      RETURN_IF_ERROR(AssumeLayouts(scheme, block, weight, stacks));
   }
   ShareAtomsAmongExperts(model);
+  return absl::OkStatus();
 }
 
 absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,

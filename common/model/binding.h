@@ -29,7 +29,8 @@ void BindTies(ModelSpec& model);
 
 // Without a checkpoint, and after BindTies: gives each matrix the encoding that
 // it would likely have in one of `scheme`.
-void AssumeScheme(const quant::Scheme& scheme, ModelSpec& model);
+// Fails if stacked experts could not be stored so.
+absl::Status AssumeScheme(const quant::Scheme& scheme, ModelSpec& model);
 
 }  // namespace anyshard::model
 

@@ -65,14 +65,16 @@ std::vector<std::string> ReadLayerTypes(const ModelBuilder& model,
   return {};
 }
 
-std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
-                                     const std::string& key) {
-  const ConfigReader& config = model.config;
-  if (!config.Has(key) || config.WasRefused("num_hidden_layers")) return {};
+static std::vector<double> ReadNumbersOf(const ModelBuilder& model,
+                                         const ConfigReader& config,
+                                         const Json& json,
+                                         const std::string& key) {
+  if (!config.Has(key) || model.config.WasRefused("num_hidden_layers"))
+    return {};
   if (!config.IsList(key))
     return std::vector<double>(model.spec.layers, config.Number(key));
   std::vector<double> numbers;
-  for (const Json& item : model.json.at(key)) {
+  for (const Json& item : json.at(key)) {
     numbers.push_back(item.is_number()    ? item.get<double>()
                       : item.is_boolean() ? item.get<bool>()
                       : item.is_null()    ? 0
@@ -85,6 +87,20 @@ std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
   config.Refuse(key, absl::StrCat("must have a number for each of the ",
                                   model.spec.layers, " layers"));
   return {};
+}
+
+std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
+                                     const std::string& key) {
+  return ReadNumbersOf(model, model.config, model.json, key);
+}
+
+std::vector<double> ReadRopeNumbers(const ModelBuilder& model,
+                                    const std::string& key) {
+  constexpr char kParent[] = "rope_parameters";
+  const std::optional<ConfigReader> parent = model.config.Object(kParent);
+  return parent && !model.config.Has(key)
+             ? ReadNumbersOf(model, *parent, model.json.at(kParent), key)
+             : ReadLayerNumbers(model, key);
 }
 
 std::vector<bool> ReadSparseLayers(const ModelBuilder& model,

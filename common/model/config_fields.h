@@ -35,6 +35,11 @@ std::vector<std::string> ReadLayerTypes(
 std::vector<double> ReadLayerNumbers(const ModelBuilder& model,
                                      const std::string& key);
 
+// The same for a field of the rope, which transformers moves into
+// rope_parameters when it saves a config that it has no class for.
+std::vector<double> ReadRopeNumbers(const ModelBuilder& model,
+                                    const std::string& key);
+
 // For each layer, whether it has experts in place of an MLP.
 std::vector<bool> ReadSparseLayers(const ModelBuilder& model,
                                    int64_t first_dense_layers = 0);

@@ -129,6 +129,9 @@ void ModelBuilder::Add(int layer, Experts experts) {
     experts.stacking = Stacking::kFused;
   }
   const std::string at = At(layer) + experts.module;
+  // Some quantizers take stacked experts apart into a module of this name.
+  const std::string experts_at =
+      Stores(layer, "moe.experts.0.down_proj.weight") ? At(layer) + "moe." : at;
   const Dim hidden = Whole(spec.hidden);
 
   BlockSpec router{
@@ -145,7 +148,7 @@ void ModelBuilder::Add(int layer, Experts experts) {
                     .min_atom = kMlpAtom,
                     .use = static_cast<double>(experts.router.chosen) /
                            static_cast<double>(experts.count)};
-    AddExpertWeights(block, at, experts, hidden);
+    AddExpertWeights(block, experts_at, experts, hidden);
     spec.blocks.push_back(std::move(block));
   }
 

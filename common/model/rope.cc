@@ -69,12 +69,22 @@ void ApplyYarn(const ConfigReader& rope, double theta, double factor,
                                           : gain(1)));
 }
 
+const char* ScalingKey(const ConfigReader& config) {
+  return config.Object("rope_scaling") ? "rope_scaling" : "rope_parameters";
+}
+
 }  // namespace
+
+bool HasSharedScaling(const ConfigReader& config) {
+  const std::optional<ConfigReader> fields = config.Object(ScalingKey(config));
+  return fields && fields->Text("rope_type", fields->Text("type", "default")) !=
+                       "default";
+}
 
 RopeReader::RopeReader(ModelBuilder& model, int64_t head_dim,
                        const RopeOptions& options)
     : model_(model), options_(options) {
-  FindFields();
+  options.layer_type != nullptr ? FindFieldsOfLayerType() : FindFields();
   if (fields_) {
     for (const char* key :
          {"full_attention", "sliding_attention", "mrope_section"}) {
@@ -114,15 +124,8 @@ void RopeReader::FindFields() {
   const ConfigReader& config = model_.config;
   const std::optional<ConfigReader> parameters =
       config.Object("rope_parameters");
-  if (const char* type = options_.layer_type) {
-    if (parameters) {
-      fields_ = parameters->Object(type);
-      if (parameters->Has("rope_type") || parameters->Has("rope_theta"))
-        config.Refuse("rope_parameters", absl::StrCat("must describe ", type));
-    }
-    if (!fields_ && options_.takes_rope_scaling)
-      fields_ = config.Object(fields_key_);
-  } else if (fields_ = config.Object(fields_key_); !fields_) {
+  fields_ = config.Object(fields_key_);
+  if (!fields_) {
     fields_key_ = "rope_parameters";
     fields_ = parameters;
   } else if (parameters && parameters->Has("rope_theta") &&
@@ -136,13 +139,36 @@ void RopeReader::FindFields() {
     config.Refuse("rope_parameters", "this architecture's rope must be given");
 }
 
+void RopeReader::FindFieldsOfLayerType() {
+  const ConfigReader& config = model_.config;
+  if (const std::optional<ConfigReader> all = config.Object("rope_parameters"))
+    fields_ = all->Object(options_.layer_type);
+  if (options_.required && !(fields_ && fields_->Has("rope_theta")) &&
+      !config.WasRefused("rope_parameters")) {
+    config.Refuse(
+        "rope_parameters",
+        absl::StrCat("must give the rope_theta of ", options_.layer_type));
+  }
+  if (!HasSharedScaling(config)) return;
+  const char* key = ScalingKey(config);
+  if (fields_ || options_.shared_scaling == RopeOptions::Shared::kRefuse) {
+    if (!config.WasRefused(key))
+      config.Refuse(
+          key,
+          "each type of layer has a rope of its own, within rope_parameters");
+  } else if (options_.shared_scaling == RopeOptions::Shared::kTake) {
+    fields_ = config.Object(key);
+    only_scaling_ = true;
+  }
+}
+
 const ConfigReader& RopeReader::HolderOf(const std::string& key) const {
   return fields_ && fields_->Has(key) ? *fields_ : model_.config;
 }
 
 std::optional<double> RopeReader::NumberOf(const std::string& key) const {
   const ConfigReader& holder = HolderOf(key);
-  if (!holder.Has(key) ||
+  if (!holder.Has(key) || only_scaling_ ||
       (options_.layer_type != nullptr && &holder == &model_.config))
     return std::nullopt;
   const double number = holder.Number(key);

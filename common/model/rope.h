@@ -24,10 +24,17 @@ struct RopeOptions {
   // Further channels of a head, which partial_rotary_factor may count.
   int64_t unrotated = 0;
   // If set, only this entry of rope_parameters is read. Without one, the rope
-  // is as given above, and may take the config's rope_scaling.
+  // is as given above, but for what HasSharedScaling finds.
   const char* layer_type = nullptr;
-  bool takes_rope_scaling = false;
+  enum class Shared {
+    kRefuse,
+    kTake,
+    kIgnore
+  } shared_scaling = Shared::kRefuse;
 };
+
+// Whether the config scales its rope without naming a type of layer.
+bool HasSharedScaling(const ConfigReader& config);
 
 // Reads the rotary embedding of heads with `head_dim` channels, in its old or
 // new spelling. Most families only call ReadRope. One with a kind of scaling of
@@ -58,6 +65,7 @@ class RopeReader {
 
  private:
   void FindFields();
+  void FindFieldsOfLayerType();
   // The fields if they have `key`, or else the config.
   const ConfigReader& HolderOf(const std::string& key) const;
   std::optional<double> NumberOf(const std::string& key) const;
@@ -68,6 +76,7 @@ class RopeReader {
   const RopeOptions options_;
   const char* fields_key_ = "rope_scaling";
   std::optional<ConfigReader> fields_;
+  bool only_scaling_ = false;  // The fields give no theta and no channels.
   const char* type_key_ = "type";
   std::string type_ = "default";
   double theta_ = 0;

@@ -61,7 +61,7 @@ absl::StatusOr<model::ModelSpec> EstimateModel(const v1::ModelSource& source) {
   ASSIGN_OR_RETURN(model::ModelSpec model, model::DescribeModel(config));
   ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
   model::BindTies(model);
-  model::AssumeScheme(scheme, model);
+  RETURN_IF_ERROR(model::AssumeScheme(scheme, model));
   ApplyQuantization(source, model);
   return model;
 }

@@ -89,6 +89,7 @@ std::string Verdict(const model::ModelSpec& model, const Plan& plan) {
   }
   int64_t weights = 0;
   int64_t cache = 0;
+  int64_t windows = 0;
   for (const RankPlan& rank : plan.ranks) {
     if (rank.memory_bytes && rank.kv_bytes_per_token > 0) {
       return absl::StrFormat(
@@ -97,11 +98,23 @@ std::string Verdict(const model::ModelSpec& model, const Plan& plan) {
           model.max_positions);
     }
     weights += rank.weight_bytes;
-    cache += rank.kv_bytes_per_token;
+    for (const GroupShard& shard : rank.groups) {
+      if (shard.group.window == 0) {
+        cache += shard.page_bytes / model::kPageTokens;
+      } else {
+        windows +=
+            shard.page_bytes *
+            shard.group.MostPages({rank.step_tokens, model.max_positions});
+      }
+    }
   }
   return absl::StrFormat(
-      "Needs %s in all, plus %s per token of context; no memory limit applies.",
-      FormatBytes(weights), FormatBytes(cache));
+      "Needs %s in all, plus %s per token of context%s; no memory limit "
+      "applies.",
+      FormatBytes(weights), FormatBytes(cache),
+      windows > 0 ? absl::StrCat(" and up to ", FormatBytes(windows),
+                                 " for each sequence's windows")
+                  : "");
 }
 
 // A line for each cache group that has a window.

@@ -240,3 +240,31 @@ def as_moonshot_names_it(source, folder):
     rewrite_tensors(folder, rename)
     edit_json(folder / "config.json", architectures=["KimiK25ForConditionalGeneration"])
     return folder
+
+
+def with_one_rope_object(source, folder):
+    """As transformers saves Step's config by way of its publisher's own class."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    text["rope_parameters"] = text.pop("rope_scaling") | {"rope_theta": text.pop("rope_theta")}
+    edit_json(folder / "config.json", text_config=text | {"use_qk_norm": False})
+    return folder
+
+
+def with_experts_apart(source, folder):
+    """As ModelOpt writes Gemma 4's, and with the leftovers of a quantized attention."""
+
+    def unstack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, _, kind = name.rpartition(".experts.")
+            for expert, matrix in enumerate(tensors.pop(name)):
+                kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+                for key, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                    tensors[f"{layer}.moe.experts.{expert}.{key}.weight"] = part.clone()
+            for leftover in ("k_proj.k_bias", "q_proj.output_scale", "prob_output_scale"):
+                tensors[f"{layer}.self_attn.{leftover}"] = torch.zeros(1)
+        return tensors
+
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    rewrite_tensors(folder, unstack)
+    return folder

@@ -60,6 +60,10 @@ VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
     "ministral3-text-only": dataclasses.replace(
         changed("ministral3", sliding_window=9), wrapper=None
     ),
+    "mistral3-tied-by-default": dataclasses.replace(
+        changed("ministral3", tie_word_embeddings=False),
+        wrapper={key: value for key, value in MISTRAL3_WRAPPER.items() if "tie" not in key},
+    ),
     "mistral4-groups": changed("mistral4", n_routed_experts=12, n_group=4, topk_group=2),
     "glm4-no-biases-whole-rope": changed(
         "glm4", attention_bias=False, **rope("default", partial_rotary_factor=1.0)
@@ -176,6 +180,8 @@ def test_same_bits_with_portable_kernels(subjects, name):
         ("qwen3_5_moe", families.as_multimodal),
         ("deepseek_v3", families.as_kimi_k2),
         ("kimi_k25", families.as_moonshot_names_it),
+        ("step3p7", families.with_one_rope_object),
+        ("gemma4_moe", families.with_experts_apart),
         ("step3p7", families.as_step_3_5),
         ("glm_moe_dsa", families.with_prediction_layer),
         ("deepseek_v32", families.with_prediction_layer),

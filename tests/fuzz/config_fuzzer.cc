@@ -16,7 +16,7 @@ bool anyshard::FuzzOne(absl::string_view input) {
       quant::ReadScheme(*config, nullptr);
   if (!model.ok() || !scheme.ok()) return false;
   model::BindTies(*model);
-  model::AssumeScheme(*scheme, *model);
+  if (!model::AssumeScheme(*scheme, *model).ok()) return false;
   ANYSHARD_CHECK(model::ParameterCount(*model) > 0);
   for (const model::BlockSpec& block : model->blocks) {
     const model::RopeSpec* rope = block.rope();

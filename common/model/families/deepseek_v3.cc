@@ -69,6 +69,7 @@ const Family kKimiK25 = {.model_type = "kimi_k25",
                          .architectures = {"KimiK25ForConditionalGeneration",
                                            "Kimi_K25ForConditionalGeneration"},
                          .max_positions = 4096,
-                         .build = BuildKimiK25};
+                         .build = BuildKimiK25,
+                         .ties_if_headless = true};
 
 }  // namespace anyshard::model

@@ -21,7 +21,9 @@ struct Family {
   // so fields are read before the loop over layers.
   void (*build)(ModelBuilder& model);
   bool ties_by_default = false;  // If the config has no tie_word_embeddings.
-  bool heads_vary = false;       // `build` calls ReadHeadsByType.
+  // Its outer config ties by default, though most checkpoints store a head.
+  bool ties_if_headless = false;
+  bool heads_vary = false;  // `build` calls ReadHeadsByType.
 };
 
 // For a family that wraps one of these. The first is the default.

@@ -53,6 +53,12 @@ void BuildGemma4(ModelBuilder& model) {
   RefuseSmallGemmas(config);
   RequireText(config, "hidden_activation", "gelu_pytorch_tanh");
   RequireText(config, "use_bidirectional_attention", "vision");
+  if (config.Has("attn_logit_softcapping"))
+    config.Refuse("attn_logit_softcapping",
+                  "this architecture has no such cap");
+  if (config.Has("partial_rotary_factor"))
+    config.Refuse("partial_rotary_factor",
+                  "it must lie within rope_parameters");
   const Norm norm = ReadNorm(model, 1e-6);
 
   // transformers gives the last layer full attention, whatever the config says.

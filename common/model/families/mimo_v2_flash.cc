@@ -1,6 +1,8 @@
 // MiMo-V2-Flash has values that are narrower than its keys. Most layers have a
 // short window, sinks, and more KV heads than the others.
 
+#include <algorithm>
+
 #include "common/model/families/families.h"
 
 namespace anyshard::model {
@@ -31,17 +33,22 @@ void BuildMimoV2Flash(ModelBuilder& model) {
   for (int layer = 0; layer < model.spec.layers; ++layer) {
     if (model.Stores(layer, "self_attn.sinks")) sinks = "self_attn.sinks";
   }
-  const double rotated = config.Number("partial_rotary_factor", 0.334);
+  const auto read_number = [&](const char* key, double usual) {
+    const std::vector<double> numbers = ReadRopeNumbers(model, key);
+    if (numbers.empty()) return usual;
+    if (std::ranges::min(numbers) != std::ranges::max(numbers))
+      config.Refuse(key, "must be one number");
+    return numbers.front();
+  };
+  const double rotated = read_number("partial_rotary_factor", 0.334);
   const auto read_rope = [&](const char* type, const char* key, double theta,
                              int64_t dim) {
     return ReadRope(model, dim,
-                    {.theta = config.Number(key, theta),
+                    {.theta = read_number(key, theta),
                      .channels = static_cast<int64_t>(static_cast<double>(dim) *
                                                       std::min(rotated, 1.0)),
                      .layer_type = type});
   };
-  if (config.Object("rope_scaling"))
-    config.Refuse("rope_scaling", "it must lie in rope_parameters");
 
   Attention full{.norm = norm,
                  .heads = ReadHeads(model, {.kv = 4, .dim = 192}),

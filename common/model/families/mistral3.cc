@@ -38,6 +38,7 @@ void BuildMistral4(ModelBuilder& model) {
                            .value_dim = 128},
                           {.required = true, .queries_grow = true});
   const std::vector<bool> sparse = ReadSparseLayers(model);
+  RequireText(model.config, "scoring_func", "softmax");
   const Experts experts = ReadGroupedExperts(model, norm, {});
   const Mlp mlp = ReadMlp(model, norm, sparse);
 
@@ -67,6 +68,7 @@ const Family kMistral4 = {.model_type = "mistral4",
 const Family kMistral3 = {.model_type = "mistral3",
                           .architectures = {"Mistral3ForConditionalGeneration"},
                           .max_positions = 131072,
-                          .build = BuildMistral3};
+                          .build = BuildMistral3,
+                          .ties_if_headless = true};
 
 }  // namespace anyshard::model

@@ -17,9 +17,8 @@ namespace {
 
 void RefuseOtherSteps(const ModelBuilder& model) {
   const ConfigReader& config = model.config;
-  for (const char* key :
-       {"use_head_wise_attn_gate", "use_qk_norm", "zero_centered", "use_moe",
-        "use_moe_router_bias", "norm_expert_weight"})
+  for (const char* key : {"use_head_wise_attn_gate", "zero_centered", "use_moe",
+                          "use_moe_router_bias", "norm_expert_weight"})
     RequireFlag(config, key, true);
   for (const char* key : {"sink", "attention_bias", "mlp_bias"})
     RequireFlag(config, key, false);
@@ -36,10 +35,14 @@ std::vector<Rope> ReadStepRopes(ModelBuilder& model,
                                 const std::vector<int64_t>& windows,
                                 const HeadsByType& heads) {
   const ConfigReader& config = model.config;
-  const std::vector<double> thetas = ReadLayerNumbers(model, "rope_theta");
+  const std::vector<double> thetas = ReadRopeNumbers(model, "rope_theta");
   const std::vector<double> shares =
-      ReadLayerNumbers(model, "partial_rotary_factors");
-  if (config.Object("rope_scaling") && std::ranges::max(windows) > 0 &&
+      ReadRopeNumbers(model, "partial_rotary_factors");
+  if (shares.empty() &&
+      !ReadRopeNumbers(model, "partial_rotary_factor").empty())
+    config.Refuse("partial_rotary_factors",
+                  "must stand in for partial_rotary_factor");
+  if (HasSharedScaling(config) && std::ranges::max(windows) > 0 &&
       config.TextList("yarn_only_types") !=
           std::vector<std::string>{"full_attention"}) {
     config.Refuse("yarn_only_types",
@@ -59,7 +62,8 @@ std::vector<Rope> ReadStepRopes(ModelBuilder& model,
           {.theta = theta,
            .channels = static_cast<int64_t>(static_cast<double>(dim) * share),
            .layer_type = full ? "full_attention" : "sliding_attention",
-           .takes_rope_scaling = full});
+           .shared_scaling = full ? RopeOptions::Shared::kTake
+                                  : RopeOptions::Shared::kIgnore});
     }
     ropes.push_back(rope);
   }

@@ -206,7 +206,7 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
          "num_key_value_heads": 2, )";
   const std::string gemma = R"("model_type": "gemma4_text",
       "hidden_size_per_layer_input": 0, "rope_parameters": {
-          "full_attention": {"rope_type": "proportional"},
+          "full_attention": {"rope_type": "proportional", "rope_theta": 1e6},
           "sliding_attention": {"rope_theta": 100}}, )";
   const std::string step = R"("model_type": "step3p5", )";
   const std::pair<const char*, std::string> cases[] = {
@@ -220,6 +220,14 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       {"per_layer_config", R"("per_layer_config": {"1": {"head_dim": 4}})"},
       {"hidden_size_per_layer_input",
        gemma + R"("hidden_size_per_layer_input": 256)"},
+      {"partial_rotary_factor", gemma + R"("partial_rotary_factor": 0.25)"},
+      {"rope_scaling",
+       gemma + R"("rope_scaling": {"type": "linear", "factor": 4})"},
+      {"rope_parameters",
+       gemma + R"("rope_parameters": {"full_attention": {"factor": 1}})"},
+      {"attn_logit_softcapping", gemma + R"("attn_logit_softcapping": 50)"},
+      {"rope_parameters", R"("model_type": "mimo_v2_flash",
+                             "rope_parameters": {"type": "yarn", "factor": 4})"},
       {"num_kv_shared_layers", gemma + R"("num_kv_shared_layers": 1)"},
       {"hidden_activation", gemma + R"("hidden_activation": "gelu")"},
       {"use_bidirectional_attention",

@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from tests.e2e.checkpoints import edit_json
 from tests.support.processes import run
+from tests.support.published import BLOCK_FP8
 
 # transformers' defaults are the published sizes, but for these.
 SIZES = {
@@ -48,3 +50,15 @@ def test_counts_every_weight_and_deals_them_evenly(name, tmp_path):
         # Routers, latents and KV heads are copied, and vectors are held in F32.
         assert 2 * count <= sum(held) < 2 * count * (1.005 + 0.01 * (ranks - 1))
         assert max(held) < 1.15 * sum(held) / ranks
+
+
+def test_windows_do_not_count_for_each_token(tmp_path):
+    transformers.AutoConfig.for_model("gpt_oss").save_pretrained(tmp_path)
+    # Keys and values of 8 heads of 64, in 16 bits, in the 18 layers without a window.
+    assert "36.0 KiB per token of context and up to" in run("plan", tmp_path).stdout
+
+
+def test_experts_that_could_not_load_are_not_planned_as_floats(tmp_path):
+    transformers.AutoConfig.for_model("gpt_oss").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=BLOCK_FP8)
+    assert "gate_up_proj is stored transposed" in run("plan", tmp_path, status=1).stderr

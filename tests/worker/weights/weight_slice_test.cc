@@ -162,7 +162,8 @@ TEST_F(WeightSliceTest, BlocksAreNeverTransposed) {
 
 TEST_F(WeightSliceTest, BlocksArePlannedAndMadeUpWithoutAFile) {
   model::ModelSpec model = ModelOf(GateAndUp("w", true));
-  model::AssumeScheme(SchemeOf(R"({"quant_method": "mxfp4"})"), model);
+  ASSERT_OK(
+      model::AssumeScheme(SchemeOf(R"({"quant_method": "mxfp4"})"), model));
   const model::BlockSpec& block = model.blocks[0];
   EXPECT_EQ(model::WeightBytes(block, {4, 30}, false), 52 * (32 + 2));
 
