@@ -17,8 +17,9 @@ from tools.bench.compare.programs import RunError
 from tools.bench.compare.ratios import Spread, fastest, ratio
 from tools.bench.compare.results import OURS, Case, Results
 from tools.bench.compare.session import MACHINE_LIMITS, Session, alternate
+from tools.bench.compare.speed import RACES
 from tools.bench.compare.trials import find_best
-from tools.bench.compare.work import SHAPES, Work, limit
+from tools.bench.compare.work import GPT_OSS_20B, SHAPES, Work, cut, limit
 
 LLAMA, IK = "llama.cpp", "ik_llama.cpp"
 MACHINE = {
@@ -119,6 +120,15 @@ def test_limits_follow_from_the_published_sizes():
     assert rate == pytest.approx(200e9 / 0.94e9, rel=1e-2)
 
 
+def test_limits_count_gpt_oss_by_its_formats_and_windows(monkeypatch):
+    # A token of gpt-oss-20b meets 3.61 B weights, 2.39 B of them in experts. Half of the 24 layers
+    # read only 128 tokens of their KV cache, at 2 KiB a token.
+    monkeypatch.setitem(SHAPES, "whole", GPT_OSS_20B)
+    rate, _ = limit(Work("whole", "BF16", 8192, 0), "decode", MACHINE)
+    read = 2.39e9 * 4.25 / 8 + 1.22e9 * 2 + 12 * (8192 + 128) * 2048
+    assert rate == pytest.approx(30e9 / read, rel=2e-3)
+
+
 @pytest.mark.parametrize("width", ["int4", "int8", "BF16"])
 def test_random_models_are_pure_and_keep_activations_at_unit_size(tmp_path, width):
     write_random(tmp_path / "model.gguf", SHAPES["tiny"], width)
@@ -129,6 +139,24 @@ def test_random_models_are_pure_and_keep_activations_at_unit_size(tmp_path, widt
         values = gguf.dequantize(tensor.data, tensor.tensor_type) * 256**0.5
         assert abs(values.mean()) < 0.03
         assert 0.7 < values.std() < 1.42
+
+
+def test_random_gpt_oss_has_mxfp4_experts_and_the_peers_tensors(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "vocab_size": 128}
+    write_random(tmp_path / "model.gguf", cut(GPT_OSS_20B, 2) | sizes, "BF16")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    known = {gguf.TENSOR_NAMES[each] for each in gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS]}
+    assert {name.rpartition(".")[0].replace(".1.", ".0.") for name in tensors} <= {
+        name.format(bid=0) for name in known
+    }
+    assert tensors["blk.1.ffn_up_exps.bias"].data.shape == (32, 160)
+    assert tensors["blk.1.attn_q.weight"].tensor_type.name == "BF16"
+    for part, columns in [("gate", 96), ("up", 96), ("down", 160)]:
+        tensor = tensors[f"blk.1.ffn_{part}_exps.weight"]
+        assert tensor.tensor_type.name == "MXFP4"
+        values = gguf.dequantize(tensor.data, tensor.tensor_type) * columns**0.5
+        assert abs(values.mean()) < 0.01
+        assert values.std() == pytest.approx(1, rel=0.02)
 
 
 def test_divergence_from_the_encoded_reference():
@@ -150,6 +178,7 @@ def results():
         "streams/int4": case_of(["decode"], {OURS: [60], IK: [40]}, work=work, peers=peers),
         "context/int4": case_of(both, {OURS: [30]}, work=work | {"prompt": 4096}),
         "8b/int4": Case({}),
+        "gpt-oss/BF16": case_of(both, {OURS: [20]}, work=asdict(RACES["gpt-oss"].work)),
         "ranks": case_of(both, layouts, work=work),
         "numerics": case_of(both, {"exact": [100], "fast": [104]}),
         "control": case_of(["share", "cpu"], {OURS: [0.01]}),
@@ -170,6 +199,7 @@ def test_report_has_each_figure(results):
         "64 after 16 | int4 | not run | 35.0 | 67.5 | 2.00 (1.50 to 2.50) | 2 |",
         "| 1.50 (1.50 to 1.50) | 1 |",
         "| Prefill 4,096 | int4 | not run | not run | 30.0 |  | 1 |",
+        "| Prefill 256 | MXFP4 and BF16 | not run | not run | 20.0 |",
         "| bandwidth | 88.0 | 40% | 77% |",
         "| 50.0 | 0.83 (0.83 to 0.83) |",
         "decode 5.00 (5.00 to 5.00) times",

@@ -44,7 +44,7 @@ def peer_folder(text: str) -> Path:
 def parse_arguments(cores: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.compare", description=__doc__)
     add = parser.add_argument
-    add("--work-dir", type=Path, required=True, help="keeps the results and 12 GB of models")
+    add("--work-dir", type=Path, required=True, help="keeps the results and 16 GB of models")
     add("--llama-bin", type=peer_folder, help="the programs of llama.cpp, built natively")
     add("--ik-bin", type=peer_folder, help="those of ik_llama.cpp")
     add("--sections", nargs="*", choices=SECTIONS, default=list(SECTIONS), help="none only reports")

@@ -1,4 +1,4 @@
-"""Writes models for the peers. Every matrix has one type, embedding and head included."""
+"""Writes models for the peers. Every matrix has one type, but for gpt-oss's experts."""
 
 import json
 import math
@@ -11,31 +11,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.support.published import Config
+from tools.bench.compare.work import expert_count, mlp_size, mlp_width
 
 Type = gguf.GGMLQuantizationType
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 
-TYPES = {"int4": Type.Q4_0, "int8": Type.Q8_0, "BF16": Type.BF16, "F32": Type.F32}
-ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+TYPES = {
+    "MXFP4": Type.MXFP4,
+    "int4": Type.Q4_0,
+    "int8": Type.Q8_0,
+    "BF16": Type.BF16,
+    "F32": Type.F32,
+}
+ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
 
 
 def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """All but the head."""
+    """All but the head. The names leave out ".weight", but not ".bias"."""
     hidden, dim = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layer: dict[str, Shape] = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
     layer |= {"attn_q": (queries, hidden), "attn_output": (hidden, queries)}
     layer |= {"attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-    if config["model_type"] != "llama":
+    if config["model_type"].startswith("qwen3"):
         layer |= {"attn_q_norm": (dim,), "attn_k_norm": (dim,)}
-    if experts := config.get("num_experts"):
-        mlp = config["moe_intermediate_size"]
+    mlp = mlp_size(config)
+    if experts := expert_count(config):
         layer |= {"ffn_gate_inp": (experts, hidden), "ffn_down_exps": (experts, hidden, mlp)}
         layer |= {"ffn_gate_exps": (experts, mlp, hidden), "ffn_up_exps": (experts, mlp, hidden)}
     else:
-        mlp = config["intermediate_size"]
         layer |= {"ffn_gate": (mlp, hidden), "ffn_up": (mlp, hidden), "ffn_down": (hidden, mlp)}
+    if config["model_type"] == "gpt_oss":
+        layer |= {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
+        layer["attn_sinks"] = (config["num_attention_heads"],)
+        layer["post_attention_norm"] = layer.pop("ffn_norm")
     return {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)} | {
         f"blk.{index}.{name}": shape
         for index in range(config["num_hidden_layers"])
@@ -56,30 +66,41 @@ def begin(path: Path, config: Config) -> gguf.GGUFWriter:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
-    if "num_experts" in config:
-        writer.add_expert_count(config["num_experts"])
+    if experts := expert_count(config):
+        writer.add_expert_count(experts)
         writer.add_expert_used_count(config["num_experts_per_tok"])
-        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_expert_feed_forward_length(mlp_size(config))
+    if config["model_type"] == "gpt_oss":
+        yarn = config["rope_scaling"]
+        writer.add_sliding_window(config["sliding_window"])
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(yarn["factor"])
+        writer.add_rope_scaling_orig_ctx_len(yarn["original_max_position_embeddings"])
     return writer
+
+
+def type_of(name: str, shape: Shape, config: Config, width: str) -> Type:
+    # The peers take norms, biases and routers in F32 only.
+    if len(shape) == 1 or name.endswith(("gate_inp", ".bias")):
+        return Type.F32
+    return TYPES[mlp_width(config, width) if ".ffn_" in name else width]
 
 
 def finish(
     writer: gguf.GGUFWriter,
     path: Path,
     shapes: dict[str, Shape],
+    config: Config,
     width: str,
     stored: Callable[[str, Shape, Type], Array],
 ) -> None:
     """Holds one tensor in memory at a time. The file gets its name once it is whole."""
-    # The peers take norms and routers in F32 only.
-    types = {
-        name: Type.F32 if len(shape) == 1 or name.endswith("gate_inp") else TYPES[width]
-        for name, shape in shapes.items()
-    }
+    types = {name: type_of(name, shape, config, width) for name, shape in shapes.items()}
     for name, shape in shapes.items():
         in_bytes = gguf.quant_shape_to_byte_shape(shape, types[name])
+        in_file = name if name.endswith(".bias") else f"{name}.weight"
         writer.add_tensor_info(
-            f"{name}.weight", in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name]
+            in_file, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name]
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -101,6 +122,12 @@ def random_matrix(random: np.random.Generator, count: int, deviation: float, kin
         bits &= 0x807F
         bits |= (127 + round(math.log2(deviation / 1.5))) << 7
         return bits
+    if kind == Type.MXFP4:
+        # Each block starts with an exponent. Two neighbouring ones are mixed to give the deviation.
+        fraction, exponent = math.frexp(deviation / 2.926)
+        larger = random.random(count // block, np.float32) < (4 * fraction**2 - 1) / 3
+        bits.view(np.uint8)[::block_bytes] = larger + np.uint8(126 + exponent)
+        return bits
     if kind == Type.Q8_0:
         # No quantizer writes -128, and the peers' kernels count on that.
         np.maximum(bits.view(np.int8), -127, out=bits.view(np.int8))
@@ -116,6 +143,9 @@ def write_random(path: Path, config: Config, width: str) -> None:
     random = np.random.default_rng(0)
 
     def stored(name: str, shape: Shape, kind: Type) -> Array:
+        if name.endswith(".bias"):
+            # They are as large as Anyshard's dummy ones, and so favour some experts as much.
+            return random.uniform(-0.1, 0.1, shape).astype(np.float32)
         if len(shape) == 1:
             return np.ones(shape, np.float32)
         deviation = 1 if name == "token_embd" else shape[-1] ** -0.5
@@ -126,7 +156,7 @@ def write_random(path: Path, config: Config, width: str) -> None:
     shapes = tensor_shapes(config)
     # A head of its own even where the model ties it: a token reads no more bytes for that, and
     # ik_llama.cpp would not repack a head that is also the embedding.
-    finish(writer, path, shapes | {"output": shapes["token_embd"]}, width, stored)
+    finish(writer, path, shapes | {"output": shapes["token_embd"]}, config, width, stored)
 
 
 def write_smollm(path: Path, folder: Path, weights: dict[str, Array], width: str) -> None:
@@ -152,4 +182,4 @@ def write_smollm(path: Path, folder: Path, weights: dict[str, Array], width: str
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    finish(writer, path, tensor_shapes(config), width, stored)
+    finish(writer, path, tensor_shapes(config), config, width, stored)

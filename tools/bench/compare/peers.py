@@ -77,7 +77,7 @@ class LlamaCpp(Peer):
 
     def knobs(self, work: Work) -> list[Knob]:
         knobs: list[Knob] = [("-lm none", ""), ("-fa on", "-fa off"), *ubatch_knob(work)]
-        if work.width != "BF16":
+        if work.weights != "BF16":
             knobs.append(("", "--no-repack"))
         if work.streams > 1:
             knobs.append(("", "-kvu"))

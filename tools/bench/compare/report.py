@@ -69,7 +69,7 @@ class Line:
 
     @property
     def cells(self) -> list[str]:
-        return [self.model, self.task, self.work.width]
+        return [self.model, self.task, self.work.weights]
 
     @property
     def lead(self) -> Spread | None:
@@ -89,7 +89,7 @@ def race_lines(results: Results) -> list[Line]:
 
 def draw_chart(results: Results) -> str | None:
     bars = [
-        chart.Bar(f"{line.model}, {line.work.width}: {line.task.lower()}", lead)
+        chart.Bar(f"{line.model}, {line.work.weights}: {line.task.lower()}", lead)
         for line in race_lines(results)
         if (lead := line.lead)
     ]

@@ -60,6 +60,15 @@ RACES = {
         slow=True,
     ),
     "experts": Race("Qwen3-30B-A3B, 4 layers", BOTH, ("int4",), MIXTURE(256, 64), MIXTURE(128, 32)),
+    "gpt-oss": Race(
+        "gpt-oss-20b, 6 layers",
+        BOTH,
+        # As it is published. Anyshard quantizes nothing more of a quantized checkpoint.
+        ("BF16",),
+        Work("gpt-oss-20b-6-layers", "BF16", 256, 64),
+        # The same prompt, since the peers choose kernels by the tokens that an expert gets.
+        trial=Work("gpt-oss-20b-2-layers", "BF16", 256, 32),
+    ),
 }
 
 

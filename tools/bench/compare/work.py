@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Self
 
 from tests.support.published import PUBLISHED, Config, decoder
 from tools.bench.shape import QWEN3_0_6B
 
-BITS = {"int4": 4.5, "int8": 8.5, "BF16": 16}
-PEAKS = {"int4": "int4_ops_per_s", "int8": "int8_ops_per_s", "BF16": "f32_ops_per_s"}
+BITS = {"MXFP4": 4.25, "int4": 4.5, "int8": 8.5, "BF16": 16}
+PEAKS = {
+    "MXFP4": "int4_ops_per_s",
+    "int4": "int4_ops_per_s",
+    "int8": "int8_ops_per_s",
+    "BF16": "f32_ops_per_s",
+}
 
 COMMON: Config = {
     "head_dim": 128,
@@ -19,21 +25,59 @@ COMMON: Config = {
     "dtype": "bfloat16",
 }
 LLAMA_8B = decoder("llama", (32, 4096, 32, 8, 14336, 128256), **COMMON)
+GPT_OSS_20B = decoder("gpt_oss", (24, 2880, 64, 8, 2880, 201088), **COMMON) | {
+    "head_dim": 64,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "rope_theta": 15e4,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096},
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
 
 
 def cut(config: Config, layers: int) -> Config:
     """Fewer layers, and a vocabulary that leaves the head its share of the work."""
     vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"]
-    return config | {"num_hidden_layers": layers, "vocab_size": vocabulary // 128 * 128}
+    shorter = config | {"num_hidden_layers": layers, "vocab_size": vocabulary // 128 * 128}
+    if "layer_types" in config:
+        shorter["layer_types"] = config["layer_types"][:layers]
+    return shorter
+
+
+def expert_count(config: Config) -> int:
+    return int(config.get("num_experts", 0) or config.get("num_local_experts", 0))
+
+
+def mlp_size(config: Config) -> int:
+    """That of one expert, if the model has experts."""
+    return int(config.get("moe_intermediate_size") or config["intermediate_size"])
+
+
+def mlp_width(config: Config, width: str) -> str:
+    """gpt-oss comes with quantized experts, so `width` applies only to its other matrices."""
+    return "MXFP4" if config["model_type"] == "gpt_oss" else width
 
 
 SHAPES: dict[str, Config] = {
     "qwen3-0.6b": QWEN3_0_6B,
     "llama-8b": LLAMA_8B,
     "qwen3-30b-a3b-4-layers": cut(PUBLISHED["qwen3-30b-a3b"] | COMMON, 4),
+    # The peers prefill without the last layer's experts, which matters less the more layers stay.
+    "gpt-oss-20b-6-layers": cut(GPT_OSS_20B, 6),
     # For trials of the peers' settings.
     "qwen3-0.6b-7-layers": cut(QWEN3_0_6B, 7),
     "llama-8b-2-layers": cut(LLAMA_8B, 2),
+    "gpt-oss-20b-2-layers": cut(GPT_OSS_20B, 2),
     # For asking a program about itself.
     "tiny": decoder("llama", (1, 256, 2, 2, 256, 256), **COMMON),
 }
@@ -55,42 +99,60 @@ class Work:
 
     @property
     def has_experts(self) -> bool:
-        return "num_experts" in self.config
+        return expert_count(self.config) > 0
+
+    @property
+    def weights(self) -> str:
+        """Their formats, as the report names them."""
+        mlp = mlp_width(self.config, self.width)
+        return self.width if mlp == self.width else f"{mlp} and {self.width}"
 
     def shortened(self) -> Self:
         return replace(self, prompt=min(self.prompt, 4), decode=min(self.decode, 2))
 
 
-def layer_weights(config: Config) -> int:
-    """Those that one token is multiplied with, in all layers."""
+def layer_weights(config: Config) -> tuple[int, int]:
+    """Those that one token is multiplied with in all layers: in the MLPs or experts, and others."""
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
-    rows = 2 * heads * config["head_dim"]
-    if "num_experts" in config:
-        rows += 3 * config["num_experts_per_tok"] * config["moe_intermediate_size"]
-        rows += config["num_experts"]
-    else:
-        rows += 3 * config["intermediate_size"]
-    return int(rows * config["hidden_size"] * config["num_hidden_layers"])
+    mlp_rows = 3 * config.get("num_experts_per_tok", 1) * mlp_size(config)
+    other_rows = 2 * heads * config["head_dim"] + expert_count(config)
+    per_row = config["hidden_size"] * config["num_hidden_layers"]
+    return mlp_rows * per_row, other_rows * per_row
+
+
+def mean_depth(config: Config, first: int, last: int) -> float:
+    """How many tokens a layer attends to on average, from position `first` to `last`."""
+    return fmean(
+        min(position, config["sliding_window"]) if kind == "sliding_attention" else position
+        for kind in config.get("layer_types", ["full_attention"])
+        for position in range(first, last + 1)
+    )
 
 
 def limit(work: Work, figure: str, machine: Mapping[str, Any]) -> tuple[float, str]:
     """The most tokens a second that the machine's limits allow, and the one that binds."""
     config = work.config
-    layers, head = layer_weights(config), config["vocab_size"] * config["hidden_size"]
+    (mlps, others), head = layer_weights(config), config["vocab_size"] * config["hidden_size"]
     per_head = config["num_hidden_layers"] * config["head_dim"]
     if figure == "prefill":
         # Only the last token needs logits.
-        tokens, depth, products = work.prompt, work.prompt / 2, layers * work.prompt + head
+        tokens, depth, logits = work.prompt, mean_depth(config, 0, work.prompt), 1
         cache_bytes = 0.0
     else:
-        tokens, depth = work.streams, work.prompt + work.decode / 2
-        products = (layers + head) * tokens
+        tokens = logits = work.streams
+        depth = mean_depth(config, work.prompt, work.prompt + work.decode)
         cache_bytes = tokens * depth * 2 * 2 * config["num_key_value_heads"] * per_head
     attention = tokens * depth * 2 * config["num_attention_heads"] * per_head
+    # Each has a width, a number of weights, and the tokens that they are multiplied with.
+    parts = [
+        (mlp_width(config, work.width), mlps, tokens),
+        (work.width, others, tokens),
+        (work.width, head, logits),
+    ]
+    weight_bytes = sum(count * BITS[width] / 8 for width, count, _ in parts)
     seconds = {
-        "bandwidth": ((layers + head) * BITS[work.width] / 8 + cache_bytes)
-        / machine["read_bytes_per_s"],
-        "arithmetic": 2 * products / machine[PEAKS[work.width]]
+        "bandwidth": (weight_bytes + cache_bytes) / machine["read_bytes_per_s"],
+        "arithmetic": sum(2 * count * uses / machine[PEAKS[width]] for width, count, uses in parts)
         + 2 * attention / machine["f32_ops_per_s"],
     }
     binding = max(seconds, key=seconds.__getitem__)
