@@ -148,9 +148,9 @@ class ChatTemplate::Rendering {
         CheckEffort(conversation_.reasoning_effort, style.reasoning_efforts));
     absl::StatusOr<std::string> prompt = RenderIn(style);
     if (absl::IsFailedPrecondition(prompt.status())) {
-      // gpt-oss's template, for one, adds a tool's description to a string.
+      // gpt-oss's template, for one, adds parts of a tool to a string.
       if (const std::optional<Value> tools =
-              WithDescriptions(Value::Object(variables_)["tools"], arena_)) {
+              WithTextFields(Value::Object(variables_)["tools"], arena_)) {
         arena_.Set(variables_, "tools", *tools);
         prompt = RenderIn(style);
       }
@@ -158,6 +158,13 @@ class ChatTemplate::Rendering {
     if (!prompt.ok() && may_join_instructions_ && !style.one_system_message) {
       style.one_system_message = true;
       style.has_developer_role = false;
+      if (absl::StatusOr<std::string> second = RenderIn(style); second.ok())
+        prompt = std::move(second);
+    }
+    if (absl::IsInvalidArgument(prompt.status()) &&
+        control_tokens_ != nullptr && !conversation_.continue_final_message) {
+      // gpt-oss's template refuses an answer that quotes a header.
+      answers_are_text_ = true;
       if (absl::StatusOr<std::string> second = RenderIn(style); second.ok())
         prompt = std::move(second);
     }
@@ -196,8 +203,9 @@ class ChatTemplate::Rendering {
   // A call's arguments are data, which often quotes what a tool has returned.
   absl::StatusOr<Value> MarkMessage(Value message) {
     const absl::string_view role = message["role"].text();
-    if ((role != "system" && role != "developer" && role != "assistant") ||
-        !message["metadata"].is_nothing())
+    const bool is_trusted = role == "system" || role == "developer" ||
+                            (role == "assistant" && !answers_are_text_);
+    if (!is_trusted || !message["metadata"].is_nothing())
       return AsText(message);
     for (const char* key : {"tool_calls", "name"}) {
       if (message[key].is_nothing()) continue;
@@ -215,6 +223,7 @@ class ChatTemplate::Rendering {
   Dict& variables_ = arena_.NewDict();
   const Variant* variant_ = nullptr;
   bool may_join_instructions_ = false;
+  bool answers_are_text_ = false;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(

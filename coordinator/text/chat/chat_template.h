@@ -32,7 +32,8 @@ class ChatTemplate {
   // InvalidArgument.
   //
   // With `control_tokens`, `mark` is put in those that anything spells but the
-  // template and the text of the system's and the assistant's messages.
+  // template and the text of the system's and the assistant's messages. The
+  // assistant's get it too if the template would otherwise refuse them.
   absl::StatusOr<std::string> Render(
       const Conversation& conversation,
       const ControlTokens* control_tokens = nullptr,

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "coordinator/text/chat/output_format.h"
 
@@ -25,7 +26,8 @@ std::string TwoParts(absl::string_view first_type = "text") {
       kFirst, kSecond);
 }
 
-// An assistant's calls, and their results.
+// An assistant's calls, and their results. The arguments are text, since some
+// templates take nothing else.
 std::string Calls(std::initializer_list<absl::string_view> ids,
                   absl::string_view content = "null",
                   absl::string_view result = kText,
@@ -34,7 +36,7 @@ std::string Calls(std::initializer_list<absl::string_view> ids,
   for (const absl::string_view id : ids) {
     absl::SubstituteAndAppend(
         &calls,
-        R"($0{"id": "$1", "function": {"name": "probe", "arguments": {"of": "CALL_$1"}}})",
+        R"($0{"id": "$1", "function": {"name": "probe", "arguments": "{\"of\": \"CALL_$1\"}"}})",
         calls.empty() ? "" : ",", id);
     absl::SubstituteAndAppend(
         &results, R"(,{"role": "tool", "tool_call_id": "$0", "content": $1})",
@@ -43,6 +45,14 @@ std::string Calls(std::initializer_list<absl::string_view> ids,
   return absl::Substitute(
       R"({"role": "assistant", "content": $0, "reasoning": $1, "tool_calls": [$2]}$3)",
       content, reasoning, calls, results);
+}
+
+// `calls` with the ids of its two results exchanged.
+std::string WithResultsSwapped(absl::string_view calls, absl::string_view one,
+                               absl::string_view other) {
+  const std::string first = absl::StrCat(R"("tool_call_id": ")", one);
+  const std::string second = absl::StrCat(R"("tool_call_id": ")", other);
+  return absl::StrReplaceAll(calls, {{first, second}, {second, first}});
 }
 
 // Whether both parts are there, and not as a dump of the list.
@@ -56,6 +66,11 @@ bool ShowsParts(const absl::StatusOr<std::string>& prompt) {
 
 bool Shows(const absl::StatusOr<std::string>& prompt, absl::string_view text) {
   return prompt.ok() && absl::StrContains(*prompt, text);
+}
+
+bool ShowsSecondFirst(const absl::StatusOr<std::string>& prompt) {
+  return Shows(prompt, "PROBE_1") &&
+         prompt->find("PROBE_2") < prompt->find("PROBE_1");
 }
 
 bool DropsEither(const absl::StatusOr<std::string>& prompt) {
@@ -116,15 +131,25 @@ MessageStyle ProbeMessageStyle(
         chat({first, user, answer, developer, user})})
     style.has_developer_role &= prompt.ok() && !DropsEither(prompt);
   style.no_empty_answers = !chat({user, Say("assistant", "null"), user}).ok();
+  style.joins_user_messages = !chat({user, user}).ok();
   if (chat({user, Calls({kId})}).ok()) {
+    style.answers_after_calls = !chat({user, Calls({kId}), user}).ok() &&
+                                chat({user, Calls({kId}), answer, user}).ok();
     style.short_call_ids = !chat({user, Calls({"call_123456789"})}).ok();
-    const auto two = chat({user, Calls({kId, "987654321"})});
+    constexpr absl::string_view kOtherId = "987654321";
+    const std::string both = Calls({kId, kOtherId});
+    const auto two = chat({user, both});
+    style.results_in_call_order =
+        two == chat({user, WithResultsSwapped(both, kId, kOtherId)});
     style.one_call_per_message = !two.ok() || (Shows(two, "CALL_123456789") &&
                                                !Shows(two, "CALL_987654321"));
-    style.no_text_beside_calls = !chat({user, Calls({kId}, kText)}).ok();
-    style.one_text_beside_calls =
-        !style.no_text_beside_calls &&
-        !chat({user, Calls({kId}, kText, kText, kText)}).ok();
+    const auto with_text = chat({user, Calls({kId}, kFirst, kSecond)});
+    style.no_text_beside_calls = !with_text.ok();
+    style.text_joins_reasoning =
+        with_text.ok() &&
+        (ShowsSecondFirst(with_text) ||
+         !chat({user, Calls({kId}, kText, kText, kText)}).ok());
+    style.takes_parts.beside_calls &= !style.text_joins_reasoning;
   }
   return style;
 }

@@ -41,8 +41,15 @@ struct MessageStyle {
   bool one_call_per_message = false;
   // Ministral's: reasoning is read only from a part of the content.
   bool reasoning_is_a_part = false;
-  // gpt-oss's: a call has reasoning or text before it, so the two are joined.
-  bool one_text_beside_calls = false;
+  // Text beside a call is joined to the reasoning. gpt-oss's template takes
+  // only one of the two, and Gemma 4's would put the text after the results.
+  bool text_joins_reasoning = false;
+  // Results show no id, so only their order tells which call each answers.
+  bool results_in_call_order = false;
+  // Where roles must alternate, a user's adjacent messages are joined, and a
+  // short answer is added if the user would follow calls or their results.
+  bool joins_user_messages = false;
+  bool answers_after_calls = false;
   // What the template refuses is left out.
   bool no_text_beside_calls = false;
   bool no_empty_answers = false;

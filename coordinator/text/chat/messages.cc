@@ -11,6 +11,7 @@
 #include "coordinator/text/chat/call_id.h"
 #include "coordinator/text/chat/rearrange.h"
 #include "coordinator/text/jinja/from_json.h"
+#include "coordinator/text/jinja/template.h"
 
 namespace anyshard::chat {
 namespace {
@@ -193,16 +194,15 @@ absl::Status AddMessage(Value message, const std::string& field,
   Value reasoning =
       message[message["reasoning"].is_string() ? "reasoning"
                                                : "reasoning_content"];
-  if (reasoning.is_string() && reasoning.size() > 0 &&
-      IsText(role, "assistant")) {
-    if (style.reasoning_is_a_part) {
-      content = WithThinkingPart(content, reasoning, arena);
-    } else if (style.one_text_beside_calls && calls.size() > 0 &&
-               content.is_string() && content.size() > 0) {
-      reasoning =
-          arena.NewString(absl::StrCat(reasoning.text(), "\n", content.text()));
-      content = Value::String("");
-    }
+  const bool has_reasoning = reasoning.is_string() && reasoning.size() > 0;
+  if (style.reasoning_is_a_part && has_reasoning && IsText(role, "assistant")) {
+    content = WithThinkingPart(content, reasoning, arena);
+  } else if (style.text_joins_reasoning && calls.size() > 0 &&
+             content.size() > 0) {
+    reasoning = has_reasoning ? arena.NewString(absl::StrCat(
+                                    reasoning.text(), "\n", content.text()))
+                              : content;
+    content = Value::String("");
   }
   if (IsText(role, "developer") && !style.has_developer_role)
     role = Value::String("system");
@@ -237,6 +237,29 @@ absl::Status AddMessage(Value message, const std::string& field,
   return absl::OkStatus();
 }
 
+// Nothing if no default has to change.
+std::optional<Value> WithTextDefaults(Value properties, Arena& arena) {
+  if (!properties.is_dict()) return std::nullopt;
+  Dict& all = arena.NewDict();
+  bool changed = false;
+  for (auto [name, schema] : properties.dict().entries()) {
+    const Value given = schema["default"];
+    if (!given.is(jinja::Kind::kUndefined) && !given.is_string() &&
+        (schema["enum"].is_list() || schema["oneOf"].is_list())) {
+      // A template keeps to the limits of a rendering, whatever the value is.
+      static const auto& to_json = *new jinja::Template(
+          jinja::Template::Parse("{{ default | tojson }}").value());
+      const absl::StatusOr<std::string> text =
+          to_json.Render(schema.dict(), arena);
+      if (!text.ok()) return std::nullopt;
+      schema = WithEntry(schema, "default", arena.NewString(*text), arena);
+      changed = true;
+    }
+    arena.Set(all, name, schema);
+  }
+  return changed ? std::optional(Value::Object(all)) : std::nullopt;
+}
+
 }  // namespace
 
 absl::Status CheckMemory(const Arena& arena) {
@@ -255,7 +278,7 @@ absl::StatusOr<Value> PrepareMessages(Value messages, const MessageStyle& style,
   if (!messages.is_list() || messages.size() == 0)
     return MustBe("messages", "a list of at least one message");
   std::vector<Value> prepared;
-  for (size_t i = 0; i < messages.size(); ++i) {
+  for (const size_t i : MessageOrder(messages.items(), style)) {
     RETURN_IF_ERROR(AddMessage(messages.items()[i],
                                absl::StrCat("messages[", i, "]"), style, arena,
                                prepared));
@@ -283,14 +306,21 @@ absl::StatusOr<Value> PrepareTools(Value tools) {
   return tools.size() > 0 ? tools : Value::None();
 }
 
-std::optional<Value> WithDescriptions(Value tools, Arena& arena) {
+std::optional<Value> WithTextFields(Value tools, Arena& arena) {
   if (!tools.is_list()) return std::nullopt;
   std::vector<Value> all(tools.items().begin(), tools.items().end());
   bool changed = false;
   for (Value& tool : all) {
-    if (!tool["function"]["description"].is_nothing()) continue;
-    const Value function =
-        WithEntry(tool["function"], "description", Value::String(""), arena);
+    Value function = tool["function"];
+    if (function["description"].is_nothing())
+      function = WithEntry(function, "description", Value::String(""), arena);
+    const Value schema = function["parameters"];
+    if (const auto properties = WithTextDefaults(schema["properties"], arena)) {
+      function =
+          WithEntry(function, "parameters",
+                    WithEntry(schema, "properties", *properties, arena), arena);
+    }
+    if (function.address() == tool["function"].address()) continue;
     tool = WithEntry(tool, "function", function, arena);
     changed = true;
   }

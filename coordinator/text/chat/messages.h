@@ -20,10 +20,11 @@ absl::StatusOr<jinja::Value> PrepareMessages(jinja::Value messages,
 // Returns the tools as they are, or none if there are none.
 absl::StatusOr<jinja::Value> PrepareTools(jinja::Value tools);
 
-// Gives an empty description to each prepared tool that has none. Nothing if
-// they all have one.
-std::optional<jinja::Value> WithDescriptions(jinja::Value tools,
-                                             jinja::Arena& arena);
+// Prepared tools with a string wherever gpt-oss's template needs one: a missing
+// description is empty, and a default beside enum or oneOf is its JSON text.
+// Nothing if that changes none of them.
+std::optional<jinja::Value> WithTextFields(jinja::Value tools,
+                                           jinja::Arena& arena);
 
 absl::Status CheckMemory(const jinja::Arena& arena);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -19,16 +20,14 @@ absl::string_view TextOf(Value value) {
 }
 
 bool HasRole(Value message, absl::string_view role) {
-  return message["role"].text() == role;
+  return TextOf(message["role"]) == role;
 }
 
-void JoinSystemMessages(std::vector<Value>& messages, Arena& arena) {
-  const auto others =
-      std::stable_partition(messages.begin(), messages.end(),
-                            [](Value one) { return HasRole(one, "system"); });
-  if (others - messages.begin() < 2) return;
+// The first of `messages`, with the text of them all.
+Value Joined(Value::Items messages, Arena& arena) {
+  if (messages.size() == 1) return messages[0];
   std::string joined;
-  for (const Value message : std::span(messages.begin(), others)) {
+  for (const Value message : messages) {
     const Value content = message["content"];
     if (!joined.empty() && content.size() > 0) joined += "\n\n";
     absl::StrAppend(&joined, TextOf(content));
@@ -36,9 +35,52 @@ void JoinSystemMessages(std::vector<Value>& messages, Arena& arena) {
     for (const Value part : content.items())
       absl::StrAppend(&joined, TextOf(part["text"]));
   }
-  messages[0] =
-      WithEntry(messages[0], "content", arena.NewString(joined), arena);
+  return WithEntry(messages[0], "content", arena.NewString(joined), arena);
+}
+
+Value NewAnswer(absl::string_view text, Arena& arena) {
+  jinja::Dict& answer = arena.NewDict();
+  arena.Set(answer, "role", Value::String("assistant"));
+  arena.Set(answer, "content", Value::String(text));
+  return Value::Object(answer);
+}
+
+void JoinSystemMessages(std::vector<Value>& messages, Arena& arena) {
+  const auto others =
+      std::stable_partition(messages.begin(), messages.end(),
+                            [](Value one) { return HasRole(one, "system"); });
+  if (others == messages.begin()) return;
+  messages[0] = Joined({messages.begin(), others}, arena);
   messages.erase(messages.begin() + 1, others);
+}
+
+void JoinUserMessages(std::vector<Value>& messages, Arena& arena) {
+  const auto is_user = [](Value one) { return HasRole(one, "user"); };
+  std::vector<Value> joined;
+  for (auto next = messages.begin(); next != messages.end();) {
+    const auto end = is_user(*next)
+                         ? std::find_if_not(next, messages.end(), is_user)
+                         : next + 1;
+    joined.push_back(Joined({next, end}, arena));
+    next = end;
+  }
+  messages = std::move(joined);
+}
+
+// To the templates that need this, a message with calls is no answer.
+void AnswerAfterCalls(std::vector<Value>& messages, Arena& arena) {
+  std::vector<Value> answered;
+  bool has_calls = false, has_answer = false;  // Since the user last spoke.
+  for (const Value message : messages) {
+    if (HasRole(message, "user")) {
+      if (has_calls && !has_answer) answered.push_back(NewAnswer("OK.", arena));
+      has_calls = has_answer = false;
+    } else if (HasRole(message, "assistant")) {
+      (message["tool_calls"].is_list() ? has_calls : has_answer) = true;
+    }
+    answered.push_back(message);
+  }
+  messages = std::move(answered);
 }
 
 // The last message stays, since the model may be asked to continue it.
@@ -68,10 +110,7 @@ std::vector<Value> SplitCalls(const std::vector<Value>& messages,
     for (const Value& call : calls.items()) {
       split.push_back(
           WithEntry(message, "tool_calls", Value::List({&call, 1}), arena));
-      jinja::Dict& bare = arena.NewDict();
-      arena.Set(bare, "role", message["role"]);
-      arena.Set(bare, "content", Value::String(""));
-      message = Value::Object(bare);
+      message = NewAnswer("", arena);
       const auto result = results.lower_bound(TextOf(call["id"]));
       if (result == results.end() || result->first != TextOf(call["id"]))
         continue;
@@ -112,10 +151,45 @@ void NumberCalls(std::vector<Value>& messages, Arena& arena) {
 
 }  // namespace
 
+// Within each run of results, those that name one of the calls before it change
+// places among themselves. The calls may be spread over several messages.
+std::vector<size_t> MessageOrder(Value::Items messages,
+                                 const MessageStyle& style) {
+  std::vector<size_t> order(messages.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (!style.results_in_call_order) return order;
+  std::multimap<absl::string_view, size_t> open_calls;  // With their positions.
+  for (size_t next = 0; next < messages.size();) {
+    if (!HasRole(messages[next], "tool")) {
+      if (!HasRole(messages[next], "assistant")) open_calls.clear();
+      const Value calls = messages[next++]["tool_calls"];
+      for (const Value call : calls.is_list() ? calls.items() : Value::Items())
+        open_calls.emplace(TextOf(call["id"]), open_calls.size());
+      continue;
+    }
+    std::vector<size_t> places;
+    std::map<size_t, size_t> by_call;
+    for (; next < messages.size() && HasRole(messages[next], "tool"); ++next) {
+      const absl::string_view id = TextOf(messages[next]["tool_call_id"]);
+      const auto call = open_calls.lower_bound(id);
+      if (call == open_calls.end() || call->first != id) continue;
+      places.push_back(next);
+      by_call.emplace(call->second, next);
+      open_calls.erase(call);
+    }
+    auto place = places.begin();
+    for (const auto& [position, index] : by_call) order[*place++] = index;
+    open_calls.clear();
+  }
+  return order;
+}
+
 std::vector<Value> Rearrange(std::vector<Value> messages,
                              const MessageStyle& style, Arena& arena) {
   if (style.one_system_message) JoinSystemMessages(messages, arena);
   if (style.no_empty_answers) DropEmptyAnswers(messages);
+  if (style.joins_user_messages) JoinUserMessages(messages, arena);
+  if (style.answers_after_calls) AnswerAfterCalls(messages, arena);
   if (style.numbered_call_ids) NumberCalls(messages, arena);
   return style.one_call_per_message ? SplitCalls(messages, arena)
                                     : std::move(messages);

@@ -1,8 +1,9 @@
-// Rearranges prepared messages for the templates that take only some orders.
+// Rearranges messages for the templates that take only some orders.
 
 #ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_REARRANGE_H_
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_REARRANGE_H_
 
+#include <cstddef>
 #include <vector>
 
 #include "coordinator/text/chat/message_style.h"
@@ -10,6 +11,12 @@
 
 namespace anyshard::chat {
 
+// The indices of a request's `messages`, which need not be valid, in the order
+// in which they are to be prepared.
+std::vector<size_t> MessageOrder(jinja::Value::Items messages,
+                                 const MessageStyle& style);
+
+// For messages that have been prepared.
 std::vector<jinja::Value> Rearrange(std::vector<jinja::Value> messages,
                                     const MessageStyle& style,
                                     jinja::Arena& arena);

@@ -20,8 +20,12 @@ MISTRAL_LISTS = """\
     {%- endif %}
 {%- endfor %}"""
 
-# Reads reasoning only from a part of the content.
+# Reads reasoning only from a part of the content, and has the user and the answers take turns.
 MINISTRAL = """\
+{%- for m in messages if m.role in ["user", "assistant"] and not m.tool_calls %}
+    {{- raise_exception("Roles must alternate") if (m.role == "user") != (loop.index is odd) }}
+    {{- raise_exception("An answer is empty") if m.role == "assistant" and not m.content }}
+{%- endfor %}
 {{- tools | tojson }}
 {%- for m in messages %}
     {%- for part in ([{"text": m.content}] if m.content is string else m.content) %}

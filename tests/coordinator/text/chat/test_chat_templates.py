@@ -88,6 +88,7 @@ def result(of_call, content):
 
 TIDES, NOW = call("get_tides", ARGUMENTS), call("now", {})
 SYSTEM, ASK = say("system", "Be brief. "), say("user", "When is high tide?")
+ASK_TWICE = say("user", "When is high tide?\n\nWhen is high tide?")
 ONE_CALL = [ASK, say("assistant", "", tool_calls=[TIDES]), result(TIDES, '{"at": "07:45"}')]
 TWO_CALLS = say("assistant", "Checking.", tool_calls=[TIDES, NOW], reasoning_content="\nBoth.\n")
 REQUESTS = [
@@ -136,7 +137,7 @@ def reference(source, request, tokens=TOKENS):
         )
         return prompts[0]
 
-    messages = copy.deepcopy(request["messages"])
+    messages = [copy.deepcopy(message) for message in request["messages"]]
     for message in messages:
         if "reasoning_content" in message:
             message["reasoning"] = message["thinking"] = message["reasoning_content"]
@@ -167,22 +168,26 @@ def outcome(source, request, tokens):
 
 
 def rearranged(request):
-    """What is rendered instead of one of REQUESTS, if the template refuses that."""
-    messages = request["messages"]
+    """What may be rendered instead of one of REQUESTS, if the template refuses that."""
+    messages, chats = request["messages"], []
     if messages == [ASK, ASK, SYSTEM]:
-        messages = [SYSTEM, ASK, ASK]
+        chats = [[SYSTEM, ASK, ASK], [SYSTEM, ASK_TWICE]]
     elif TWO_CALLS in messages:
         first, second = TWO_CALLS | {"tool_calls": [TIDES]}, say("assistant", "", tool_calls=[NOW])
-        messages = [ASK, first, messages[2], second, messages[3]]
-    return request | {"messages": messages}
+        chats = [[ASK, first, messages[2], second, messages[3]]]
+    return [request | {"messages": chat} for chat in chats]
 
 
 def assert_matches(folder, source, requests, tokens=TOKENS):
     results = run(folder, requests)
     for request, (ok, [text]) in zip(requests, results, strict=True):
         expected = outcome(source, request, tokens)
-        if not expected[0] and (second := outcome(source, rearranged(request), tokens))[0]:
-            expected = second
+        if request["messages"] == [ASK, ASK, SYSTEM] and not expected[0]:
+            # What the template still refuses once the user's messages are joined.
+            expected = outcome(source, request | {"messages": [ASK_TWICE, SYSTEM]}, tokens)
+        for other in rearranged(request):
+            if not expected[0] and (second := outcome(source, other, tokens))[0]:
+                expected = second
         assert (ok, text) == expected
     assert results[0][0]
 
@@ -196,7 +201,9 @@ def test_renders_as_transformers_does(name, tmp_path):
         for r in REQUESTS
     ]
     if name == "gptoss":  # The next test has those of which it would leave something out.
-        requests = [r for r in requests if rearranged(r) == r]
+        requests = [r for r in requests if not rearranged(r)]
+    if name.startswith("gemma4"):  # The test of text beside a call has this one.
+        requests = [r for r in requests if TWO_CALLS not in r["messages"]]
     assert_matches(tmp_path, install(name, tmp_path), requests)
 
 
@@ -212,6 +219,68 @@ def test_harmony_gets_all_that_its_template_would_drop_or_refuse(tmp_path):
     assert run(tmp_path, [request | effort, request | {"reasoning_effort": "none"}]) == [
         (True, [reference(source, expected)]),
         (False, ["reasoning_effort must be one of low, medium, high for this model"]),
+    ]
+
+
+def test_harmony_gets_as_text_the_defaults_that_its_template_adds_to_a_string(tmp_path):
+    def request(convert):
+        properties = {
+            "a": {"type": "integer", "enum": [1, 2], "default": convert(1)},
+            "b": {"type": "string", "enum": ["x", "y"], "default": convert(None)},
+            "c": {"oneOf": [{"type": "array"}, {"type": "number"}], "default": convert(["z"])},
+            "d": {"type": "string", "enum": ["x", "y"], "default": "x"},
+            "e": {"type": "integer", "default": 5},
+        }
+        function = {"name": "f", "description": "", "parameters": {"properties": properties}}
+        return {"messages": [ASK], "tools": [{"type": "function", "function": function}]}
+
+    expected = reference(install("gptoss", tmp_path), request(json.dumps))
+    assert run(tmp_path, [request(lambda value: value)]) == [(True, [expected])]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_text_beside_a_call_is_reasoning_if_it_would_follow_the_results(name, tmp_path):
+    def request(text, reasoning):
+        answer = TWO_CALLS | {"content": text, "reasoning_content": reasoning}
+        return {"messages": [ASK, answer, result(TIDES, AWKWARD), result(NOW, "")], "tools": TOOLS}
+
+    source, parts = install(name, tmp_path), [{"type": "text", "text": "Checking."}]
+    given = [request("Checking.", "Hm."), request("Checking.", None), request(parts, "")]
+    joined = [request("", text) for text in ["Hm.\nChecking.", "Checking.", "Checking."]]
+    assert run(tmp_path, given) == [(True, [reference(source, r)]) for r in joined]
+
+
+@pytest.mark.parametrize("name", [*TURN_ENDS, "glm4", "mimo", "minimax_m2", "ministral"])
+def test_results_that_show_no_id_come_in_the_order_of_their_calls(name, tmp_path):
+    install(name, tmp_path)
+    calls = [NOW | {"id": given} for given in "cab"]
+    first, second, third = (result(c, f"Result {i}.") for i, c in enumerate(calls))
+    stray = result({"id": "other"}, "Stray.")
+    together = [say("assistant", "", tool_calls=calls)]
+    apart = [say("assistant", "", tool_calls=[c]) for c in calls]
+    # Clients use ids again in later turns.
+    earlier = [ASK, say("assistant", "", tool_calls=calls[2:]), result(calls[2], "Old.")]
+    chats = [
+        [*earlier, *asked, third, first, second, *more]
+        for asked, more in [(together, []), (apart, []), (together, [stray])]
+    ]
+    for ok, [prompt] in run(tmp_path, [{"messages": chat, "tools": TOOLS} for chat in chats]):
+        assert ok, prompt
+        assert re.findall(r"Result (\d)", prompt) == ["0", "1", "2"]
+
+
+def test_roles_are_made_to_alternate_if_the_template_insists(tmp_path):
+    source = install("ministral", tmp_path)
+    okay, soon = say("assistant", "OK."), say("assistant", "Soon.")
+    answered = [ASK, soon, *ONE_CALL[1:], ASK]
+    pairs = [
+        ([ASK, say("assistant", ""), ASK], [ASK_TWICE]),
+        ([*ONE_CALL[:2], ASK], [*ONE_CALL[:2], okay, ASK]),
+        ([*ONE_CALL, ASK, *ONE_CALL, ASK], [*ONE_CALL, okay, ASK_TWICE, *ONE_CALL[1:], okay, ASK]),
+        (answered, answered),
+    ]
+    assert run(tmp_path, [{"messages": given} for given, _ in pairs]) == [
+        (True, [reference(source, {"messages": chat})]) for _, chat in pairs
     ]
 
 
@@ -279,7 +348,7 @@ def test_no_template_loses_parts_or_prints_them_as_a_list(name, tmp_path):
     assert not re.search("""["']text["']""", prompt)
 
 
-@pytest.mark.parametrize("name", TURN_ENDS)
+@pytest.mark.parametrize("name", [*TURN_ENDS, "ministral"])
 def test_whatever_was_returned_can_be_sent_back(name, tmp_path):
     install(name, tmp_path)
     whole = TIDES["function"]["arguments"]
@@ -287,6 +356,7 @@ def test_whatever_was_returned_can_be_sent_back(name, tmp_path):
     calls = [TIDES | {"function": {"name": "get_tides", "arguments": text}} for text in texts]
     chats = [[ASK, say("assistant", None, tool_calls=[c]), result(c, "Bad")] for c in calls]
     chats.append([ASK, TWO_CALLS, result(TIDES, "07:45"), result(NOW, "06:00")])
+    chats += [[*chats[0][:2], ASK], [*chats[0], ASK]]
     chats.append([ASK, say("assistant", ""), ASK])
     chats.append([ASK, say("assistant", None, reasoning="Hm"), ASK])
     for ok, [prompt] in run(tmp_path, [{"messages": chat, "tools": TOOLS} for chat in chats]):
