@@ -150,7 +150,13 @@ void Choice::AddText(const scheduler::SequenceUpdate& update, Text& text,
     // The value of an argument may have to spell a special token.
     const bool is_data = parser_ && parser_->in_argument() && !is_stop_token;
     if (is_data || !text.Hides(token)) {
-      piece = text.stops.Push(text.detokenizer.Push(token), may_stop);
+      piece = text.detokenizer.Push(token);
+      text.size += piece.size();
+      // The token's own text may follow the end of a broken character.
+      if (Contains(text.markers, token))
+        parser_->ExpectToken(text.size -
+                             text.tokenizer->Spelling(token).size());
+      piece = text.stops.Push(piece, may_stop);
     } else if (!is_stop_token) {
       piece = text.stops.PushHidden(text.tokenizer->Spelling(token), may_stop);
     }

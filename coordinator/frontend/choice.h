@@ -57,6 +57,7 @@ class Choice {
     // It skips nothing itself, so that the markers can pass.
     text::Detokenizer detokenizer;
     StopMatcher stops;
+    size_t size = 0;  // Of the completion so far, with what `stops` holds back.
 
     bool Hides(int32_t token) const;
   };

@@ -151,7 +151,11 @@ std::optional<chat::OutputParser> PromptEncoder::MakeParser(
       (format_.reasoning == chat::ReasoningFormat::kNone &&
        format_.tool_calls == chat::ToolCallFormat::kNone))
     return std::nullopt;
-  return chat::OutputParser(format_, *prompt.conversation, prompt.chat_text);
+  const auto is_token = [&](absl::string_view marker) {
+    return model_.tokenizer.ok() && (*model_.tokenizer)->IdOf(marker);
+  };
+  return chat::OutputParser(format_, *prompt.conversation, prompt.chat_text,
+                            is_token);
 }
 
 absl::Status CheckTokenIds(std::span<const int32_t> ids,

@@ -64,8 +64,15 @@ bool FuzzOne(absl::string_view input) {
   const chat::ReasoningFormat reasoning =
       chat::ParseReasoningFormat(lines[0]).value_or(
           chat::ReasoningFormat::kThinkTags);
-  const chat::OutputParser parser({reasoning, *format}, *conversation, "");
   const std::string text = ToValidUtf8(lines[2]);
+  // In half the inputs markers are tokens, and one after a space is spelled.
+  chat::OutputParser parser(
+      {reasoning, *format}, *conversation, "",
+      [&](absl::string_view) { return text.size() % 2 == 0; });
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '<' && (at == 0 || text[at - 1] != ' '))
+      parser.ExpectToken(at);
+  }
   for (const bool cut_off : {false, true}) {
     const chat::OutputDelta whole = Parse(parser, text, text.size(), cut_off);
     ANYSHARD_CHECK(Fields(whole) ==

@@ -57,12 +57,14 @@ std::string CallParser::JsonScanner::Closing(size_t outer) const {
   return {closers.rbegin(), closers.rend() - static_cast<ptrdiff_t>(outer)};
 }
 
-CallParser::CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls)
+CallParser::CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls,
+                       bool quotes_are_tokens)
     : format_(format),
       markers_(MarkersOf(format)),
       all_markers_(markers_.All()),
       tools_(std::move(tools)),
       earlier_calls_(earlier_calls),
+      quotes_are_tokens_(quotes_are_tokens),
       delimiter_(markers_) {}
 
 void CallParser::Push(absl::string_view unit) {
@@ -210,7 +212,7 @@ void CallParser::OnHead(absl::string_view unit) {
     ends = unit == ">";
     if (absl::EndsWith(absl::string_view(held_).substr(0, part_start_),
                        markers_.open[1]))
-      name = absl::StripSuffix(head, tags.quotes_names ? "\"" : "");
+      name = tags.Unquoted(head);
   } else if (format_ == ToolCallFormat::kGlm45) {
     ends = unit == markers_.open_key || Closes(unit);
     name = head;
@@ -223,6 +225,11 @@ void CallParser::OnHead(absl::string_view unit) {
       return OpenEnvelope();
     ends = true;
     name = NameBeforeJson();
+  } else if (Closes(unit) && IsName(NameBeforeJson())) {
+    // The model has left out the arguments, since there are none.
+    OpenCall(NameBeforeJson());
+    for (const absl::string_view brace : {"{", "}"}) Dispatch(brace);
+    return Dispatch(unit);
   }
   if (ends && IsName(name)) {
     if (unit == "{") {
@@ -442,13 +449,12 @@ void CallParser::OnKey(absl::string_view unit) {
       Trim(absl::StripSuffix(Trim(part()), markers_.close_key));
   const bool is_dsml = format_ == ToolCallFormat::kDsml;
   ArgumentType stated;
-  if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="true")")) {
+  if (is_dsml && absl::ConsumeSuffix(&key, R"( string="true")")) {
     stated = ArgumentType::Only(jinja::Kind::kString);
-  } else if (is_dsml && absl::ConsumeSuffix(&key, R"(" string="false")")) {
+  } else if (is_dsml && absl::ConsumeSuffix(&key, R"( string="false")")) {
     stated = ArgumentType::AllBut(jinja::Kind::kString);
-  } else if (markers_.tags.quotes_names) {
-    absl::ConsumeSuffix(&key, "\"");
   }
+  key = markers_.tags.Unquoted(key);
   // What the model states only chooses among the schema's types.
   value_type_ = tools_.ParametersOf(name_).TypeOf(key);
   if ((value_type_ & stated) != ArgumentType::Nothing())
@@ -565,7 +571,7 @@ void CallParser::Announce(absl::string_view name) {
   DropHeld();
   space_.clear();
   json_arguments_.clear();
-  gemma_ = {};
+  gemma_ = GemmaArguments(quotes_are_tokens_);
   is_closed_ = has_pairs_ = false;
 }
 

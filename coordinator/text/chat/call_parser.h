@@ -20,7 +20,9 @@ namespace anyshard::chat {
 class CallParser {
  public:
   // `earlier_calls` are those that the conversation has had.
-  CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls);
+  // `quotes_are_tokens` is for GemmaArguments.
+  CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls,
+             bool quotes_are_tokens);
 
   void SeedIds(uint64_t seed) { id_seed_ = seed; }
 
@@ -121,6 +123,7 @@ class CallParser {
   const std::vector<absl::string_view> all_markers_;
   const ToolSet tools_;
   const int earlier_calls_;
+  const bool quotes_are_tokens_;
   ValueDelimiter delimiter_;
 
   State state_ = State::kContent;

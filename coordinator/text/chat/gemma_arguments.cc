@@ -99,8 +99,10 @@ void GemmaArguments::OnString(absl::string_view unit) {
     }
     AppendJsonEscaped(std::exchange(held_, ""), json_);
   }
-  if (unit == kGemmaQuote) return absl::StrAppend(&held_, unit);
-  AppendJsonEscaped(unit, json_);
+  if (unit != kGemmaQuote) return AppendJsonEscaped(unit, json_);
+  if (!quotes_are_tokens_) return absl::StrAppend(&held_, unit);
+  json_ += '"';
+  state_ = State::kAfterValue;
 }
 
 void GemmaArguments::OnLiteral(absl::string_view unit) {

@@ -13,11 +13,16 @@ inline constexpr absl::string_view kGemmaQuote = R"(<|"|>)";
 //
 //   {city:<|"|>Oslo<|"|>,days:[1,2]}
 //
-// Nothing is escaped in that notation, so a quote ends its string only if a
-// comma or the closing bracket follows. Keys in quotes, JSON's own strings and
-// bare words are read too.
+// Keys in quotes, JSON's own strings and bare words are read too, and a comma
+// may be missing.
 class GemmaArguments {
  public:
+  // Nothing is escaped in that notation. If `quotes_are_tokens`, a quote that a
+  // string only spells comes as characters, so any other ends the string.
+  // Otherwise one does only if a comma or the closing bracket follows.
+  explicit GemmaArguments(bool quotes_are_tokens = false)
+      : quotes_are_tokens_(quotes_are_tokens) {}
+
   // Takes the next marker or character, from the first brace to its partner.
   // Returns the JSON that this decides.
   std::string Push(absl::string_view unit);
@@ -39,6 +44,7 @@ class GemmaArguments {
   void WriteKey();
   void WriteLiteral();
 
+  bool quotes_are_tokens_;
   State state_ = State::kBeforeValue;
   std::string closers_;  // One for each open bracket.
   std::string held_;     // A key, a literal, or a quote that may end a string.

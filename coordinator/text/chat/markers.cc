@@ -1,10 +1,17 @@
 #include "coordinator/text/chat/markers.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "coordinator/text/chat/gemma_arguments.h"
 #include "coordinator/text/unicode.h"
 
 namespace anyshard::chat {
+
+absl::string_view TagLayout::Unquoted(absl::string_view name) const {
+  if (!quotes_names) return name;
+  if (absl::ConsumePrefix(&name, "'")) return absl::StripSuffix(name, "'");
+  return absl::StripSuffix(absl::StripPrefix(name, "\""), "\"");
+}
 
 std::vector<absl::string_view> CallMarkers::All() const {
   std::vector<absl::string_view> all = {
@@ -19,7 +26,7 @@ ReasoningMarkers MarkersOf(ReasoningFormat format) {
   if (format == ReasoningFormat::kThinkTags) return {"<think>", "</think>"};
   if (format == ReasoningFormat::kMistral) return {"[THINK]", "[/THINK]"};
   if (format == ReasoningFormat::kGemma4)
-    return {"<|channel>thought", "<channel|>", "<|channel>"};
+    return {"<|channel>thought", "<channel|>", "<|channel>", /*repeats=*/true};
   return {};
 }
 
@@ -60,16 +67,16 @@ CallMarkers MarkersOf(ToolCallFormat format) {
               .before_arguments = "<｜tool▁sep｜>",
               .punctuation = "`"};
     case ToolCallFormat::kDsml:
-      return {.open = {"<｜DSML｜function_calls>", "<｜DSML｜invoke name=\""},
+      return {.open = {"<｜DSML｜function_calls>", "<｜DSML｜invoke name="},
               .close = {"</｜DSML｜function_calls>", "</｜DSML｜invoke>"},
-              .open_key = "<｜DSML｜parameter name=\"",
+              .open_key = "<｜DSML｜parameter name=",
               .close_value = "</｜DSML｜parameter>",
               .token = "｜DSML｜",
               .tags = kInvokeTags};
     case ToolCallFormat::kMiniMax:
-      return {.open = {"<minimax:tool_call>", "<invoke name=\""},
+      return {.open = {"<minimax:tool_call>", "<invoke name="},
               .close = {"</minimax:tool_call>", "</invoke>"},
-              .open_key = "<parameter name=\"",
+              .open_key = "<parameter name=",
               .close_value = "</parameter>",
               .tags = kInvokeTags};
     case ToolCallFormat::kKimi:
@@ -103,6 +110,17 @@ std::vector<absl::string_view> UnitMarkers(OutputFormat format) {
                std::end(harmony::kMarkers));
   std::erase(all, "");
   return all;
+}
+
+std::vector<absl::string_view> TokenMarkers(OutputFormat format) {
+  if (format.reasoning != ReasoningFormat::kGemma4 &&
+      format.reasoning != ReasoningFormat::kHarmony)
+    format.reasoning = ReasoningFormat::kNone;
+  if (format.tool_calls != ToolCallFormat::kGemma4 &&
+      format.tool_calls != ToolCallFormat::kHarmony &&
+      format.tool_calls != ToolCallFormat::kKimi)
+    format.tool_calls = ToolCallFormat::kNone;
+  return UnitMarkers(format);
 }
 
 size_t UnitSize(std::span<const absl::string_view> markers,

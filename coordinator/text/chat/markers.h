@@ -32,12 +32,15 @@ struct ReasoningMarkers {
   absl::string_view close;
   // The token that `open` begins with, if it has more than one.
   absl::string_view token;
+  bool repeats = false;  // The model may think again after it has answered.
 };
 
 // How the formats that write each argument apart differ from GLM's.
 struct TagLayout {
   // Whether a call has closed only once both of its tags have.
   bool nests() const { return names_in_tags && !shares_outer_tag; }
+  // The name in a tag, without such quotes as the model has put around it.
+  absl::string_view Unquoted(absl::string_view name) const;
 
   bool names_in_tags = false;     // Names and keys stand in tags that ">" ends.
   bool quotes_names = false;      // They are attributes of those tags.
@@ -69,6 +72,10 @@ bool IsHarmony(OutputFormat format);
 
 // The markers that the parsers of `format` take as units.
 std::vector<absl::string_view> UnitMarkers(OutputFormat format);
+
+// Those of them that their models write as tokens, and spell out only when they
+// quote them. Other models may well write <tool_call> in pieces, and mean it.
+std::vector<absl::string_view> TokenMarkers(OutputFormat format);
 
 // The size of the marker or character that starts `text`, which is not empty.
 // 0 if that depends on text yet to come, of which there is none if `last`.

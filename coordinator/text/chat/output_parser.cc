@@ -1,5 +1,8 @@
 #include "coordinator/text/chat/output_parser.h"
 
+#include <algorithm>
+#include <deque>
+#include <functional>
 #include <utility>
 #include <variant>
 
@@ -8,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/text/chat/call_parser.h"
 #include "coordinator/text/chat/conversation.h"
+#include "coordinator/text/chat/gemma_arguments.h"
 #include "coordinator/text/chat/harmony_parser.h"
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/chat/reasoning_parser.h"
@@ -51,14 +55,28 @@ struct OutputParser::Impl {
   using Turn = std::variant<ReasoningParser, HarmonyParser>;
 
   void Feed(bool last) {
-    std::visit(
-        [&](auto& parser) {
-          pending.erase(0, ForEachUnit(markers, pending, last,
-                                       [&](absl::string_view unit) {
-                                         parser.Push(unit);
-                                       }));
-        },
-        turn);
+    const auto push = [&](absl::string_view unit) {
+      std::visit([&](auto& parser) { parser.Push(unit); }, turn);
+    };
+    const auto take = [&](absl::string_view unit) {
+      if (IsOnlySpelled(unit)) {
+        ForEachUnit({}, unit, /*last=*/true, push);
+      } else {
+        push(unit);
+      }
+      offset += unit.size();
+      while (!token_offsets.empty() && token_offsets.front() < offset)
+        token_offsets.pop_front();
+    };
+    pending.erase(0, ForEachUnit(markers, pending, last, take));
+  }
+
+  // A marker may go on after its token, as Gemma's <|channel>thought does.
+  bool IsOnlySpelled(absl::string_view unit) const {
+    if (!token_offsets.empty() && token_offsets.front() == offset) return false;
+    return std::any_of(tokens.begin(), tokens.end(), [&](auto token) {
+      return absl::StartsWith(unit, token);
+    });
   }
 
   const CallParser& calls() const {
@@ -67,8 +85,11 @@ struct OutputParser::Impl {
 
   OutputFormat format;
   Turn turn;
+  std::vector<absl::string_view> tokens;  // Markers that count only as tokens.
   std::vector<absl::string_view> markers = UnitMarkers(format);
   std::string pending;  // The start of a marker or of a character.
+  size_t offset = 0;    // Of the next unit.
+  std::deque<size_t> token_offsets;
 };
 
 void OutputDelta::Append(const OutputDelta& later) {
@@ -83,31 +104,38 @@ void OutputDelta::Append(const OutputDelta& later) {
   }
 }
 
-OutputParser::OutputParser(OutputFormat format,
-                           const Conversation& conversation,
-                           absl::string_view prompt) {
+OutputParser::OutputParser(
+    OutputFormat format, const Conversation& conversation,
+    absl::string_view prompt,
+    absl::FunctionRef<bool(absl::string_view)> is_token) {
   // GLM-4 starts a message with a line for a tool's name, empty in an answer.
   const bool in_heading =
       format.tool_calls == ToolCallFormat::kGlm4 &&
       absl::EndsWith(prompt, MarkersOf(format.tool_calls).new_message);
   ToolSet tools(conversation.tools);
   const bool may_call = !tools.empty() && conversation.may_call_tools;
+  std::vector<absl::string_view> tokens = TokenMarkers(format);
+  std::erase_if(tokens, std::not_fn(is_token));
   CallParser calls(may_call ? format.tool_calls : ToolCallFormat::kNone,
-                   std::move(tools), CountCalls(conversation.messages));
+                   std::move(tools), CountCalls(conversation.messages),
+                   is_token(kGemmaQuote));
   // Harmony's headers have to be read, whatever becomes of its messages.
   if (IsHarmony(format)) {
-    impl_ = std::make_unique<Impl>(Impl{
-        format,
-        HarmonyParser(std::move(calls),
-                      format.reasoning != ReasoningFormat::kNone, prompt)});
+    impl_ = std::make_unique<Impl>(
+        Impl{format,
+             HarmonyParser(std::move(calls),
+                           format.reasoning != ReasoningFormat::kNone, prompt),
+             std::move(tokens)});
     return;
   }
   if (!may_call) format.tool_calls = ToolCallFormat::kNone;
   impl_ = std::make_unique<Impl>(
-      Impl{format, ReasoningParser(std::move(calls), format,
-                                   {.prompt = prompt,
-                                    .open_message = OpenMessage(conversation),
-                                    .in_heading = in_heading})});
+      Impl{format,
+           ReasoningParser(std::move(calls), format.reasoning,
+                           {.prompt = prompt,
+                            .open_message = OpenMessage(conversation),
+                            .in_heading = in_heading}),
+           std::move(tokens)});
 }
 
 OutputParser::OutputParser(const OutputParser& other)
@@ -118,6 +146,10 @@ OutputParser::~OutputParser() = default;
 
 void OutputParser::SeedIds(uint64_t seed) {
   std::visit([&](auto& parser) { parser.calls().SeedIds(seed); }, impl_->turn);
+}
+
+void OutputParser::ExpectToken(size_t offset) {
+  impl_->token_offsets.push_back(offset);
 }
 
 OutputDelta OutputParser::Push(absl::string_view text) {

@@ -1,11 +1,13 @@
 #ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_OUTPUT_PARSER_H_
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_OUTPUT_PARSER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
 #include "coordinator/text/chat/output_format.h"
 
@@ -50,8 +52,15 @@ class OutputParser {
  public:
   // `prompt` is what ChatTemplate::Render made of `conversation`; neither is
   // kept. Calls are looked for only if that has tools, and may call them.
-  OutputParser(OutputFormat format, const Conversation& conversation,
-               absl::string_view prompt);
+  //
+  // In the formats of gpt-oss, Gemma 4 and Kimi, a marker for which `is_token`
+  // holds counts only where ExpectToken has put it. Anywhere else the model has
+  // spelled it out, as users' text does, and so only quotes it.
+  OutputParser(
+      OutputFormat format, const Conversation& conversation,
+      absl::string_view prompt,
+      absl::FunctionRef<bool(absl::string_view marker)> is_token =
+          [](absl::string_view) { return false; });
   // Cheap, however large the request was. The copy goes on by itself.
   OutputParser(const OutputParser& other);
   OutputParser(OutputParser&&) noexcept;
@@ -61,6 +70,10 @@ class OutputParser {
   // The ids of calls are a function of this seed and their index. Kimi's do not
   // depend on it, and go on counting from the calls of the conversation.
   void SeedIds(uint64_t seed);
+
+  // Says that a marker's own token begins `offset` bytes into the completion.
+  // Offsets ascend, and each comes before its text is pushed.
+  void ExpectToken(size_t offset);
 
   // Returns what `text` decides, which may be nothing.
   OutputDelta Push(absl::string_view text);

@@ -1,5 +1,6 @@
 #include "coordinator/text/chat/reasoning_parser.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -8,12 +9,13 @@
 
 namespace anyshard::chat {
 
-ReasoningParser::ReasoningParser(CallParser calls, OutputFormat format,
+ReasoningParser::ReasoningParser(CallParser calls, ReasoningFormat format,
                                  const Start& start)
-    : markers_(UnitMarkers(format)),
-      think_(MarkersOf(format.reasoning)),
+    : think_(MarkersOf(format)),
       calls_(std::move(calls)),
+      unused_calls_(calls_),
       reasoning_calls_(calls_),
+      may_think_again_(think_.repeats),
       in_heading_(start.in_heading) {
   if (think_.open.empty()) {
     state_ = State::kAnswer;
@@ -50,12 +52,11 @@ void ReasoningParser::Push(absl::string_view unit) {
       return OnReasoning(unit);
     case State::kAnswerStart:
       if (unit == "\n") return;
-      state_ = State::kAnswer;
       break;
     case State::kAnswer:
       break;
   }
-  calls_.Push(unit);
+  OnAnswer(unit);
 }
 
 OutputDelta ReasoningParser::Take() {
@@ -68,67 +69,80 @@ OutputDelta ReasoningParser::Finish(bool cut_off) {
   if (state_ == State::kStart) BeginAnswer();
   if (state_ == State::kReasoning && EndsInCalls(cut_off)) {
     OutputDelta delta = Take();
-    OutputDelta calls = Parse(calls_, reasoning_call_text_, cut_off);
+    OutputDelta calls = Parse(calls_, held_, cut_off);
     if (!calls.content.empty()) delta.reasoning += space_ + calls.content;
-    delta.tool_calls = std::move(calls.tool_calls);
+    delta.Append({.tool_calls = std::move(calls.tool_calls)});
     return delta;
   }
+  may_think_again_ = false;  // Or what is let go here could be held again.
   DropReasoningCalls(/*may_close=*/true);
   calls_.Finish(cut_off);
   return Take();
 }
 
 bool ReasoningParser::in_argument() const {
-  return (state_ == State::kReasoning ? reasoning_calls_ : calls_)
+  return (state_ == State::kReasoning ? *reasoning_calls_ : calls_)
       .may_be_in_value();
 }
 
-OutputDelta ReasoningParser::Parse(CallParser& parser, absl::string_view text,
-                                   bool cut_off) const {
-  ForEachUnit(markers_, text, /*last=*/true,
-              [&](absl::string_view unit) { parser.Push(unit); });
+OutputDelta ReasoningParser::Parse(CallParser& parser,
+                                   std::span<const std::string> units,
+                                   bool cut_off) {
+  for (const std::string& unit : units) parser.Push(unit);
   parser.Finish(cut_off);
   return parser.Take();
 }
 
-void ReasoningParser::OnReasoning(absl::string_view unit) {
-  if (unit == think_.close && !reasoning_calls_.in_value()) {
-    DropReasoningCalls(/*may_close=*/false);
-    state_ = State::kAnswerStart;
+void ReasoningParser::OnAnswer(absl::string_view unit) {
+  if (may_think_again_ && unit == think_.open && !calls_.in_value()) {
+    after_reasoning_ = std::exchange(state_, State::kReasoningStart);
+    reasoning_calls_.emplace(unused_calls_);
+    space_ = has_reasoning_ ? "\n" : "";
     return;
   }
-  absl::StrAppend(&reasoning_call_text_, unit);
-  reasoning_calls_.Push(unit);
-  if (reasoning_calls_.is_idle()) DropReasoningCalls(/*may_close=*/true);
+  state_ = State::kAnswer;
+  calls_.Push(unit);
+}
+
+void ReasoningParser::OnReasoning(absl::string_view unit) {
+  if (unit == think_.close && !reasoning_calls_->in_value()) {
+    DropReasoningCalls(/*may_close=*/false);
+    state_ = after_reasoning_;
+    return;
+  }
+  held_.emplace_back(unit);
+  reasoning_calls_->Push(unit);
+  if (reasoning_calls_->is_idle()) DropReasoningCalls(/*may_close=*/true);
 }
 
 void ReasoningParser::DropReasoningCalls(bool may_close) {
-  reasoning_calls_.Take();
-  ForEachUnit(markers_, std::exchange(reasoning_call_text_, ""), /*last=*/true,
-              [&](absl::string_view unit) {
-                if (state_ != State::kReasoning) {
-                  Push(unit);
-                } else if (unit == "\n") {
-                  space_ += '\n';
-                } else if (may_close && unit == think_.close) {
-                  state_ = State::kAnswerStart;
-                } else {
-                  absl::StrAppend(&reasoning_, std::exchange(space_, ""), unit);
-                }
-              });
+  reasoning_calls_->Take();
+  bool is_closed = false;
+  for (const std::string& unit : std::exchange(held_, {})) {
+    if (is_closed) {
+      Push(unit);
+    } else if (unit == "\n") {
+      space_ += '\n';
+    } else if (may_close && unit == think_.close) {
+      is_closed = true;
+      state_ = after_reasoning_;
+    } else {
+      absl::StrAppend(&reasoning_, std::exchange(space_, ""), unit);
+      has_reasoning_ = true;
+    }
+  }
 }
 
 bool ReasoningParser::EndsInCalls(bool cut_off) {
-  reasoning_calls_.Finish(cut_off);
-  if (!reasoning_calls_.has_complete_call()) return false;
-  const size_t close =
-      absl::string_view(reasoning_call_text_).find(think_.close);
-  if (!cut_off && close == reasoning_call_text_.npos) return true;
-  if (!reasoning_calls_.Take().content.empty()) return false;
-  if (close == reasoning_call_text_.npos) return true;
+  reasoning_calls_->Finish(cut_off);
+  if (!reasoning_calls_->has_complete_call()) return false;
+  const auto close = std::find(held_.begin(), held_.end(), think_.close);
+  if (!cut_off && close == held_.end()) return true;
+  if (!reasoning_calls_->Take().content.empty()) return false;
+  if (close == held_.end()) return true;
   // That marker was real if the answer after it has calls of its own.
-  CallParser answer = calls_;
-  Parse(answer, absl::string_view(reasoning_call_text_).substr(close), cut_off);
+  CallParser answer = unused_calls_;
+  Parse(answer, {close, held_.end()}, cut_off);
   return !answer.has_calls();
 }
 

@@ -1,6 +1,8 @@
 #ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_REASONING_PARSER_H_
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_REASONING_PARSER_H_
 
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,8 +13,8 @@
 
 namespace anyshard::chat {
 
-// Reads a turn that may begin with reasoning between two markers. It is fed
-// units, as CallParser is.
+// Reads a turn that may begin with reasoning between two markers, and in some
+// formats return to it. It is fed units, as CallParser is.
 class ReasoningParser {
  public:
   // What the model goes on from.
@@ -23,7 +25,7 @@ class ReasoningParser {
   };
 
   // `calls` gets all that follows the reasoning.
-  ReasoningParser(CallParser calls, OutputFormat format, const Start& start);
+  ReasoningParser(CallParser calls, ReasoningFormat format, const Start& start);
 
   void Push(absl::string_view unit);
   OutputDelta Take();
@@ -42,8 +44,9 @@ class ReasoningParser {
     kAnswer
   };
 
-  OutputDelta Parse(CallParser& parser, absl::string_view text,
-                    bool cut_off) const;
+  static OutputDelta Parse(CallParser& parser,
+                           std::span<const std::string> units, bool cut_off);
+  void OnAnswer(absl::string_view unit);
   void OnReasoning(absl::string_view unit);
   // What looked like a call is reasoning after all. If `may_close`, a closing
   // marker that seemed to be in one of its values ends the reasoning.
@@ -53,13 +56,17 @@ class ReasoningParser {
   // There is no reasoning, so the white space ahead belongs to the answer.
   void BeginAnswer();
 
-  const std::vector<absl::string_view> markers_;
   const ReasoningMarkers think_;
   CallParser calls_;
-  CallParser reasoning_calls_;       // Looks for calls within the reasoning.
-  std::string reasoning_call_text_;  // The reasoning from where one may begin.
+  const CallParser unused_calls_;
+  // Looks for calls within the reasoning, and is new for each stretch of that.
+  std::optional<CallParser> reasoning_calls_;
+  std::vector<std::string> held_;  // Its units, from where a call may begin.
+  bool may_think_again_;
   bool in_heading_;
   State state_ = State::kStart;
+  State after_reasoning_ = State::kAnswerStart;
+  bool has_reasoning_ = false;
   std::string space_;  // Dropped if a reasoning marker comes next.
   std::string reasoning_;
 };

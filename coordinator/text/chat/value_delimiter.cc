@@ -66,7 +66,8 @@ class ValueDelimiter::Cursor {
       return Take(markers_.close_key) && TakeSpaced(markers_.open_value) ? key
                                                                          : "";
     }
-    if (tags_.quotes_names) key = key.substr(0, key.find('"'));
+    if (tags_.quotes_names)
+      key = tags_.Unquoted(key.substr(0, key.find(" string=")));
     return Take(">") ? key : "";
   }
 

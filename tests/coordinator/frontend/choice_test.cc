@@ -186,6 +186,40 @@ TEST_F(ChoiceTest, AReplayAtAnyPointLeavesTheSameMessagesToCome) {
   EXPECT_FALSE(Make(/*chat=*/true).Replay(ids));
 }
 
+TEST_F(ChoiceTest, OnlyItsOwnTokenIsAMarkerEvenIfHeldBackOrReplayed) {
+  model_.tokenizer = text::Tokenizer::FromJson(R"({
+    "added_tokens": [{"content": "<|channel>", "special": true},
+                     {"content": "<channel|>", "special": true},
+                     {"content": "<pad>", "special": true}],
+    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+    "decoder": {"type": "ByteLevel"},
+    "model": {"vocab": {"a": 0, "thought": 1, "<channel": 2, "|>": 3, "Ã": 4},
+              "merges": []}})");
+  std::vector<int32_t> ids;
+  for (const char* token : {"<|channel>", "thought", "<channel", "|>", "<pad>",
+                            "Ã", "<channel|>", "a", "a"})
+    ids.push_back(model_.tokenizer.value()->IdOf(token).value());
+  request_.add_stop("<channel|>ab");
+  const chat::OutputParser parser({chat::ReasoningFormat::kGemma4},
+                                  chat::ParseConversation("{}").value(), "",
+                                  [](absl::string_view) { return true; });
+  const auto after = [&](size_t cut) {
+    Choice choice =
+        std::move(Choice::MakeAll(request_, {}, model_, {parser})[0]);
+    EXPECT_TRUE(cut == 0 || choice.Replay(std::span(ids).first(cut)));
+    std::vector<std::string> deltas;
+    for (const int32_t token : std::span(ids).subspan(cut)) {
+      const v1::GenerateResponse next = choice.Take({.token = token}).value();
+      deltas.push_back(next.reasoning() + "/" + next.text());
+    }
+    return deltas;
+  };
+  const std::vector<std::string> whole = {
+      "/", "/", "/", "/", "/", "/", "<channel|>\uFFFD/", "/", "/aa"};
+  for (size_t cut = 0; cut < ids.size(); ++cut)
+    EXPECT_EQ(after(cut), std::vector(whole.begin() + cut, whole.end())) << cut;
+}
+
 TEST_F(ChoiceTest, CallsGetOtherIdsWithAnotherSeed) {
   const auto id = [&] {
     return Run("[TOOL_CALLS]f[ARGS]{}", v1::FINISH_REASON_LENGTH, /*chat=*/true)

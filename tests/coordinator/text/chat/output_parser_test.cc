@@ -38,9 +38,14 @@ struct Scene {
   std::string prompt;
   ReasoningFormat reasoning = ReasoningFormat::kThinkTags;
   bool cut_off = false;
+  // Every marker is a token, except where the text spells it with "<^".
+  bool has_tokens = false;
 
   OutputParser NewParser() const {
-    return {{reasoning, calls}, ParseConversation(request).value(), prompt};
+    return {{reasoning, calls},
+            ParseConversation(request).value(),
+            prompt,
+            [&](absl::string_view) { return has_tokens; }};
   }
 };
 
@@ -48,6 +53,15 @@ struct Scene {
 std::string ParseInPieces(const Scene& scene, absl::string_view text,
                           size_t size) {
   OutputParser parser = scene.NewParser();
+  std::string spelled;
+  if (scene.has_tokens) {
+    for (size_t at = 0; at < text.size(); ++at) {
+      if (text[at] == '<' && text.substr(at, 2) != "<^")
+        parser.ExpectToken(spelled.size());
+      if (text[at] != '^') spelled += text[at];
+    }
+    text = spelled;
+  }
   OutputDelta message;
   const auto add = [&](const OutputDelta& delta) {
     EXPECT_FALSE(text::FindInvalidUtf8(delta.reasoning) ||
@@ -470,6 +484,26 @@ TEST(OutputParserTest, MiniMax) {
   ExpectContent({kMiniMax}, {"Write <invoke name=\"f\"> first."});
 }
 
+TEST(OutputParserTest, NamesInTagsMayHaveOtherQuotesOrNone) {
+  for (const char* quote : {"", "'"}) {
+    const auto with = [&](absl::string_view text) {
+      return absl::StrReplaceAll(text, {{"~", quote}});
+    };
+    ExpectParses({kMiniMax},
+                 {{with("<minimax:tool_call><invoke name=~f~>"
+                        "<parameter name=~s~>a</parameter>\n"
+                        "<parameter name=~n~>3</parameter></invoke>"),
+                   R"(||f {"s": "a", "n": 3})"}});
+    ExpectParses(
+        {kDsml},
+        {{with(
+              R"(<｜DSML｜function_calls><｜DSML｜invoke name=~f~>)"
+              R"(<｜DSML｜parameter name=~s~ string="true">a</｜DSML｜parameter>)"
+              R"(<｜DSML｜parameter name=~n~ string="false">3</｜DSML｜parameter>)"),
+          R"(||f {"s": "a", "n": 3})"}});
+  }
+}
+
 TEST(OutputParserTest, MimoKeepsTheNewlinesAroundAValue) {
   ExpectParses({kMimo}, {{QwenCall({{"s", "a"}, {"b", "True"}}),
                           R"(||f {"s": "\na\n", "b": true})"}});
@@ -492,6 +526,16 @@ TEST(OutputParserTest, Kimi) {
        {"<think>r" + open + KimiCall("functions.now:0", "{}"), "r||now {}"}});
   ExpectContent({kKimi}, {open + KimiCall("functions.:0", "{}"),
                           open + "<|tool_call_begin|>functions.f:0{}"});
+}
+
+TEST(OutputParserTest, ACallMayCloseWhereItsArgumentsWouldBegin) {
+  ExpectParses({kKimi}, {{KimiCall("functions.now:0", "") +
+                              KimiCall("functions.f:1", " "),
+                          "||now {}|f {}"}});
+  ExpectParses({kGemma4}, {{"<|tool_call>call:now<tool_call|>", "||now {}"}});
+  ExpectParses({kDeepSeek},
+               {{"<｜tool▁call▁begin｜>now<｜tool▁sep｜><｜tool▁call▁end｜>",
+                 "||now {}"}});
 }
 
 TEST(OutputParserTest, KimisIdsCountTheCallsOfTheWholeConversation) {
@@ -528,6 +572,37 @@ TEST(OutputParserTest, Gemma4) {
   ExpectParses(scene, {{"r<channel|>b", "r|b"}, {"r" + call("{}"), "r||f {}"}});
   EXPECT_THAT(scene.NewParser().markers(),
               IsSupersetOf({"<|channel>", "<channel|>", R"(<|"|>)"}));
+}
+
+TEST(OutputParserTest, Gemma4MayThinkAgain) {
+  const std::string think = "<|channel>thought\n";
+  const std::string call = "<|tool_call>call:now{}<tool_call|>";
+  ExpectParses({.calls = kGemma4, .reasoning = ReasoningFormat::kGemma4},
+               {{think + "r\n<channel|>" + think + "s<channel|>\nb", "r\ns|b"},
+                {" a" + think + "r<channel|>\nb", "r| a\nb"},
+                {call + think + "r<channel|>" + call, "r||now {}|now {}"},
+                {think + call + "<channel|>" + call + think + "s" + call,
+                 call + "\ns||now {}|now {}"},
+                {R"(<|tool_call>call:f{s:<|"|><|channel>thought<|"|>})",
+                 R"(||f {"s": "<|channel>thought"})"}});
+}
+
+TEST(OutputParserTest, Gemma4sQuoteTokenAlwaysEndsItsString) {
+  const auto call = [](const std::string& arguments) {
+    return "<|tool_call>call:f" +
+           absl::StrReplaceAll(arguments, {{"~", R"(<|"|>)"}}) + "<tool_call|>";
+  };
+  const std::string spelled = call(R"({s:~a<^|"|>,n:1~})");
+  const std::string parsed = R"(|f {"s": "a<|\"|>,n:1"})";
+  ExpectParses({.calls = kGemma4,
+                .reasoning = ReasoningFormat::kGemma4,
+                .has_tokens = true},
+               {{call("{s:~a~ n:1}") + call("{s:~b~}"),
+                 R"(||f {"s": "a", "n": 1}|f {"s": "b"})"},
+                {call("{s:~a~") + call("{l:[~b~ ~c~]}"),
+                 R"(||f {"s": "a"}|f {"l": ["b", "c"]})"},
+                {spelled, "|" + parsed},
+                {"<|channel>thought\nr" + spelled, "r|" + parsed}});
 }
 
 Scene HarmonyScene() {
@@ -589,6 +664,31 @@ TEST(OutputParserTest, HarmonysRecipients) {
   ExpectParses(without_tools, {{kToF + "<|message|>{}<|call|>", "|{}"}});
   EXPECT_THAT(without_tools.NewParser().markers(),
               IsSupersetOf({"<|start|>", "<|channel|>", "<|message|>"}));
+}
+
+TEST(OutputParserTest, AMarkerThatIsATokenIsOnlyQuotedIfSpelledOut) {
+  const auto expect_quoted = [](Scene scene, const std::string& think,
+                                const std::string& answer,
+                                const std::string& quoted) {
+    scene.has_tokens = true;
+    const std::string spelled = absl::StrReplaceAll(quoted, {{"<", "<^"}});
+    ExpectParses(scene,
+                 {{think + spelled + answer + spelled, quoted + "|" + quoted}});
+  };
+  expect_quoted(HarmonyScene(), kAnalysis, kNext + kFinal,
+                kToF + "<|message|>{}<|call|>" + kAnalysis + "r" + kNext);
+  expect_quoted({.calls = kGemma4, .reasoning = ReasoningFormat::kGemma4},
+                "<|channel>thought\n", "<channel|>",
+                "<|channel>thought<channel|><|tool_call>call:f{}<tool_call|>");
+  expect_quoted({kKimi}, "<^think>", "<^/think>",
+                KimiCall("functions.f:0", "{}"));
+}
+
+TEST(OutputParserTest, OtherModelsMaySpellTheirMarkersOut) {
+  ExpectParses(
+      {.calls = kHermes, .has_tokens = true},
+      {{R"(<^think>r<^/think><^tool_call>{"name": "now"}<^/tool_call>)",
+        "r||now {}"}});
 }
 
 TEST(OutputParserTest, HarmonyAndGemmaStreamWithoutWaitingForTheEnd) {
@@ -702,8 +802,9 @@ TEST(OutputFormatTest, KnowsTheNamesOfBothEngines) {
     EXPECT_EQ(ParseToolCallFormat(name).value(), kHarmony);
   EXPECT_EQ(ParseToolCallFormat("minimax-m2").value(), kMiniMax);
   EXPECT_EQ(ParseToolCallFormat("qwen25").value(), kHermes);
-  EXPECT_EQ(ParseReasoningFormat("deepseek-r1").value(),
-            ReasoningFormat::kThinkTags);
+  for (const char* name :
+       {"deepseek-r1", "minimax_m2_append_think", "minimax-append-think"})
+    EXPECT_EQ(ParseReasoningFormat(name).value(), ReasoningFormat::kThinkTags);
   EXPECT_THAT(ParseToolCallFormat("pythonic").status().ToString(),
               HasSubstr("\"pythonic\": choose from none, deepseek_v3"));
   EXPECT_FALSE(ParseReasoningFormat("").ok());

@@ -176,19 +176,27 @@ def test_a_special_token_can_be_the_stop(web):
     assert (choice["text"], choice["finish_reason"]) == ("".join(SCRIPT[:2]), "stop")
 
 
-# A token can occur only once in a script, so there are two spellings of some markers. The last
-# piece of each is never reached, although only the usual end of a turn is listed as one.
+def recite(folder, name, special, end, script):
+    """A server whose model says the tokens that ~ divides `script` into, and lists `end` as EOS."""
+    _, tokenizer = make_model(folder, name, special, [], script.split("~"))
+    ends = {"eos_token_id": tokenizer.token_to_id(end)}
+    (folder / "generation_config.json").write_text(json.dumps(ends))
+    return Server(folder, "--threads", 1)
+
+
+# A token can occur only once in a script, so the markers that come twice are no tokens here. The
+# last piece of each is never reached, although only the usual end of a turn is listed as one.
 SPECIAL_SCRIPTS = {
     "gptoss": (
-        [*HARMONY, "<|constrain|>"],
+        ["<|start|>", "<|end|>", "<|constrain|>", "<|call|>", "<|return|>"],
         "<|return|>",
-        "<|channel|>~analysis<|message|>Hm.~<|end|>~<|start|>~assistant<|channel|>commentary "
-        'to=functions.write ~<|constrain|>~json~<|message|>~{"text": "a"}~<|call|>~More.',
+        "<|channel|>analysis<|message|>Hm.~<|end|>~<|start|>~assistant<|channel|>commentary "
+        'to=functions.write ~<|constrain|>~json<|message|>~{"text": "a"}~<|call|>~More.',
     ),
     "gemma4_v10": (
-        GEMMA,
+        [token for token in GEMMA if token != '<|"|>'],
         "<turn|>",
-        '<|channel>~thought\nHm.\n~<channel|>~<|tool_call>~call:write{text:~<|"|>~a<|"|>}'
+        '<|channel>~thought\nHm.\n~<channel|>~<|tool_call>~call:write{text:<|"|>a<|"|>}'
         "~<tool_call|>~<|tool_response>~More.",
     ),
 }
@@ -196,11 +204,10 @@ SPECIAL_SCRIPTS = {
 
 @pytest.mark.parametrize("name", SPECIAL_SCRIPTS)
 def test_markers_that_are_special_tokens_are_parsed_and_end_the_turn(name, tmp_path):
-    special, end, script = SPECIAL_SCRIPTS[name]
-    _, tokenizer = make_model(tmp_path, name, special, [], script.split("~"))
-    ends = {"eos_token_id": tokenizer.token_to_id(end)}
-    (tmp_path / "generation_config.json").write_text(json.dumps(ends))
-    with Server(tmp_path, "--threads", 1) as server, web_client(server.ready()) as web:
+    with (
+        recite(tmp_path, name, *SPECIAL_SCRIPTS[name]) as server,
+        web_client(server.ready()) as web,
+    ):
         choice = answer(web, reasoning_effort="low")
     message = choice["message"]
     assert choice["finish_reason"] == "tool_calls"
@@ -208,3 +215,14 @@ def test_markers_that_are_special_tokens_are_parsed_and_end_the_turn(name, tmp_p
     assert [entry["function"] for entry in message["tool_calls"]] == [
         {"name": "write", "arguments": '{"text": "a"}'}
     ]
+
+
+def test_an_answer_that_quotes_harmony_comes_whole_and_can_be_sent_back(tmp_path):
+    text = "It has <|channel|>commentary to=functions.write<|message|>{} in it, and then "
+    text += "<|channel|>analysis<|message|> too."
+    script = f"<|channel|>~final~<|message|>~{text}~<|return|>"
+    server = recite(tmp_path, "gptoss", HARMONY, "<|return|>", script)
+    with server, web_client(server.ready()) as web:
+        choice = answer(web)
+        assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+        assert answer(web, [ASK, choice["message"], ASK]) == choice
