@@ -23,6 +23,6 @@ if(ANYSHARD_TESTS)
     SOURCES reference/reference_attention.cc reference/reference_backend.cc
             reference/reference_latent.cc reference/reference_matmul.cc
             reference/reference_recurrent.cc reference/reference_routing.cc
-            reference/reference_sampling.cc reference/values.cc
+            reference/reference_sampling.cc reference/reference_streams.cc reference/values.cc
     PUBLIC anyshard_base)
 endif()

@@ -10,6 +10,7 @@
 
 #include "common/model/glu.h"
 #include "common/model/router.h"
+#include "common/model/streams.h"
 #include "kernels/operands.h"
 #include "kernels/sampling.h"
 
@@ -141,6 +142,36 @@ struct AddToResidual {
   Signature signature() const { return {"AddToResidual", sum}; }
 };
 
+// Makes a branch's input from the n streams of the residual.
+//
+// `weights` comes with the product of the streams and a matrix. It is divided
+// by their RMS norm, and its first n, its next n and its last n * n values are
+// each multiplied by one of the three `scales`. With the `bases` added, they
+// become
+//   sigmoid + epsilon: the weights of the streams in `out`;
+//   2 * sigmoid: each stream's share of the branch's result;
+//   the mixing matrix: a softmax of each row plus epsilon, whose columns are
+//   then
+//     divided by their sums plus epsilon. Each further round does the same to
+//     the rows and then to the columns.
+struct ReadStreams {
+  model::StreamsSpec spec;
+  View streams;  // [tokens, n * hidden]
+  float norm_epsilon = 0;
+  View scales, bases, weights, out;
+
+  Signature signature() const { return {"ReadStreams", streams}; }
+};
+
+// Stream j becomes share[j] * result + the sum over i of matrix[i][j] * stream
+// i, with the `weights` that ReadStreams left.
+struct WriteStreams {
+  int64_t count = 0;
+  View weights, result, streams;
+
+  Signature signature() const { return {"WriteStreams", streams}; }
+};
+
 // Combines the gates and ups of an MLP. A row of `gate_up` is [gates | ups],
 // unless each gate is followed by its up.
 struct Glu {
@@ -260,11 +291,25 @@ struct Attention {
 // A cache here holds one vector per token, for all heads: each of its rows is a
 // page of kPageTokens vectors, in an order that is the back end's own.
 
+// Where a token ends a pool of bias.rows tokens, its key becomes the average of
+// theirs, each channel weighted by its softmax of gate + bias.
+struct PoolKeys {
+  View keys, gates;
+  View bias;    // [place in the pool, channel]
+  View chunks;  // Rows of ChunkInfo.
+  View state;   // [slots, 2 * bias.size()]: the unfinished pool.
+
+  Signature signature() const { return {"PoolKeys", keys}; }
+};
+
 // Caches each row of `x`. `slots` and overflow are as in RopeAndCache.
 struct Store {
   View x, slots;
   CacheView cache;
   float cache_scale = 1;  // As in CacheScales.
+  // Only the last of each run of this many tokens is cached, and takes the room
+  // of them all. It divides kPageTokens and the width of `x`.
+  int64_t pool = 1;
 
   Signature signature() const { return {"Store", x}; }
 };
@@ -278,10 +323,13 @@ struct Select {
   View weights;        // [tokens, index heads]
   CacheView cache;     // Of keys with `dim` channels.
   View chunks, pages;  // As in Attention.
-  // Scratch, with a column for every position of the longest context. That many
+  // Scratch, with a column for every key of the longest context. That many
   // tokens at a time can be scored as it has rows.
   View scores;
   View out;  // I32 [tokens, count]
+  // As in Store. Finished pools are scored and listed whole, and then the
+  // unfinished one is listed. `count` is one less than a multiple of this.
+  int64_t pool = 1;
 
   Signature signature() const { return {"Select", queries}; }
 };
@@ -319,6 +367,16 @@ struct Convolve {
   Signature signature() const { return {"Convolve", x}; }
 };
 
+// Turns `x` into factors in place. With y = x + bias, and r = exp(log) of the
+// head that has the channel, they are exp(-r * softplus(y)). If `floor` is
+// below zero, they are exp(floor * sigmoid(r * y)).
+struct Decay {
+  View x, log, bias;
+  float floor = 0;
+
+  Signature signature() const { return {"Decay", x}; }
+};
+
 // For each token and value head, q and k are divided by sqrt(their sum of
 // squares + 1e-6), and q by sqrt(dim). Then, with the state S [dim, value_dim]:
 //
@@ -335,6 +393,9 @@ struct DeltaRule {
   View chunks;
   View state;  // [slots, value heads * dim * value_dim]
   View out;    // [tokens, value heads * value_dim]
+  // Optional, [tokens, value heads * dim]: a factor for each row of S, in place
+  // of the first step. Then `a`, `decay_log` and `decay_bias` are not read.
+  View decays;
 
   Signature signature() const { return {"DeltaRule", qkv}; }
 };
@@ -423,18 +484,18 @@ struct PickTokens {
 // The operations that treat each row of their main operand by itself, with one
 // vectorized function on CPUs.
 template <template <typename...> class List, typename... Others>
-using RowOps =
-    List<GatherRows, MixRows, RmsNorm, SumSquares, PartialRmsNorm, LayerNorm,
-         AddToResidual, Glu, Gate, Scale, SoftCap, Rotate, Others...>;
+using RowOps = List<GatherRows, MixRows, RmsNorm, SumSquares, PartialRmsNorm,
+                    LayerNorm, AddToResidual, Glu, Gate, Scale, SoftCap, Rotate,
+                    ReadStreams, WriteStreams, Decay, Others...>;
 
 // Nothing compiles until each of these has an implementation in every back end,
 // and an example in the CPU's self-check.
 template <template <typename...> class List>
-using AllOps =
-    RowOps<List, Embed, MatMul, PartialMatMul, GroupedMatMul, Route, RopeAngles,
-           RopeAndCache, Attention, Store, Select, LatentAttention, Convolve,
-           DeltaRule, Adjust, FindLists, MergeLists, TallyUp, StartFilters,
-           FillHistograms, ChooseDigits, FindCandidates, PickTokens>;
+using AllOps = RowOps<List, Embed, MatMul, PartialMatMul, GroupedMatMul, Route,
+                      RopeAngles, RopeAndCache, Attention, PoolKeys, Store,
+                      Select, LatentAttention, Convolve, DeltaRule, Adjust,
+                      FindLists, MergeLists, TallyUp, StartFilters,
+                      FillHistograms, ChooseDigits, FindCandidates, PickTokens>;
 
 }  // namespace ops
 }  // namespace anyshard

@@ -29,6 +29,7 @@ std::string Canonical(absl::string_view name) {
   }
   return absl::StrReplaceAll(name, {{"word_embeddings.", "embed_tokens."},
                                     {"blocks.", "layers."},
+                                    {".forget_gate.", "."},
                                     {".block_sparse_moe.", ".mlp."},
                                     {".moe.", ".mlp."},
                                     {".block_sparse_moe.experts.", ".experts."},
@@ -271,8 +272,8 @@ class Binder {
 
   void BindWeight(size_t index, const model::WeightSpec& weight) {
     const model::BlockSpec& block = model_.blocks[index];
-    if (block.kind == model::BlockKind::kRouter)
-      experts_ = model::RowsHeld(block, weight, {});
+    if (const auto* experts = std::get_if<model::Experts>(&block.parameters))
+      experts_ = experts->count;
     for (int i = 0; i < std::ssize(weight.segments); ++i) {
       const model::Segment& segment = weight.segments[i];
       std::optional<LowRankUpdate> update;

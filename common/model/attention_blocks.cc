@@ -29,6 +29,13 @@ Segments AttentionInputs(const BlockSpec& block, const std::string& at,
   return inputs;
 }
 
+void AddConvolution(BlockSpec& block, const Segments& modules, int64_t taps) {
+  WeightSpec& convolution = AddVector(block, Role::kConvolution, modules);
+  convolution.columns = Whole(taps);
+  for (Segment& segment : convolution.segments)
+    segment.shape.insert(segment.shape.end(), {1, taps});
+}
+
 }  // namespace
 
 void ModelBuilder::Add(int layer, Attention attention) {
@@ -76,7 +83,7 @@ void ModelBuilder::Add(int layer, Attention attention) {
 // the latent: a rank with any head holds it whole.
 void ModelBuilder::Add(int layer, const LatentAttention& latent) {
   const Indexer& indexer = latent.indexer;
-  const int64_t rope_dim = latent.rope->channels();
+  const int64_t rope_dim = latent.rope_dim();
   const std::string at = At(layer) + "self_attn.";
   BlockSpec block{
       .kind = BlockKind::kLatentAttention,
@@ -86,16 +93,20 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
       .shared = {"latents", 1},
       // A rank that has no head here may have one in a later layer.
       .shared_by_all = indexer.carried && indexer.heads > 0,
-      .cache = {.width = latent.rank + rope_dim + indexer.dim, .module = at}};
+      .cache = {.width = latent.rank + rope_dim + indexer.dim / indexer.pool,
+                .module = at},
+      .shared_state = indexer.pool > 1 ? 2 * indexer.pool * indexer.dim : 0};
   const Dim hidden = Whole(spec.hidden);
   const Dim key = Owned(block, latent.key_dim);
   const Dim value = Owned(block, latent.value_dim);
 
   Segments inputs = {
       {at + "kv_a_proj_with_mqa", Shared(block, latent.rank + rope_dim)}};
-  Segments queries =
-      Alternating(at + (latent.query_rank > 0 ? "q_b_proj" : "q_proj"),
-                  {key, Owned(block, rope_dim)}, latent.heads);
+  Segments queries = {
+      {at + (latent.query_rank > 0 ? "q_b_proj" : "q_proj"), key}};
+  if (rope_dim > 0)
+    queries = Alternating(queries[0].tensor, {key, Owned(block, rope_dim)},
+                          latent.heads);
   if (indexer.heads > 0) {
     Append(inputs,
            {{at + "indexer.wk", Shared(block, indexer.dim)},
@@ -116,7 +127,13 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
   }
   AddNorm(block, Role::kInputNorm, latent.norm, At(layer) + "input_layernorm",
           hidden);
-  AddMatrix(block, Role::kInput, inputs, hidden);
+  WeightSpec& input = AddMatrix(block, Role::kInput, inputs, hidden);
+  if (indexer.pool > 1) {
+    const std::string pooling = at + "indexer.index_kpool_compress_";
+    input.segments.push_back({pooling + "gate", Shared(block, indexer.dim)});
+    AddVector(block, Role::kPoolBias, {{pooling, Whole(indexer.pool)}}, "ape")
+        .columns = Whole(indexer.dim);
+  }
   AddNorm(block, Role::kKeyNorm, latent.norm, at + "kv_a_layernorm",
           Whole(latent.rank));
 
@@ -161,17 +178,53 @@ void ModelBuilder::Add(int layer, const DeltaNet& delta_net) {
           At(layer) + "input_layernorm", hidden);
   AddMatrix(block, Role::kInput, inputs, hidden);
 
-  WeightSpec& convolution = AddVector(
-      block, Role::kConvolution, Stacked(at + "conv1d", {key, key, value}));
-  convolution.columns = Whole(taps);
-  for (Segment& segment : convolution.segments)
-    segment.shape.insert(segment.shape.end(), {1, taps});
+  AddConvolution(block, Stacked(at + "conv1d", {key, key, value}), taps);
 
   AddVector(block, Role::kDecayLog, {{at + "A_log", one}}, "");
   AddVector(block, Role::kDecayBias, {{at + "dt_bias", one}}, "");
   // Unlike the block's other norm, this one has no offset.
   AddVector(block, Role::kValueNorm, {{at + "norm", Whole(value.width)}});
   AddMatrix(block, Role::kOutput, {{at + "out_proj", hidden}}, value);
+  spec.blocks.push_back(std::move(block));
+}
+
+void ModelBuilder::Add(int layer, const KimiDelta& delta) {
+  BlockSpec block{
+      .kind = BlockKind::kDeltaNet,
+      .parameters = delta,
+      .layer = layer,
+      .owned = {"linear heads", delta.heads},
+      .shared = {"linear heads", delta.heads},
+      .owned_state = (delta.dim + 3 * (delta.taps - 1)) * delta.dim};
+  const std::string at = At(layer) + "self_attn.";
+  const std::string decay = at + delta.decay_module;
+  const Dim hidden = Whole(spec.hidden);
+  const Dim heads = Owned(block, delta.dim);
+  const Dim narrow = Whole(delta.dim);
+
+  AddNorm(block, Role::kInputNorm, delta.norm, At(layer) + "input_layernorm",
+          hidden);
+  AddMatrix(block, Role::kInput,
+            {{at + "q_proj", heads},
+             {at + "k_proj", heads},
+             {at + "v_proj", heads},
+             {at + "b_proj", Owned(block)},
+             {decay + "f_a_proj", narrow},
+             {at + "g_a_proj", narrow}},
+            hidden);
+  AddMatrix(block, Role::kDecayUp, {{decay + "f_b_proj", heads}}, narrow);
+  AddMatrix(block, Role::kGateUp, {{at + "g_b_proj", heads}}, narrow);
+
+  Segments convolutions;
+  for (const char* module : {"q_conv1d", "k_conv1d", "v_conv1d"})
+    Append(convolutions, Stacked(at + module, {heads}));
+  if (delta.one_convolution)
+    convolutions = Stacked(at + "conv1d", {heads, heads, heads});
+  AddConvolution(block, convolutions, delta.taps);
+  AddVector(block, Role::kDecayLog, {{decay + "A_log", Owned(block)}}, "");
+  AddVector(block, Role::kDecayBias, {{decay + "dt_bias", heads}}, "");
+  AddVector(block, Role::kValueNorm, {{at + "o_norm", narrow}});
+  AddMatrix(block, Role::kOutput, {{at + "o_proj", hidden}}, heads);
   spec.blocks.push_back(std::move(block));
 }
 

@@ -137,9 +137,8 @@ std::vector<int64_t> ReadQwenWindows(const ModelBuilder& model,
   return windows;
 }
 
-LatentAttention ReadLatentAttention(ModelBuilder& model,
-                                    const LatentAttention& defaults,
-                                    RopeOptions rope) {
+LatentAttention ReadLatentSizes(const ModelBuilder& model,
+                                const LatentAttention& defaults) {
   const ConfigReader& config = model.config;
   LatentAttention latent{
       .norm = defaults.norm,
@@ -156,6 +155,15 @@ LatentAttention ReadLatentAttention(ModelBuilder& model,
   if (config.Flag("attention_bias", false))
     config.Refuse("attention_bias",
                   "latent attention is implemented without biases");
+  latent.scale = static_cast<float>(1 / std::sqrt(latent.key_dim));
+  return latent;
+}
+
+LatentAttention ReadLatentAttention(ModelBuilder& model,
+                                    const LatentAttention& defaults,
+                                    RopeOptions rope) {
+  const ConfigReader& config = model.config;
+  LatentAttention latent = ReadLatentSizes(model, defaults);
   const int64_t rope_dim =
       config.Integer("qk_rope_head_dim", 2, kMaxHeadDim, 64);
   if (rope_dim % 2 != 0) config.Refuse("qk_rope_head_dim", "must be even");
@@ -173,20 +181,34 @@ Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
                     int64_t heads) {
   constexpr int64_t kMaxTopK = 1 << 16;
   const ConfigReader& config = model.config;
-  const int64_t rope_dim = latent.rope->channels();
+  const int64_t rope_dim = latent.rope_dim();
   const Indexer indexer{
       .top_k = config.Integer("index_topk", 1, kMaxTopK, 2048),
       .heads = config.Integer("index_n_heads", 1, kMaxHeads, heads),
-      .dim = config.Integer("index_head_dim", rope_dim, kMaxHeadDim, 128)};
+      .dim = config.Integer("index_head_dim", std::max<int64_t>(rope_dim, 1),
+                            kMaxHeadDim, 128)};
   if (indexer.dim < rope_dim)
     config.Refuse("index_head_dim", "must be at least qk_rope_head_dim");
   if (latent.query_rank == 0)
     config.Refuse("q_lora_rank", "the indexer needs a query latent");
+  if (latent.rope == nullptr) return indexer;
   if (!latent.rope->interleaved)
     config.Refuse("rope_interleave", "this architecture's rope is interleaved");
   ReadLayerTypes(model, "layer_types",
                  {"indexed_attention", "deepseek_sparse_attention"});
   return indexer;
+}
+
+// Related models have these keys, but the same tensors.
+void RefuseSharedIndexers(const ModelBuilder& model) {
+  constexpr char kEveryLayer[] =
+      "only an indexer in every layer is implemented";
+  const ConfigReader& config = model.config;
+  if (config.Integer("index_topk_freq", 1, kMaxLayers, 1) != 1)
+    config.Refuse("index_topk_freq", kEveryLayer);
+  if (config.Has("index_topk_pattern"))
+    config.Refuse("index_topk_pattern", kEveryLayer);
+  ReadLayerTypes(model, "indexer_types", {"full"});
 }
 
 }  // namespace anyshard::model

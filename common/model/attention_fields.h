@@ -48,12 +48,18 @@ std::vector<int64_t> ReadWindows(
 std::vector<int64_t> ReadQwenWindows(const ModelBuilder& model,
                                      std::optional<int64_t> max_window_layers);
 
+// Without a rope, and with one.
+LatentAttention ReadLatentSizes(const ModelBuilder& model,
+                                const LatentAttention& defaults);
 LatentAttention ReadLatentAttention(ModelBuilder& model,
                                     const LatentAttention& defaults,
                                     RopeOptions rope = {});
 
 Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
                     int64_t heads);
+
+// For a family that has an indexer in every layer of latent attention.
+void RefuseSharedIndexers(const ModelBuilder& model);
 
 }  // namespace anyshard::model
 

@@ -88,21 +88,28 @@ struct Indexer {
   bool interleaved = false;  // See RopeSpec.
   // The positions travel with the residual, for later layers.
   bool carried = false;
+  // It has one key for each run of this many tokens, and picks whole runs. The
+  // unfinished one is always attended to.
+  int64_t pool = 1;
+
+  int64_t most_positions() const { return top_k + pool - 1; }
 };
 
 // Multi-head latent attention. A head's key has `key_dim` channels that come
 // from the latent, and then the rope's, which all heads share.
 struct LatentAttention {
   Norm norm;
-  float inner_epsilon = 1e-6F;  // Of the latents' norms and the indexer's.
+  float inner_epsilon = 1e-6F;  // Of the latents' norms.
   int64_t heads = 0;
   int64_t query_rank = 0;  // Zero: queries come straight from the input.
   int64_t rank = 0;
   int64_t key_dim = 0;
   int64_t value_dim = 0;
-  Rope rope;
+  Rope rope;        // May be null.
   float scale = 0;  // Of the scores.
   Indexer indexer;
+
+  int64_t rope_dim() const { return rope != nullptr ? rope->channels() : 0; }
 };
 
 // Gated DeltaNet. Value heads share a key head as query heads share a KV head.
@@ -115,6 +122,19 @@ struct DeltaNet {
   int64_t taps = 0;  // Of the convolution.
   // Its inputs lie in in_proj_qkvz and in_proj_ba, key head by key head.
   bool fused = false;
+};
+
+// Kimi's delta attention: DeltaNet with a decay for each key channel. Decays
+// and output gates come through `dim` channels that all heads share.
+struct KimiDelta {
+  Norm norm;
+  int64_t heads = 0;
+  int64_t dim = 0;  // Of keys and of values.
+  int64_t taps = 0;
+  float decay_floor = 0;  // See ops::Decay.
+
+  const char* decay_module = "";  // Within self_attn, with its dot.
+  bool one_convolution = false;   // For queries, keys and values.
 };
 
 // How an MLP or a mixture meets the residual.

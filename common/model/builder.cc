@@ -1,5 +1,7 @@
 #include "common/model/builder.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -41,6 +43,18 @@ void ModelBuilder::AddEmbedding(const Embedding& embedding) {
   AddMatrix(block, Role::kEmbedding,
             {{prefix + embedding.module, Owned(block)}}, Whole(spec.hidden));
   spec.blocks.push_back(std::move(block));
+}
+
+void ModelBuilder::ConnectStreams(int layer, const char* start) {
+  BlockSpec& block = *std::find_if_not(spec.blocks.rbegin(), spec.blocks.rend(),
+                                       std::mem_fn(&BlockSpec::follows_router));
+  const std::string at = At(layer) + start;
+  const Dim weights = Whole(spec.streams.weights());
+  AddMatrix(block, Role::kStreamLogits, {{at, weights}},
+            Whole(spec.residual_width()), "fn")
+      .stays_float = true;
+  AddVector(block, Role::kStreamScales, {{at, Whole(3)}}, "scale");
+  AddVector(block, Role::kStreamBases, {{at, weights}}, "base");
 }
 
 void ModelBuilder::AddHead(const Norm& norm, float cap) {

@@ -32,9 +32,12 @@ struct ModelBuilder {
   void Add(int layer, Attention attention);
   void Add(int layer, const LatentAttention& latent);
   void Add(int layer, const DeltaNet& delta_net);
+  void Add(int layer, const KimiDelta& delta);
   void Add(int layer, const Mlp& mlp);
   void Add(int layer, Experts experts);
   void AddHead(const Norm& norm, float cap = 0);
+  // Gives the last branch its hyper-connection, whose names begin with `start`.
+  void ConnectStreams(int layer, const char* start);
 };
 
 }  // namespace anyshard::model

@@ -13,6 +13,7 @@
 
 #include "common/model/blocks.h"
 #include "common/model/limits.h"
+#include "common/model/streams.h"
 #include "common/quant/weight_format.h"
 
 namespace anyshard::quant {
@@ -104,12 +105,20 @@ enum class Role {
   kDecayLog,
   kDecayBias,
   kValueNorm,
+  kDecayUp,
+  kGateUp,
 
   kQueryUp,  // From the query latent: heads, then the indexer's.
   kKeyUp,
   kValueUp,
   kIndexNorm,
   kIndexNormBias,
+  kPoolBias,
+
+  // See ops::ReadStreams.
+  kStreamLogits,
+  kStreamScales,
+  kStreamBases,
 };
 
 // What a weight becomes on the device.
@@ -168,7 +177,7 @@ struct BlockSpec {
   BlockKind kind;
   // What its family made it from. A router has those of the whole mixture.
   std::variant<std::monostate, Embedding, Head, Attention, LatentAttention,
-               DeltaNet, Mlp, Experts>
+               DeltaNet, KimiDelta, Mlp, Experts>
       parameters;
   // The embedding has that of the first layer, and the head that of the last.
   int layer = 0;
@@ -222,11 +231,14 @@ struct ModelSpec {
   int64_t hidden = 0;
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
+  StreamsSpec streams;
   // In order of execution: the embedding, each layer's blocks, the head.
   std::vector<BlockSpec> blocks;
   // Stored tensors that start or end so are known and not needed.
   std::vector<std::string> skipped_prefixes;
   std::vector<std::string> skipped_suffixes;
+
+  int64_t residual_width() const { return streams.count * hidden; }
 };
 
 }  // namespace anyshard::model

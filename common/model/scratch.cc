@@ -10,8 +10,8 @@ int64_t CarriedColumns(const ModelSpec& model, StepLimits limits) {
   for (const BlockSpec& block : model.blocks) {
     const auto* latent = std::get_if<LatentAttention>(&block.parameters);
     if (latent != nullptr && latent->indexer.carried &&
-        latent->indexer.top_k < limits.context)
-      return latent->indexer.top_k;
+        latent->indexer.most_positions() < limits.context)
+      return latent->indexer.most_positions();
   }
   return 0;
 }
@@ -43,9 +43,14 @@ ScratchLayout::ScratchLayout(const ModelSpec& model, int first,
     case BlockKind::kHead:
       return;
   }
-  if (block.Find(Role::kOutputNorm) != nullptr) {
-    Add(Scratch::kTotal, model.hidden);
-    Add(Scratch::kNormed, model.hidden);
+  if (const WeightSpec* up = block.Find(Role::kDecayUp))
+    Add(Scratch::kDecays, RowsHeld(block, *up, owned(first)));
+  const bool normed = block.Find(Role::kOutputNorm) != nullptr;
+  if (normed || model.streams.count > 1) Add(Scratch::kTotal, model.hidden);
+  if (normed) Add(Scratch::kNormed, model.hidden);
+  if (model.streams.count > 1) {
+    Add(Scratch::kStreamWeights, model.streams.weights());
+    streams_width_ = model.residual_width();
   }
 }
 
@@ -56,7 +61,7 @@ ScratchLayout::Part ScratchLayout::Of(Scratch use) const {
 
 int64_t ScratchLayout::widest_input() const {
   return std::max({Of(Scratch::kMixed).columns, Of(Scratch::kAttended).columns,
-                   Of(Scratch::kChosenMixed).columns});
+                   Of(Scratch::kChosenMixed).columns, streams_width_});
 }
 
 void ScratchLayout::Add(Scratch use, int64_t columns, DType dtype) {
@@ -90,11 +95,12 @@ void ScratchLayout::AddLatent(const BlockSpec& block, Range owned,
   Add(Scratch::kAbsorbed, owned.size() * latent.rank);
   Add(Scratch::kAttended, owned.size() * latent.rank);
   const Indexer& indexer = latent.indexer;
-  if (indexer.heads == 0 || indexer.top_k >= limits.context) return;
+  if (indexer.heads == 0 || indexer.most_positions() >= limits.context) return;
   const int64_t scored_at_once = std::min<int64_t>(64, limits.tokens);
-  if (!indexer.carried) Add(Scratch::kSelected, indexer.top_k, DType::kI32);
+  if (!indexer.carried)
+    Add(Scratch::kSelected, indexer.most_positions(), DType::kI32);
   Add(Scratch::kScores,
-      CeilDiv(scored_at_once * limits.context, limits.tokens));
+      CeilDiv(scored_at_once * (limits.context / indexer.pool), limits.tokens));
 }
 
 void ScratchLayout::AddMixture(const ModelSpec& model, int first,

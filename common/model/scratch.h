@@ -18,10 +18,13 @@ enum class Scratch {
   kProjected,  // The product of kInput. In a mixture, the shared expert's.
   kMixed,      // This rank's inputs of kOutput, likewise.
   kGathered,   // All ranks', if the block GathersOutputInputs.
-  kTotal,      // The branch's result, if it has a kOutputNorm,
+  kTotal,      // The branch's result, if it has a kOutputNorm or streams,
   kNormed,     // and that norm of it.
   kWaiting,    // A result that waits for the next branch, which finds it there.
   kSquares,    // The sum of squares of each query and KV head of the model.
+
+  kStreamWeights,  // If the residual has several streams.
+  kDecays,         // Of each key channel.
 
   kQueries,   // The product of kQueryUp.
   kAbsorbed,  // The queries in the latent space,
@@ -68,7 +71,8 @@ class ScratchLayout {
   // It has no columns if the branch has no such part.
   Part Of(Scratch use) const;
   int64_t columns() const { return columns_; }
-  // The most columns that one matrix product reads from it.
+  // The most columns that one matrix product reads from it, or from the
+  // streams.
   int64_t widest_input() const;
 
  private:
@@ -81,6 +85,7 @@ class ScratchLayout {
 
   std::map<Scratch, Part> parts_;
   int64_t columns_ = 0;
+  int64_t streams_width_ = 0;  // If a product reads them all.
 };
 
 }  // namespace anyshard::model

@@ -91,7 +91,8 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
       loads_(model, options.cache_dtype, options.wanted),
       hidden_(static_cast<double>(model.hidden)),
       carried_(
-          static_cast<double>(model::CarriedColumns(model, options.wanted))),
+          static_cast<double>(model.residual_width() - model.hidden +
+                              model::CarriedColumns(model, options.wanted))),
       sum_bytes_(static_cast<double>(SizeOf(options.sum_dtype))),
       cuts_(options.max_width + 1) {
   for (const auto& [pointer, count] : KindsOf(model)) {

@@ -35,7 +35,8 @@ int64_t StepBytes(const model::ModelSpec& model,
   }
   // Then the residual, its norm, F64 sums and their copies in the all-reduce.
   return limits.tokens *
-         (widest + 8 * model.hidden + model::CarriedColumns(model, limits)) *
+         (widest + model.residual_width() + 7 * model.hidden +
+          model::CarriedColumns(model, limits)) *
          SizeOf(DType::kF32);
 }
 

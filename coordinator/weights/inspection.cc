@@ -44,6 +44,8 @@ absl::Status CheckSameShape(const model::ModelSpec& now,
       Same("its architecture", now.architecture, before.architecture));
   RETURN_IF_ERROR(Same("the number of layers", now.layers, before.layers));
   RETURN_IF_ERROR(Same("the hidden size", now.hidden, before.hidden));
+  RETURN_IF_ERROR(Same("the number of residual streams", now.streams.count,
+                       before.streams.count));
   RETURN_IF_ERROR(
       Same("the vocabulary's size", now.vocabulary, before.vocabulary));
   RETURN_IF_ERROR(Same("the number of blocks, experts included,",

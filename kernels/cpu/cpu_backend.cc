@@ -198,6 +198,12 @@ class CpuBackend final : public Backend {
               });
   }
 
+  void Execute(const ops::PoolKeys& args) {
+    pool_.For(args.chunks.rows, args.keys.size(), [&](int64_t i, int) {
+      kernels_.pool_keys(args, args.chunks.Record<ChunkInfo>(i));
+    });
+  }
+
   const KernelSet& kernels_;
   const bool narrow_;
   ThreadPool pool_;

@@ -49,6 +49,18 @@ std::byte* VectorAt(CacheView cache, int64_t page, int64_t place) {
   return static_cast<std::byte*>(cache.address) + element * SizeOf(cache.dtype);
 }
 
+// Turns the pools at the start of `list` into their positions. The rest of its
+// `count` entries take the unfinished pool, up to `last`.
+void ListPositions(int64_t pool, int64_t last, int64_t count, int32_t* list) {
+  if (pool == 1) return;
+  for (int64_t i = count - 1; i >= 0; --i) {
+    const int64_t own =
+        i / pool < count / pool ? list[i / pool] : (last + 1) / pool;
+    const int64_t position = own * pool + i % pool;
+    list[i] = static_cast<int32_t>(position <= last ? position : -1);
+  }
+}
+
 // One thread's work on a token, at most kPanelRows of its heads, and a segment
 // of cached vectors at a time.
 class HeadGroup {
@@ -61,7 +73,7 @@ class HeadGroup {
     const int64_t rope = args.rope_queries.columns / args.heads;
     const float cache_scale = ReadingScales(args.cache, {args.cache_scale}).key;
     const float scale = args.scale * cache_scale;
-    Start(args.cache, heads.size());
+    Start(args.cache, heads.size(), /*pool=*/1);
     PutQueries(args.queries.Row<float>(token.row) + heads.begin * rank,
                {0, rank});
     PutQueries(args.rope_queries.Row<float>(token.row) + heads.begin * rope,
@@ -116,7 +128,8 @@ class HeadGroup {
     std::fill(scores + positions.begin, scores + positions.end, 0.0F);
     for (int64_t head = 0; head < args.weights.columns; head += kPanelRows) {
       Start(args.cache,
-            std::min<int64_t>(kPanelRows, args.weights.columns - head));
+            std::min<int64_t>(kPanelRows, args.weights.columns - head),
+            args.pool);
       PutQueries(args.queries.Row<float>(token.row) + head * channels_,
                  {0, channels_});
       const float* weights = args.weights.Row<float>(token.row) + head;
@@ -148,9 +161,10 @@ class HeadGroup {
   }
 
  private:
-  void Start(CacheView cache, int64_t heads) {
+  void Start(CacheView cache, int64_t heads, int64_t pool) {
     cache_ = cache;
-    channels_ = cache.columns / model::kPageTokens;
+    pool_ = pool;
+    channels_ = pool * cache.columns / model::kPageTokens;
     heads_ = heads;
     panel_ =
         queries_.Take(channels_ * heads + kPanelSlack / int64_t{sizeof(float)});
@@ -165,13 +179,13 @@ class HeadGroup {
     }
   }
 
-  // Takes up a segment: `span` of `list`, or of all positions if that is null.
+  // Takes up a segment: `span` of `list`, or of all vectors if that is null.
   // Returns its dot products, [vector][head].
   const float* Score(const Token& token, const int32_t* list, Range span) {
     length_ = span.size();
     for (int64_t j = 0; j < length_; ++j) {
       const int64_t position =
-          list != nullptr ? list[span.begin + j] : span.begin + j;
+          list != nullptr ? list[span.begin + j] : (span.begin + j) * pool_;
       vectors_[j] = VectorAt(cache_, token.pages[position / model::kPageTokens],
                              position % model::kPageTokens);
     }
@@ -226,6 +240,7 @@ class HeadGroup {
 
   const KernelSet& kernels_;
   CacheView cache_;
+  int64_t pool_ = 1;  // Tokens for each vector.
   int64_t channels_ = 0;
   int64_t heads_ = 0;
   float* panel_ = nullptr;  // Of queries.
@@ -251,7 +266,8 @@ Latent::~Latent() = default;
 
 void Latent::Run(const ops::Store& args) {
   pool_.For(args.x.rows, args.x.columns, [&](int64_t t, int) {
-    const int32_t slot = *args.slots.Row<int32_t>(t);
+    const int64_t slot = *args.slots.Row<int32_t>(t) + 1 - args.pool;
+    if (slot % args.pool != 0) return;
     kernels_.narrow(args.x.Row<float>(t), args.x.columns, args.cache.dtype,
                     args.cache_scale,
                     VectorAt(args.cache, slot / model::kPageTokens,
@@ -271,6 +287,9 @@ void Latent::Run(const ops::Select& args) {
     std::fill(out + token.position + 1, out + count, -1);
     return true;
   });
+  const auto keys_of = [&](const Token& token) {
+    return (token.position + 1) / args.pool;
+  };
   ANYSHARD_CHECK(state_->tokens.empty() || args.scores.rows > 0);
   for (int64_t first = 0; first < std::ssize(state_->tokens);
        first += args.scores.rows) {
@@ -279,7 +298,7 @@ void Latent::Run(const ops::Select& args) {
         std::min(args.scores.rows, std::ssize(state_->tokens) - first);
     int64_t longest = 0;
     for (int64_t t = 0; t < turn; ++t)
-      longest = std::max(longest, tokens[t].position + 1);
+      longest = std::max(longest, keys_of(tokens[t]));
     const int64_t runs = CeilDiv(longest, kIndexedPositions);
     pool_.For(turn * runs,
               std::min(longest, kIndexedPositions) * args.queries.columns,
@@ -287,15 +306,16 @@ void Latent::Run(const ops::Select& args) {
                 const Token& token = tokens[i / runs];
                 const Range positions = Range{i % runs, i % runs + 1}
                                             .Scaled(kIndexedPositions)
-                                            .Intersect({0, token.position + 1});
+                                            .Intersect({0, keys_of(token)});
                 if (!positions.empty())
                   state_->groups[thread].Index(
                       args, token, positions, args.scores.Row<float>(i / runs));
               });
     pool_.For(turn, longest, [&](int64_t t, int thread) {
+      int32_t* out = args.out.Row<int32_t>(tokens[t].row);
       state_->groups[thread].Choose(args.scores.Row<float>(t),
-                                    tokens[t].position + 1, count,
-                                    args.out.Row<int32_t>(tokens[t].row));
+                                    keys_of(tokens[t]), count / args.pool, out);
+      ListPositions(args.pool, tokens[t].position, count, out);
     });
   }
 }

@@ -136,6 +136,7 @@ struct KernelSet {
   void (*convolve)(const ops::Convolve& args, Range channels);
   void (*delta_rule)(const ops::DeltaRule& args, const ChunkInfo& chunk,
                      int64_t head);
+  void (*pool_keys)(const ops::PoolKeys& args, const ChunkInfo& chunk);
 
   void (*rms_norm)(const float* x, const float* weight, float epsilon,
                    int64_t count, float* out);

@@ -10,6 +10,7 @@
 #include "kernels/cpu/recurrent-inl.h"
 #include "kernels/cpu/rows-inl.h"
 #include "kernels/cpu/sampling-inl.h"
+#include "kernels/cpu/streams-inl.h"
 
 namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
@@ -34,6 +35,7 @@ constexpr KernelSet MakeKernelSet(const char* name) {
           .widen = Widen,
           .convolve = Convolve,
           .delta_rule = DeltaRule,
+          .pool_keys = PoolKeys,
           .rms_norm = RmsNorm,
           .rotate = Rotate,
           .gate = Gate,

@@ -62,6 +62,60 @@ HWY_INLINE Floats Softplus(Floats x) {
   return Fma(series, s, hn::IfThenZeroElse(hn::Lt(x, hn::Zero(kF)), x));
 }
 
+inline float Exp(float x) {
+  const float power = hn::GetLane(ExpOfNonPositive(Splat(-std::fabs(x))));
+  return x > 0 ? 1 / power : power;
+}
+
+inline void RunRow(const ops::Decay& args, int64_t row) {
+  for (int64_t head = 0; head < args.log.columns; ++head) {
+    const int64_t dim = args.x.columns / args.log.columns;
+    const Floats rate = Splat(Exp(args.log.Row<float>(0)[head]));
+    const float* bias = args.bias.Row<float>(0) + head * dim;
+    float* x = args.x.Row<float>(row) + head * dim;
+    for (int64_t i = 0; i < dim; i += kLanes) {
+      const Floats y =
+          hn::Add(LoadSome(x + i, dim - i), LoadSome(bias + i, dim - i));
+      const Floats log = args.floor < 0
+                             ? TimesSigmoid(Splat(args.floor), hn::Mul(rate, y))
+                             : hn::Mul(hn::Neg(rate), Softplus(y));
+      StoreSome(ExpOfNonPositive(log), dim - i, x + i);
+    }
+  }
+}
+
+// A slot's state is [keys | logits], each [place][channel].
+inline void PoolKeys(const ops::PoolKeys& args, const ChunkInfo& chunk) {
+  const int64_t pool = args.bias.rows;
+  const int64_t dim = args.bias.columns;
+  float* keys = args.state.Row<float>(chunk.slot);
+  float* logits = keys + pool * dim;
+  for (int64_t t = 0; t < chunk.tokens; ++t) {
+    const int64_t place = (chunk.position + t) % pool;
+    float* key = args.keys.Row<float>(chunk.first_token + t);
+    const float* gate = args.gates.Row<float>(chunk.first_token + t);
+    for (int64_t i = 0; i < dim; ++i) {
+      keys[place * dim + i] = key[i];
+      logits[place * dim + i] = gate[i] + args.bias.Row<float>(place)[i];
+    }
+    for (int64_t i = 0; place == pool - 1 && i < dim; i += kLanes) {
+      Floats peak = LoadSome(logits + i, dim - i);
+      for (int64_t j = 1; j < pool; ++j) {
+        const Floats logit = LoadSome(logits + j * dim + i, dim - i);
+        peak = hn::IfThenElse(hn::Gt(logit, peak), logit, peak);
+      }
+      Floats total = hn::Zero(kF), sum = hn::Zero(kF);
+      for (int64_t j = 0; j < pool; ++j) {
+        const Floats weight = ExpOfNonPositive(
+            hn::Sub(LoadSome(logits + j * dim + i, dim - i), peak));
+        total = hn::Add(total, weight);
+        sum = Fma(weight, LoadSome(keys + j * dim + i, dim - i), sum);
+      }
+      StoreSome(hn::Div(sum, total), dim - i, key + i);
+    }
+  }
+}
+
 // What one token does to one head.
 struct DeltaStep {
   const float* query;
@@ -70,6 +124,7 @@ struct DeltaStep {
   float key_scale;
   float decay;
   float rate;
+  const float* decays;  // Of each row, if they differ. Then `decay` is one.
 };
 
 inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
@@ -78,13 +133,13 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
   alignas(64) float decays[kStripTokens] = {};
   alignas(64) float rates[kStripTokens] = {};
   for (int64_t t = 0; t < tokens.size(); ++t) {
+    rates[t] = args.b.Row<float>(tokens.begin + t)[head];
+    if (args.decays) continue;
     decays[t] = args.a.Row<float>(tokens.begin + t)[head] +
                 args.decay_bias.Row<float>(0)[head];
-    rates[t] = args.b.Row<float>(tokens.begin + t)[head];
   }
-  const float log = args.decay_log.Row<float>(0)[head];
-  const float power = hn::GetLane(ExpOfNonPositive(Splat(-std::fabs(log))));
-  const Floats speed = Splat(log > 0 ? -1 / power : -power);
+  const Floats speed =
+      Splat(args.decays ? 0 : -Exp(args.decay_log.Row<float>(0)[head]));
   for (int64_t t = 0; t < tokens.size(); t += kLanes) {
     StoreFloats(
         ExpOfNonPositive(hn::Mul(speed, Softplus(LoadFloats(decays + t)))),
@@ -107,7 +162,10 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
         inverse_length(query) / std::sqrt(static_cast<float>(heads.dim)),
         inverse_length(key),
         decays[t],
-        rates[t]};
+        rates[t],
+        args.decays
+            ? args.decays.Row<float>(tokens.begin + t) + head * heads.dim
+            : nullptr};
   }
 }
 
@@ -118,7 +176,8 @@ HWY_INLINE void StepStrip(const DeltaStep& step, int64_t dim, int64_t width,
   ANYSHARD_UNROLL
   for (Floats& sum : sums) sum = hn::Zero(kF);
   for (int64_t i = 0; i < dim; ++i) {
-    const Floats key = Splat(step.key[i]);
+    const Floats key = Splat(
+        step.decays != nullptr ? step.key[i] * step.decays[i] : step.key[i]);
     ANYSHARD_UNROLL
     for (int v = 0; v < kStripVectors; ++v)
       sums[v] =
@@ -133,8 +192,9 @@ HWY_INLINE void StepStrip(const DeltaStep& step, int64_t dim, int64_t width,
     changes[v] = hn::Mul(error, Splat(step.rate * step.key_scale));
     sums[v] = hn::Zero(kF);
   }
-  const Floats decay = Splat(step.decay);
   for (int64_t i = 0; i < dim; ++i) {
+    const Floats decay =
+        Splat(step.decays != nullptr ? step.decays[i] : step.decay);
     const Floats key = Splat(step.key[i]);
     const Floats query = Splat(step.query[i]);
     ANYSHARD_UNROLL

@@ -224,6 +224,21 @@ class Probe {
   void Try(Of<ops::Scale>) {
     Check(ops::Scale{Row(), 0.7F, Counting(1, kPosition), 0.1F, 9});
   }
+  void Try(Of<ops::ReadStreams>) {
+    Check(ops::ReadStreams{
+        {2, 3, 1e-6F}, Row(2 * kWidth), 1e-6F, Row(3), Row(8), Row(8), Row()});
+  }
+  void Try(Of<ops::WriteStreams>) {
+    Check(ops::WriteStreams{2, Row(8), Row(), Row(2 * kWidth)});
+  }
+  void Try(Of<ops::Decay>) {
+    Check(ops::Decay{Row(2 * kWidth), Row(2), Row(2 * kWidth),
+                     narrow_ ? -5.0F : 0});
+  }
+  void Try(Of<ops::PoolKeys>) {
+    Check(ops::PoolKeys{Random(kTokens, kWidth), Random(kTokens, kWidth),
+                        Random(2, kWidth), Chunk(kTokens, 0), Row(4 * kWidth)});
+  }
   void Try(Of<ops::SoftCap>) { Check(ops::SoftCap{Row(), 0.6F}); }
   void Try(Of<ops::MixRows>) {
     Check(ops::MixRows{Random(3, kWidth), Counting(1, 0, 3), Row(3), Row()});
@@ -320,12 +335,12 @@ class Probe {
     constexpr int64_t kDim = 5, kValueDim = 83;
     // Its order depends on the width of vectors, so it is not compared.
     float state[kDim * kValueDim] = {};
-    Check(ops::DeltaRule{Heads{.dim = kDim, .queries = Range{0, 1}}, kValueDim,
-                         Random(kTokens, 2 * kDim + kValueDim),
-                         Random(kTokens, 1), Random(kTokens, 1), Row(1), Row(1),
-                         Chunk(kTokens, 0),
-                         View::Dense(state, DType::kF32, 1, kDim * kValueDim),
-                         Zeros(kTokens, kValueDim)});
+    Check(ops::DeltaRule{
+        Heads{.dim = kDim, .queries = Range{0, 1}}, kValueDim,
+        Random(kTokens, 2 * kDim + kValueDim), Random(kTokens, 1),
+        Random(kTokens, 1), Row(1), Row(1), Chunk(kTokens, 0),
+        View::Dense(state, DType::kF32, 1, kDim * kValueDim),
+        Zeros(kTokens, kValueDim), narrow_ ? Random(kTokens, kDim) : View()});
   }
 
   // Each step of sampling takes what the earlier ones made of one row.

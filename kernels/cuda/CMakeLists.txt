@@ -25,7 +25,7 @@ anyshard_cuda_backend(
     route.cu
     rows.cu
     sampling.cu
-    select.cu
+    select.cu streams.cu
     slab_pool.cc
     status.cc
     transfers.cc

@@ -1,5 +1,5 @@
-// Gated DeltaNet. Both kernels have a block along x for each chunk, which goes
-// through its tokens in order.
+// Gated DeltaNet. Kernels with state have a block along x for each chunk, which
+// goes through its tokens in order.
 
 #include "kernels/cuda/launchers.h"
 
@@ -76,6 +76,44 @@ constexpr int kDeltaThreads = 256;
 
 __device__ __forceinline__ float Softplus(float x) {
   return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
+__global__ void DecayKernel(ops::Decay args) {
+  const int i = blockIdx.y * kDeltaThreads + threadIdx.x;
+  if (i >= args.x.columns) return;
+  const int dim = static_cast<int>(args.x.columns / args.log.columns);
+  float& x = Row(args.x, blockIdx.x)[i];
+  const float y = x + Row(args.bias, 0)[i];
+  const float rate = expf(Row(args.log, 0)[i / dim]);
+  x = expf(args.floor < 0 ? args.floor * Sigmoid(rate * y)
+                          : -rate * Softplus(y));
+}
+
+// A thread for each channel. State is [keys | logits][place][channel].
+__global__ void PoolKeysKernel(ops::PoolKeys args) {
+  const ChunkInfo chunk = Record<ChunkInfo>(args.chunks, blockIdx.x);
+  const int pool = static_cast<int>(args.bias.rows);
+  const int dim = static_cast<int>(args.bias.columns);
+  const int channel = blockIdx.y * kLanes + threadIdx.x;
+  if (channel >= dim) return;
+  float* keys = Row(args.state, chunk.slot) + channel;
+  float* logits = keys + pool * dim;
+  for (int t = 0; t < chunk.tokens; ++t) {
+    const int place = (chunk.position + t) % pool;
+    float& key = Row(args.keys, chunk.first_token + t)[channel];
+    keys[place * dim] = key;
+    logits[place * dim] = Row(args.gates, chunk.first_token + t)[channel] +
+                          Row(args.bias, place)[channel];
+    if (place < pool - 1) continue;
+    float peak = logits[0], total = 0, sum = 0;
+    for (int j = 1; j < pool; ++j) peak = fmaxf(peak, logits[j * dim]);
+    for (int j = 0; j < pool; ++j) {
+      const float weight = expf(logits[j * dim] - peak);
+      total += weight;
+      sum = fmaf(weight, keys[j * dim], sum);
+    }
+    key = sum / total;
+  }
 }
 
 // The columns of a head's state do not affect each other. Each is divided among
@@ -164,16 +202,18 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
     const int row = first_row + j * kColumnLanes;
     state[j] = writes && row < dim && chunk.position > 0 ? stored[row] : 0;
   }
-  const float speed = -expf(Row(args.decay_log, 0)[head]),
-              bias = Row(args.decay_bias, 0)[head];
+  const bool by_row = args.decays.address != nullptr;
 
   for (int done = 0; done < chunk.tokens; done += Shape::kTokens) {
     const int first = chunk.first_token + done,
               count = min(Shape::kTokens, chunk.tokens - done);
     __syncthreads();
     if (const int i = threadIdx.x; i < count) {
-      tokens[i].decay =
-          expf(speed * Softplus(Row(args.a, first + i)[head] + bias));
+      if (!by_row) {
+        tokens[i].decay = expf(-expf(Row(args.decay_log, 0)[head]) *
+                               Softplus(Row(args.a, first + i)[head] +
+                                        Row(args.decay_bias, 0)[head]));
+      }
       tokens[i].rate = Sigmoid(Row(args.b, first + i)[head]);
     }
     for (int i = Warp(); i < count; i += Warps()) {
@@ -193,8 +233,15 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
       const auto& token = tokens[i];
       float direction[kOwnRows];
       token.key.Get(direction);
+      if (by_row) {
+        const float* decays = Row(args.decays, first + i) + head * dim;
 #pragma unroll
-      for (float& value : state) value *= token.decay;
+        for (int j = 0; j < kOwnRows; ++j)
+          state[j] *= decays[min(first_row + j * kColumnLanes, dim - 1)];
+      } else {
+#pragma unroll
+        for (float& value : state) value *= token.decay;
+      }
       const float change = token.rate * (token.values[own_column] -
                                          Shape::Dot(state, direction));
 #pragma unroll
@@ -235,6 +282,22 @@ cudaError_t Enqueue(const Queue& queue, const ops::Convolve& args) {
       ConvolveKernel,
       {{Extent(args.chunks.rows), Extent(CeilDiv(args.x.columns, kLanes))},
        Extent(warps * kLanes)},
+      queue.stream, args);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::Decay& args) {
+  return Launch(
+      DecayKernel,
+      {{Extent(args.x.rows), Extent(CeilDiv(args.x.columns, kDeltaThreads))},
+       kDeltaThreads},
+      queue.stream, args);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::PoolKeys& args) {
+  return Launch(
+      PoolKeysKernel,
+      {{Extent(args.chunks.rows), Extent(CeilDiv(args.keys.columns, kLanes))},
+       kLanes},
       queue.stream, args);
 }
 

@@ -147,12 +147,14 @@ __global__ void RotateKernel(View x, int64_t dim, View angles,
       [&](int i, float value) { head[i] = value; });
 }
 
-__global__ void StoreKernel(View x, View slots, CacheView cache, float scale) {
-  const int dim = static_cast<int>(x.columns);
+__global__ void StoreKernel(ops::Store args) {
+  const int pool = static_cast<int>(args.pool);
+  const int dim = static_cast<int>(args.x.columns);
   const int channel = blockIdx.y * kThreads + threadIdx.x;
-  const CachedVector cached(cache, Record<int32_t>(slots, blockIdx.x), dim, 0,
-                            scale);
-  if (channel < dim) cached(channel, Row(x, blockIdx.x)[channel]);
+  const int32_t slot = Record<int32_t>(args.slots, blockIdx.x) + 1 - pool;
+  if (slot % pool != 0 || channel >= dim) return;
+  const CachedVector cached(args.cache, slot, dim / pool, 0, args.cache_scale);
+  cached(channel, Row(args.x, blockIdx.x)[channel]);
 }
 
 }  // namespace
@@ -183,7 +185,7 @@ cudaError_t Enqueue(const Queue& queue, const ops::Store& args) {
       StoreKernel,
       {{Extent(args.x.rows), Extent(CeilDiv(args.x.columns, kThreads))},
        kThreads},
-      queue.stream, args.x, args.slots, args.cache, args.cache_scale);
+      queue.stream, args);
 }
 
 }  // namespace anyshard::cuda

@@ -22,11 +22,19 @@ struct Token {
     const ChunkInfo chunk = ChunkOfToken(args.chunks, row);
     positions = chunk.position + (row - chunk.first_token) + 1;
     pages = Row<int32_t>(args.pages, chunk.page_table);
+    keys = positions / static_cast<int>(args.pool);
     keeps_all = positions <= args.out.columns;
+  }
+
+  __device__ int64_t OffsetOfKey(const ops::Select& args, int key) const {
+    return OffsetOfPosition(
+        args.cache, pages, key * static_cast<int>(args.pool),
+        static_cast<int>(args.cache.columns / model::kPageTokens));
   }
 
   int row;
   int positions;
+  int keys;  // One for each finished pool.
   const int32_t* pages;
   bool keeps_all;  // Then it has no scores.
 };
@@ -41,8 +49,9 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
   constexpr int kHeadsAtOnce = kMaxQuads * kQuadRows;
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
-  if (token.keeps_all || first >= token.positions) return;
-  const int dim = static_cast<int>(args.cache.columns / model::kPageTokens);
+  if (token.keeps_all || first >= token.keys) return;
+  const int dim =
+      static_cast<int>(args.pool * args.cache.columns / model::kPageTokens);
   const int heads = static_cast<int>(args.weights.columns);
   const float* weights = Row(args.weights, token.row);
   float* scores = Row(args.scores, blockIdx.x);
@@ -59,13 +68,11 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
         queries[head / kQuadRows * dim + i].of_row[head % kQuadRows] = query[i];
     }
     __syncthreads();
-    for (int at = first + threadIdx.x; at < token.positions;
+    for (int at = first + threadIdx.x; at < token.keys;
          at += gridDim.y * kScoreThreads) {
       Quad dots[kMaxQuads];
       DotQuads(queries, quads,
-               Row<T>(args.cache, 0) +
-                   OffsetOfPosition(args.cache, token.pages, at, dim),
-               dim, dots);
+               Row<T>(args.cache, 0) + token.OffsetOfKey(args, at), dim, dots);
       float score = first_head == 0 ? 0 : scores[at];
 #pragma unroll
       for (int head = 0; head < kHeadsAtOnce; ++head) {
@@ -103,8 +110,9 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
   static_assert(model::kPageTokens == 16);
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
-  if (token.keeps_all || first >= token.positions) return;
-  const int dim = static_cast<int>(args.cache.columns / model::kPageTokens);
+  if (token.keeps_all || first >= token.keys) return;
+  const int dim =
+      static_cast<int>(args.pool * args.cache.columns / model::kPageTokens);
   const int heads = static_cast<int>(args.weights.columns),
             padded = (heads + 7) / 8 * 8;
   uint32_t* queries = DynamicShared<uint32_t>();
@@ -125,14 +133,13 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
   __syncthreads();
 
   const int g = Lane() / 4, t = Lane() % 4;
-  for (int start = first + Warp() * kLanes; start < token.positions;
+  for (int start = first + Warp() * kLanes; start < token.keys;
        start += gridDim.y * kScoreThreads) {
     uint4 keys[2 * kPages][kLoads];
 #pragma unroll
     for (int i = 0; i < 2 * kPages; ++i) {
-      const int at = min(start + 8 * i + g, token.positions - 1);
-      const T* key = Row<T>(args.cache, 0) +
-                     OffsetOfPosition(args.cache, token.pages, at, dim);
+      const int at = min(start + 8 * i + g, token.keys - 1);
+      const T* key = Row<T>(args.cache, 0) + token.OffsetOfKey(args, at);
 #pragma unroll
       for (int j = 0; j < kLoads; ++j)
         keys[i][j] =
@@ -163,8 +170,7 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
     for (int i = 0; i < 2 * kPages; ++i) {
       const float score = WarpReduce<4>(sums[i], Plus());
       const int at = start + 8 * i + g;
-      if (t == i && at < token.positions)
-        Row(args.scores, blockIdx.x)[at] = score;
+      if (t == i && at < token.keys) Row(args.scores, blockIdx.x)[at] = score;
     }
   }
 }
@@ -229,20 +235,25 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
     return;
   }
   const float* scores = Row(args.scores, blockIdx.x);
-  const Boundary boundary = FindBoundary(scores, token.positions, count);
+  const int pool = static_cast<int>(args.pool);
+  if (const int i = threadIdx.x; i < pool - 1) {
+    const int position = token.keys * pool + i;
+    list[count / pool * pool + i] = position < token.positions ? position : -1;
+  }
+  const Boundary boundary = FindBoundary(scores, token.keys, count / pool);
 
   // One scan counts both the scores above the boundary and those on it.
   constexpr int kAbove = 1 << 16;
   static_assert(kRun * kMaxListThreads < kAbove / 2);
   int above = 0, ties = 0;
-  for (int start = 0; start < token.positions; start += kRun * blockDim.x) {
+  for (int start = 0; start < token.keys; start += kRun * blockDim.x) {
     const int first = start + kRun * threadIdx.x;
     int marks[kRun], own = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const uint32_t key = Ordered(scores[min(first + i, token.positions - 1)]);
+      const uint32_t key = Ordered(scores[min(first + i, token.keys - 1)]);
       marks[i] = key > boundary.key ? kAbove : key == boundary.key;
-      if (first + i >= token.positions) marks[i] = 0;
+      if (first + i >= token.keys) marks[i] = 0;
       own += marks[i];
     }
     const Sums<int> sums = BlockScan(own);
@@ -250,9 +261,13 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const int ties_before = ties + before % kAbove;
-      if (marks[i] == kAbove || (marks[i] == 1 && ties_before < boundary.ties))
-        list[above + before / kAbove + min(ties_before, boundary.ties)] =
-            first + i;
+      if (marks[i] == kAbove ||
+          (marks[i] == 1 && ties_before < boundary.ties)) {
+        const int at =
+            above + before / kAbove + min(ties_before, boundary.ties);
+        for (int j = 0; j < pool; ++j)
+          list[at * pool + j] = (first + i) * pool + j;
+      }
       before += marks[i];
     }
     above += sums.total / kAbove;
@@ -265,7 +280,7 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
 cudaError_t Enqueue(const Queue& queue, const ops::Select& args) {
   if (args.out.size() == 0) return cudaSuccess;
   if (args.scores.rows == 0) return cudaErrorInvalidValue;
-  const int64_t dim = args.cache.columns / model::kPageTokens,
+  const int64_t dim = args.pool * args.cache.columns / model::kPageTokens,
                 heads = args.weights.columns;
   const bool tensor = queue.rounds() && SuitsTensorCores(args.cache, dim) &&
                       dim <= kTensorDim && heads <= kTensorHeads;

@@ -9,14 +9,15 @@ namespace anyshard::reference {
 namespace {
 
 // A page is [place][channel].
-View PlaceOf(CacheView cache, int64_t place) {
-  return HeadOf(cache, place, cache.columns / model::kPageTokens);
+View PlaceOf(CacheView cache, int64_t place, int64_t pool) {
+  return HeadOf(cache, place / pool, pool * cache.columns / model::kPageTokens);
 }
 
 // A token of a step, and its sequence's cache.
 struct Token {
-  Vector Cached(CacheView cache, int64_t at, float scale = 1) const {
-    return GetCached(PlaceOf(cache, at % model::kPageTokens),
+  Vector Cached(CacheView cache, int64_t at, float scale,
+                int64_t pool = 1) const {
+    return GetCached(PlaceOf(cache, at % model::kPageTokens, pool),
                      pages[at / model::kPageTokens], scale);
   }
 
@@ -75,17 +76,19 @@ void Execute(const ops::Rotate& args) {
 void Execute(const ops::Store& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     const int32_t slot = args.slots.Record<int32_t>(row);
-    SetCached(PlaceOf(args.cache, slot % model::kPageTokens),
+    if ((slot + 1) % args.pool != 0) continue;
+    SetCached(PlaceOf(args.cache, slot % model::kPageTokens, args.pool),
               slot / model::kPageTokens, GetRow(args.x, row), args.cache_scale);
   }
 }
 
 void Execute(const ops::Select& args) {
-  const int64_t dim = args.cache.columns / model::kPageTokens;
+  const int64_t dim = args.pool * args.cache.columns / model::kPageTokens;
   for (const Token& token : TokensOf(args.chunks, args.pages)) {
-    Vector scores(token.position + 1);
-    for (int64_t at = 0; at <= token.position; ++at) {
-      const Vector key = token.Cached(args.cache, at);
+    const int64_t keys = (token.position + 1) / args.pool;
+    Vector scores(keys);
+    for (int64_t at = 0; at < keys; ++at) {
+      const Vector key = token.Cached(args.cache, at * args.pool, 1, args.pool);
       for (int64_t head = 0; head < args.weights.columns; ++head) {
         const double dot = Dot(
             GetRow(HeadOf(args.queries, head, dim), token.row), key, {0, dim});
@@ -93,10 +96,15 @@ void Execute(const ops::Select& args) {
       }
     }
     std::vector<int32_t> best = Ranking(Rounded(scores));
-    best.resize(std::min(token.position + 1, args.out.columns));
-    std::sort(best.begin(), best.end());
-    best.resize(args.out.columns, -1);
-    std::copy(best.begin(), best.end(), args.out.Row<int32_t>(token.row));
+    best.resize(std::min(keys, args.out.columns / args.pool));
+    std::vector<bool> chosen(keys + 1);
+    for (const int32_t key : best) chosen[key] = true;
+    chosen.back() = true;  // The unfinished pool.
+    int32_t* out = args.out.Row<int32_t>(token.row);
+    std::fill_n(out, args.out.columns, -1);
+    for (int32_t at = 0; at <= token.position; ++at) {
+      if (chosen[at / args.pool]) *out++ = at;
+    }
   }
 }
 

@@ -35,11 +35,14 @@ void Step(const ops::DeltaRule& args, int64_t row, int64_t head,
       GetRow(HeadOf(args.qkv, key_heads + key_head, heads.dim), row));
   const View values =
       args.qkv.Columns({2 * key_heads * heads.dim, args.qkv.columns});
-  const double decay = std::exp(
-      -std::exp(Get(args.decay_log, 0, head)) *
-      Softplus(Get(args.a, row, head) + Get(args.decay_bias, 0, head)));
   const double rate = Sigmoid(Get(args.b, row, head));
-  for (double& value : state) value *= decay;
+  for (int64_t i = 0; i < std::ssize(state); ++i) {
+    state[i] *= args.decays ? Get(args.decays, row,
+                                  head * heads.dim + i / args.value_dim)
+                            : std::exp(-std::exp(Get(args.decay_log, 0, head)) *
+                                       Softplus(Get(args.a, row, head) +
+                                                Get(args.decay_bias, 0, head)));
+  }
   for (int64_t j = 0; j < args.value_dim; ++j) {
     const int64_t column = head * args.value_dim + j;
     double error = Get(values, row, column);
@@ -75,6 +78,45 @@ void Execute(const ops::Convolve& args) {
       window.erase(window.begin(), window.begin() + channels);
     }
     SetRow(args.state, chunk.slot, window);
+  }
+}
+
+void Execute(const ops::Decay& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    for (int64_t i = 0; i < args.x.columns; ++i) {
+      const double y = Get(args.x, row, i) + Get(args.bias, 0, i);
+      const double rate =
+          std::exp(Get(args.log, 0, i * args.log.columns / args.x.columns));
+      Set(args.x, row, i,
+          std::exp(args.floor < 0 ? args.floor * Sigmoid(rate * y)
+                                  : -rate * Softplus(y)));
+    }
+  }
+}
+
+// State is [keys | gates][place][channel].
+void Execute(const ops::PoolKeys& args) {
+  const int64_t pool = args.bias.rows;
+  const int64_t dim = args.bias.columns;
+  for (int64_t c = 0; c < args.chunks.rows; ++c) {
+    const ChunkInfo chunk = args.chunks.Record<ChunkInfo>(c);
+    for (int64_t t = 0; t < chunk.tokens; ++t) {
+      const int64_t row = chunk.first_token + t;
+      const int64_t place = (chunk.position + t) % pool;
+      SetRow(HeadOf(args.state, place, dim), chunk.slot,
+             GetRow(args.keys, row));
+      SetRow(HeadOf(args.state, pool + place, dim), chunk.slot,
+             GetRow(args.gates, row));
+      for (int64_t i = 0; place == pool - 1 && i < dim; ++i) {
+        Vector keys(pool), logits(pool);
+        for (int64_t j = 0; j < pool; ++j) {
+          keys[j] = Get(args.state, chunk.slot, j * dim + i);
+          logits[j] = Get(args.state, chunk.slot, (pool + j) * dim + i) +
+                      Get(args.bias, j, i);
+        }
+        Set(args.keys, row, i, Dot(keys, Softmax(logits), {0, pool}));
+      }
+    }
   }
 }
 

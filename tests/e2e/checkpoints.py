@@ -75,6 +75,8 @@ def random_model(recipe, seed=0):
             parameter.data = noise / parameter.shape[-1] ** 0.5
         elif name.endswith("A_log"):
             parameter.data = 1.5 * noise - 3  # Some heads remember for long.
+        elif name.endswith("forget_gate.dt_bias"):
+            parameter.data = 20 * noise - 30  # Likewise for channels.
         elif recipe.model_type.startswith(NORMS_ADD_ONE) and "linear_attn.norm" not in name:
             parameter.data = 0.3 * noise
         else:

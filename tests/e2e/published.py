@@ -112,6 +112,57 @@ GLM5 = (
     }
 )
 
+LINEAR, SPARSE = "linear_attention", "deepseek_sparse_attention"
+GLM5_NEXT = (
+    LATENT_SIZES
+    | SIGMOID
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": [LINEAR, SPARSE, LINEAR, SPARSE],
+        "mlp_layer_types": ["dense", "sparse", "sparse", "dense"],
+        "indexer_types": 4 * ["full"],
+        "linear_attn_config": {
+            "num_heads": 5,
+            "head_dim": 18,
+            "gate_lower_bound": -5.0,
+            "short_conv_kernel_size": 4,
+            "kda_layers": [0, 2],
+            "full_attn_layers": [1, 3],
+        },
+        "mhc": True,
+        "hc_mult": 4,
+        "hc_eps": 1e-3,
+        "hc_sinkhorn_iters": 20,
+        "head_dim": 0,
+        "qk_rope_head_dim": 0,
+        "mla_use_nope": True,
+        "index_topk": 36,
+        "index_n_heads": 29,
+        "index_head_dim": 24,
+        "index_kpool": 4,
+        "index_kpool_compress": True,
+        "index_kpool_always_select_tail": True,
+        "indexer_rope_interleave": True,
+        "num_nextn_predict_layers": 1,
+        "routed_scaling_factor": 2.5,
+        "swiglu_limit": 1.5,
+        "pad_token_id": None,
+    }
+)
+GLM5_NEXT_WRAPPER = {
+    "model_type": "glm5_next",
+    "tie_word_embeddings": False,
+    "vision_config": {
+        "depth": 1,
+        "num_heads": 2,
+        "patch_size": 2,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "out_hidden_size": 8,
+        "projection_intermediate_size": 8,
+    },
+}
+
 KIMI = (
     LATENT_SIZES
     | SIGMOID
@@ -282,6 +333,7 @@ PUBLISHED = {
     "gemma4": published("gemma4_text", GEMMA4, wrapper=GEMMA4_WRAPPER),
     "gemma4_moe": published("gemma4_text", GEMMA4 | GEMMA4_EXPERTS, wrapper=GEMMA4_WRAPPER),
     "glm_moe_dsa": published("glm_moe_dsa", GLM5),
+    "glm5_next": published("glm5_next_text", GLM5_NEXT, wrapper=GLM5_NEXT_WRAPPER),
     "kimi_k25": published("kimi_k2", KIMI, wrapper=KIMI_WRAPPER),
     "minimax_m2": published("minimax_m2", MINIMAX_M2),
     "qwen3_next": published("qwen3_next", QWEN3_NEXT),

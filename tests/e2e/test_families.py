@@ -53,6 +53,19 @@ VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
     ),
     "glm_moe_dsa-by-frequency": without("glm_moe_dsa", "indexer_types"),
     "glm_moe_dsa-by-pattern": without("glm_moe_dsa", "indexer_types", index_topk_pattern="FFSFF"),
+    "glm5_next-softplus-two-streams": without(
+        "glm5_next",
+        "linear_attn_config",
+        linear_num_heads=3,
+        linear_head_dim=33,
+        linear_lower_bound=None,
+        hc_mult=2,
+        hc_sinkhorn_iters=1,
+        index_kpool=2,
+    ),
+    "glm5_next-pools-of-a-page": changed(
+        "glm5_next", index_kpool=16, index_topk=16, index_head_dim=32
+    ),
     "ministral": Recipe("ministral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 9}),
     "mistral3-around-mistral": Recipe(
         "mistral", {"sliding_window": None}, wrapper=MISTRAL3_WRAPPER
@@ -163,7 +176,16 @@ def test_on_emulated_gpus(subjects, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["glm4", "qwen3_5_moe", "deepseek_v32", "gpt_oss", "gemma4_moe", "minimax_m2", "mistral4"],
+    [
+        "glm4",
+        "qwen3_5_moe",
+        "deepseek_v32",
+        "gpt_oss",
+        "gemma4_moe",
+        "minimax_m2",
+        "mistral4",
+        "glm5_next",
+    ],
 )
 def test_same_bits_with_portable_kernels(subjects, name):
     subjects(name).check_same_bits("auto", "--tp 2 --cpu-kernels portable", count=60)
@@ -241,7 +263,9 @@ def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects
         assert ask(rpc, prompts[-1]) == alone[-1]
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "minimax_m2", "step3p7"])
+@pytest.mark.parametrize(
+    "name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "step3p7"]
+)
 def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path):
     subject = subjects(name)
     new = write_checkpoint(FAMILIES[name], tmp_path / "new", seed=1)

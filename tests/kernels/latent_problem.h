@@ -19,6 +19,7 @@ struct LatentGeometry {
   int64_t top_k = 0;             // Zero: there is no indexer.
   int64_t index_heads = 3;
   int64_t index_dim = 5;
+  int64_t pool = 1;  // With more, `top_k` counts the unfinished pool too.
 };
 
 struct LatentProblem : LatentGeometry {
@@ -64,7 +65,8 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
   const View index_queries = steps.Put(problem.index_queries);
   const View index_weights = steps.Put(problem.index_weights);
   const CacheView both = device.BlankCache(
-      steps.pages().rows, entries.columns + problem.index_dim, problem.cache);
+      steps.pages().rows, entries.columns + problem.index_dim / problem.pool,
+      problem.cache);
   const CacheView cache =
       both.Columns({0, entries.columns * model::kPageTokens});
   const CacheView index_cache = both.Columns({cache.columns, both.columns});
@@ -77,10 +79,10 @@ inline LatentResult AttendLatent(Device& device, const LatentProblem& problem,
                            problem.cache_scale});
     if (problem.top_k > 0) {
       device->Run(ops::Store{index_keys.Rows(rows), steps.slots().Rows(rows),
-                             index_cache});
-      device->Run(ops::Select{index_queries.Rows(rows),
-                              index_weights.Rows(rows), index_cache, chunks,
-                              steps.pages(), scores, selected.Rows(rows)});
+                             index_cache, 1, problem.pool});
+      device->Run(ops::Select{
+          index_queries.Rows(rows), index_weights.Rows(rows), index_cache,
+          chunks, steps.pages(), scores, selected.Rows(rows), problem.pool});
     }
     device->Run(ops::LatentAttention{
         held.size(), queries.Rows(rows), rope_queries.Rows(rows), cache, chunks,

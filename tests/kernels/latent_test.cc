@@ -127,6 +127,44 @@ TEST_P(LatentTest, BitsDependOnNeitherKernelsNorThreadsNorChunksNorHeads) {
   }
 }
 
+TEST_P(LatentTest, PoolsAreSelectedAsTheReferenceDoes) {
+  for (const int64_t pool : {2, 4, 16}) {
+    for (const DType cache : kCacheTypes) {
+      const LatentProblem problem(
+          {2, 8, 0, {71, 3, 50}, 3 * pool - 1, 3, 16, pool}, cache);
+      const LatentResult expected = AttendLatent(twin_, problem, {0, 2}, 100);
+      const LatentResult actual = AttendLatent(tested_, problem, {0, 2}, 7);
+      EXPECT_TRUE(SameBits(actual.selected, expected.selected)) << pool;
+      EXPECT_TRUE(SameBits(actual.out,
+                           AttendLatent(baseline_, problem, {0, 2}, 100).out));
+    }
+  }
+}
+
+// An average of values below 1, whose weights are each within about 12 u.
+TEST_P(LatentTest, PoolKeysAgreesWithTheReferenceInAnyChunks) {
+  for (const auto& [pool, dim] :
+       {std::pair<int64_t, int64_t>(2, 1), {4, 37}, {16, 128}}) {
+    const Table keys = random_.Uniform(53, dim),
+                gates = random_.Uniform(53, dim, 3);
+    const Table bias = random_.Uniform(pool, dim);
+    const auto run = [&](Device& device, int32_t chunk) {
+      const Steps steps(device, {35, 1, 17}, chunk);
+      const View pooled = steps.Put(keys), logits = steps.Put(gates);
+      const View state =
+          device.Blank(steps.state_slots(), 2 * bias.rows * bias.columns);
+      for (const auto& [rows, chunks] : steps)
+        device->Run(ops::PoolKeys{pooled.Rows(rows), logits.Rows(rows),
+                                  device.Put(bias), chunks, state});
+      return steps.Get(pooled);
+    };
+    const Table whole = run(baseline_, 35);
+    EXPECT_TRUE(Within(whole, run(twin_, 5), Table(53, dim, 64 * kUnit)));
+    for (const int32_t chunk : {1, 3})
+      EXPECT_TRUE(SameBits(run(tested_, chunk), whole));
+  }
+}
+
 TEST_P(LatentTest, SelectingEveryPositionChangesNoBit) {
   LatentProblem problem({2, 5, 2, {262}}, DType::kF16);
   const Table dense = AttendLatent(tested_, problem, {0, 2}, 100).out;

@@ -48,6 +48,7 @@ struct Problem : Geometry {
   }
 
   Table queries, keys, values, a, b, decay_log, decay_bias;
+  Table decays;  // For each key channel, if it has any columns.
 };
 
 Table DeltaRule(Device& device, const Problem& problem, Range held,
@@ -64,12 +65,17 @@ Table DeltaRule(Device& device, const Problem& problem, Range held,
   const View b = steps.Put(problem.b.Columns(held));
   const View decay_log = device.Put(problem.decay_log.Columns(held));
   const View decay_bias = device.Put(problem.decay_bias.Columns(held));
+  const View decays =
+      problem.decays.columns > 0
+          ? steps.Put(problem.decays.Columns(held.Scaled(heads.dim)))
+          : View();
   const View out = device.Blank(qkv.rows, held.size() * problem.value_dim);
   const View state = device.Blank(steps.state_slots(), out.columns * heads.dim);
   for (const auto& [rows, chunks] : steps) {
     device->Run(ops::DeltaRule{heads, problem.value_dim, qkv.Rows(rows),
                                a.Rows(rows), b.Rows(rows), decay_log,
-                               decay_bias, chunks, state, out.Rows(rows)});
+                               decay_bias, chunks, state, out.Rows(rows),
+                               decays.Rows(rows)});
   }
   return steps.Get(out);
 }
@@ -115,15 +121,19 @@ TEST_P(RecurrentTest, DeltaRuleAgreesWithTheReference) {
                                    {129, 17, 1, 1},
                                    {256, 3, 1, 1},
                                    {20, 131, 2, 2}}) {
-    const Problem problem(geometry);
+    Problem problem(geometry);
     const Range held = {geometry.heads / 3, geometry.heads};
     const auto d = static_cast<double>(geometry.dim);
     const double bound =
         kLongest * kLongest / 2 * (2 * d + 30) * kUnit / std::sqrt(d);
-    EXPECT_TRUE(Within(DeltaRule(tested_, problem, held, 7),
-                       DeltaRule(twin_, problem, held, kTokens),
-                       Table(kTokens, held.size() * geometry.value_dim, bound)))
-        << geometry.dim;
+    for (const int64_t decays : {int64_t{0}, geometry.heads * geometry.dim}) {
+      problem.decays = random_.Uniform(kTokens, decays);
+      EXPECT_TRUE(
+          Within(DeltaRule(tested_, problem, held, 7),
+                 DeltaRule(twin_, problem, held, kTokens),
+                 Table(kTokens, held.size() * geometry.value_dim, bound)))
+          << geometry.dim;
+    }
   }
 }
 

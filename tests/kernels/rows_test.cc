@@ -215,6 +215,38 @@ TEST_P(RowsTest, MixRowsAgreesWithTheReference) {
   });
 }
 
+// Factors are below 1, and so is x * exp(-x) for the error of their logarithm.
+TEST_P(RowsTest, DecayAgreesWithTheReference) {
+  for (const float floor : {0.0F, -5.0F}) {
+    CheckAgreement(3, 8, 32, [&](Device& device, View x) {
+      device->Run(ops::Decay{x, device.Put(Table::Row({-3, 0, 1})),
+                             device.Put(Random(1).Uniform(1, x.columns)),
+                             floor});
+      return x;
+    });
+  }
+}
+
+// Results stay below 16. Scaling a matrix contracts its errors, and the norm
+// passes on those of a sum that is taken in strands.
+TEST_P(RowsTest, StreamsAreReadAndWrittenAsInTheReference) {
+  for (const model::StreamsSpec spec : {model::StreamsSpec{2, 1, 1e-2F},
+                                        {4, 20, 1e-6F},
+                                        {model::kMaxStreams, 3, 0}}) {
+    CheckAgreement(spec.count, 1, 256, [&](Device& device, View x) {
+      if (x.columns == 0) return x;
+      Random random(2);
+      const View weights = device.Put(random.Uniform(x.rows, spec.weights()));
+      const View input = device.Blank(x.rows, x.columns / spec.count);
+      device->Run(ops::ReadStreams{
+          spec, x, 0.25F, device.Put(Table::Row({0.5, 1, 2})),
+          device.Put(random.Uniform(1, spec.weights())), weights, input});
+      device->Run(ops::WriteStreams{spec.count, weights, input, x});
+      return x;
+    });
+  }
+}
+
 // The bound is that of RmsNorm.
 TEST_P(RowsTest, ANormInPartsIsTheNormOfTheWhole) {
   constexpr int64_t kRuns = 3;

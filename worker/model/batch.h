@@ -40,7 +40,7 @@ struct Batch {
   std::map<const model::RopeSpec*, View> angles;
   View chunks;
   std::map<int64_t, CachePlaces> caches;  // By window.
-  // [tokens, hidden]: each branch adds to it, alike on every rank.
+  // [tokens, streams * hidden]: each branch adds to it, alike on every rank.
   View residual;
   View carried;  // See CarriedColumns. None if there are none.
   lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.

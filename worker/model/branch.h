@@ -100,6 +100,8 @@ std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
                                             const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
                                      const loader::LoadedBlock& block);
+std::unique_ptr<Branch> MakeKimiDelta(const RankContext& rank,
+                                      const loader::LoadedBlock& block);
 std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
                                 const loader::LoadedBlock& block);
 // `blocks` start with a router and its experts.

@@ -51,7 +51,8 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
   const Range rows = {0, std::ssize(tokens)};
   const View states = states_.Rows(rows);
   const View indices = UploadRecords(backend, tokens, indices_);
-  backend.Run(ops::GatherRows{batch.residual, indices, states});
+  backend.Run(ops::GatherRows{batch.residual.Columns({0, states.columns}),
+                              indices, states});
   backend.Run(ops::RmsNorm{states, block_->vector(model::Role::kInputNorm),
                            block_->spec->norm_epsilon, states});
   const View logits = sampler_.logits().Rows(rows);

@@ -59,12 +59,16 @@ class LatentAttention final : public Branch {
       adapters->Project(block_, role, x, out);
   }
 
+  void Rotate(const Pass& pass, View x) const {
+    if (spec_.rope == nullptr) return;
+    backend_.Run(ops::Rotate{x, spec_.rope_dim(), pass.Angles(spec_.rope),
+                             spec_.rope->interleaved});
+  }
+
   void Attend(const Pass& pass) const {
     const Batch& batch = pass.batch;
     const model::Indexer& indexer = spec_.indexer;
-    const int64_t rope_dim = spec_.rope->channels();
-    const bool interleaved = spec_.rope->interleaved;
-    const View angles = pass.Angles(spec_.rope);
+    const int64_t rope_dim = spec_.rope_dim();
     ColumnCursor projected(ProjectIn(pass, block_));
     const View entry = projected.Take(spec_.rank + rope_dim);
     const View index_key = projected.Take(indexer.dim);
@@ -75,8 +79,7 @@ class LatentAttention final : public Branch {
     const View latent = entry.Columns({0, spec_.rank});
     backend_.Run(ops::RmsNorm{latent, block_.vector(model::Role::kKeyNorm),
                               spec_.inner_epsilon, latent});
-    backend_.Run(ops::Rotate{entry.Columns({spec_.rank, entry.columns}),
-                             rope_dim, angles, interleaved});
+    Rotate(pass, entry.Columns({spec_.rank, entry.columns}));
     backend_.Run(ops::Store{entry, PlacesIn(batch).slots, cache,
                             block_.cache_scales.key});
 
@@ -90,18 +93,19 @@ class LatentAttention final : public Branch {
                               : pass.Scratch(model::Scratch::kSelected);
     if (pass.Scratch(model::Scratch::kScores).columns > 0) {
       Select(pass, queries.Take(indexer.heads * indexer.dim), index_key,
-             index_weights, caches.Take(indexer.dim * model::kPageTokens),
+             index_weights,
+             caches.Take(indexer.dim / indexer.pool * model::kPageTokens),
              selected);
     }
     if (heads_ == 0) return;
 
-    ScaleQueries(pass, *spec_.rope, all);
+    if (spec_.rope != nullptr) ScaleQueries(pass, *spec_.rope, all);
     const View absorbed = pass.Scratch(model::Scratch::kAbsorbed);
     ProjectHeads(pass, model::Role::kKeyUp,
                  all.Columns({0, heads_ * spec_.key_dim}), absorbed);
     const View rope_queries =
         all.Columns({heads_ * spec_.key_dim, all.columns});
-    backend_.Run(ops::Rotate{rope_queries, rope_dim, angles, interleaved});
+    Rotate(pass, rope_queries);
     const View attended = pass.Scratch(model::Scratch::kAttended);
     backend_.Run(ops::LatentAttention{
         .heads = heads_,
@@ -132,13 +136,26 @@ class LatentAttention final : public Branch {
     const Batch& batch = pass.batch;
     backend_.Run(ops::LayerNorm{key, block_.vector(model::Role::kIndexNorm),
                                 block_.vector(model::Role::kIndexNormBias),
-                                spec_.inner_epsilon, key});
-    for (const View turned : {key, queries})
+                                /*epsilon=*/1e-6F, key});
+    const int64_t pool = spec_.indexer.pool;
+    if (pool > 1) {
+      // The gates end the product of kInput.
+      const View all = pass.Scratch(model::Scratch::kProjected);
+      backend_.Run(ops::PoolKeys{
+          key, all.Columns({all.columns - key.columns, all.columns}),
+          block_.vector(model::Role::kPoolBias), batch.chunks, block_.state});
+    }
+    for (const View turned : {key, queries}) {
+      if (spec_.rope == nullptr) continue;
       backend_.Run(ops::Rotate{turned, spec_.indexer.dim,
                                pass.Angles(spec_.rope),
                                spec_.indexer.interleaved});
-    backend_.Run(ops::Store{key, PlacesIn(batch).slots, cache});
-    const int64_t context = capacity().context_tokens;
+    }
+    backend_.Run(ops::Store{.x = key,
+                            .slots = PlacesIn(batch).slots,
+                            .cache = cache,
+                            .pool = pool});
+    const int64_t keys = capacity().context_tokens / pool;
     const View scores = pass.Scratch(model::Scratch::kScores);
     backend_.Run(ops::Select{
         .queries = queries,
@@ -146,10 +163,10 @@ class LatentAttention final : public Branch {
         .cache = cache,
         .chunks = batch.chunks,
         .pages = PlacesIn(batch).pages,
-        .scores =
-            View::Dense(scores.address, DType::kF32,
-                        scores.columns * pass.scratch.rows / context, context),
-        .out = selected});
+        .scores = View::Dense(scores.address, DType::kF32,
+                              scores.columns * pass.scratch.rows / keys, keys),
+        .out = selected,
+        .pool = pool});
   }
 
   const model::LatentAttention& spec_;

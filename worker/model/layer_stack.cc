@@ -15,7 +15,10 @@ std::unique_ptr<Branch> MakeBranch(
     case model::BlockKind::kLatentAttention:
       return MakeLatentAttention(rank, blocks.front());
     case model::BlockKind::kDeltaNet:
-      return MakeDeltaNet(rank, blocks.front());
+      return std::holds_alternative<model::KimiDelta>(
+                 blocks.front().spec->parameters)
+                 ? MakeKimiDelta(rank, blocks.front())
+                 : MakeDeltaNet(rank, blocks.front());
     case model::BlockKind::kMlp:
       return MakeMlp(rank, blocks.front());
     case model::BlockKind::kRouter:
@@ -43,6 +46,7 @@ absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
 void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
   if (blocks.front().spec->kind == model::BlockKind::kEmbedding)
     embedding_ = &blocks.front();
+  is_last_ = blocks.back().spec->kind == model::BlockKind::kHead;
   const Capacity& capacity = rank_.plan.capacity;
   const model::StepLimits limits = {capacity.step_tokens,
                                     capacity.context_tokens};
@@ -75,49 +79,105 @@ absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
 }
 
 NextNorm LayerStack::NormOf(size_t branch, View input) const {
-  if (branch == branches_.size()) return {};
+  if (branch == branches_.size() || has_streams()) return {};
   const loader::LoadedBlock& block = branches_[branch]->block();
   return {block.vector(model::Role::kInputNorm), block.spec->norm_epsilon,
           input};
 }
 
+View LayerStack::Stream(const Batch& batch, int64_t index) const {
+  return batch.residual.Columns(
+      Range{index, index + 1}.Scaled(rank_.model.hidden));
+}
+
 absl::Status LayerStack::Run(const Batch& batch,
                              const Observer& observer) const {
-  Backend& backend = rank_.backend;
   const Range tokens = {0, batch.residual.rows};
   Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
-  const NextNorm first = NormOf(0, pass.input);
   if (embedding_ != nullptr) {
-    backend.Zero(batch.residual);
-    backend.Run(ops::Embed{embedding_->matrix(model::Role::kEmbedding),
-                           embedding_->owned, batch.tokens, batch.last_tokens,
-                           pass.sums});
-    if (batch.adapters != nullptr) {
-      batch.adapters->Begin(*embedding_, pass.sums);
-      batch.adapters->Embed(*embedding_, batch);
-    }
-    RETURN_IF_ERROR(Join(*embedding_, pass, first));
+    RETURN_IF_ERROR(Embed(pass));
     if (observer) RETURN_IF_ERROR(observer(embedding_->index));
-  } else {
-    backend.Run(
+  } else if (const NextNorm first = NormOf(0, pass.input); first.weight) {
+    rank_.backend.Run(
         ops::RmsNorm{batch.residual, first.weight, first.epsilon, first.out});
   }
   for (size_t i = 0; i < branches_.size(); ++i) {
     const loader::LoadedBlock& block = branches_[i]->block();
     pass.layout = &layouts_[i];
     if (batch.adapters != nullptr) batch.adapters->Begin(block, pass.sums);
-    RETURN_IF_ERROR(branches_[i]->Run(pass));
-    RETURN_IF_ERROR(Join(block, pass, NormOf(i + 1, pass.input)));
+    if (has_streams()) {
+      RETURN_IF_ERROR(RunAmongStreams(*branches_[i], pass));
+    } else {
+      RETURN_IF_ERROR(branches_[i]->Run(pass));
+      RETURN_IF_ERROR(
+          Join(block, pass, batch.residual, NormOf(i + 1, pass.input)));
+    }
     if (observer) RETURN_IF_ERROR(observer(block.index));
   }
+  if (is_last_ && has_streams()) AverageStreams(batch);
   return absl::OkStatus();
 }
 
+absl::Status LayerStack::Embed(const Pass& pass) const {
+  Backend& backend = rank_.backend;
+  const Batch& batch = pass.batch;
+  backend.Zero(batch.residual);
+  backend.Run(ops::Embed{embedding_->matrix(model::Role::kEmbedding),
+                         embedding_->owned, batch.tokens, batch.last_tokens,
+                         pass.sums});
+  if (batch.adapters != nullptr) {
+    batch.adapters->Begin(*embedding_, pass.sums);
+    batch.adapters->Embed(*embedding_, batch);
+  }
+  RETURN_IF_ERROR(
+      Join(*embedding_, pass, Stream(batch, 0), NormOf(0, pass.input)));
+  for (int64_t i = 1; i < rank_.model.streams.count; ++i)
+    backend.Copy(Stream(batch, 0), Stream(batch, i));
+  return absl::OkStatus();
+}
+
+absl::Status LayerStack::RunAmongStreams(const Branch& branch,
+                                         const Pass& pass) const {
+  Backend& backend = rank_.backend;
+  const loader::LoadedBlock& block = branch.block();
+  const float epsilon = block.spec->norm_epsilon;
+  const View streams = pass.batch.residual;
+  const View weights = pass.Scratch(model::Scratch::kStreamWeights);
+  Multiply(backend, block.linear(model::Role::kStreamLogits), streams, {},
+           weights);
+  backend.Run(
+      ops::ReadStreams{.spec = rank_.model.streams,
+                       .streams = streams,
+                       .norm_epsilon = epsilon,
+                       .scales = block.vector(model::Role::kStreamScales),
+                       .bases = block.vector(model::Role::kStreamBases),
+                       .weights = weights,
+                       .out = pass.input});
+  backend.Run(ops::RmsNorm{pass.input, block.vector(model::Role::kInputNorm),
+                           epsilon, pass.input});
+  RETURN_IF_ERROR(branch.Run(pass));
+  const View result = pass.Scratch(model::Scratch::kTotal);
+  backend.Zero(result);
+  RETURN_IF_ERROR(Join(block, pass, result, {}));
+  backend.Run(
+      ops::WriteStreams{rank_.model.streams.count, weights, result, streams});
+  return absl::OkStatus();
+}
+
+void LayerStack::AverageStreams(const Batch& batch) const {
+  const int64_t count = rank_.model.streams.count;
+  for (int64_t i = 1; i < count; ++i)
+    rank_.backend.Run(ops::AddToResidual{
+        Stream(batch, i), {}, Stream(batch, 0), overflows_, {}});
+  rank_.backend.Run(
+      ops::Scale{Stream(batch, 0), 1 / static_cast<float>(count)});
+}
+
 absl::Status LayerStack::Join(const loader::LoadedBlock& block,
-                              const Pass& pass, const NextNorm& next) const {
+                              const Pass& pass, View residual,
+                              const NextNorm& next) const {
   Backend& backend = rank_.backend;
   const lora::AdapterProducts* adapters = pass.batch.adapters;
-  const View residual = pass.batch.residual;
   View result = pass.sums;
   RETURN_IF_ERROR(rank_.collective.AllReduce(
       rank_.group, result.dtype, result.address,

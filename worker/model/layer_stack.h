@@ -36,11 +36,18 @@ class LayerStack {
 
   void AddBranches(std::span<const loader::LoadedBlock> blocks);
   absl::Status Allocate(int64_t spare_words, Workspace& memory);
-  // What makes the input of this branch. None if it is past the last.
+  // What makes the input of this branch. None if it is past the last, or if it
+  // reads streams.
   NextNorm NormOf(size_t branch, View input) const;
-  // Adds a block's sums to the residual, and makes the next branch's input.
+  bool has_streams() const { return rank_.model.streams.count > 1; }
+  View Stream(const Batch& batch, int64_t index) const;
+  absl::Status Embed(const Pass& pass) const;
+  absl::Status RunAmongStreams(const Branch& branch, const Pass& pass) const;
+  // Leaves their mean in the first stream, where the head looks.
+  void AverageStreams(const Batch& batch) const;
+  // Adds a block's sums to `residual`, and makes the next branch's input.
   absl::Status Join(const loader::LoadedBlock& block, const Pass& pass,
-                    const NextNorm& next) const;
+                    View residual, const NextNorm& next) const;
   // The block's result after its output norm, and after its joint norm if it
   // has one.
   View Normalize(const loader::LoadedBlock& block, const Pass& pass,
@@ -48,6 +55,7 @@ class LayerStack {
 
   const RankContext rank_;
   const loader::LoadedBlock* embedding_ = nullptr;  // On the first stage.
+  bool is_last_ = false;
   std::vector<std::unique_ptr<Branch>> branches_;
   std::vector<model::ScratchLayout> layouts_;  // For each of them.
   View input_;

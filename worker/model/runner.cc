@@ -96,8 +96,8 @@ absl::Status Runner::Allocate() {
                    memory_.MakeRecords<int32_t>(capacity.slots));
   ASSIGN_OR_RETURN(room_.chunks,
                    memory_.MakeRecords<ChunkInfo>(capacity.slots));
-  ASSIGN_OR_RETURN(room_.residual,
-                   memory_.Make(DType::kF32, tokens, rank_.model.hidden));
+  ASSIGN_OR_RETURN(room_.residual, memory_.Make(DType::kF32, tokens,
+                                                rank_.model.residual_width()));
   if (const int64_t columns =
           model::CarriedColumns(rank_.model, {tokens, capacity.context_tokens});
       columns > 0) {

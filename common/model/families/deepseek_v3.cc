@@ -7,21 +7,6 @@
 namespace anyshard::model {
 namespace {
 
-// Related models have these keys, but the same tensors.
-void RefuseOtherIndexers(const ModelBuilder& model) {
-  constexpr char kEveryLayer[] =
-      "only an indexer in every layer is implemented";
-  const ConfigReader& config = model.config;
-  if (config.Integer("index_topk_freq", 1, kMaxLayers, 1) != 1)
-    config.Refuse("index_topk_freq", kEveryLayer);
-  if (config.Has("index_topk_pattern"))
-    config.Refuse("index_topk_pattern", kEveryLayer);
-  ReadLayerTypes(model, "indexer_types", {"full"});
-  if (config.Flag("indexer_rope_interleave", false))
-    config.Refuse("indexer_rope_interleave",
-                  "this architecture's indexer pairs the halves of a head");
-}
-
 void BuildDeepSeekV3(ModelBuilder& model) {
   const Norm norm = ReadNorm(model, 1e-6);
   LatentAttention attention = ReadLatentAttention(model, {.norm = norm,
@@ -31,7 +16,8 @@ void BuildDeepSeekV3(ModelBuilder& model) {
                                                           .value_dim = 128});
   if (model.spec.architecture == kDeepSeekV32.model_type) {
     attention.indexer = ReadIndexer(model, attention, 64);
-    RefuseOtherIndexers(model);
+    RefuseSharedIndexers(model);
+    RequireFlag(model.config, "indexer_rope_interleave", false);
   }
   const std::vector<bool> sparse = ReadSparseLayers(model, 3);
   const Experts experts = ReadDeepSeekExperts(

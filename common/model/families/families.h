@@ -34,7 +34,7 @@ extern const Family kLlama, kMistral, kQwen2, kQwen3, kGlm4, kMixtral,
     kQwen3Moe, kGlm4Moe, kBailingMoe, kQwen35, kQwen35Moe, kDeepSeekV3,
     kDeepSeekV32, kPhi3, kGptOss, kGemma4, kGlmMoeDsa, kKimiK2, kKimiK25,
     kMiniMaxM2, kQwen3Next, kMinistral, kMinistral3, kMistral3, kMistral4,
-    kMimoV2Flash, kStep3p5, kStep3p7;
+    kMimoV2Flash, kStep3p5, kStep3p7, kGlm5Next;
 
 inline constexpr const Family* kFamilies[] = {
     &kLlama,       &kMistral,    &kQwen2,       &kQwen3,      &kGlm4,
@@ -42,7 +42,7 @@ inline constexpr const Family* kFamilies[] = {
     &kQwen35Moe,   &kDeepSeekV3, &kDeepSeekV32, &kPhi3,       &kGptOss,
     &kGemma4,      &kGlmMoeDsa,  &kKimiK2,      &kKimiK25,    &kMiniMaxM2,
     &kQwen3Next,   &kMinistral,  &kMinistral3,  &kMistral3,   &kMistral4,
-    &kMimoV2Flash, &kStep3p5,    &kStep3p7};
+    &kMimoV2Flash, &kStep3p5,    &kStep3p7,     &kGlm5Next};
 
 }  // namespace anyshard::model
 

@@ -86,7 +86,7 @@ def quantize(source, codec, folder, twin=None):
         result = None
         if tensor.dim() == 2 and name.endswith(".weight"):
             result = codec(name.removesuffix(".weight"), tensor.float())
-        elif tensor.dim() == 3 and not re.search("conv1d|vision", name):
+        elif tensor.dim() == 3 and not re.search("conv1d|vision|visual", name):
             result = quantize_stack(codec, name, tensor.float())
         tensors, weight = result or ({name: tensor}, tensor)
         stored |= tensors

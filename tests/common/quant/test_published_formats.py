@@ -16,7 +16,7 @@ SIZES = {"hidden_size": 96, "intermediate_size": 288, "moe_intermediate_size": 2
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 22, "v_head_dim": 32}
 SLIDING_HEADS = {"attention_other_setting": STEP["attention_other_setting"] | {"head_dim": 32}}
 # All but the routers, the gates, and whatever is not a layer of the text model.
-LINEARS = r"(?!.*(vision|projector|router|\.gate$|_gate$|in_proj_ba|weights_proj)).*\.\d+\."
+LINEARS = r"(?!.*(vision|visual|projector|router|\.gate$|_gate$|in_proj_ba|weights_proj)).*\.\d+\."
 
 
 class Only:
@@ -42,6 +42,7 @@ CASES = {
     "gpt_oss": ({}, MxFp4Blocks(transposed=True)),
     "gemma4": ({"global_head_dim": 64}, Only(LINEARS, ModelOpt("NVFP4"))),
     "glm_moe_dsa": (LATENT, Only(LINEARS + "mlp", CompressedTensors(nvfp4()))),
+    "glm5_next": ({"head_dim": 0}, Only(LINEARS + "mlp", ModelOpt("NVFP4"))),
     "kimi_k25": (
         {"head_dim": 10},
         Only(r".*\.experts\.", CompressedTensors(packed(4, group_size=32))),

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.e2e.checkpoints import edit_json
+from tests.e2e.checkpoints import edit_json, model_class
 from tests.support.processes import run
 from tests.support.published import BLOCK_FP8
 
@@ -27,6 +27,7 @@ SIZES = {
         "moe_intermediate_size": 704,
     },
     "glm_moe_dsa": {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+    "glm5_next": {"text_config": {"index_kpool": 4}},
     "minimax_m2": {},
     "mimo_v2_flash": {},
     "qwen3_next": {},
@@ -39,9 +40,10 @@ def test_counts_every_weight_and_deals_them_evenly(name, tmp_path):
     config = transformers.AutoConfig.for_model(name, **SIZES[name])
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_class(config).from_config(config)
     buffers = [buffer for key, buffer in model.named_buffers() if key.endswith(STORED_BUFFERS)]
-    count = sum(tensor.numel() for tensor in [*model.parameters(), *buffers])
+    weights = [weight for key, weight in model.named_parameters() if "visual" not in key]
+    count = sum(tensor.numel() for tensor in weights + buffers)
 
     for ranks in (1, 3, 7, 16):
         plan = json.loads(run("plan", tmp_path, "--json", "--tp", ranks).stdout)
