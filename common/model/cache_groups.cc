@@ -12,8 +12,8 @@ int64_t CacheGroup::FirstPage(int64_t position) const {
 }
 
 int64_t CacheGroup::MostPages(StepLimits limits) const {
-  const int64_t all =
-      std::max<int64_t>(1, CeilDiv(limits.context, kPageTokens));
+  const int64_t all = CeilDiv(
+      std::clamp<int64_t>(limits.context, 1, kMaxPositions), kPageTokens);
   if (window == 0) return all;
   // The first position that a chunk reads may be the last of its page.
   const int64_t positions = window - 1 + limits.tokens;
