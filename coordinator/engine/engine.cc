@@ -437,15 +437,16 @@ void Engine::CarryOut(const membership::Order& order) {
 }
 
 void Engine::Publish() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   const bool was_ready = health_.ok();
   capacity_ = controller_.capacity();
   health_ = controller_.health();
   trouble_ = controller_.membership().trouble();
   model_ = controller_.model();
   adapters_ = controller_.adapters();
-  if (health_.ok() != was_ready && options_.on_readiness)
-    options_.on_readiness(health_.ok());
+  const bool ready = health_.ok();
+  lock.unlock();  // The callback may take locks of its own.
+  if (ready != was_ready && options_.on_readiness) options_.on_readiness(ready);
   changed_.notify_all();
 }
 
