@@ -1,7 +1,8 @@
 # The program and the CUDA module pass each other C++ objects, so they must agree
 # on the compiler, on abseil and on the headers that define those objects.
 file(GLOB shared_headers CONFIGURE_DEPENDS *.h
-  ../common/base/dtype.h ../common/base/range.h ../common/model/router.h
+  ../common/base/dtype.h ../common/base/range.h ../common/model/glu.h
+  ../common/model/limits.h ../common/model/router.h ../common/model/streams.h
   ../common/quant/weight_format.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_headers})
 set(build_id "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${absl_VERSION}")

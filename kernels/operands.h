@@ -4,8 +4,10 @@
 #ifndef ANYSHARD_KERNELS_OPERANDS_H_
 #define ANYSHARD_KERNELS_OPERANDS_H_
 
+#include <algorithm>
 #include <cstdint>
 
+#include "common/model/limits.h"
 #include "kernels/view.h"
 
 namespace anyshard {
@@ -18,7 +20,7 @@ inline constexpr float kSumLimit = 0x1p25F;
 // Attention merges segments of this many positions, fixed by absolute position.
 inline constexpr int kSegmentTokens = 256;
 
-inline constexpr int64_t kMaxTaps = 8;  // Of a convolution.
+using model::kMaxTaps;
 
 // The attention heads that one rank holds.
 struct Heads {
@@ -57,6 +59,18 @@ struct ChunkInfo {
 using CacheView = View;
 inline constexpr int64_t kCacheSlack = 256;
 
+// A cache may have one vector for each `pool` tokens, which divides kPageTokens
+// or is a multiple of it. The vector lies in the page of the pool's last token,
+// since the pages before that one may be shared with other sequences. There it
+// takes the room of so many tokens,
+constexpr int64_t RoomOfPool(int64_t pool) {
+  return std::min<int64_t>(pool, model::kPageTokens);
+}
+// from this position on.
+constexpr int64_t PositionOfPool(int64_t index, int64_t pool) {
+  return (index + 1) * pool - RoomOfPool(pool);
+}
+
 // An E4M3 cache holds keys and values divided by these. Others ignore them.
 struct CacheScales {
   float key = 1;
@@ -70,11 +84,21 @@ struct NextNorm {
   View out;
 };
 
-enum class Activation { kNone, kSigmoid, kSilu };
+enum class Activation { kNone, kSigmoid, kSilu, kRootSoftplus };
 
 template <typename T>
 inline constexpr int64_t kWordsIn = sizeof(T) / sizeof(int32_t);
 
+namespace ops {
+
+// How profiles and errors describe a call.
+struct Signature {
+  const char* name;
+  View main;       // The operand that the work grows with.
+  View product{};  // Of a matmul, whose input is `main`.
+};
+
+}  // namespace ops
 }  // namespace anyshard
 
 #endif  // ANYSHARD_KERNELS_OPERANDS_H_

@@ -10,9 +10,10 @@
 
 #include "common/model/glu.h"
 #include "common/model/router.h"
-#include "common/model/streams.h"
+#include "kernels/attention_ops.h"
 #include "kernels/operands.h"
 #include "kernels/sampling.h"
+#include "kernels/stream_ops.h"
 
 namespace anyshard {
 
@@ -20,13 +21,6 @@ class Matrix;
 class MatrixSet;
 
 namespace ops {
-
-// How profiles and errors describe a call.
-struct Signature {
-  const char* name;
-  View main;       // The operand that the work grows with.
-  View product{};  // Of a matmul, whose input is `main`.
-};
 
 // Gives each token its row of `table`, which holds the ids `held`, or zeros if
 // another rank has it. `out` is F64 or F32. A token -1 - s stands for the one
@@ -53,10 +47,14 @@ struct MixRows {
   Signature signature() const { return {"MixRows", out}; }
 };
 
+// The weight is optional.
 struct RmsNorm {
   View x, weight;
   float epsilon = 0;
   View out;
+  // If not zero, each run of this many columns is normalized by itself. The
+  // weight is then as wide as a run, or as `x`.
+  int64_t run = 0;
 
   Signature signature() const { return {"RmsNorm", x}; }
 };
@@ -142,36 +140,6 @@ struct AddToResidual {
   Signature signature() const { return {"AddToResidual", sum}; }
 };
 
-// Makes a branch's input from the n streams of the residual.
-//
-// `weights` comes with the product of the streams and a matrix. It is divided
-// by their RMS norm, and its first n, its next n and its last n * n values are
-// each multiplied by one of the three `scales`. With the `bases` added, they
-// become
-//   sigmoid + epsilon: the weights of the streams in `out`;
-//   2 * sigmoid: each stream's share of the branch's result;
-//   the mixing matrix: a softmax of each row plus epsilon, whose columns are
-//   then
-//     divided by their sums plus epsilon. Each further round does the same to
-//     the rows and then to the columns.
-struct ReadStreams {
-  model::StreamsSpec spec;
-  View streams;  // [tokens, n * hidden]
-  float norm_epsilon = 0;
-  View scales, bases, weights, out;
-
-  Signature signature() const { return {"ReadStreams", streams}; }
-};
-
-// Stream j becomes share[j] * result + the sum over i of matrix[i][j] * stream
-// i, with the `weights` that ReadStreams left.
-struct WriteStreams {
-  int64_t count = 0;
-  View weights, result, streams;
-
-  Signature signature() const { return {"WriteStreams", streams}; }
-};
-
 // Combines the gates and ups of an MLP. A row of `gate_up` is [gates | ups],
 // unless each gate is followed by its up.
 struct Glu {
@@ -180,6 +148,13 @@ struct Glu {
   bool interleaved = false;
 
   Signature signature() const { return {"Glu", gate_up}; }
+};
+
+// out = max(0, x)^2
+struct SquaredRelu {
+  View x, out;
+
+  Signature signature() const { return {"SquaredRelu", x}; }
 };
 
 // x *= activation(gate), where each column of `gate` serves an equal run of
@@ -217,152 +192,27 @@ struct SoftCap {
 struct Route {
   model::RouterSpec router;
   View logits, bias, experts, weights;
+  // Optional, I32: the experts of each token id, which are then only weighed.
+  View table;
+  View tokens, last_tokens;  // As in Embed, if there is a table.
 
   Signature signature() const { return {"Route", logits}; }
 };
 
-// Each row of `out` becomes magnitude * [cos | sin] of position * frequencies.
-// That angle is rounded to F32.
-struct RopeAngles {
-  View positions, frequencies;
-  float magnitude = 1;
-  View out;
-
-  Signature signature() const { return {"RopeAngles", out}; }
-};
-
-// In place, turns the first angles.columns channels of each run of `dim`.
-struct Rotate {
-  View x;
-  int64_t dim = 0;
-  View angles;
-  bool interleaved = false;  // See RopeSpec.
-
-  Signature signature() const { return {"Rotate", x}; }
-};
-
-// Rotates queries and keys, then stores keys and values. An F16 cache gets NaN
-// for what is beyond its range, so that the sequence fails: clamped, the value
-// would give other tokens, and as infinity a key might go unnoticed. An E4M3
-// cache saturates, and keeps NaN.
-struct RopeAndCache {
-  // [tokens, queries | keys | values]. Queries change in place, and the rest
-  // may be overwritten.
-  View qkv;
-  Heads heads;
-  View query_norm,
-      key_norm;  // Optional: RMS norms of each head, applied first.
-  float epsilon = 0;
-  View angles;  // This and the next are as in Rotate.
-  bool interleaved = false;
-  View slots;  // I32 [tokens, 1]: page * kPageTokens + offset in the page.
-  CacheView cache;
-  int64_t value_dim = 0;  // Of a head's values. Its keys have heads.dim.
-  bool value_norm =
-      false;  // An RMS norm of each head's values, without weight.
-  CacheScales scales;
-
-  Signature signature() const { return {"RopeAndCache", qkv}; }
-};
-
-// Causal attention. It reads all keys and values, this step's too, from the
-// cache.
-struct Attention {
-  View queries;  // [tokens, heads * dim]
-  Heads heads;
-  CacheView cache;
-  View chunks;  // Rows of ChunkInfo.
-  View pages;   // I32 [n, 1], dense: all page tables, one after another.
-  // Position i sees i - window < j <= i. Zero: all of them.
-  int64_t window = 0;
-  View out;  // [tokens, heads * value_dim]
-  int64_t value_dim = 0;
-  float scale = 0;  // Of the scores. Positive.
-  // Optional, [1, heads]: a score for each head that joins its softmax,
-  // unscaled, and has no value.
-  View sinks;
-  CacheScales scales;
-
-  Signature signature() const { return {"Attention", queries}; }
-};
-
-// Multi-head latent attention, in its absorbed form, and its indexer.
-//
-// A cache here holds one vector per token, for all heads: each of its rows is a
-// page of kPageTokens vectors, in an order that is the back end's own.
-
-// Where a token ends a pool of bias.rows tokens, its key becomes the average of
-// theirs, each channel weighted by its softmax of gate + bias.
-struct PoolKeys {
-  View keys, gates;
-  View bias;    // [place in the pool, channel]
-  View chunks;  // Rows of ChunkInfo.
-  View state;   // [slots, 2 * bias.size()]: the unfinished pool.
-
-  Signature signature() const { return {"PoolKeys", keys}; }
-};
-
-// Caches each row of `x`. `slots` and overflow are as in RopeAndCache.
-struct Store {
-  View x, slots;
-  CacheView cache;
-  float cache_scale = 1;  // As in CacheScales.
-  // Only the last of each run of this many tokens is cached, and takes the room
-  // of them all. It divides kPageTokens and the width of `x`.
-  int64_t pool = 1;
-
-  Signature signature() const { return {"Store", x}; }
-};
-
-// Scores each position up to a token's own by the sum over index heads of
-// weight * max(0, query . key). Lists the best in ascending order of position,
-// and fills up with -1. Ties go to the lower position, and NaN is below every
-// number. An E4M3 cache needs no scale, which would not change the order.
-struct Select {
-  View queries;        // [tokens, index heads * dim]
-  View weights;        // [tokens, index heads]
-  CacheView cache;     // Of keys with `dim` channels.
-  View chunks, pages;  // As in Attention.
-  // Scratch, with a column for every key of the longest context. That many
-  // tokens at a time can be scored as it has rows.
-  View scores;
-  View out;  // I32 [tokens, count]
-  // As in Store. Finished pools are scored and listed whole, and then the
-  // unfinished one is listed. `count` is one less than a multiple of this.
-  int64_t pool = 1;
-
-  Signature signature() const { return {"Select", queries}; }
-};
-
-// Each head's softmax of scale * ([query | rope query] . cached vector) weighs
-// the cached latents. Segments of kSegmentTokens are counted along the token's
-// list of positions.
-struct LatentAttention {
-  int64_t heads = 0;
-  View queries;        // [tokens, heads * rank]
-  View rope_queries;   // [tokens, heads * rope channels]
-  CacheView cache;     // Of [latent | rope key].
-  View chunks, pages;  // As in Attention.
-  View selected;  // From Select. None: every position up to the token's own.
-  float scale = 0;
-  View out;               // Shaped like `queries`.
-  float cache_scale = 1;  // That of the Store.
-
-  Signature signature() const { return {"LatentAttention", queries}; }
-};
-
-// Gated DeltaNet.
+// Gated DeltaNet and Mamba-2.
 //
 // State is F32, with a row for each slot, in an order that is the back end's
 // own. A chunk at position 0 starts from zeros, whatever its slot holds. Tokens
 // are taken one by one, so chunking changes no bit.
 
-// A causal convolution of each channel with its own taps, and then silu.
+// A causal convolution of each channel with its own taps, the optional bias,
+// and then silu.
 struct Convolve {
   View x;        // [tokens, channels], changed in place.
   View weights;  // [channels, taps], dense. The last tap is the token's own.
   View chunks;   // Rows of ChunkInfo.
   View state;    // [slots, (taps - 1) * channels]: the inputs that came before.
+  View bias;
 
   Signature signature() const { return {"Convolve", x}; }
 };
@@ -396,6 +246,11 @@ struct DeltaRule {
   // Optional, [tokens, value heads * dim]: a factor for each row of S, in place
   // of the first step. Then `a`, `decay_log` and `decay_bias` are not read.
   View decays;
+  // Optional, [1, value heads]. With it the rule is Mamba-2's: q and k stay as
+  // they are, `b` is not read, and after the first step
+  //   S += k * transpose(softplus(a + decay_bias) * v)
+  //   out = transpose(S) * q + skip * v
+  View skip;
 
   Signature signature() const { return {"DeltaRule", qkv}; }
 };
@@ -484,9 +339,11 @@ struct PickTokens {
 // The operations that treat each row of their main operand by itself, with one
 // vectorized function on CPUs.
 template <template <typename...> class List, typename... Others>
-using RowOps = List<GatherRows, MixRows, RmsNorm, SumSquares, PartialRmsNorm,
-                    LayerNorm, AddToResidual, Glu, Gate, Scale, SoftCap, Rotate,
-                    ReadStreams, WriteStreams, Decay, Others...>;
+using RowOps =
+    List<GatherRows, MixRows, RmsNorm, SumSquares, PartialRmsNorm, LayerNorm,
+         AddToResidual, Glu, Gate, Scale, SoftCap, Rotate, SquaredRelu,
+         ReadStreams, WriteStreams, SumStreams, AddToStreams, MatchStreams,
+         AttendToStreams, Decay, Others...>;
 
 // Nothing compiles until each of these has an implementation in every back end,
 // and an example in the CPU's self-check.

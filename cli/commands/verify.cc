@@ -45,8 +45,9 @@ absl::StatusOr<Trace> TraceOf(const weights::ServedModel& model,
         return absl::OkStatus();
       }));
   for (int block = 0; block <= head; ++block) {
-    // Experts are traced together, under their router.
-    if (model.spec.blocks[block].follows_router()) continue;
+    // Other blocks are traced with the branch that they serve.
+    if (block > 0 && block < head && !model.spec.blocks[block].is_branch())
+      continue;
     if (trace[block].size() != tokens.size())
       return absl::InternalError(
           absl::StrFormat("the workers did not trace the %s",

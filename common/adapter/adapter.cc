@@ -48,7 +48,7 @@ absl::StatusOr<bool> IsCopy(const OpenedAdapter& adapter,
 // The products that a token needs of `weight`, each with r results.
 int64_t ProductsOf(const model::BlockSpec& block,
                    const model::WeightSpec& weight) {
-  if (!weight.is_matrix()) return 0;
+  if (!weight.is_adaptable()) return 0;
   return weight.form == model::Form::kMatrix ? std::ssize(weight.segments)
                                              : block.owned.units;
 }
@@ -104,7 +104,7 @@ int64_t AdapterBytes(const model::BlockSpec& block, Range owned, int64_t rank,
   int64_t indices = 0;
   for (const model::WeightSpec& weight : block.weights) {
     // After the reduction, every rank applies the whole B of an output.
-    if (!weight.is_matrix() || (idle && weight.role != model::Role::kOutput))
+    if (!weight.is_adaptable() || (idle && weight.role != model::Role::kOutput))
       continue;
     indices += model::RowsHeld(block, weight, owned) +
                std::ssize(weight.segments) *

@@ -25,9 +25,11 @@ constexpr char kPeftPrefix[] = "base_model.model.";
 std::string Canonical(absl::string_view name) {
   absl::ConsumePrefix(&name, kPeftPrefix);
   while (absl::ConsumePrefix(&name, "model.") ||
+         absl::ConsumePrefix(&name, "backbone.") ||
          absl::ConsumePrefix(&name, "language_model.")) {
   }
   return absl::StrReplaceAll(name, {{"word_embeddings.", "embed_tokens."},
+                                    {"embeddings.", "embed_tokens."},
                                     {"blocks.", "layers."},
                                     {".forget_gate.", "."},
                                     {".block_sparse_moe.", ".mlp."},
@@ -35,6 +37,8 @@ std::string Canonical(absl::string_view name) {
                                     {".block_sparse_moe.experts.", ".experts."},
                                     {".moe.experts.", ".experts."},
                                     {".mlp.experts.", ".experts."},
+                                    {".mixer.experts.", ".experts."},
+                                    {".ffn.experts.", ".experts."},
                                     {".share_expert.", ".mlp.shared_experts."},
                                     {".w1.", ".gate_proj."},
                                     {".w3.", ".up_proj."},
@@ -52,16 +56,8 @@ std::string ExpertsOf(const model::BlockSpec& block) {
   return absl::StrCat("layers.", block.layer, ".experts");
 }
 
-// A tie or stacked experts hide some modules' names from their segments.
-std::string ModuleOf(const model::BlockSpec& block, model::Role role,
-                     const model::Segment& segment) {
-  if (block.kind == model::BlockKind::kEmbedding) return "embed_tokens";
-  if (block.kind == model::BlockKind::kHead) return "lm_head";
-  if (block.kind != model::BlockKind::kExpert)
-    return std::string(absl::StripSuffix(Canonical(segment.tensor), ".weight"));
-  const char* gate_or_up = role == model::Role::kUp ? ".up_proj" : ".gate_proj";
-  return absl::StrCat(ExpertsOf(block), ".", block.expert,
-                      role == model::Role::kOutput ? ".down_proj" : gate_or_up);
+std::string ModuleOf(absl::string_view tensor) {
+  return std::string(absl::StripSuffix(Canonical(tensor), ".weight"));
 }
 
 using Shape = std::vector<int64_t>;
@@ -107,7 +103,7 @@ class Binder {
   AdapterBinding Run(std::vector<std::string>& problems) && {
     for (size_t index = 0; index < model_.blocks.size(); ++index) {
       for (const model::WeightSpec& weight : model_.blocks[index].weights) {
-        if (weight.is_matrix()) BindWeight(index, weight);
+        if (weight.is_adaptable()) BindWeight(index, weight);
       }
     }
     Report("tensors that do not fit this model", misfits_, problems);
@@ -209,15 +205,48 @@ class Binder {
                              (config_.rank_stabilized ? std::sqrt(r) : r))};
   }
 
+  bool Adapts(const std::string& module) const {
+    return by_name_.contains(module + ".lora_A.weight") ||
+           by_name_.contains(module + ".lora_B.weight");
+  }
+
+  // The module that an adapter has a segment in, and the segment's place there.
+  // A tie hides some modules' names, and the checkpoint may stack what the
+  // adapter keeps apart, or keep apart what it fuses.
+  std::pair<std::string, model::Segment> Locate(
+      const model::BlockSpec& block, const model::WeightSpec& weight,
+      const model::Segment& segment) const {
+    if (block.kind == model::BlockKind::kEmbedding)
+      return {"embed_tokens", segment};
+    if (block.kind == model::BlockKind::kHead) return {"lm_head", segment};
+    if (block.kind == model::BlockKind::kExpert) {
+      const bool up = weight.role == model::Role::kUp || !experts_->gated;
+      const char* name = weight.role == model::Role::kOutput ? ".down_proj"
+                         : up                                ? ".up_proj"
+                                                             : ".gate_proj";
+      return {absl::StrCat(ExpertsOf(block), ".", block.expert, name),
+              {.rows = segment.rows}};
+    }
+    if (Adapts(ModuleOf(segment.alias)))
+      return {ModuleOf(segment.alias), segment};
+    const std::string module = ModuleOf(segment.tensor);
+    const std::string fused = absl::StrReplaceAll(
+        module,
+        {{".gate_proj", ".gate_up_proj"}, {".up_proj", ".gate_up_proj"}});
+    if (fused == module || !Adapts(fused)) return {module, segment};
+    const int64_t rows = segment.rows.size();
+    return {fused,
+            {.rows = segment.rows,
+             .shape = {2 * rows, weight.columns->size()},
+             .first_row = module.ends_with(".up_proj") ? rows : 0}};
+  }
+
   std::optional<LowRankUpdate> BindModule(const model::BlockSpec& block,
                                           const model::WeightSpec& weight,
                                           const model::Segment& segment) {
     const bool embedding = block.kind == model::BlockKind::kEmbedding;
     const bool expert = block.kind == model::BlockKind::kExpert;
-    const std::string module = ModuleOf(block, weight.role, segment);
-    // The checkpoint may stack what the adapter keeps apart.
-    const model::Segment location =
-        expert ? model::Segment{.rows = segment.rows} : segment;
+    const auto [module, location] = Locate(block, weight, segment);
     const Shape shape = model::StoredShape(weight, location);
     if (embedding || block.kind == model::BlockKind::kHead)
       TakeCopies(module, segment, shape);
@@ -250,17 +279,20 @@ class Binder {
       return std::nullopt;
     }
     const int64_t width = block.owned.units;
-    const int64_t hidden = model_.hidden;
+    const int64_t hidden =
+        experts_->latent > 0 ? experts_->latent : model_.hidden;
     const bool outer_is_down =
         inner || outer->Fits(hidden, width) || outer->Fits(width, hidden);
     const bool down = weight.role == model::Role::kOutput;
     if (!inner && down != outer_is_down) return std::nullopt;
 
     const Pair& pair = inner && !down ? *inner : *outer;
-    Target target{.path = outer->path + (down ? ".down_proj" : ".gate_up_proj"),
-                  .rows = down ? hidden : 2 * width,
+    const bool gated = experts_->gated;
+    const char* input = gated ? ".gate_up_proj" : ".up_proj";
+    Target target{.path = outer->path + (down ? ".down_proj" : input),
+                  .rows = down ? hidden : (gated ? 2 : 1) * width,
                   .columns = down ? width : hidden,
-                  .stack = experts_,
+                  .stack = experts_->count,
                   .index = block.expert};
     target.transposed = target.rows == target.columns
                             ? config_.transposed_experts && !segment.transposed
@@ -273,7 +305,7 @@ class Binder {
   void BindWeight(size_t index, const model::WeightSpec& weight) {
     const model::BlockSpec& block = model_.blocks[index];
     if (const auto* experts = std::get_if<model::Experts>(&block.parameters))
-      experts_ = experts->count;
+      experts_ = experts;
     for (int i = 0; i < std::ssize(weight.segments); ++i) {
       const model::Segment& segment = weight.segments[i];
       std::optional<LowRankUpdate> update;
@@ -296,7 +328,7 @@ class Binder {
   std::set<std::string> unbound_;
   std::set<std::string> misfits_;
   AdapterBinding binding_;
-  int64_t experts_ = 0;  // In the layer at hand.
+  const model::Experts* experts_ = nullptr;  // Of the layer at hand.
   int last_adapted_layer_ = 0;
   int last_listed_layer_ = 0;  // With a target that has no tensors.
 };

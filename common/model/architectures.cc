@@ -42,8 +42,9 @@ const Family* FindFamily(const ConfigReader& config) {
 
 void RefuseUnimplemented(const ConfigReader& config, const Family& family) {
   if (const std::string act = config.Text("hidden_act", "silu");
-      act != "silu" && act != "swish") {
-    config.Refuse("hidden_act", "only silu is implemented");
+      act != "silu" && act != "swish" && act != family.activation) {
+    config.Refuse("hidden_act",
+                  absl::StrCat("only ", family.activation, " is implemented"));
   }
   if (!config.Flag("is_causal", true))
     config.Refuse("is_causal", "only causal attention is implemented");
@@ -61,19 +62,26 @@ void RefuseUnimplemented(const ConfigReader& config, const Family& family) {
 
 // Where writers put the text model. Some versions of transformers nest it again
 // when they save it, and one saved without its head has no prefix.
-void LocateTextModel(bool nested, ModelBuilder& builder) {
+void LocateTextModel(const Family& family, bool nested, ModelBuilder& builder) {
   constexpr char kNested[] = "model.language_model.";
   builder.prefix = nested && !builder.is_stored ? kNested : "model.";
-  if (!builder.is_stored) return;
-  for (const char* prefix :
-       {kNested, "model.", "language_model.model.", "language_model.",
-        "model.language_model.model.",
-        "model.language_model.language_model.language_model.", ""}) {
-    if (!builder.is_stored(absl::StrCat(prefix, "norm.weight"))) continue;
+  const auto place = [&](const char* prefix) {
     builder.prefix = prefix;
     if (absl::StartsWith(prefix, "language_model."))
       builder.head = "language_model.lm_head";
+  };
+  if (!builder.is_stored) {
+    if (family.prefix != nullptr) place(family.prefix);
     return;
+  }
+  for (const char* prefix :
+       {kNested, "model.", "language_model.model.", "language_model.",
+        "model.language_model.model.",
+        "model.language_model.language_model.language_model.", "backbone.",
+        ""}) {
+    if (!builder.is_stored(absl::StrCat(prefix, family.last_norm, ".weight")))
+      continue;
+    return place(prefix);
   }
 }
 
@@ -109,8 +117,10 @@ void ListSkippedTensors(ModelBuilder& builder) {
 
 ModelSpec ReadSizes(const ConfigReader& config, const Family& family) {
   return {.architecture = family.model_type,
-          .layers = static_cast<int>(
-              config.Integer("num_hidden_layers", 1, kMaxLayers)),
+          .layers = family.count_layers != nullptr
+                        ? family.count_layers(config)
+                        : static_cast<int>(config.Integer("num_hidden_layers",
+                                                          1, kMaxLayers)),
           .hidden = config.Integer("hidden_size", 1, kMaxHidden),
           .vocabulary = config.Integer("vocab_size", 1, kMaxAxisUnits),
           .max_positions = config.Integer("max_position_embeddings", 1,
@@ -170,7 +180,7 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                        .json = nested ? config.at("text_config") : config,
                        .is_stored = is_stored,
                        .spec = ReadSizes(text, *family)};
-  LocateTextModel(nested.has_value(), builder);
+  LocateTextModel(*family, nested.has_value(), builder);
   ListSkippedTensors(builder);
   RefuseUnimplemented(text, *family);
   family->build(builder);
@@ -186,6 +196,10 @@ absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
   ForEachEncoding(builder.spec, [&](const WeightSpec&, Encoding& encoding) {
     encoding = Encoding::Floats(dtype);
   });
+  for (BlockSpec& block : builder.spec.blocks) {
+    if (auto* table = std::get_if<NgramTable>(&block.parameters))
+      table->stored = dtype;
+  }
   return std::move(builder.spec);
 }
 

@@ -1,5 +1,6 @@
-// The weights, cache and state of the blocks that mix tokens.
+// The weights and caches of attention, and of its indexers.
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -8,6 +9,15 @@
 
 namespace anyshard::model {
 namespace {
+
+// Every rank has all of it, and caches `dim` values for each pool of tokens.
+BlockSpec IndexerBlock(int layer, int64_t dim, int64_t pool) {
+  return {.kind = BlockKind::kIndexer,
+          .layer = layer,
+          .shared = {"indexers", 1},
+          .shared_by_all = true,
+          .cache = {.width = dim / std::min<int64_t>(pool, kPageTokens)}};
+}
 
 // Queries, keys, values and gates, as far as there are any.
 Segments AttentionInputs(const BlockSpec& block, const std::string& at,
@@ -29,11 +39,65 @@ Segments AttentionInputs(const BlockSpec& block, const std::string& at,
   return inputs;
 }
 
-void AddConvolution(BlockSpec& block, const Segments& modules, int64_t taps) {
-  WeightSpec& convolution = AddVector(block, Role::kConvolution, modules);
-  convolution.columns = Whole(taps);
-  for (Segment& segment : convolution.segments)
-    segment.shape.insert(segment.shape.end(), {1, taps});
+BlockSpec IndexerOf(int layer, const std::string& at,
+                    const Attention& attention, Dim hidden) {
+  const KeyIndexer& indexer = attention.indexer;
+  BlockSpec block = IndexerBlock(layer, indexer.dim, indexer.pool);
+  if (indexer.pool > 1) block.shared_state = kPoolState * indexer.dim;
+  const Dim queries = Whole(indexer.heads * indexer.dim);
+  const Dim key = Whole(indexer.dim);
+  AddMatrix(block, Role::kInput,
+            indexer.fused_qk != nullptr
+                ? Stacked(at + indexer.fused_qk, {queries, key})
+                : Segments{{at + "q_proj", queries}, {at + "k_proj", key}},
+            hidden);
+  AddNorm(block, Role::kQueryNorm, attention.norm, at + indexer.query_norm,
+          key);
+  AddNorm(block, Role::kKeyNorm, attention.norm, at + indexer.key_norm, key);
+  return block;
+}
+
+// Its kInput gives, as far as it has them: the values and gates of summaries,
+// those of the indexer's keys, and the weights of the indexer's heads.
+BlockSpec SummariesOf(int layer, const std::string& at,
+                      const CompressedAttention& attention, Dim hidden) {
+  const Summaries& summaries = attention.summaries;
+  const Indexer& indexer = summaries.indexer;
+  BlockSpec block =
+      IndexerBlock(layer, attention.dim + indexer.dim, summaries.pool);
+  Segments inputs;
+  const auto add_pooling = [&](const std::string& module, int64_t dim,
+                               Role bias, Role norm) {
+    const Dim both = Whole(summaries.overlaps ? 2 * dim : dim);
+    inputs.push_back({module + "kv_proj", both});
+    AddNorm(block, norm, attention.norm, module + "kv_norm", Whole(dim));
+    if (summaries.pool == 1) return;
+    inputs.push_back({module + "gate_proj", both});
+    block.shared_state += kPoolState * both.size();
+    if (summaries.biased)
+      AddVector(block, bias, {{module, Whole(summaries.pool)}}, "position_bias")
+          .columns = both;
+  };
+  const std::string index = at + "indexer.";
+  if (summaries.own) {
+    add_pooling(at, attention.dim, Role::kPoolBias, Role::kKeyNorm);
+    if (summaries.keys_from_summaries) {
+      AddMatrix(block, Role::kKeyUp, {{index + "wk", Whole(indexer.dim)}},
+                Whole(attention.dim));
+      AddNorm(block, Role::kIndexNorm, attention.norm, index + "k_norm",
+              Whole(indexer.dim));
+    } else if (indexer.dim > 0) {
+      add_pooling(index, indexer.dim, Role::kIndexPoolBias, Role::kIndexNorm);
+    }
+  }
+  if (indexer.heads > 0) {
+    inputs.push_back({index + "scorer.weights_proj", Whole(indexer.heads)});
+    AddMatrix(block, Role::kQueryUp,
+              {{index + "q_b_proj", Whole(indexer.heads * indexer.dim)}},
+              Whole(attention.query_rank));
+  }
+  if (!inputs.empty()) AddMatrix(block, Role::kInput, inputs, hidden);
+  return block;
 }
 
 }  // namespace
@@ -59,7 +123,8 @@ void ModelBuilder::Add(int layer, Attention attention) {
   const Segments output = {{projection, hidden}};
 
   const Norm& norm = attention.norm;
-  AddNorm(block, Role::kInputNorm, norm, at + "input_layernorm", hidden);
+  if (input_norms)
+    AddNorm(block, Role::kInputNorm, norm, at + "input_layernorm", hidden);
   AddMatrix(block, Role::kInput, inputs, hidden);
   if (attention.qkv_bias) AddVector(block, Role::kInputBias, inputs, ".bias");
   if (attention.qk_norm) {
@@ -77,6 +142,9 @@ void ModelBuilder::Add(int layer, Attention attention) {
   if (const char* module = attention.output_norm)
     AddNorm(block, Role::kOutputNorm, norm, at + module, hidden);
   spec.blocks.push_back(std::move(block));
+  if (attention.indexer.top_k > 0)
+    spec.blocks.push_back(
+        IndexerOf(layer, at + "self_attn.indexer.", attention, hidden));
 }
 
 // The one latent is a shared unit, as a KV head is, and so is all that makes
@@ -95,7 +163,7 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
       .shared_by_all = indexer.carried && indexer.heads > 0,
       .cache = {.width = latent.rank + rope_dim + indexer.dim / indexer.pool,
                 .module = at},
-      .shared_state = indexer.pool > 1 ? 2 * indexer.pool * indexer.dim : 0};
+      .shared_state = indexer.pool > 1 ? kPoolState * indexer.dim : 0};
   const Dim hidden = Whole(spec.hidden);
   const Dim key = Owned(block, latent.key_dim);
   const Dim value = Owned(block, latent.value_dim);
@@ -125,6 +193,7 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
   } else {
     Append(inputs, queries);
   }
+  if (latent.gated) inputs.push_back({at + "g_proj", value});
   AddNorm(block, Role::kInputNorm, latent.norm, At(layer) + "input_layernorm",
           hidden);
   WeightSpec& input = AddMatrix(block, Role::kInput, inputs, hidden);
@@ -146,86 +215,52 @@ void ModelBuilder::Add(int layer, const LatentAttention& latent) {
   spec.blocks.push_back(std::move(block));
 }
 
-void ModelBuilder::Add(int layer, const DeltaNet& delta_net) {
-  const int64_t taps = delta_net.taps;
-  BlockSpec block{
-      .kind = BlockKind::kDeltaNet,
-      .parameters = delta_net,
-      .layer = layer,
-      .owned = {"value heads", delta_net.value_heads},
-      .shared = {"key heads", delta_net.key_heads},
-      .owned_state = (delta_net.key_dim + taps - 1) * delta_net.value_dim,
-      .shared_state = (taps - 1) * 2 * delta_net.key_dim};
-  const std::string at = At(layer) + "linear_attn.";
-  const Dim hidden = Whole(spec.hidden);
-  const Dim key = Shared(block, delta_net.key_dim);
-  const Dim value = Owned(block, delta_net.value_dim);
-  const Dim one = Owned(block);
-
-  Segments inputs;
-  if (delta_net.fused) {
-    inputs =
-        Alternating(at + "in_proj_qkvz", {key, key, value, value}, key.units);
-    const Segments b_a = Alternating(at + "in_proj_ba", {one, one}, key.units);
-    Append(inputs, {b_a[1], b_a[0]});
-  } else {
-    inputs = Stacked(at + "in_proj_qkv", {key, key, value});
-    Append(inputs, {{at + "in_proj_z", value},
-                    {at + "in_proj_a", one},
-                    {at + "in_proj_b", one}});
-  }
-  AddNorm(block, Role::kInputNorm, delta_net.norm,
-          At(layer) + "input_layernorm", hidden);
-  AddMatrix(block, Role::kInput, inputs, hidden);
-
-  AddConvolution(block, Stacked(at + "conv1d", {key, key, value}), taps);
-
-  AddVector(block, Role::kDecayLog, {{at + "A_log", one}}, "");
-  AddVector(block, Role::kDecayBias, {{at + "dt_bias", one}}, "");
-  // Unlike the block's other norm, this one has no offset.
-  AddVector(block, Role::kValueNorm, {{at + "norm", Whole(value.width)}});
-  AddMatrix(block, Role::kOutput, {{at + "out_proj", hidden}}, value);
-  spec.blocks.push_back(std::move(block));
-}
-
-void ModelBuilder::Add(int layer, const KimiDelta& delta) {
-  BlockSpec block{
-      .kind = BlockKind::kDeltaNet,
-      .parameters = delta,
-      .layer = layer,
-      .owned = {"linear heads", delta.heads},
-      .shared = {"linear heads", delta.heads},
-      .owned_state = (delta.dim + 3 * (delta.taps - 1)) * delta.dim};
+// A head also owns its share of the values that its group is projected to.
+void ModelBuilder::Add(int layer, const CompressedAttention& attention) {
   const std::string at = At(layer) + "self_attn.";
-  const std::string decay = at + delta.decay_module;
+  const int64_t group = attention.heads / attention.groups;
+  BlockSpec block{
+      .kind = BlockKind::kCompressedAttention,
+      .parameters = attention,
+      .layer = layer,
+      .owned = {"heads", attention.heads},
+      .shared = {"latents", 1},
+      .shared_by_all = true,
+      .group = group,
+      .cache = {.width = attention.dim, .window = attention.window}};
+  const Norm& norm = attention.norm;
   const Dim hidden = Whole(spec.hidden);
-  const Dim heads = Owned(block, delta.dim);
-  const Dim narrow = Whole(delta.dim);
-
-  AddNorm(block, Role::kInputNorm, delta.norm, At(layer) + "input_layernorm",
-          hidden);
-  AddMatrix(block, Role::kInput,
-            {{at + "q_proj", heads},
-             {at + "k_proj", heads},
-             {at + "v_proj", heads},
-             {at + "b_proj", Owned(block)},
-             {decay + "f_a_proj", narrow},
-             {at + "g_a_proj", narrow}},
-            hidden);
-  AddMatrix(block, Role::kDecayUp, {{decay + "f_b_proj", heads}}, narrow);
-  AddMatrix(block, Role::kGateUp, {{at + "g_b_proj", heads}}, narrow);
-
-  Segments convolutions;
-  for (const char* module : {"q_conv1d", "k_conv1d", "v_conv1d"})
-    Append(convolutions, Stacked(at + module, {heads}));
-  if (delta.one_convolution)
-    convolutions = Stacked(at + "conv1d", {heads, heads, heads});
-  AddConvolution(block, convolutions, delta.taps);
-  AddVector(block, Role::kDecayLog, {{decay + "A_log", Owned(block)}}, "");
-  AddVector(block, Role::kDecayBias, {{decay + "dt_bias", heads}}, "");
-  AddVector(block, Role::kValueNorm, {{at + "o_norm", narrow}});
-  AddMatrix(block, Role::kOutput, {{at + "o_proj", hidden}}, heads);
+  const Dim query_latent = Whole(attention.query_rank);
+  const Dim heads = Owned(block, attention.dim);
+  AddNorm(block, Role::kInputNorm, norm, At(layer) + "input_layernorm", hidden);
+  AddMatrix(
+      block, Role::kInput,
+      {{at + "q_a_proj", query_latent}, {at + "kv_proj", Whole(attention.dim)}},
+      hidden);
+  AddNorm(block, Role::kQueryNorm, norm, at + "q_a_norm", query_latent);
+  AddNorm(block, Role::kKeyNorm, norm, at + "kv_norm", Whole(attention.dim));
+  AddMatrix(block, Role::kQueryUp, {{at + "q_b_proj", heads}}, query_latent);
+  AddVector(block, Role::kSinks, {{at + "sinks", Owned(block)}}, "");
+  WeightSpec& by_group =
+      AddMatrix(block, Role::kInnerOutput,
+                {{at + "o_a_proj", Whole(attention.group_rank)}}, heads);
+  by_group.form = Form::kMatrixPerGroup;
+  by_group.segments[0].shape = {attention.groups * attention.group_rank,
+                                group * attention.dim};
+  AddMatrix(block, Role::kOutput, {{at + "o_b_proj", hidden}},
+            Owned(block, attention.group_rank / group));
   spec.blocks.push_back(std::move(block));
+
+  if (attention.summaries.pool == 0) return;
+  BlockSpec summaries =
+      SummariesOf(layer, at + "compressor.", attention, hidden);
+  for (auto last = static_cast<int>(spec.blocks.size()) - 1;
+       last >= 0 && !attention.summaries.own && !summaries.cache.shared_with;
+       --last) {
+    if (spec.blocks[last].kind == BlockKind::kIndexer)
+      summaries.cache.shared_with = last;
+  }
+  spec.blocks.push_back(std::move(summaries));
 }
 
 }  // namespace anyshard::model

@@ -179,7 +179,6 @@ LatentAttention ReadLatentAttention(ModelBuilder& model,
 
 Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
                     int64_t heads) {
-  constexpr int64_t kMaxTopK = 1 << 16;
   const ConfigReader& config = model.config;
   const int64_t rope_dim = latent.rope_dim();
   const Indexer indexer{
@@ -197,6 +196,22 @@ Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
   ReadLayerTypes(model, "layer_types",
                  {"indexed_attention", "deepseek_sparse_attention"});
   return indexer;
+}
+
+int64_t ReadPool(const ConfigReader& config, const char* key, int64_t usual,
+                 std::initializer_list<int64_t> dims) {
+  constexpr int64_t kMaxPool = 4096;
+  const int64_t pool = config.Integer(key, 1, kMaxPool, usual);
+  const int64_t room = std::min<int64_t>(pool, kPageTokens);
+  if (kPageTokens % room == 0 && pool % room == 0 &&
+      absl::c_all_of(dims, [&](int64_t dim) { return dim % room == 0; }))
+    return pool;
+  config.Refuse(
+      key, absl::StrCat(
+               "pools of ", pool,
+               " tokens must divide a page of 16, or fill whole pages, and ",
+               room, " must divide the size of the heads that are pooled"));
+  return 1;
 }
 
 // Related models have these keys, but the same tensors.

@@ -58,6 +58,10 @@ LatentAttention ReadLatentAttention(ModelBuilder& model,
 Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
                     int64_t heads);
 
+// The tokens that one cached vector of each of `dims` stands for.
+int64_t ReadPool(const ConfigReader& config, const char* key, int64_t usual,
+                 std::initializer_list<int64_t> dims);
+
 // For a family that has an indexer in every layer of latent attention.
 void RefuseSharedIndexers(const ModelBuilder& model);
 

@@ -18,6 +18,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status.h"
 #include "common/model/slicing.h"
+#include "common/model/table_binding.h"
 #include "common/quant/layout_finder.h"
 #include "common/quant/scale_check.h"
 
@@ -119,6 +120,8 @@ Layout LikelyLayout(const quant::Scheme& scheme, const WeightSpec& weight,
       *coding, module, scheme.UsualScales(*coding, floats));
   // Linears with one input get one order.
   if (layout->groups) layout->transform = weight.segments.front().tensor;
+  if (weight.role == Role::kInnerOutput && !layout->transform.empty())
+    return nullptr;
   return layout;
 }
 
@@ -206,6 +209,13 @@ absl::StatusOr<bool> AreEqual(const checkpoint::Checkpoint& checkpoint,
   return true;
 }
 
+// In which form the tensor's rows, as TensorSource counts them, are its values.
+bool IsVectorOfAtLeast(std::vector<int64_t> shape, int64_t size) {
+  if (shape.size() > 1 && shape.back() != 1) return false;
+  std::erase(shape, 1);
+  return shape.empty() ? size == 1 : shape.size() == 1 && shape[0] >= size;
+}
+
 class Binder {
  public:
   Binder(const checkpoint::Checkpoint& checkpoint, const quant::Scheme& scheme,
@@ -233,6 +243,8 @@ class Binder {
   }
 
   void Bind(const BlockSpec& block, WeightSpec& weight) {
+    if (weight.form == Form::kIndices)
+      return BindIndices(checkpoint_, weight, found_);
     for (size_t i = 0; i < weight.segments.size(); ++i) {
       Segment& segment = weight.segments[i];
       const std::optional<quant::Module> module =
@@ -247,6 +259,10 @@ class Binder {
           found_.wrong.insert(
               layout->codes.tensor +
               " is an embedding, and so cannot be shuffled or rotated");
+        if (weight.role == Role::kInnerOutput && !layout->transform.empty())
+          found_.wrong.insert(layout->codes.tensor +
+                              " has shuffled or rotated inputs, which is not "
+                              "implemented for it");
         Encode(weight, std::move(layout), segment);
       }
     }
@@ -272,7 +288,9 @@ class Binder {
     if (segment.transposed) std::iter_swap(shape.end() - 2, shape.end() - 1);
     const bool scalar =
         stored.shape.empty() && shape == std::vector<int64_t>{1};
-    if (stored.shape != shape && !scalar) {
+    const bool longer =
+        segment.loose && IsVectorOfAtLeast(stored.shape, shape[0]);
+    if (stored.shape != shape && !scalar && !longer) {
       found_.WrongShape(segment.tensor, stored, shape);
     } else if (stored.dtype != DType::kF32 && stored.dtype != DType::kF16 &&
                stored.dtype != DType::kBF16) {
@@ -325,6 +343,10 @@ absl::Status AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights)
       RETURN_IF_ERROR(AssumeLayouts(scheme, block, weight, stacks));
+    auto* table = std::get_if<NgramTable>(&block.parameters);
+    if (table != nullptr && scheme.method == "fp8" &&
+        table->width % std::max<int64_t>(1, table->scale_group) == 0)
+      table->stored = DType::kE4M3;
   }
   ShareAtomsAmongExperts(model);
   return absl::OkStatus();
@@ -337,6 +359,8 @@ absl::Status BindCheckpoint(const checkpoint::Checkpoint& checkpoint,
   RETURN_IF_ERROR(binder.SettleTies(model));
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights) binder.Bind(block, weight);
+    if (auto* table = std::get_if<NgramTable>(&block.parameters))
+      RETURN_IF_ERROR(BindTable(checkpoint, model.vocabulary, *table, found));
   }
   ShareAtomsAmongExperts(model);
   std::set<std::string> unused;

@@ -1,10 +1,9 @@
 #include "common/model/builder.h"
 
-#include <algorithm>
-#include <functional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/model/weight_specs.h"
 
 namespace anyshard::model {
@@ -28,7 +27,8 @@ bool ModelBuilder::Stores(int layer, absl::string_view tensor) const {
 }
 
 void ModelBuilder::Skip(std::initializer_list<const char*> modules) {
-  for (const char* parent : {"", "model.", "model.language_model."}) {
+  for (const char* parent : {"", "model.", "model.language_model.",
+                             "language_model.", "language_model.model."}) {
     for (const char* module : modules)
       spec.skipped_prefixes.push_back(absl::StrCat(parent, module, "."));
   }
@@ -45,16 +45,19 @@ void ModelBuilder::AddEmbedding(const Embedding& embedding) {
   spec.blocks.push_back(std::move(block));
 }
 
-void ModelBuilder::ConnectStreams(int layer, const char* start) {
-  BlockSpec& block = *std::find_if_not(spec.blocks.rbegin(), spec.blocks.rend(),
-                                       std::mem_fn(&BlockSpec::follows_router));
-  const std::string at = At(layer) + start;
-  const Dim weights = Whole(spec.streams.weights());
-  AddMatrix(block, Role::kStreamLogits, {{at, weights}},
-            Whole(spec.residual_width()), "fn")
-      .stays_float = true;
-  AddVector(block, Role::kStreamScales, {{at, Whole(3)}}, "scale");
-  AddVector(block, Role::kStreamBases, {{at, weights}}, "base");
+void ModelBuilder::Rename(
+    const std::vector<std::pair<std::string, std::string>>& parts) {
+  for (BlockSpec& block : spec.blocks) {
+    absl::StrReplaceAll(parts, &block.cache.module);
+    for (WeightSpec& weight : block.weights) {
+      for (Segment& segment : weight.segments) {
+        std::string name = absl::StrReplaceAll(segment.tensor, parts);
+        if (name != segment.tensor && !block.is_sparse())
+          segment.alias = std::move(segment.tensor);
+        segment.tensor = std::move(name);
+      }
+    }
+  }
 }
 
 void ModelBuilder::AddHead(const Norm& norm, float cap) {
@@ -63,7 +66,8 @@ void ModelBuilder::AddHead(const Norm& norm, float cap) {
                   .layer = spec.layers - 1,
                   .owned = {"vocabulary rows", spec.vocabulary},
                   .min_atom = kVocabularyAtom};
-  AddNorm(block, Role::kInputNorm, norm, prefix + "norm", Whole(spec.hidden));
+  if (input_norms)
+    AddNorm(block, Role::kInputNorm, norm, prefix + "norm", Whole(spec.hidden));
   AddMatrix(block, Role::kInput, {{head, Owned(block)}}, Whole(spec.hidden));
   spec.blocks.push_back(std::move(block));
 }

@@ -3,6 +3,8 @@
 
 #include <initializer_list>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "common/base/config_reader.h"
 #include "common/model/architectures.h"
@@ -17,7 +19,8 @@ struct ModelBuilder {
   const IsStored& is_stored;
   std::string prefix;  // Of all tensors but the head's, such as "model.".
   std::string head = "lm_head";
-  ModelSpec spec;  // The family finds all of it set but the blocks.
+  ModelSpec spec;           // The family finds all of it set but the blocks.
+  bool input_norms = true;  // False where connections normalize instead.
 
   // The start of the names of a layer's tensors.
   std::string At(int layer) const;
@@ -31,13 +34,21 @@ struct ModelBuilder {
   void AddEmbedding(const Embedding& embedding = {});
   void Add(int layer, Attention attention);
   void Add(int layer, const LatentAttention& latent);
+  void Add(int layer, const CompressedAttention& attention);
+  void Add(int layer, const Mamba& mamba);
   void Add(int layer, const DeltaNet& delta_net);
   void Add(int layer, const KimiDelta& delta);
   void Add(int layer, const Mlp& mlp);
   void Add(int layer, Experts experts);
+  void Add(int layer, const HyperConnection& connection);
+  void Add(int layer, const GatedConnection& connection);
+  void Add(int layer, const DepthAttention& connection);
+  void Add(int layer, const Ngrams& ngrams);
   void AddHead(const Norm& norm, float cap = 0);
-  // Gives the last branch its hyper-connection, whose names begin with `start`.
-  void ConnectStreams(int layer, const char* start);
+
+  // Replaces parts of the names of all tensors so far, in one pass in which the
+  // longest match wins.
+  void Rename(const std::vector<std::pair<std::string, std::string>>& parts);
 };
 
 }  // namespace anyshard::model

@@ -87,7 +87,7 @@ absl::Status ReadCacheScales(const checkpoint::Checkpoint& checkpoint,
   std::map<const BlockSpec*, StoredScales> found;
   std::map<std::string, const BlockSpec*> holders;
   for (const BlockSpec& block : model.blocks) {
-    if (block.cache.width == 0) continue;
+    if (block.cache.module.empty()) continue;
     for (const absl::string_view holder : kScaleHolders)
       holders[absl::StrCat(block.cache.module, holder)] = &block;
   }

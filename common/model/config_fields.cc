@@ -49,6 +49,13 @@ Norm ReadNorm(const ModelBuilder& model, double epsilon) {
   return {static_cast<float>(model.config.Number("rms_norm_eps", epsilon))};
 }
 
+StreamsSpec ReadHyperStreams(const ConfigReader& config) {
+  return {.count = config.Integer("hc_mult", 2, kMaxStreams, 4),
+          .rounds = static_cast<int>(
+              config.Integer("hc_sinkhorn_iters", 1, 1000, 20)),
+          .epsilon = static_cast<float>(config.Number("hc_eps", 1e-6))};
+}
+
 std::vector<std::string> ReadLayerTypes(const ModelBuilder& model,
                                         const std::string& key,
                                         const std::vector<std::string>& names) {
@@ -150,9 +157,10 @@ Experts ReadExperts(const ModelBuilder& model, const Norm& norm,
                   .count = config.Integer(count_key, 1, most),
                   .width = config.Integer(width_key, 1, kMaxHidden)};
   if (!config.WasRefused(count_key)) {
-    experts.router.chosen = config.Integer(
-        FirstKey(config, {"num_experts_per_tok", "top_k_experts", "moe_top_k"}),
-        1, std::min(kMaxChosenExperts, experts.count));
+    experts.router.chosen =
+        config.Integer(FirstKey(config, {"num_experts_per_tok", "top_k_experts",
+                                         "moe_top_k", "num_experts_per_token"}),
+                       1, std::min(kMaxChosenExperts, experts.count));
   }
   return experts;
 }
@@ -184,17 +192,19 @@ Experts ReadGroupedExperts(const ModelBuilder& model, const Norm& norm,
 
   RouterSpec& router = experts.router;
   if (router.chosen == 0) return experts;  // Their number was refused.
-  router.normalize = config.Flag("norm_topk_prob", true);
+  router.normalize = config.Flag(
+      FirstKey(config, {"norm_topk_prob", "moe_renormalize"}), true);
   router.scale = static_cast<float>(
       config.Number("routed_scaling_factor", defaults.scale));
 
   const int64_t count = experts.count;
-  router.groups = config.Integer("n_group", 1, kMaxExperts, defaults.groups);
+  const char* groups_key = FirstKey(config, {"n_group", "num_expert_group"});
+  router.groups = config.Integer(groups_key, 1, kMaxExperts, defaults.groups);
   router.kept_groups =
       config.Integer("topk_group", 1, kMaxExperts, defaults.kept_groups);
   if (count % router.groups != 0 ||
       (router.groups > 1 && count < 2 * router.groups)) {
-    config.Refuse("n_group",
+    config.Refuse(groups_key,
                   absl::StrCat("must divide the ", count,
                                " experts into groups of two or more"));
   } else if (router.kept_groups > router.groups ||
@@ -210,9 +220,10 @@ Experts ReadDeepSeekExperts(const ModelBuilder& model, const Norm& norm,
                             const RouterSpec& defaults, int64_t shared) {
   const ConfigReader& config = model.config;
   Experts experts = ReadGroupedExperts(model, norm, defaults, shared);
-  experts.router.sigmoid = true;
+  experts.router.scoring = Scoring::kSigmoid;
   experts.router_bias = "gate.e_score_correction_bias";
-  for (const char* key : {"scoring_func", "score_function"}) {
+  for (const char* key :
+       {"scoring_func", "score_function", "moe_router_activation_func"}) {
     if (config.Text(key, "sigmoid") != "sigmoid")
       config.Refuse(key, "this architecture routes by sigmoid");
   }

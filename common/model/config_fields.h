@@ -23,6 +23,8 @@ void RequireText(const ConfigReader& config, const char* key,
 
 Norm ReadNorm(const ModelBuilder& model, double epsilon);
 
+StreamsSpec ReadHyperStreams(const ConfigReader& config);
+
 // The list `key`, which must have one of `names` for each layer. Empty if it is
 // absent or wrong. A family without windows calls this only for that check.
 std::vector<std::string> ReadLayerTypes(

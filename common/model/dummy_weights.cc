@@ -3,6 +3,8 @@
 #include <xxhash.h>
 
 #include <cmath>
+#include <cstring>
+#include <functional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
@@ -29,6 +31,7 @@ Distribution DistributionOf(const WeightSpec& weight, bool tied) {
     case Role::kRouterBias:
     case Role::kDecayBias:
     case Role::kIndexNormBias:
+    case Role::kConvolutionBias:
       return {0, 0.1F};
     case Role::kDecayLog:
       return {-2, 2};
@@ -44,7 +47,9 @@ class DummyWeights final : public checkpoint::TensorSource {
   explicit DummyWeights(const ModelSpec& model) {
     const bool tied = model.blocks.back().tied_to.has_value();
     for (const BlockSpec& block : model.blocks) {
+      if (const NgramTable* table = block.table()) AddTable(*table);
       for (const WeightSpec& weight : block.weights) {
+        if (weight.form == Form::kIndices) AddIndices(weight);
         for (const Segment& segment : weight.segments) {
           tensors_[segment.tensor] = DistributionOf(weight, tied);
           const std::shared_ptr<const quant::StoredLayout>& layout =
@@ -84,8 +89,21 @@ class DummyWeights final : public checkpoint::TensorSource {
     return absl::OkStatus();
   }
 
-  absl::Status ReadBytes(absl::string_view name, int64_t /*row_bytes*/,
-                         Range rows, Range bytes, void* out) const override {
+  absl::Status ReadBytes(absl::string_view name, int64_t row_bytes, Range rows,
+                         Range bytes, void* out) const override {
+    if (const auto integers = integers_.find(name);
+        integers != integers_.end()) {
+      const auto& [size, value_at] = integers->second;
+      auto* next = static_cast<char*>(out);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        for (int64_t at = bytes.begin; at < bytes.end;
+             at += size, next += size) {
+          const uint64_t value = value_at((row * row_bytes + at) / size);
+          std::memcpy(next, &value, size);
+        }
+      }
+      return absl::OkStatus();
+    }
     const auto found = parts_.find(name);
     if (found == parts_.end()) return NotFound(name);
     const auto& [layout, part] = found->second;
@@ -104,12 +122,39 @@ class DummyWeights final : public checkpoint::TensorSource {
     const quant::StoredPart* part = nullptr;
   };
 
+  struct Integers {
+    int64_t size = 0;  // In bytes.
+    std::function<uint64_t(uint64_t index)> value_at;
+  };
+
+  // The values of a row follow each other, and so differ.
+  void AddIndices(const WeightSpec& weight) {
+    const Segment& segment = weight.segments.front();
+    integers_[segment.tensor] = {
+        segment.encoding.index_bytes,
+        [width = static_cast<uint64_t>(weight.columns->size()),
+         bound = static_cast<uint64_t>(weight.bound)](uint64_t i) {
+          return (Mix64(i / width) % bound + i % width) % bound;
+        }};
+  }
+
+  // E4M3 codes are below 2 in size, and all scales are 1.
+  void AddTable(const NgramTable& table) {
+    for (const NgramTable::Part& part : table.parts) {
+      tensors_[part.tensor] = {0, std::sqrt(3.0F)};
+      integers_[part.tensor] = {1, [](uint64_t i) { return Mix64(i) & 0xBF; }};
+    }
+    tensors_[table.scales] = {1, 0};
+    integers_[table.scales] = {1, [](uint64_t) { return 127; }};
+  }
+
   static absl::Status NotFound(absl::string_view name) {
     return absl::NotFoundError(absl::StrCat("the model has no tensor ", name));
   }
 
   absl::flat_hash_map<std::string, Distribution> tensors_;
   absl::flat_hash_map<std::string, QuantizedPart> parts_;
+  absl::flat_hash_map<std::string, Integers> integers_;
 };
 
 }  // namespace

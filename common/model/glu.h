@@ -10,6 +10,8 @@ namespace anyshard::model {
 //   g = min(gate, gate_limit)
 //   a = min(g * sigmoid(slope * g + cubic * g^3), activation_limit)
 //   a * (clamp(up, -up_limit, up_limit) + up_offset)
+//
+// With a cap c, the factor g of `a`, or `up`, becomes c * tanh(x / c) first.
 struct GluSpec {
   static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
@@ -19,6 +21,8 @@ struct GluSpec {
   float activation_limit = kNoLimit;
   float up_limit = kNoLimit;
   float up_offset = 0;
+  float gate_cap = 0;
+  float up_cap = 0;
 };
 
 // GELU by its tanh approximation, since (1 + tanh x) / 2 is sigmoid(2 x).

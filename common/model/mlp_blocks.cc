@@ -11,10 +11,12 @@ namespace {
 
 constexpr int64_t kMlpAtom = 128;
 
-// Here and below, `at` starts the names of the tensors.
-void AddJunction(BlockSpec& block, const std::string& at, const Norm& norm,
-                 const Junction& junction, Dim hidden) {
-  AddNorm(block, Role::kInputNorm, norm, at + junction.input_norm, hidden);
+void AddJunction(BlockSpec& block, const ModelBuilder& model, const Norm& norm,
+                 const Junction& junction) {
+  const std::string at = model.At(block.layer);
+  const Dim hidden = Whole(model.spec.hidden);
+  if (model.input_norms)
+    AddNorm(block, Role::kInputNorm, norm, at + junction.input_norm, hidden);
   if (const char* module = junction.output_norm)
     AddNorm(block, Role::kOutputNorm, norm, at + module, hidden);
   block.waits_for_next = junction.waits_for_next;
@@ -24,14 +26,15 @@ void AddJunction(BlockSpec& block, const std::string& at, const Norm& norm,
     AddVector(block, Role::kResidualScale, {{at + scale, Whole(1)}}, "");
 }
 
+// Here and below, `at` starts the names of the tensors.
 void AddMlpWeights(BlockSpec& block, const std::string& at, const Mlp& mlp,
                    Dim hidden) {
   block.min_atom = kMlpAtom;
   const Dim width = Owned(block);
-  const Segments gate_up =
-      mlp.fused_gate_up != nullptr
-          ? Stacked(at + mlp.fused_gate_up, {width, width})
-          : Segments{{at + "gate_proj", width}, {at + "up_proj", width}};
+  Segments gate_up = {{at + "up_proj", width}};
+  if (mlp.gated) gate_up.insert(gate_up.begin(), {at + "gate_proj", width});
+  if (mlp.fused_gate_up != nullptr)
+    gate_up = Stacked(at + mlp.fused_gate_up, {width, width});
   const Segments down = {{at + "down_proj", hidden}};
   AddMatrix(block, Role::kInput, gate_up, hidden);
   if (mlp.bias) AddVector(block, Role::kInputBias, gate_up, ".bias");
@@ -40,7 +43,8 @@ void AddMlpWeights(BlockSpec& block, const std::string& at, const Mlp& mlp,
 }
 
 void AddRouterWeights(BlockSpec& block, const std::string& at,
-                      const Experts& experts, Dim hidden) {
+                      const Experts& experts, const ModelSpec& model) {
+  const Dim hidden = Whole(model.hidden);
   const Dim count = Whole(experts.count);
   const Segments logits = {{at + experts.router_module, count}};
   AddMatrix(block, Role::kInput, logits, hidden).stays_float = true;
@@ -48,6 +52,16 @@ void AddRouterWeights(BlockSpec& block, const std::string& at,
     AddVector(block, Role::kRouterNorm, {{at + norm, hidden}}, "");
   if (const char* bias = experts.router_bias)
     AddVector(block, Role::kRouterBias, {{at + bias, count}}, "");
+  if (const char* table = experts.router_table) {
+    WeightSpec& choices = AddMatrix(block, Role::kRouterTable,
+                                    {{at + table, Whole(model.vocabulary)}},
+                                    Whole(experts.router.chosen), "");
+    choices.form = Form::kIndices;
+    choices.bound = experts.count;
+  }
+  if (experts.latent > 0)
+    AddMatrix(block, Role::kLatentInput,
+              {{at + experts.latent_input, Whole(experts.latent)}}, hidden);
   if (const char* scales = experts.expert_scales)
     AddVector(block, Role::kExpertScales, {{at + scales, count}}, "");
   if (!experts.bias) return;
@@ -75,8 +89,10 @@ void AddExpertWeights(BlockSpec& block, const std::string& at,
   const int64_t height = experts.width;
   switch (experts.stacking) {
     case Stacking::kNone:
-      AddMatrix(block, Role::kInput, {{own + experts.gate, width}}, hidden);
-      AddMatrix(block, Role::kUp, {{own + experts.up, width}}, hidden);
+      if (experts.gated)
+        AddMatrix(block, Role::kInput, {{own + experts.gate, width}}, hidden);
+      AddMatrix(block, experts.gated ? Role::kUp : Role::kInput,
+                {{own + experts.up, width}}, hidden);
       AddMatrix(block, Role::kOutput, {{own + experts.down, hidden}}, width);
       return;
     case Stacking::kByProjection:
@@ -86,6 +102,11 @@ void AddExpertWeights(BlockSpec& block, const std::string& at,
                 width);
       return;
     case Stacking::kFused:
+      if (!experts.gated) {
+        AddMatrix(block, Role::kInput, part("experts.up_proj", width, height),
+                  hidden, "");
+        break;
+      }
       AddMatrix(block, Role::kInput, part(gate_up, width, 2 * height), hidden,
                 "");
       AddMatrix(block, Role::kUp, part(gate_up, width, 2 * height, height),
@@ -113,8 +134,8 @@ void ModelBuilder::Add(int layer, const Mlp& mlp) {
                   .parameters = mlp,
                   .layer = layer,
                   .owned = {"MLP channels", mlp.width}};
-  AddJunction(block, At(layer), mlp.norm, mlp.junction, Whole(spec.hidden));
-  AddMlpWeights(block, At(layer) + "mlp.", mlp, Whole(spec.hidden));
+  AddJunction(block, *this, mlp.norm, mlp.junction);
+  AddMlpWeights(block, At(layer) + mlp.module, mlp, Whole(spec.hidden));
   spec.blocks.push_back(std::move(block));
 }
 
@@ -123,7 +144,9 @@ void ModelBuilder::Add(int layer, Experts experts) {
   // transformers may save any family's experts as it holds them.
   for (const char* module : {"mlp.", experts.module}) {
     if (experts.stacking == Stacking::kInterleaved ||
-        !Stores(layer, absl::StrCat(module, "experts.gate_up_proj")))
+        !Stores(layer,
+                absl::StrCat(module, experts.gated ? "experts.gate_up_proj"
+                                                   : "experts.up_proj")))
       continue;
     experts.module = module;
     experts.stacking = Stacking::kFused;
@@ -136,8 +159,8 @@ void ModelBuilder::Add(int layer, Experts experts) {
 
   BlockSpec router{
       .kind = BlockKind::kRouter, .parameters = experts, .layer = layer};
-  AddJunction(router, At(layer), experts.norm, experts.junction, hidden);
-  AddRouterWeights(router, at, experts, hidden);
+  AddJunction(router, *this, experts.norm, experts.junction);
+  AddRouterWeights(router, at, experts, spec);
   spec.blocks.push_back(std::move(router));
 
   for (int expert = 0; expert < experts.count; ++expert) {
@@ -148,7 +171,22 @@ void ModelBuilder::Add(int layer, Experts experts) {
                     .min_atom = kMlpAtom,
                     .use = static_cast<double>(experts.router.chosen) /
                            static_cast<double>(experts.count)};
-    AddExpertWeights(block, experts_at, experts, hidden);
+    AddExpertWeights(block, experts_at, experts,
+                     experts.latent > 0 ? Whole(experts.latent) : hidden);
+    spec.blocks.push_back(std::move(block));
+  }
+
+  if (experts.latent > 0) {
+    BlockSpec block{.kind = BlockKind::kLatentOutput,
+                    .layer = layer,
+                    .owned = {"latent channels", experts.latent},
+                    .min_atom = kMlpAtom,
+                    .shared = {"latents", 1}};
+    if (const char* norm = experts.latent_norm)
+      AddNorm(block, Role::kInputNorm, experts.norm, at + norm,
+              Whole(experts.latent));
+    AddMatrix(block, Role::kOutput, {{at + experts.latent_output, hidden}},
+              Owned(block));
     spec.blocks.push_back(std::move(block));
   }
 
@@ -157,7 +195,10 @@ void ModelBuilder::Add(int layer, Experts experts) {
                    .layer = layer,
                    .owned = {"shared channels", experts.shared_width}};
   const std::string parent = experts.shared_outside ? At(layer) : at;
-  AddMlpWeights(shared, parent + experts.shared + ".", Mlp{}, hidden);
+  AddMlpWeights(
+      shared, parent + experts.shared + ".",
+      {.gated = experts.gated, .fused_gate_up = experts.shared_gate_up},
+      hidden);
   if (const char* gate = experts.shared_gate) {
     AddMatrix(shared, Role::kOutputGate, {{parent + gate, Whole(1)}}, hidden)
         .stays_float = true;

@@ -49,6 +49,7 @@ struct Encoding {
   quant::WeightFormat format =
       quant::WeightFormat::kF32;  // Vectors are always F32.
   quant::Scaling scaling;
+  int index_bytes = 8;  // Of the stored integers of Form::kIndices.
   // If the checkpoint is quantized: the tensors that stand in for the floats.
   std::shared_ptr<const quant::StoredLayout> layout;
 
@@ -73,6 +74,10 @@ struct Segment {
   // If the tensor holds floats, its last two dimensions are stored swapped. All
   // other fields count as if they were not.
   bool transposed = false;
+  // Of a vector: its tensor may have more values, and dimensions of size one.
+  bool loose = false;
+  // What transformers calls the tensor in memory, if that is another name.
+  std::string alias;
   Encoding encoding;
 };
 
@@ -86,6 +91,8 @@ enum class Role {
   kQueryNorm,
   kKeyNorm,
   kOutput,  // The projection whose inputs are cut, giving partial sums.
+  // Another such, whose sums are added up within the branch.
+  kInnerOutput,
   kOutputBias,
   kOutputNorm,  // Of the whole branch, before it joins the residual.
   kJointNorm,   // See Junction.
@@ -97,11 +104,15 @@ enum class Role {
   kOutputGate,  // One row, whose sigmoid weighs a shared expert.
   kRouterBias,
   kRouterNorm,
+  kRouterTable,
+  kLatentInput,
   // The router holds these two, with a value or a row for each expert.
   kExpertScales,
   kExpertBiases,  // Of their outputs.
 
   kConvolution,
+  kConvolutionBias,
+  kSkip,
   kDecayLog,
   kDecayBias,
   kValueNorm,
@@ -114,11 +125,13 @@ enum class Role {
   kIndexNorm,
   kIndexNormBias,
   kPoolBias,
+  kIndexPoolBias,
 
   // See ops::ReadStreams.
   kStreamLogits,
   kStreamScales,
   kStreamBases,
+  kStreamQuery,
 };
 
 // What a weight becomes on the device.
@@ -127,6 +140,10 @@ enum class Form {
   kMatrix,
   kMatrixPerUnit,  // The rows of each owned unit are a matrix of their own.
   kTransposedPerUnit,
+  // Each group of owned units has its own rows of the tensor, whose columns are
+  // those of one group. A rank has a matrix for each group that it touches.
+  kMatrixPerGroup,
+  kIndices,  // I32, below WeightSpec::bound.
 };
 
 // A matrix [rows, columns] or a vector. Its rows are those of its segments, one
@@ -141,19 +158,36 @@ struct WeightSpec {
   // over.
   bool stays_float = false;
 
-  bool is_matrix() const { return form != Form::kVector; }
+  int64_t bound = 0;
+
+  bool is_matrix() const {
+    return form != Form::kVector && form != Form::kIndices;
+  }
+  // Whether a LoRA adapter may add to it.
+  bool is_adaptable() const {
+    return is_matrix() && role != Role::kInnerOutput;
+  }
 };
 
 enum class BlockKind {
   kEmbedding,
   kAttention,
   kLatentAttention,
+  kCompressedAttention,
+  // Follows an attention block: its indexer or its summaries, with their cache.
+  kIndexer,
   kDeltaNet,
+  kMamba,
   kMlp,
-  // A router is followed by its experts, in order, and then by at most one
-  // shared expert. They use its norm, and all their sums go into one reduction.
+  kConnection,  // Comes before a branch, if the residual has several streams.
+  kNgrams,
+  kNgramTable,  // Follows the last.
+  // A router is followed by its experts, in order, by their kLatentOutput if
+  // they work in a latent, and then by at most one shared expert. They use its
+  // norm.
   kRouter,
   kExpert,
+  kLatentOutput,
   kSharedExpert,
   kHead,
 };
@@ -165,10 +199,14 @@ struct CacheSpec {
   // Position i reads i - window < j <= i. Zero means no limit.
   int64_t window = 0;
   // The start of the names of its scales, such as "model.layers.0.self_attn.".
+  // Empty if it takes none.
   std::string module;
   // An FP8 cache holds keys and values divided by these. See cache_scales.h.
   float key_scale = 1;
   float value_scale = 1;
+  // The last block that uses the same cache. A stage that lacks that block
+  // keeps a copy.
+  std::optional<int> shared_with;
 };
 
 // The unit of placement. Each unit of the owned axis belongs to exactly one
@@ -177,7 +215,9 @@ struct BlockSpec {
   BlockKind kind;
   // What its family made it from. A router has those of the whole mixture.
   std::variant<std::monostate, Embedding, Head, Attention, LatentAttention,
-               DeltaNet, KimiDelta, Mlp, Experts>
+               CompressedAttention, DeltaNet, KimiDelta, Mamba, Mlp, Experts,
+               HyperConnection, GatedConnection, DepthAttention, Ngrams,
+               NgramTable>
       parameters;
   // The embedding has that of the first layer, and the head that of the last.
   int layer = 0;
@@ -191,6 +231,9 @@ struct BlockSpec {
   // every rank that owns one of them. No units if the block has no such axis.
   Axis shared;
   bool shared_by_all = false;  // A rank that owns nothing holds them too.
+  // If not zero, each run of this many owned units has a sum in common. Ranks
+  // have to exchange those sums if a plan cuts such a group.
+  int64_t group = 0;
   CacheSpec cache;
   // F32 values of recurrent state per sequence, for each owned and each shared
   // unit.
@@ -205,9 +248,19 @@ struct BlockSpec {
 
   // Whether only some tokens run it.
   bool is_sparse() const { return kind == BlockKind::kExpert; }
-  // Whether it runs as part of the router before it.
-  bool follows_router() const {
-    return is_sparse() || kind == BlockKind::kSharedExpert;
+  // Whether it runs as part of a block before it, and within its reduction.
+  bool is_follower() const {
+    return is_sparse() || kind == BlockKind::kSharedExpert ||
+           kind == BlockKind::kIndexer || kind == BlockKind::kNgramTable;
+  }
+  // Whether it runs by itself, and changes the residual.
+  bool is_branch() const {
+    return !is_follower() && kind != BlockKind::kLatentOutput &&
+           kind != BlockKind::kConnection && kind != BlockKind::kEmbedding &&
+           kind != BlockKind::kHead;
+  }
+  const NgramTable* table() const {
+    return std::get_if<NgramTable>(&parameters);
   }
   // Null if it has no such weight.
   const WeightSpec* Find(Role role) const {
@@ -216,12 +269,18 @@ struct BlockSpec {
     }
     return nullptr;
   }
-  // Null if it rotates nothing.
-  const RopeSpec* rope() const {
-    if (const auto* attention = std::get_if<Attention>(&parameters))
-      return attention->rope.get();
-    const auto* latent = std::get_if<LatentAttention>(&parameters);
-    return latent != nullptr ? latent->rope.get() : nullptr;
+  // All that it and its followers rotate by, its own first.
+  std::vector<const RopeSpec*> ropes() const {
+    std::vector<const RopeSpec*> all;
+    if (const auto* plain = std::get_if<Attention>(&parameters))
+      all = {plain->rope.get(), plain->indexer.pool_rope.get()};
+    if (const auto* latent = std::get_if<LatentAttention>(&parameters))
+      all = {latent->rope.get()};
+    if (const auto* other = std::get_if<CompressedAttention>(&parameters))
+      all = {other->rope.get(), other->rope_back.get(),
+             other->summaries.rope.get()};
+    std::erase(all, nullptr);
+    return all;
   }
 };
 
@@ -232,6 +291,10 @@ struct ModelSpec {
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
   StreamsSpec streams;
+  // If not zero, n-gram tables hash not tokens but this many classes of those
+  // that read alike. The tokenizer gives the class of each token.
+  int64_t token_class_count = 0;
+  std::vector<int32_t> token_classes;
   // In order of execution: the embedding, each layer's blocks, the head.
   std::vector<BlockSpec> blocks;
   // Stored tensors that start or end so are known and not needed.

@@ -8,12 +8,13 @@ namespace anyshard::model {
 inline constexpr int64_t kMaxExperts = 2048;
 inline constexpr int64_t kMaxChosenExperts = 64;
 
+enum class Scoring { kSoftmax, kSigmoid, kRootSoftplus };
+
 // How a token's router logits become its experts and their weights.
 struct RouterSpec {
   int64_t chosen = 0;
-  // Scores are the logits' sigmoids, or else their softmax. Experts are ranked
-  // by score plus bias, and weighted by score.
-  bool sigmoid = false;
+  // Experts are ranked by score plus bias, and weighted by score.
+  Scoring scoring = Scoring::kSoftmax;
   // Experts form equal runs, each rated by the sum of its best two. Only the
   // best `kept_groups` runs are chosen from.
   int64_t groups = 1;

@@ -18,21 +18,27 @@ enum class Scratch {
   kProjected,  // The product of kInput. In a mixture, the shared expert's.
   kMixed,      // This rank's inputs of kOutput, likewise.
   kGathered,   // All ranks', if the block GathersOutputInputs.
-  kTotal,      // The branch's result, if it has a kOutputNorm or streams,
+  kTotal,      // The branch's result, if it has a kOutputNorm,
   kNormed,     // and that norm of it.
   kWaiting,    // A result that waits for the next branch, which finds it there.
-  kSquares,    // The sum of squares of each query and KV head of the model.
+  kSquares,    // The sum of squares of each head of the model.
+  kInnerSums,  // Of kInnerOutput. See Pass::InnerSums.
+  kInner,      // Their totals, or those of experts in a latent.
 
-  kStreamWeights,  // If the residual has several streams.
-  kDecays,         // Of each key channel.
+  kDecays,  // Of each key channel.
+  kGates,   // Of the streams, or of their channels.
 
-  kQueries,   // The product of kQueryUp.
-  kAbsorbed,  // The queries in the latent space,
-  kAttended,  // and their results there.
-  kSelected,  // The indexer's positions, unless it would choose them all,
-  kScores,    // and room to score the context for a few tokens at a time.
+  kQueries,         // The product of kQueryUp.
+  kAbsorbed,        // The queries in the latent space,
+  kAttended,        // and their results there.
+  kSelected,        // The indexer's positions, unless it would choose them all,
+  kScores,          // and room to score the context for a few tokens at a time.
+  kIndexProjected,  // The products of a kIndexer's kInput,
+  kIndexQueries,    // of its kQueryUp,
+  kIndexKey,        // and of its kKeyUp.
 
   kRouterInput,
+  kLatentInput,
   kLogits,
   kChoices,
   kChoiceWeights,
@@ -48,11 +54,24 @@ struct StepLimits {
   int64_t context = 0;  // Of one sequence.
 };
 
-// The words of each token that blocks hand on to later ones, also from stage to
-// stage: the positions that a shared indexer chose.
-int64_t CarriedColumns(const ModelSpec& model, StepLimits limits);
+// Whether some token of a context sees only a part of it.
+bool Selects(const Summaries& summaries, StepLimits limits);
+bool HasCandidates(const Summaries& summaries, StepLimits limits);
 
-// A branch is a block and the experts that follow it. Branches take turns, so a
+// The words of each token that blocks hand on to later ones, also from stage to
+// stage.
+struct CarriedLayout {
+  CarriedLayout(const ModelSpec& model, StepLimits limits);
+
+  Range selected;    // I32: what an indexer chose,
+  Range candidates;  // and the blocks that later ones choose from.
+  Range summary;     // The newest summary, and then its index key.
+  Range reading;     // The weights of the streams. See HyperConnection::lags.
+
+  int64_t columns() const { return reading.end; }
+};
+
+// A branch is a block and those that follow it. Branches take turns, so a
 // rank needs the largest of their layouts for each token of a step.
 class ScratchLayout {
  public:
@@ -64,28 +83,34 @@ class ScratchLayout {
   };
 
   // Of the branch that starts with block `first`, on a rank that has `owned` of
-  // each of its blocks. Empty for a block that starts none.
+  // each of its blocks. Likewise of a connection, and empty for any other
+  // block.
   ScratchLayout(const ModelSpec& model, int first,
                 absl::FunctionRef<Range(int block)> owned, StepLimits limits);
 
   // It has no columns if the branch has no such part.
   Part Of(Scratch use) const;
   int64_t columns() const { return columns_; }
-  // The most columns that one matrix product reads from it, or from the
-  // streams.
+  // The most columns that one of its matrix products reads.
   int64_t widest_input() const;
 
  private:
   void Add(Scratch use, int64_t columns, DType dtype = DType::kF32);
   void AddProjections(const BlockSpec& block, Range owned, int64_t spare = 0);
-  void AddAttention(const BlockSpec& block, Range owned);
+  void AddInnerSums(int64_t columns);
+  void AddScores(int64_t pool, StepLimits limits);
+  void AddAttention(const BlockSpec& block, Range owned, StepLimits limits);
+  void AddCompressed(const ModelSpec& model, int first, Range owned,
+                     StepLimits limits);
+  void AddConnection(const ModelSpec& model, const BlockSpec& block);
+  void AddNgrams(const ModelSpec& model, const Ngrams& ngrams);
   void AddLatent(const BlockSpec& block, Range owned, StepLimits limits);
   void AddMixture(const ModelSpec& model, int first,
                   absl::FunctionRef<Range(int)> owned);
 
   std::map<Scratch, Part> parts_;
   int64_t columns_ = 0;
-  int64_t streams_width_ = 0;  // If a product reads them all.
+  int64_t other_input_ = 0;  // Of a product that reads from elsewhere.
 };
 
 }  // namespace anyshard::model

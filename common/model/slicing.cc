@@ -64,7 +64,21 @@ int64_t AtomUnits(const BlockSpec& block) {
           std::lcm(units, granule / std::gcd(granule, weight.columns->width));
     }
   }
+  // The matrix of a group counts its granules from the group's first unit.
+  const WeightSpec* inner = block.Find(Role::kInnerOutput);
+  if (inner != nullptr && inner->form == Form::kMatrixPerGroup &&
+      block.group % units != 0)
+    return std::lcm(units, block.group);
   return units;
+}
+
+Range GroupsTouched(const BlockSpec& block, Range owned) {
+  if (owned.empty()) return {};
+  return {owned.begin / block.group, CeilDiv(owned.end, block.group)};
+}
+
+Range UnitsInGroup(const BlockSpec& block, int64_t group, Range owned) {
+  return Range{group, group + 1}.Scaled(block.group).Intersect(owned);
 }
 
 const Dim& OutputColumns(const BlockSpec& block) {
@@ -127,6 +141,8 @@ std::vector<int64_t> StoredShape(const WeightSpec& weight,
 }
 
 int64_t WeightBytes(const BlockSpec& block, Range owned, bool tie_held) {
+  if (const NgramTable* table = block.table())
+    return owned.size() * table->row_bytes();
   int64_t bytes = 0;
   for (const WeightSpec& weight : block.weights) {
     if (weight.is_matrix() && tie_held) continue;
@@ -169,8 +185,12 @@ bool IsStoredQuantized(const ModelSpec& model) {
 int64_t ParameterCount(const ModelSpec& model) {
   int64_t count = 0;
   for (const BlockSpec& block : model.blocks) {
+    if (const NgramTable* table = block.table())
+      count += block.owned.units * table->width;
     for (const WeightSpec& weight : block.weights) {
-      if (weight.is_matrix() && block.tied_to) continue;
+      if ((weight.is_matrix() && block.tied_to) ||
+          weight.form == Form::kIndices)
+        continue;
       count += RowsHeld(block, weight, {0, block.owned.units}) *
                (weight.columns ? weight.columns->size() : 1);
     }
@@ -184,7 +204,20 @@ std::string Describe(const BlockSpec& block) {
       return "embedding";
     case BlockKind::kAttention:
     case BlockKind::kLatentAttention:
+    case BlockKind::kCompressedAttention:
       return absl::StrCat("layer ", block.layer, " attention");
+    case BlockKind::kIndexer:
+      return absl::StrCat("layer ", block.layer, " indexer");
+    case BlockKind::kMamba:
+      return absl::StrCat("layer ", block.layer, " Mamba");
+    case BlockKind::kConnection:
+      return absl::StrCat("layer ", block.layer, " connection");
+    case BlockKind::kNgrams:
+      return absl::StrCat("layer ", block.layer, " n-grams");
+    case BlockKind::kNgramTable:
+      return absl::StrCat("layer ", block.layer, " n-gram table");
+    case BlockKind::kLatentOutput:
+      return absl::StrCat("layer ", block.layer, " latent output");
     case BlockKind::kMlp:
       return absl::StrCat("layer ", block.layer, " MLP");
     case BlockKind::kDeltaNet:

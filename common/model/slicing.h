@@ -17,6 +17,11 @@ namespace anyshard::model {
 // the model and its formats, never on the layout.
 int64_t AtomUnits(const BlockSpec& block);
 
+// The runs of BlockSpec::group units of which `owned` has any,
+Range GroupsTouched(const BlockSpec& block, Range owned);
+// and the units that it has of one.
+Range UnitsInGroup(const BlockSpec& block, int64_t group, Range owned);
+
 // The inputs of the block's kOutput.
 const Dim& OutputColumns(const BlockSpec& block);
 
@@ -54,7 +59,8 @@ std::vector<int64_t> StoredShape(const WeightSpec& weight,
                                  const Segment& segment);
 
 // Memory for the weights of `block` at the owner of `owned`. With `tie_held`
-// the rank has the block that this one is tied to, so the matrix is free.
+// the rank has the block that this one is tied to, so the matrix is free. A
+// table counts, though it stays in host memory.
 int64_t WeightBytes(const BlockSpec& block, Range owned, bool tie_held);
 
 int64_t CacheBytesPerToken(const BlockSpec& block, Range owned, DType cache);

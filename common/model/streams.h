@@ -5,14 +5,15 @@
 
 namespace anyshard::model {
 
-inline constexpr int64_t kMaxStreams = 8;
+inline constexpr int64_t kMaxStreams = 8;       // That are mixed.
+inline constexpr int64_t kMaxKeptStreams = 32;  // See DepthAttention.
 
-// Hyper-connections. The residual is several streams, which all start as the
-// embedding, and whose mean goes to the head. Each branch reads a weighted sum
-// of them, and mixes them as it adds its result. It finds those weights in them
-// too.
+// The residual may be several streams, which all start as the embedding. Then a
+// connection comes before each branch. One more makes the head's input, which
+// is otherwise their mean.
 struct StreamsSpec {
   int64_t count = 1;
+  // The rest is for HyperConnection.
   int rounds = 0;  // Of Sinkhorn's scaling of the mixing matrix.
   float epsilon = 0;
 

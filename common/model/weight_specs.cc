@@ -64,4 +64,11 @@ void AddNorm(BlockSpec& block, Role role, const Norm& norm,
   AddVector(block, role, {{module, size}}).offset = norm.offset;
 }
 
+void AddConvolution(BlockSpec& block, const Segments& modules, int64_t taps) {
+  WeightSpec& convolution = AddVector(block, Role::kConvolution, modules);
+  convolution.columns = Whole(taps);
+  for (Segment& segment : convolution.segments)
+    segment.shape.insert(segment.shape.end(), {1, taps});
+}
+
 }  // namespace anyshard::model

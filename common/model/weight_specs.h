@@ -40,6 +40,9 @@ WeightSpec& AddMatrix(BlockSpec& block, Role role, Segments modules,
 void AddNorm(BlockSpec& block, Role role, const Norm& norm,
              const std::string& module, Dim size);
 
+// Each module has the shape of its channels.
+void AddConvolution(BlockSpec& block, const Segments& modules, int64_t taps);
+
 }  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_WEIGHT_SPECS_H_

@@ -106,6 +106,8 @@ absl::StatusOr<OpenedModel> BindModel(
            !quant::CodesOf(*checkpoint, scheme, name).empty();
   };
   ASSIGN_OR_RETURN(model.spec, model::DescribeModel(config, is_stored));
+  model.spec.token_classes.assign(source.token_classes().begin(),
+                                  source.token_classes().end());
   RETURN_IF_ERROR(
       Annotate(model::BindCheckpoint(*checkpoint, model.spec, scheme), folder));
   ApplyQuantization(source, model.spec);

@@ -15,9 +15,10 @@ namespace {
 constexpr std::chrono::seconds kMaxDelayOfUpdate{10};
 
 bool IsRecurrent(const model::ModelSpec& model) {
-  return std::any_of(
-      model.blocks.begin(), model.blocks.end(),
-      [](const model::BlockSpec& block) { return block.owned_state > 0; });
+  return std::any_of(model.blocks.begin(), model.blocks.end(),
+                     [](const model::BlockSpec& block) {
+                       return block.owned_state + block.shared_state > 0;
+                     });
 }
 
 absl::Status Aborted() {

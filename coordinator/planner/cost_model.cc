@@ -64,6 +64,14 @@ double Bytes(const model::BlockSpec& block, Range owned) {
       model::StateBytes(block, owned));
 }
 
+// If ranks have shards of the size of `owned`.
+int Reductions(const model::BlockSpec& block, Range owned) {
+  if (block.is_follower() || block.kind == model::BlockKind::kConnection)
+    return 0;
+  const bool cuts_groups = block.group > 0 && owned.size() % block.group != 0;
+  return cuts_groups || block.kind == model::BlockKind::kNgrams ? 2 : 1;
+}
+
 // A model has up to tens of thousands of blocks, but few that differ in size.
 struct Kind {
   const model::BlockSpec* block = nullptr;
@@ -71,12 +79,15 @@ struct Kind {
 };
 
 std::vector<Kind> KindsOf(const model::ModelSpec& model) {
-  std::map<std::tuple<model::BlockKind, int64_t, double, double, int64_t>, Kind>
+  std::map<
+      std::tuple<model::BlockKind, int64_t, double, double, int64_t, int64_t>,
+      Kind>
       found;
   for (const model::BlockSpec& block : model.blocks) {
     Kind& kind = found[{block.kind, block.owned.units,
                         Bytes(block, {0, block.owned.units}), block.use,
-                        block.cache.window}];
+                        block.cache.window,
+                        block.cache.shared_with ? 0 : block.cache.width}];
     kind = {&block, kind.count + 1};
   }
   std::vector<Kind> kinds;
@@ -88,22 +99,21 @@ std::vector<Kind> KindsOf(const model::ModelSpec& model) {
 
 CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     : layers_(model.layers),
-      loads_(model, options.cache_dtype, options.wanted),
+      loads_(model, options.cache_dtype, options.wanted, options.tables_apart),
       hidden_(static_cast<double>(model.hidden)),
-      carried_(
-          static_cast<double>(model.residual_width() - model.hidden +
-                              model::CarriedColumns(model, options.wanted))),
+      carried_(static_cast<double>(
+          model.residual_width() - model.hidden +
+          model::CarriedLayout(model, options.wanted).columns())),
       sum_bytes_(static_cast<double>(SizeOf(options.sum_dtype))),
       cuts_(options.max_width + 1) {
   for (const auto& [pointer, count] : KindsOf(model)) {
     const model::BlockSpec& block = *pointer;
+    if (options.tables_apart && block.table() != nullptr) continue;
     const Range all = {0, block.owned.units};
     if (block.is_sparse()) {
       // They run several at a time, so no single one holds a rank up.
       experts_[block.use].bytes += count * Bytes(block, all);
       experts_[block.use].products += count * Products(block, all);
-    } else if (block.kind != model::BlockKind::kSharedExpert) {
-      reductions_ += count;
     }
     if (block.tied_to) {
       tied_bytes_ += Bytes(block, all) - static_cast<double>(model::WeightBytes(
@@ -118,8 +128,9 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
       cut.footprint.weight_bytes +=
           count *
           (holders * Bytes(block, most) + (width - holders) * Bytes(block, {}));
+      cut.reductions += count * Reductions(block, most);
       cut.footprint.cache_bytes +=
-          count * holders *
+          (block.cache.shared_with ? 0 : count) * holders *
           model::CacheGroup{block.cache.window}.ShareHeld(options.wanted) *
           static_cast<double>(
               model::CacheBytesPerToken(block, most, options.cache_dtype));
@@ -157,7 +168,7 @@ double CostModel::StageSeconds(const StageSpeed& stage, double tokens) const {
   const double per_block =
       stage.total.block_seconds +
       AllReduceSeconds(stage, tokens * hidden_, sum_bytes_);
-  return kStageSeconds + stage.share * (computing + reductions_ * per_block);
+  return kStageSeconds + stage.share * (computing + cut.reductions * per_block);
 }
 
 CostModel::Passage CostModel::PassageOf(std::span<const StageSpeed> stages,

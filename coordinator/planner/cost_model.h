@@ -69,6 +69,7 @@ class CostModel {
     DType cache_dtype = DType::kF16;
     bool whole_experts = false;
     model::StepLimits wanted;
+    bool tables_apart = false;  // See PlanRequest.
   };
 
   CostModel(const model::ModelSpec& model, const Options& options);
@@ -90,6 +91,7 @@ class CostModel {
     Footprint footprint;
     Work layers;
     Work head;
+    double reductions = 0;  // In a step.
   };
   // The seconds of equal steps that follow each other through the stages.
   struct Passage {
@@ -115,7 +117,6 @@ class CostModel {
   std::vector<Cut> cuts_;           // By width.
   std::map<double, Work> experts_;  // By BlockSpec::use.
   double tied_bytes_ = 0;
-  double reductions_ = 0;  // In a step.
 };
 
 }  // namespace anyshard::planner

@@ -12,6 +12,8 @@ namespace {
 
 // A block may take this much longer for the sake of even or smaller memory.
 constexpr double kTolerance = 1.1;
+// And this much, to save the exchange of a BlockSpec::group's sums.
+constexpr double kExchangeTolerance = 1.03;
 
 // Keeps a quota that is whole, but for rounding, from being taken as less.
 constexpr double kEpsilon = 1e-6;
@@ -103,7 +105,11 @@ int64_t Dealer::ChooseGrain(const model::BlockSpec& block, int64_t atom) const {
     }
     return slowest;
   };
-  return time(whole) <= kTolerance * time(atom) ? whole : atom;
+  const double least = time(atom);
+  if (time(whole) <= kTolerance * least) return whole;
+  if (block.group == 0) return atom;
+  const int64_t grouped = std::lcm(atom, block.group);
+  return time(grouped) <= kExchangeTolerance * least ? grouped : atom;
 }
 
 std::vector<Range> Dealer::Cut(const model::BlockSpec& block, int64_t grain,

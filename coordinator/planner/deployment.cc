@@ -68,7 +68,7 @@ bool WouldFit(const model::ModelSpec& model, const DeploymentOptions& options,
   for (const RankResources& rank : request.ranks)
     memory += rank.memory_bytes ? static_cast<double>(*rank.memory_bytes)
                                 : kUnlimited;
-  if (LayerLoads(model, request.cache_dtype)
+  if (LayerLoads(model, request.cache_dtype, {}, request.tables_apart)
           .Of({0, model.layers})
           .weight_bytes > memory)
     return false;
@@ -151,6 +151,7 @@ absl::StatusOr<PlanRequest> PlanRequestFor(const model::ModelSpec& model,
                                            const std::vector<Share>& shares) {
   ANYSHARD_CHECK(std::ssize(shares) == options.ranks());
   ASSIGN_OR_RETURN(PlanRequest request, BasePlanRequest(model, options));
+  request.tables_apart = shares.front().host_bytes.has_value();
   const std::vector<int64_t> reserves = ReservedBytes(model, options);
   for (size_t rank = 0; rank < shares.size(); ++rank) {
     request.ranks[rank] = {.memory_bytes = std::max<int64_t>(
@@ -178,7 +179,16 @@ absl::StatusOr<Deployment> FinishDeployment(
   const DeploymentOptions& options = attempt.options;
   Deployment deployment = {.plan = std::move(attempt.plan),
                            .capacity = *attempt.capacity};
+  const std::vector<bool> kept = KeptGroups(model, deployment.plan);
   for (const RankPlan& rank : deployment.plan.ranks) {
+    if (const int64_t room =
+            shares[rank.rank].host_bytes.value_or(rank.table_bytes);
+        room < rank.table_bytes) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the model does not fit: rank %d keeps %s of n-gram tables in host "
+          "memory, and has %s there. Add memory or machines.",
+          rank.rank, FormatBytes(rank.table_bytes), FormatBytes(room)));
+    }
     v1::ShardPlan& out = deployment.shard_plans.emplace_back();
     *out.mutable_model() = source;
     *out.mutable_capacity() = deployment.capacity;
@@ -195,6 +205,7 @@ absl::StatusOr<Deployment> FinishDeployment(
       v1::BlockShard& block = *out.add_shards();
       block.set_block(shard.block);
       *block.mutable_owned() = net::ToWire(shard.owned);
+      block.set_keeps_groups(kept[shard.block]);
     }
   }
   for (const Share& share : shares) deployment.paces.push_back(share.speed);

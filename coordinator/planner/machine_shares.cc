@@ -104,6 +104,7 @@ std::vector<Share> ShareMachines(const DeploymentOptions& options,
     const v1::Registration& worker = workers[index];
     Share& share = shares.emplace_back(ShareHost(options, worker, neighbours));
     if (!worker.has_gpu()) continue;
+    share.host_bytes = share.memory_bytes;
     share.memory_bytes = GpuMemory(options, worker.gpu());
     share.speed =
         speeds_are_known

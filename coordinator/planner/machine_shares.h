@@ -4,6 +4,7 @@
 #define ANYSHARD_COORDINATOR_PLANNER_MACHINE_SHARES_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +23,8 @@ struct Share {
   bool may_spin;
   double speed;  // Relative to the other workers'.
   double cpus;   // That its threads keep busy.
+  // Beside a GPU: for n-gram tables.
+  std::optional<int64_t> host_bytes;
 };
 
 std::vector<Share> ShareMachines(const DeploymentOptions& options,

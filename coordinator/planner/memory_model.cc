@@ -28,7 +28,11 @@ int64_t StepBytes(const model::ModelSpec& model,
     return LargestShard(model.blocks[block], ranks, options.expert_parallel);
   };
   int64_t widest = 0;
+  int64_t looked_up = 0;
   for (int block = 0; block < std::ssize(model.blocks); ++block) {
+    // The host has a copy.
+    if (const model::NgramTable* table = model.blocks[block].table())
+      looked_up += 2 * table->hash.heads() * table->width;
     const model::ScratchLayout scratch(model, block, owned, limits);
     // A back end may reorder a product's input, and then convert it.
     widest = std::max(widest, scratch.columns() + 2 * scratch.widest_input());
@@ -36,7 +40,8 @@ int64_t StepBytes(const model::ModelSpec& model,
   // Then the residual, its norm, F64 sums and their copies in the all-reduce.
   return limits.tokens *
          (widest + model.residual_width() + 7 * model.hidden +
-          model::CarriedColumns(model, limits)) *
+          model::CarriedLayout(model, limits).columns() +
+          model.streams.weights() + looked_up) *
          SizeOf(DType::kF32);
 }
 

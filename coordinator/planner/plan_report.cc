@@ -133,6 +133,18 @@ std::string Windows(const model::ModelSpec& model, const Plan& plan) {
   return lines;
 }
 
+std::string Tables(const Plan& plan) {
+  const int64_t most =
+      std::ranges::max(plan.ranks, {}, &RankPlan::table_bytes).table_bytes;
+  if (most == 0) return "";
+  return absl::StrFormat(
+      "N-gram tables are cut by rows and stay in host memory, up to %s for a "
+      "rank. %s\n",
+      FormatBytes(most),
+      plan.tables_apart ? "They take none of the GPUs' memory."
+                        : "The weights above include them.");
+}
+
 Json ToJson(Range range) { return Json::array_t{range.begin, range.end}; }
 
 Json ToJson(std::optional<int64_t> limit) {
@@ -173,7 +185,7 @@ std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
     if (!hosts.empty()) row.push_back(hosts[rank.rank]);
     rows.push_back(std::move(row));
   }
-  return absl::StrCat(AlignRight(rows), Windows(model, plan),
+  return absl::StrCat(AlignRight(rows), Windows(model, plan), Tables(plan),
                       Verdict(model, plan), "\n");
 }
 
@@ -198,6 +210,7 @@ Json PlanJson(const model::ModelSpec& model, const Plan& plan) {
                      {"stage", rank.stage},
                      {"layers", ToJson(rank.layers)},
                      {"weight_bytes", rank.weight_bytes},
+                     {"table_bytes", rank.table_bytes},
                      {"kv_bytes_per_token", rank.kv_bytes_per_token},
                      {"state_bytes_per_seq", rank.state_bytes_per_seq},
                      {"memory_bytes", ToJson(rank.memory_bytes)},

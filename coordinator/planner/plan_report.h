@@ -20,7 +20,7 @@ std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
                       std::span<const std::string> hosts = {});
 
 // {"architecture", "parameters", "fits", "context_tokens", "ranks": [{"rank",
-// "stage", "layers", "weight_bytes", "kv_bytes_per_token",
+// "stage", "layers", "weight_bytes", "table_bytes", "kv_bytes_per_token",
 // "state_bytes_per_seq", "memory_bytes", "shards": [{"block", "name", "owned",
 // "shared"}]}]}. Ranges are [begin, end), and null means no limit.
 Json PlanJson(const model::ModelSpec& model, const Plan& plan);

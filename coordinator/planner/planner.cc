@@ -136,7 +136,8 @@ class Planner {
       : model_(model),
         request_(request),
         loads_(model, request.cache_dtype,
-               {request.step_tokens, request.wanted_context}),
+               {request.step_tokens, request.wanted_context},
+               request.tables_apart),
         wanted_(model::kPageTokens *
                 std::max(1.0,
                          std::ceil(static_cast<double>(request.wanted_context) /
@@ -256,7 +257,7 @@ class Planner {
 
   Plan Deal(const std::vector<Range>& layers, const std::vector<double>& shares,
             Priority priority) const {
-    Plan plan = {.stages = stages_};
+    Plan plan = {.stages = stages_, .tables_apart = request_.tables_apart};
     for (int s = 0; s < std::ssize(stages_); ++s) {
       for (auto r = static_cast<int>(stages_[s].begin); r < stages_[s].end;
            ++r) {
@@ -283,11 +284,17 @@ class Planner {
       if (!layers.Contains(block.layer)) continue;
       const bool tie_held = block.tied_to && !cuts[*block.tied_to].empty();
       cuts[b] = tie_held ? cuts[*block.tied_to] : dealer.Deal(block, atoms_[b]);
+      const bool cache_held =
+          block.cache.shared_with && !cuts[*block.cache.shared_with].empty();
       ShardSizes sizes(block, tie_held);
       for (size_t r = 0; r < ranks.size(); ++r) {
         ranks[r].shards.push_back({b, cuts[b][r]});
-        ranks[r].weight_bytes += sizes.WeightBytesOf(cuts[b][r]);
+        const int64_t bytes = sizes.WeightBytesOf(cuts[b][r]);
+        if (block.table() != nullptr) ranks[r].table_bytes += bytes;
+        if (block.table() == nullptr || !request_.tables_apart)
+          ranks[r].weight_bytes += bytes;
         ranks[r].state_bytes_per_seq += model::StateBytes(block, cuts[b][r]);
+        if (cache_held) continue;
         const int64_t cached =
             model::CacheBytesPerToken(block, cuts[b][r], request_.cache_dtype);
         ranks[r].kv_bytes_per_token += cached;
@@ -329,6 +336,18 @@ int64_t RankPlan::PoolBytes(std::span<const int64_t> pages) const {
 int64_t MissingBytes(const RankPlan& rank, int64_t tokens) {
   const int64_t needed = rank.fixed_bytes() + rank.CacheBytes(tokens);
   return std::max<int64_t>(0, needed - rank.memory_bytes.value_or(needed));
+}
+
+std::vector<bool> KeptGroups(const model::ModelSpec& model, const Plan& plan) {
+  std::vector<bool> kept(model.blocks.size(), true);
+  for (const RankPlan& rank : plan.ranks) {
+    for (const Shard& shard : rank.shards) {
+      const int64_t group = model.blocks[shard.block].group;
+      if (group == 0 || shard.owned.begin % group != 0)
+        kept[shard.block] = false;
+    }
+  }
+  return kept;
 }
 
 absl::Status CheckOwnership(const model::ModelSpec& model, const Plan& plan) {

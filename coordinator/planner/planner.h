@@ -31,6 +31,8 @@ struct PlanRequest {
   // tokens of KV cache; then they shift towards the ranks that have room.
   int64_t wanted_context = 0;
   int64_t step_tokens = 1;  // A layer with a window keeps these besides.
+  // N-gram tables take none of the ranks' memory, since that is a device's.
+  bool tables_apart = false;
 };
 
 // One rank's part of one block. The parts of a block are not in rank order.
@@ -57,6 +59,9 @@ struct RankPlan {
   std::vector<GroupShard> groups;  // In the order of CacheGroupsOf.
   int64_t step_tokens = 1;         // As requested.
 
+  // Of n-gram tables. They count as weights too, unless they are apart.
+  int64_t table_bytes = 0;
+
   // What it needs before its first token.
   int64_t fixed_bytes() const { return weight_bytes + state_bytes_per_seq; }
   // The cache of a sequence with `tokens`: whole pages, and at least one.
@@ -72,6 +77,7 @@ struct Plan {
   // recurrent state, in whole pages. Zero if the model does not fit; empty if
   // no rank that caches has a limit, or if windows keep the cache within it.
   std::optional<int64_t> context_tokens;
+  bool tables_apart = false;  // As requested.
 
   bool fits() const { return context_tokens != 0; }
 };
@@ -84,6 +90,9 @@ absl::StatusOr<Plan> MakePlan(const model::ModelSpec& model,
 // What `rank` lacks for its fixed bytes and the cache of a sequence with
 // `tokens`; zero if it fits.
 int64_t MissingBytes(const RankPlan& rank, int64_t tokens = 1);
+
+// For each block, whether the plan leaves every BlockSpec::group on one rank.
+std::vector<bool> KeptGroups(const model::ModelSpec& model, const Plan& plan);
 
 // Fails unless every atom has exactly one owner. MakePlan ends with this.
 absl::Status CheckOwnership(const model::ModelSpec& model, const Plan& plan);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <tuple>
 
 #include "common/model/slicing.h"
@@ -78,9 +79,10 @@ std::vector<double> CappedShares(std::span<const double> speeds,
 }
 
 LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype,
-                       model::StepLimits wanted)
-    : before_(model.layers + 1) {
+                       model::StepLimits wanted, bool tables_apart)
+    : before_(model.layers + 1), copied_cache_bytes_(model.layers + 1) {
   for (const model::BlockSpec& block : model.blocks) {
+    if (tables_apart && block.table() != nullptr) continue;
     const Range all = {0, block.owned.units};
     const double bytes = model::WeightBytes(block, all, /*tie_held=*/false);
     Load& load = before_[block.layer + 1];
@@ -89,9 +91,15 @@ LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype,
     load.work +=
         kTokensAttended * model::CacheBytesPerToken(block, all, cache_dtype);
     load.weight_bytes += bytes + state;
-    load.cache_bytes +=
+    const double cached =
         model::CacheGroup{block.cache.window}.ShareHeld(wanted) *
         model::CacheBytesPerToken(block, all, cache_dtype);
+    if (const std::optional<int> other = block.cache.shared_with) {
+      for (int layer = block.layer; layer > model.blocks[*other].layer; --layer)
+        copied_cache_bytes_[layer] = cached;
+    } else {
+      load.cache_bytes += cached;
+    }
     if (block.tied_to) {
       ties_.push_back(
           {{model.blocks[*block.tied_to].layer, block.layer + 1},
@@ -108,8 +116,9 @@ LayerLoads::LayerLoads(const model::ModelSpec& model, DType cache_dtype,
 Load LayerLoads::Of(Range run) const {
   const Load& low = before_[run.begin];
   const Load& high = before_[run.end];
-  Load load = {high.work - low.work, high.weight_bytes - low.weight_bytes,
-               high.cache_bytes - low.cache_bytes};
+  Load load = {
+      high.work - low.work, high.weight_bytes - low.weight_bytes,
+      high.cache_bytes - low.cache_bytes + copied_cache_bytes_[run.begin]};
   for (const Tie& tie : ties_) {
     if (run.Intersect(tie.layers) == tie.layers) load.weight_bytes -= tie.bytes;
   }

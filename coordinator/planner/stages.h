@@ -34,7 +34,7 @@ struct Load {
 class LayerLoads {
  public:
   LayerLoads(const model::ModelSpec& model, DType cache_dtype,
-             model::StepLimits wanted = {});
+             model::StepLimits wanted = {}, bool tables_apart = false);
 
   int layers() const { return static_cast<int>(before_.size()) - 1; }
   Load Of(Range run) const;
@@ -47,6 +47,8 @@ class LayerLoads {
 
   std::vector<Load> before_;  // Sums over the layers below each index.
   std::vector<Tie> ties_;
+  // By layer: a run that starts there has a copy of a cache from before it.
+  std::vector<double> copied_cache_bytes_;
 };
 
 // How much more than an exact share of a load is held, for copies and rounding.

@@ -62,8 +62,8 @@ absl::Status CheckSameShape(const model::ModelSpec& now,
                            (a.*axis).units, (b.*axis).units));
     RETURN_IF_ERROR(Same(layer + "the size of a head", HeadDim(a), HeadDim(b)));
     RETURN_IF_ERROR(Same(layer + "the size of the cache",
-                         a.cache.width + a.owned_state,
-                         b.cache.width + b.owned_state));
+                         a.cache.width + a.owned_state + a.shared_state,
+                         b.cache.width + b.owned_state + b.shared_state));
   }
   return absl::OkStatus();
 }

@@ -1,5 +1,6 @@
 #include "coordinator/weights/served_model.h"
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <future>
@@ -17,6 +18,7 @@
 #include "common/net/manifest.h"
 #include "common/net/model_source.h"
 #include "common/quant/scheme_files.h"
+#include "coordinator/text/tokenizer/token_classes.h"
 #include "nlohmann/json.hpp"
 
 namespace anyshard::weights {
@@ -34,6 +36,25 @@ absl::Status ReadText(ServedModel& model) {
   std::erase_if(model.generation.stop_ids, [&](int32_t id) {
     return id < 0 || id >= model.spec.vocabulary;
   });
+  return absl::OkStatus();
+}
+
+absl::Status ReadTokenClasses(ServedModel& model) {
+  const int64_t expected = model.spec.token_class_count;
+  if (expected == 0) return absl::OkStatus();
+  if (!model.tokenizer.ok())
+    model.tokenizer = text::Tokenizer::Load(model.folder);
+  RETURN_IF_ERROR(Annotate(model.tokenizer.status(),
+                           "the model's n-gram tables need its tokenizer"));
+  std::vector<int32_t> classes = text::ClassifyTokens(**model.tokenizer);
+  if (const int64_t count = std::ranges::max(classes) + 1; count != expected) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "config.json says that the tokens form ", expected,
+        " classes for the n-gram tables, but those of this tokenizer form ",
+        count));
+  }
+  classes.resize(model.spec.vocabulary);
+  model.source.mutable_token_classes()->Add(classes.begin(), classes.end());
   return absl::OkStatus();
 }
 
@@ -123,6 +144,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
   if (options.dummy_weights || (needs == Needs::kShape && !files.has_weights()))
     return model;
 
+  if (needs != Needs::kShape) RETURN_IF_ERROR(ReadTokenClasses(model));
   RETURN_IF_ERROR(files.FetchWeights());
   ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> headers,
                    checkpoint::Checkpoint::Open(model.folder));

@@ -38,7 +38,7 @@ struct ServedModel {
 // What a command needs of a model.
 enum class Needs {
   kShape,    // No weights are fetched or hashed. Headers are checked.
-  kWeights,  // And no tokenizer is read.
+  kWeights,  // And no tokenizer is read, unless n-gram tables need it.
   kText,     // Weights and, if there is one, the tokenizer.
 };
 

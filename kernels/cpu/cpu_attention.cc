@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "common/base/status.h"
 #include "kernels/cache_reading.h"
@@ -16,14 +17,6 @@ constexpr int64_t kItemsPerThread = 4;
 // How many results of segments each thread may leave to be merged.
 constexpr int64_t kResultsPerThread = 16;
 
-using HeadVector = std::array<float, model::kMaxHeadDim>;
-constexpr HeadVector kSinkValue = {};
-constexpr HeadVector kUnitWeights = [] {
-  HeadVector ones;
-  ones.fill(1);
-  return ones;
-}();
-
 // The columns of every page that hold local KV head `head`.
 template <typename Args>
 CacheView HeadOf(const Args& args, int64_t head) {
@@ -31,8 +24,20 @@ CacheView HeadOf(const Args& args, int64_t head) {
       (args.heads.dim + args.value_dim) * model::kPageTokens));
 }
 
+// Null unless positions are selected.
+const int32_t* ListOf(const ops::Attention& args, int64_t row, int64_t head) {
+  if (!args.selected) return nullptr;
+  return args.selected.Row<int32_t>(row) + head * args.selected_step;
+}
+
+// Positions, or places in the token's list of them.
 Range VisibleTo(const ops::Attention& args, const ChunkInfo& chunk,
-                int64_t token) {
+                int64_t token, int64_t head) {
+  if (const int32_t* list = ListOf(args, chunk.first_token + token, head)) {
+    return {0, std::partition_point(list, list + args.selected.columns,
+                                    [](int32_t at) { return at >= 0; }) -
+                   list};
+  }
   const int64_t end = chunk.position + token + 1;
   return {args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0, end};
 }
@@ -55,28 +60,56 @@ class PagedAttention::Job {
     const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(item.chunk);
     const Range queries = args.heads.QueriesOf(item.head);
     page_table_ = args.pages.Row<int32_t>(chunk.page_table);
+    list_ = ListOf(args, chunk.first_token + item.rows.begin / queries.size(),
+                   item.head);
     for (int64_t i = 0; i < item.rows.size(); ++i) {
       const int64_t row = item.rows.begin + i;
       const int64_t token = row / queries.size();
       const int64_t head = queries.begin + row % queries.size();
       rows_[i] = {
           args.queries.Row<float>(chunk.first_token + token) + head * dim_,
-          VisibleTo(args, chunk, token)};
+          VisibleTo(args, chunk, token, item.head)};
       outs_[i] =
           args.out.Row<float>(chunk.first_token + token) + head * value_dim_;
       sinks_[i] = args.sinks ? args.sinks.Row<float>(0) + head : nullptr;
     }
   }
 
-  // The nearest page that the item sees stands in for any other.
+  // The nearest page that the item sees stands in for any other. With a list,
+  // these are the pages at which each sixteen of its positions start.
   Pages PagesOf(int64_t segment) const {
     Pages pages = {};
     for (int64_t i = 0; i < kSegmentPages; ++i) {
-      const int64_t page = page_table_[std::clamp(
-          segment * kSegmentPages + i,
-          item_.positions.begin / model::kPageTokens,
-          (item_.positions.end - 1) / model::kPageTokens)];
-      pages[i] = cache_.Rows({page, page + 1}).address;
+      const int64_t first =
+          std::clamp((segment * kSegmentPages + i) * model::kPageTokens,
+                     item_.positions.begin, item_.positions.end - 1);
+      pages[i] = PageOf(list_ != nullptr ? list_[first] : first);
+    }
+    return pages;
+  }
+
+  // Makes pages of its own, in `room`, for listed positions that fill none.
+  Pages Gather(int64_t segment, Pages pages, Scratch& room) const {
+    if (list_ == nullptr) return pages;
+    const int64_t page_bytes = cache_.columns * SizeOf(cache_.dtype);
+    auto* own = room.Take<std::byte>(kSegmentPages * page_bytes + kCacheSlack);
+    for (int64_t i = 0; i < kSegmentPages; ++i, own += page_bytes) {
+      const int64_t first = (segment * kSegmentPages + i) * model::kPageTokens;
+      const int64_t count =
+          std::min<int64_t>(model::kPageTokens, item_.positions.end - first);
+      if (count <= 0) break;
+      const int32_t* positions = list_ + first;
+      if (positions[0] % model::kPageTokens == 0 &&
+          positions[count - 1] - positions[0] == count - 1)
+        continue;
+      pages[i] = own;
+      for (int64_t begin = 0, end = 1; begin < count; ++end) {
+        if (end < count && positions[end] == positions[end - 1] + 1 &&
+            positions[end] % model::kPageTokens != 0)
+          continue;
+        CopyTokens(positions[begin], {begin, end}, own);
+        begin = end;
+      }
     }
     return pages;
   }
@@ -109,13 +142,34 @@ class PagedAttention::Job {
   }
 
  private:
-  // After a row's last segment. Its sink is one more, of a single position.
+  const std::byte* PageOf(int64_t position) const {
+    const int64_t page = page_table_[position / model::kPageTokens];
+    return static_cast<const std::byte*>(cache_.Rows({page, page + 1}).address);
+  }
+
+  // Copies tokens of one page, from `position` on, to `places` of another.
+  void CopyTokens(int64_t position, Range places, std::byte* to) const {
+    const int64_t size = SizeOf(cache_.dtype);
+    const int64_t pitch = model::kPageTokens * size;
+    const int64_t place = position % model::kPageTokens;
+    const std::byte* from = PageOf(position);
+    const auto copy_keys = [&](int64_t bytes) {
+      for (int64_t i = 0; i < dim_; ++i)
+        std::memcpy(to + i * pitch + places.begin * size,
+                    from + i * pitch + place * size, bytes);
+    };
+    // A constant size spares the calls in the usual case: four F16 keys.
+    const int64_t bytes = places.size() * size;
+    bytes == 8 ? copy_keys(8) : copy_keys(bytes);
+    std::memcpy(to + dim_ * pitch + places.begin * size * value_dim_,
+                from + dim_ * pitch + place * size * value_dim_,
+                bytes * value_dim_);
+  }
+
+  // After a row's last segment.
   void Finish(int64_t row, Softmax whole) const {
-    if (sinks_[row] != nullptr) {
-      whole.peak *= scale_;
-      kernels_.merge({*sinks_[row], 1}, kSinkValue.data(), /*scale=*/1,
-                     value_dim_, whole, outs_[row]);
-    }
+    if (sinks_[row] != nullptr)
+      AddSink(kernels_, *sinks_[row], scale_, value_dim_, whole, outs_[row]);
     const float factor = value_scale_ / whole.total;
     kernels_.gate(Activation::kNone, &factor, /*shared=*/true, value_dim_,
                   outs_[row]);
@@ -129,6 +183,7 @@ class PagedAttention::Job {
   const float value_scale_;
   const CacheView cache_;
   const int32_t* page_table_;
+  const int32_t* list_;
   AttentionTask::Row rows_[kMaxItemRows];
   float* outs_[kMaxItemRows];
   const float* sinks_[kMaxItemRows];
@@ -162,7 +217,7 @@ void PagedAttention::Run(const ops::RopeAndCache& args) {
                        (heads.queries.size() + kv_heads) * heads.dim +
                        head * args.value_dim;
         if (args.value_norm)
-          kernels_.rms_norm(value, kUnitWeights.data(), args.epsilon,
+          kernels_.rms_norm(value, /*weight=*/nullptr, args.epsilon,
                             args.value_dim, value);
         const int64_t slot = *args.slots.Row<int32_t>(t);
         const int64_t page = slot / model::kPageTokens;
@@ -195,7 +250,8 @@ void PagedAttention::ListItems(const ops::Attention& args,
     const int64_t group = args.heads.QueriesOf(head).size();
     for (int64_t index = 0; index < args.chunks.rows; ++index) {
       const ChunkInfo& chunk = args.chunks.Record<ChunkInfo>(index);
-      const int64_t count = chunk.tokens * group;
+      // Tokens with lists of their own share no item.
+      const int64_t count = args.selected ? group : chunk.tokens * group;
       // Whole tiles are fastest, but a lone row beside one is slower than two
       // halves.
       const int64_t step =
@@ -203,14 +259,15 @@ void PagedAttention::ListItems(const ops::Attention& args,
               ? rows_in_item
               : CeilDiv(count,
                         std::max<int64_t>(1, CeilDiv(count, rows_in_item)));
-      for (int64_t first = 0; first < count; first += step) {
-        const Range rows = {first, std::min(count, first + step)};
+      for (Range rows; rows.end < chunk.tokens * group;) {
+        rows = {rows.end,
+                std::min(RoundUp(rows.end + 1, count), rows.end + step)};
         items_.push_back(
             {head,
              index,
              rows,
-             {VisibleTo(args, chunk, rows.begin / group).begin,
-              VisibleTo(args, chunk, (rows.end - 1) / group).end}});
+             {VisibleTo(args, chunk, rows.begin / group, head).begin,
+              VisibleTo(args, chunk, (rows.end - 1) / group, head).end}});
       }
     }
   }
@@ -218,7 +275,7 @@ void PagedAttention::ListItems(const ops::Attention& args,
 
 void PagedAttention::RunByItem(const ops::Attention& args) {
   const int64_t items = std::ssize(items_);
-  pool_.For(items, args.heads.dim * kSegmentTokens, [&](int64_t i, int) {
+  pool_.For(items, args.heads.dim * kSegmentTokens, [&](int64_t i, int thread) {
     const Item& item = items_[i];
     const Job job(kernels_, args, item);
     const int64_t rows = item.rows.size();
@@ -228,7 +285,7 @@ void PagedAttention::RunByItem(const ops::Attention& args) {
     SegmentResult result;
     Job::Pages next = job.PagesOf(segments.begin);
     for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
-      const Job::Pages pages = next;
+      const Job::Pages pages = job.Gather(segment, next, gathered_[thread]);
       if (segment + 1 < segments.end) {
         next = job.PagesOf(segment + 1);
       } else if (i + 1 < items) {
@@ -256,15 +313,17 @@ void PagedAttention::RunBySegment(const ops::Attention& args,
       const Range all = item.segments();
       return all.Intersect({all.begin + done, all.begin + done + wave});
     };
-    pool_.For(
-        items * wave, args.heads.dim * kSegmentTokens, [&](int64_t i, int) {
-          const Item& item = items_[i / wave];
-          const int64_t segment = segments_of(item).begin + i % wave;
-          if (!segments_of(item).Contains(segment)) return;
-          const Job job(kernels_, args, item);
-          job.Compute({0, item.rows.size()}, segment, job.PagesOf(segment),
-                      job.PagesOf(segment + 1), results_[i]);
-        });
+    pool_.For(items * wave, args.heads.dim * kSegmentTokens,
+              [&](int64_t i, int thread) {
+                const Item& item = items_[i / wave];
+                const int64_t segment = segments_of(item).begin + i % wave;
+                if (!segments_of(item).Contains(segment)) return;
+                const Job job(kernels_, args, item);
+                job.Compute({0, item.rows.size()}, segment,
+                            job.Gather(segment, job.PagesOf(segment),
+                                       gathered_[thread]),
+                            job.PagesOf(segment + 1), results_[i]);
+              });
     pool_.For(items, args.heads.dim * wave * kAttentionRows,
               [&](int64_t i, int) {
                 const Item& item = items_[i];

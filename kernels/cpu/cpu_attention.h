@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace anyshard::cpu {
@@ -15,7 +16,7 @@ namespace anyshard::cpu {
 class PagedAttention {
  public:
   PagedAttention(const KernelSet& kernels, ThreadPool& pool)
-      : kernels_(kernels), pool_(pool) {}
+      : kernels_(kernels), pool_(pool), gathered_(pool.threads()) {}
 
   void Run(const ops::RopeAndCache& args);
   void Run(const ops::Attention& args);
@@ -43,6 +44,7 @@ class PagedAttention {
 
   const KernelSet& kernels_;
   ThreadPool& pool_;
+  std::vector<Scratch> gathered_;  // For each thread.
   std::vector<Item> items_;
   std::vector<SegmentResult> results_;
 };

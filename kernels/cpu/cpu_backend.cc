@@ -149,12 +149,7 @@ class CpuBackend final : public Backend {
   void Execute(const ops::Route& args) {
     constexpr int64_t kRankingCost = 16;
     pool_.For(args.logits.rows, args.logits.columns * kRankingCost,
-              [&](int64_t t, int) {
-                RouteToken(kernels_, args.router, args.logits.Row<float>(t),
-                           args.bias.Row<float>(0), args.logits.columns,
-                           args.experts.Row<int32_t>(t),
-                           args.weights.Row<float>(t));
-              });
+              [&](int64_t t, int) { RouteToken(kernels_, args, t); });
   }
 
   void Execute(const ops::RopeAngles& args) {
@@ -163,9 +158,9 @@ class CpuBackend final : public Backend {
     pool_.For(args.out.rows, pairs * kSineCost, [&](int64_t t, int) {
       for (int64_t i = 0; i < pairs; ++i) {
         // The angle is F32, as in training.
-        const Turn turn =
-            TurnBy(static_cast<float>(*args.positions.Row<int32_t>(t)) *
-                   args.frequencies.Row<float>(0)[i]);
+        const Turn turn = TurnBy(
+            static_cast<float>(*args.positions.Row<int32_t>(t) - args.lag) *
+            args.frequencies.Row<float>(0)[i]);
         args.out.Row<float>(t)[i] = turn.cos * args.magnitude;
         args.out.Row<float>(t)[pairs + i] = turn.sin * args.magnitude;
       }
@@ -199,9 +194,18 @@ class CpuBackend final : public Backend {
   }
 
   void Execute(const ops::PoolKeys& args) {
-    pool_.For(args.chunks.rows, args.keys.size(), [&](int64_t i, int) {
-      kernels_.pool_keys(args, args.chunks.Record<ChunkInfo>(i));
-    });
+    constexpr int64_t kChannels = 64, kExpCost = 16;
+    const int64_t chunks = args.chunks.rows;
+    const Range all = {0, args.keys.columns / (args.overlaps ? 2 : 1)};
+    if (chunks == 0) return;
+    pool_.For(
+        CeilDiv(all.end, kChannels) * chunks,
+        kChannels * kExpCost * args.keys.rows / chunks, [&](int64_t i, int) {
+          kernels_.pool_keys(
+              args, args.chunks.Record<ChunkInfo>(i % chunks),
+              Range{i / chunks, i / chunks + 1}.Scaled(kChannels).Intersect(
+                  all));
+        });
   }
 
   const KernelSet& kernels_;

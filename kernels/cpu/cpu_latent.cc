@@ -6,9 +6,9 @@
 #include "kernels/cpu/cpu_latent.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <functional>
-#include <numeric>
 #include <vector>
 
 #include "common/base/status.h"
@@ -16,6 +16,7 @@
 #include "kernels/cache_reading.h"
 #include "kernels/cpu/order.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/selection.h"
 
 namespace anyshard::cpu {
 namespace {
@@ -30,16 +31,16 @@ constexpr int64_t kMinHeads = 16;
 struct Token {
   int64_t row;
   int64_t position;
-  const int32_t* pages;
+  int64_t page_table;
 };
 
-void ListTokens(View chunks, View pages, std::vector<Token>& tokens) {
+void ListTokens(View chunks, std::vector<Token>& tokens) {
   tokens.clear();
   for (int64_t c = 0; c < chunks.rows; ++c) {
     const ChunkInfo& chunk = chunks.Record<ChunkInfo>(c);
     for (int64_t i = 0; i < chunk.tokens; ++i)
-      tokens.push_back({chunk.first_token + i, chunk.position + i,
-                        pages.Row<int32_t>(chunk.page_table)});
+      tokens.push_back(
+          {chunk.first_token + i, chunk.position + i, chunk.page_table});
   }
 }
 
@@ -49,17 +50,59 @@ std::byte* VectorAt(CacheView cache, int64_t page, int64_t place) {
   return static_cast<std::byte*>(cache.address) + element * SizeOf(cache.dtype);
 }
 
-// Turns the pools at the start of `list` into their positions. The rest of its
-// `count` entries take the unfinished pool, up to `last`.
-void ListPositions(int64_t pool, int64_t last, int64_t count, int32_t* list) {
-  if (pool == 1) return;
-  for (int64_t i = count - 1; i >= 0; --i) {
-    const int64_t own =
-        i / pool < count / pool ? list[i / pool] : (last + 1) / pool;
-    const int64_t position = own * pool + i % pool;
-    list[i] = static_cast<int32_t>(position <= last ? position : -1);
-  }
+// That of the pool `index` of the token's sequence.
+const std::byte* VectorOf(CacheView cache, View pages, const Token& token,
+                          int64_t index, int64_t pool) {
+  const int64_t position = PositionOfPool(index, pool);
+  return VectorAt(
+      cache,
+      *pages.Row<int32_t>(token.page_table + position / model::kPageTokens),
+      position % model::kPageTokens);
 }
+
+Selection SelectionOf(const ops::Select& args, const Token& token) {
+  return {args, static_cast<int>(token.position),
+          args.among.Row<int32_t>(token.row)};
+}
+
+// The vectors that a token attends to: first those that are listed or
+// summaries, and then a run of positions.
+class Seen {
+ public:
+  Seen(const ops::LatentAttention& args, const Token& token)
+      : args_(args),
+        token_(token),
+        list_(args.selected.Row<int32_t>(token.row)) {
+    const int64_t end = token.position + 1;
+    if (list_ != nullptr) {
+      listed_ = std::find(list_, list_ + args.selected.columns, -1) - list_;
+    } else if (args.summaries.cache) {
+      listed_ = end / args.summaries.pool;
+    }
+    if (list_ == nullptr || args.summaries.cache)
+      run_ = {args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0,
+              end};
+  }
+
+  int64_t size() const { return listed_ + run_.size(); }
+
+  const std::byte* operator()(int64_t i) const {
+    if (i >= listed_)
+      return VectorOf(args_.cache, args_.pages, token_,
+                      run_.begin + i - listed_, 1);
+    const int64_t index = list_ != nullptr ? list_[i] : i;
+    const auto& [cache, pages, pool] = args_.summaries;
+    return cache ? VectorOf(cache, pages, token_, index, pool)
+                 : VectorOf(args_.cache, args_.pages, token_, index, 1);
+  }
+
+ private:
+  const ops::LatentAttention& args_;
+  const Token& token_;
+  const int32_t* const list_;
+  int64_t listed_ = 0;
+  Range run_;
+};
 
 // One thread's work on a token, at most kPanelRows of its heads, and a segment
 // of cached vectors at a time.
@@ -73,17 +116,13 @@ class HeadGroup {
     const int64_t rope = args.rope_queries.columns / args.heads;
     const float cache_scale = ReadingScales(args.cache, {args.cache_scale}).key;
     const float scale = args.scale * cache_scale;
-    Start(args.cache, heads.size(), /*pool=*/1);
+    Start(args.cache.dtype, heads.size(), rank + rope);
     PutQueries(args.queries.Row<float>(token.row) + heads.begin * rank,
                {0, rank});
     PutQueries(args.rope_queries.Row<float>(token.row) + heads.begin * rope,
                {rank, rank + rope});
-    const int32_t* list =
-        args.selected ? args.selected.Row<int32_t>(token.row) : nullptr;
-    const int64_t count =
-        list != nullptr
-            ? std::find(list, list + args.selected.columns, -1) - list
-            : token.position + 1;
+    const Seen seen(args, token);
+    const int64_t count = seen.size();
 
     float* out = args.out.Row<float>(token.row) + heads.begin * rank;
     // A line more keeps the heads in different cache sets.
@@ -97,7 +136,7 @@ class HeadGroup {
     Softmax wholes[kPanelRows];
     for (int64_t first = 0; first < count; first += kSegmentTokens) {
       const float* scores =
-          Score(token, list, {first, std::min(count, first + kSegmentTokens)});
+          Score(seen, {first, std::min(count, first + kSegmentTokens)});
       for (int64_t j = 0; j < length_; ++j) {
         for (int64_t h = 0; h < heads_; ++h)
           weights[h * kPitch + j] = scores[j * heads_ + h];
@@ -115,56 +154,86 @@ class HeadGroup {
                        out + h * rank);
     }
     for (int64_t h = 0; h < heads_; ++h) {
+      if (args.sinks)
+        AddSink(kernels_, args.sinks.Row<float>(0)[heads.begin + h], scale,
+                rank, wholes[h], out + h * rank);
       const float factor = cache_scale / wholes[h].total;
       kernels_.gate(Activation::kNone, &factor, /*shared=*/true, rank,
                     out + h * rank);
     }
   }
 
-  // Fills the indexer's `scores` at `positions`. Only their order counts, so
-  // the cache's scale is left out.
-  void Index(const ops::Select& args, const Token& token, Range positions,
+  // Fills `span` of the indexer's `scores`. Only their order counts, so the
+  // cache's scale is left out.
+  void Index(const ops::Select& args, const Token& token, Range span,
              float* scores) {
-    std::fill(scores + positions.begin, scores + positions.end, 0.0F);
-    for (int64_t head = 0; head < args.weights.columns; head += kPanelRows) {
-      Start(args.cache,
-            std::min<int64_t>(kPanelRows, args.weights.columns - head),
-            args.pool);
+    static constexpr auto kOnes = [] {
+      std::array<float, kPanelRows> ones;
+      ones.fill(1);
+      return ones;
+    }();
+    const Selection selection = SelectionOf(args, token);
+    const auto key = [&](int64_t i) {
+      return VectorOf(args.cache, args.pages, token,
+                      selection.KeyAt(static_cast<int>(i)), args.pool);
+    };
+    const int64_t heads = args.queries.columns / args.dim();
+    std::fill(scores + span.begin, scores + span.end, 0.0F);
+    for (int64_t head = 0; head < heads; head += kPanelRows) {
+      Start(args.cache.dtype, std::min<int64_t>(kPanelRows, heads - head),
+            args.dim());
       PutQueries(args.queries.Row<float>(token.row) + head * channels_,
                  {0, channels_});
-      const float* weights = args.weights.Row<float>(token.row) + head;
-      for (int64_t first = positions.begin; first < positions.end;
+      const float* weights = args.weights
+                                 ? args.weights.Row<float>(token.row) + head
+                                 : kOnes.data();
+      for (int64_t first = span.begin; first < span.end;
            first += kSegmentTokens) {
         const float* dots =
-            Score(token, nullptr,
-                  positions.Intersect({first, first + kSegmentTokens}));
+            Score(key, span.Intersect({first, first + kSegmentTokens}));
         for (int64_t j = 0; j < length_; ++j)
           scores[first + j] +=
-              kernels_.rectified_dot(dots + j * heads_, weights, heads_);
+              args.rectifies
+                  ? kernels_.rectified_dot(dots + j * heads_, weights, heads_)
+                  : dots[j];
       }
     }
   }
 
-  // Lists the `count` best of more than that many positions.
-  void Choose(const float* scores, int64_t positions, int64_t count,
-              int32_t* out) {
-    auto* orders = blends_.Take<uint32_t>(positions);
-    std::transform(scores, scores + positions, orders, OrderOf);
-    std::nth_element(orders, orders + count - 1, orders + positions,
-                     std::greater());
-    const uint32_t cut = orders[count - 1];
-    int64_t ties = std::count(orders, orders + count, cut);
-    for (int32_t position = 0; position < positions; ++position) {
-      const uint32_t order = OrderOf(scores[position]);
-      if (order > cut || (order == cut && ties-- > 0)) *out++ = position;
+  // Fills the list of a token that does not keep all.
+  void Choose(const ops::Select& args, const Token& token,
+              const float* scores) {
+    const Selection selection = SelectionOf(args, token);
+    const int units = selection.contenders();
+    const int places = selection.places();
+    int32_t* const list = args.out.Row<int32_t>(token.row);
+    for (int i = places * selection.span(); i < args.out.columns; ++i)
+      list[i] = selection.LastEntry(i);
+    if (places == 0) return;
+
+    auto* orders = weights_.Take<uint32_t>(units);
+    std::fill_n(orders, units, 0);
+    for (int unit = 0; unit < units; ++unit) {
+      for (int64_t i = 0; i < args.block; ++i)
+        orders[unit] = std::max(orders[unit], OrderOf(*scores++));
+    }
+    auto* best = blends_.Take<uint32_t>(units);
+    std::copy_n(orders, units, best);
+    std::nth_element(best, best + places - 1, best + units, std::greater());
+    const uint32_t cut = best[places - 1];
+    int64_t ties = std::count(best, best + places, cut);
+    int32_t* next = list;
+    for (int unit = 0; unit < units; ++unit) {
+      if (orders[unit] < cut || (orders[unit] == cut && ties-- <= 0)) continue;
+      for (int i = 0; i < selection.span(); ++i)
+        *next++ = selection.Entry(unit, i);
     }
   }
 
  private:
-  void Start(CacheView cache, int64_t heads, int64_t pool) {
-    cache_ = cache;
-    pool_ = pool;
-    channels_ = pool * cache.columns / model::kPageTokens;
+  void Start(DType dtype, int64_t heads, int64_t channels) {
+    dtype_ = dtype;
+    channels_ = channels;
     heads_ = heads;
     panel_ =
         queries_.Take(channels_ * heads + kPanelSlack / int64_t{sizeof(float)});
@@ -179,16 +248,13 @@ class HeadGroup {
     }
   }
 
-  // Takes up a segment: `span` of `list`, or of all vectors if that is null.
-  // Returns its dot products, [vector][head].
-  const float* Score(const Token& token, const int32_t* list, Range span) {
+  // Takes up a segment: `span` of the vectors that `vector_at` gives. Returns
+  // its dot products, [vector][head].
+  template <typename VectorAtIndex>
+  const float* Score(const VectorAtIndex& vector_at, Range span) {
     length_ = span.size();
-    for (int64_t j = 0; j < length_; ++j) {
-      const int64_t position =
-          list != nullptr ? list[span.begin + j] : (span.begin + j) * pool_;
-      vectors_[j] = VectorAt(cache_, token.pages[position / model::kPageTokens],
-                             position % model::kPageTokens);
-    }
+    for (int64_t j = 0; j < length_; ++j)
+      vectors_[j] = vector_at(span.begin + j);
     PackedMatrix queries(quant::WeightFormat::kF32, heads_, channels_);
     queries.data = reinterpret_cast<std::byte*>(panel_);
     const MatMulKernel kernel =
@@ -199,7 +265,7 @@ class HeadGroup {
     for (int64_t first = 0; first < length_; first += kWidenedVectors) {
       const int64_t count = std::min(kWidenedVectors, length_ - first);
       for (int64_t j = 0; j < count; ++j) {
-        kernels_.widen(vectors_[first + j], cache_.dtype, channels_,
+        kernels_.widen(vectors_[first + j], dtype_, channels_,
                        widened + j * channels_);
         operands[j] = {j * channels_ * int64_t{sizeof(float)},
                        (first + j) * heads_};
@@ -216,16 +282,16 @@ class HeadGroup {
   void Blend(Range channels, std::span<const Operand> heads,
              const float* weights, float* out) {
     // Products take FP8 weights only in a packing of their own.
-    const bool widen = cache_.dtype == DType::kE4M3;
-    PackedMatrix strip(quant::FormatOf(widen ? DType::kF32 : cache_.dtype),
+    const bool widen = dtype_ == DType::kE4M3;
+    PackedMatrix strip(quant::FormatOf(widen ? DType::kF32 : dtype_),
                        channels.size(), length_);
     strip.data = strip_.Take<std::byte>(strip.bytes());
-    const Range bytes = channels.Scaled(SizeOf(cache_.dtype));
+    const Range bytes = channels.Scaled(SizeOf(dtype_));
     for (int64_t j = 0; j < length_; ++j) {
       const std::byte* from = vectors_[j] + bytes.begin;
       if (widen) {
         kernels_.widen(
-            from, cache_.dtype, channels.size(),
+            from, dtype_, channels.size(),
             reinterpret_cast<float*>(strip.data) + j * channels.size());
       } else {
         std::memcpy(strip.data + j * bytes.size(), from, bytes.size());
@@ -239,8 +305,7 @@ class HeadGroup {
   }
 
   const KernelSet& kernels_;
-  CacheView cache_;
-  int64_t pool_ = 1;  // Tokens for each vector.
+  DType dtype_ = DType::kF32;  // Of the cache.
   int64_t channels_ = 0;
   int64_t heads_ = 0;
   float* panel_ = nullptr;  // Of queries.
@@ -266,8 +331,9 @@ Latent::~Latent() = default;
 
 void Latent::Run(const ops::Store& args) {
   pool_.For(args.x.rows, args.x.columns, [&](int64_t t, int) {
-    const int64_t slot = *args.slots.Row<int32_t>(t) + 1 - args.pool;
-    if (slot % args.pool != 0) return;
+    const int64_t room = RoomOfPool(args.pool);
+    const int64_t slot = *args.slots.Row<int32_t>(t) + 1 - room;
+    if (slot % room != 0) return;
     kernels_.narrow(args.x.Row<float>(t), args.x.columns, args.cache.dtype,
                     args.cache_scale,
                     VectorAt(args.cache, slot / model::kPageTokens,
@@ -278,17 +344,17 @@ void Latent::Run(const ops::Store& args) {
 void Latent::Run(const ops::Select& args) {
   const int64_t count = args.out.columns;
   if (count == 0) return;
-  ListTokens(args.chunks, args.pages, state_->tokens);
+  ListTokens(args.chunks, state_->tokens);
   // Early tokens keep all their positions, unscored.
   std::erase_if(state_->tokens, [&](const Token& token) {
-    if (token.position >= count) return false;
+    const Selection selection = SelectionOf(args, token);
+    if (!selection.keeps_all()) return false;
     int32_t* out = args.out.Row<int32_t>(token.row);
-    std::iota(out, out + token.position + 1, 0);
-    std::fill(out + token.position + 1, out + count, -1);
+    for (int i = 0; i < count; ++i) out[i] = selection.EntryOfAll(i);
     return true;
   });
-  const auto keys_of = [&](const Token& token) {
-    return (token.position + 1) / args.pool;
+  const auto keys_of = [&](const Token& token) -> int64_t {
+    return SelectionOf(args, token).scored();
   };
   ANYSHARD_CHECK(state_->tokens.empty() || args.scores.rows > 0);
   for (int64_t first = 0; first < std::ssize(state_->tokens);
@@ -312,16 +378,13 @@ void Latent::Run(const ops::Select& args) {
                       args, token, positions, args.scores.Row<float>(i / runs));
               });
     pool_.For(turn, longest, [&](int64_t t, int thread) {
-      int32_t* out = args.out.Row<int32_t>(tokens[t].row);
-      state_->groups[thread].Choose(args.scores.Row<float>(t),
-                                    keys_of(tokens[t]), count / args.pool, out);
-      ListPositions(args.pool, tokens[t].position, count, out);
+      state_->groups[thread].Choose(args, tokens[t], args.scores.Row<float>(t));
     });
   }
 }
 
 void Latent::Run(const ops::LatentAttention& args) {
-  ListTokens(args.chunks, args.pages, state_->tokens);
+  ListTokens(args.chunks, state_->tokens);
   const int64_t tokens = std::ssize(state_->tokens);
   int64_t size = kPanelRows;
   while (size > kMinHeads &&

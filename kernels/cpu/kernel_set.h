@@ -136,8 +136,10 @@ struct KernelSet {
   void (*convolve)(const ops::Convolve& args, Range channels);
   void (*delta_rule)(const ops::DeltaRule& args, const ChunkInfo& chunk,
                      int64_t head);
-  void (*pool_keys)(const ops::PoolKeys& args, const ChunkInfo& chunk);
+  void (*pool_keys)(const ops::PoolKeys& args, const ChunkInfo& chunk,
+                    Range channels);
 
+  // The weight may be null.
   void (*rms_norm)(const float* x, const float* weight, float epsilon,
                    int64_t count, float* out);
   void (*rotate)(const float* angles, int64_t channels, bool interleaved,
@@ -162,6 +164,15 @@ struct KernelSet {
                     TokenKey low, TokenKey high, int shift, int64_t* bins);
   Candidate (*find_candidate)(LogitSpan row, const Draw& draw, TokenKey cut);
 };
+
+// Folds a sink into the finished softmax of a row: it is one more segment, of a
+// single position without a value.
+inline void AddSink(const KernelSet& kernels, float sink, float scale,
+                    int64_t dim, Softmax& whole, float* out) {
+  static constexpr float kNoValue[model::kMaxHeadDim] = {};
+  whole.peak *= scale;
+  kernels.merge({sink, 1}, kNoValue, /*scale=*/1, dim, whole, out);
+}
 
 // The sets that this CPU can run, fastest first. The last is the portable one.
 std::vector<const KernelSet*> SupportedKernelSets();

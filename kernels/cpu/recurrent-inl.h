@@ -1,5 +1,5 @@
-// Gated DeltaNet. Channels, and the columns of a state, do not meet each other,
-// so vectors run across them.
+// Operations with state. Channels, and the columns of a state, do not meet each
+// other, so vectors run across them.
 
 #ifndef ANYSHARD_KERNELS_CPU_RECURRENT_INL_H_
 #define ANYSHARD_KERNELS_CPU_RECURRENT_INL_H_
@@ -31,7 +31,10 @@ inline void Convolve(const ops::Convolve& args, Range channels) {
     for (int64_t t = 0; t < chunk.tokens; ++t) {
       float* x = args.x.Row<float>(chunk.first_token + t) + channels.begin;
       for (int64_t i = 0; i < count; i += kLanes) {
-        Floats sum = hn::Zero(kF);
+        Floats sum =
+            args.bias ? LoadSome(args.bias.Row<float>(0) + channels.begin + i,
+                                 count - i)
+                      : hn::Zero(kF);
         for (int64_t tap = 0; tap <= last; ++tap) {
           const Floats value =
               LoadSome((tap < last ? past + tap * pitch : x) + i, count - i);
@@ -50,17 +53,6 @@ inline void Convolve(const ops::Convolve& args, Range channels) {
 inline constexpr int kStripVectors = 4;
 inline constexpr int64_t kStripColumns = kStripVectors * kLanes;
 inline constexpr int64_t kStripTokens = 16;
-
-// ln(1 + e^x), as max(x, 0) + 2 atanh(s) with s at most 1/3.
-HWY_INLINE Floats Softplus(Floats x) {
-  const Floats e = ExpOfNonPositive(hn::Neg(hn::Abs(x)));
-  const Floats s = hn::Div(e, hn::Add(e, Splat(2)));
-  Floats series = hn::Zero(kF);
-  ANYSHARD_UNROLL
-  for (int n = 15; n > 0; n -= 2)
-    series = Fma(series, hn::Mul(s, s), Splat(2.0F / static_cast<float>(n)));
-  return Fma(series, s, hn::IfThenZeroElse(hn::Lt(x, hn::Zero(kF)), x));
-}
 
 inline float Exp(float x) {
   const float power = hn::GetLane(ExpOfNonPositive(Splat(-std::fabs(x))));
@@ -84,34 +76,60 @@ inline void RunRow(const ops::Decay& args, int64_t row) {
   }
 }
 
-// A slot's state is [keys | logits], each [place][channel].
-inline void PoolKeys(const ops::PoolKeys& args, const ChunkInfo& chunk) {
-  const int64_t pool = args.bias.rows;
-  const int64_t dim = args.bias.columns;
-  float* keys = args.state.Row<float>(chunk.slot);
-  float* logits = keys + pool * dim;
-  for (int64_t t = 0; t < chunk.tokens; ++t) {
-    const int64_t place = (chunk.position + t) % pool;
-    float* key = args.keys.Row<float>(chunk.first_token + t);
-    const float* gate = args.gates.Row<float>(chunk.first_token + t);
-    for (int64_t i = 0; i < dim; ++i) {
-      keys[place * dim + i] = key[i];
-      logits[place * dim + i] = gate[i] + args.bias.Row<float>(place)[i];
+// A softmax average that takes its terms one by one. In a slot's state, each of
+// the three has a value for every channel.
+struct RunningAverage {
+  void Add(Floats logit, Floats value) {
+    const Floats higher = hn::IfThenElse(hn::Gt(logit, peak), logit, peak);
+    const Floats kept = ExpOfNonPositive(hn::Sub(peak, higher));
+    const Floats weight = ExpOfNonPositive(hn::Sub(logit, higher));
+    peak = higher;
+    total = Fma(total, kept, weight);
+    sum = Fma(sum, kept, hn::Mul(value, weight));
+  }
+
+  Floats peak, total, sum;
+};
+
+// `channels` are those of the result.
+inline void PoolKeys(const ops::PoolKeys& args, const ChunkInfo& chunk,
+                     Range channels) {
+  const int64_t width = args.keys.columns;
+  const int halves = args.overlaps ? 2 : 1;
+  const RunningAverage empty = {Splat(std::numeric_limits<float>::lowest()),
+                                hn::Zero(kF), hn::Zero(kF)};
+  for (int64_t first = channels.begin; first < channels.end; first += kLanes) {
+    const int64_t left = channels.end - first;
+    const int64_t columns[2] = {first + (args.overlaps ? width / 2 : 0), first};
+    float* state = args.state.Row<float>(chunk.slot);
+    RunningAverage averages[2] = {empty, empty};  // Of this pool, and the next.
+    for (int h = 0; chunk.position > 0 && h < halves; ++h) {
+      const float* at = state + columns[h];
+      averages[h] = {LoadSome(at, left), LoadSome(at + width, left),
+                     LoadSome(at + 2 * width, left)};
     }
-    for (int64_t i = 0; place == pool - 1 && i < dim; i += kLanes) {
-      Floats peak = LoadSome(logits + i, dim - i);
-      for (int64_t j = 1; j < pool; ++j) {
-        const Floats logit = LoadSome(logits + j * dim + i, dim - i);
-        peak = hn::IfThenElse(hn::Gt(logit, peak), logit, peak);
+    for (int64_t t = 0; t < chunk.tokens; ++t) {
+      const int64_t row = chunk.first_token + t;
+      const int64_t place = (chunk.position + t) % args.pool;
+      for (int h = 0; h < halves; ++h) {
+        const auto load = [&](View view, int64_t at) HWY_ATTR {
+          return view ? LoadSome(view.Row<float>(at) + columns[h], left)
+                      : hn::Zero(kF);
+        };
+        averages[h].Add(hn::Add(load(args.gates, row), load(args.bias, place)),
+                        load(args.keys, row));
       }
-      Floats total = hn::Zero(kF), sum = hn::Zero(kF);
-      for (int64_t j = 0; j < pool; ++j) {
-        const Floats weight = ExpOfNonPositive(
-            hn::Sub(LoadSome(logits + j * dim + i, dim - i), peak));
-        total = hn::Add(total, weight);
-        sum = Fma(weight, LoadSome(keys + j * dim + i, dim - i), sum);
-      }
-      StoreSome(hn::Div(sum, total), dim - i, key + i);
+      if (place < args.pool - 1) continue;
+      StoreSome(hn::Div(averages[0].sum, averages[0].total), left,
+                args.keys.Row<float>(row) + columns[0]);
+      averages[0] = averages[1];
+      averages[1] = empty;
+    }
+    for (int h = 0; h < halves; ++h) {
+      float* at = state + columns[h];
+      StoreSome(averages[h].peak, left, at);
+      StoreSome(averages[h].total, left, at + width);
+      StoreSome(averages[h].sum, left, at + 2 * width);
     }
   }
 }
@@ -125,6 +143,7 @@ struct DeltaStep {
   float decay;
   float rate;
   const float* decays;  // Of each row, if they differ. Then `decay` is one.
+  const float* skip;    // Only under Mamba's rule.
 };
 
 inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
@@ -133,7 +152,7 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
   alignas(64) float decays[kStripTokens] = {};
   alignas(64) float rates[kStripTokens] = {};
   for (int64_t t = 0; t < tokens.size(); ++t) {
-    rates[t] = args.b.Row<float>(tokens.begin + t)[head];
+    if (!args.skip) rates[t] = args.b.Row<float>(tokens.begin + t)[head];
     if (args.decays) continue;
     decays[t] = args.a.Row<float>(tokens.begin + t)[head] +
                 args.decay_bias.Row<float>(0)[head];
@@ -141,10 +160,10 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
   const Floats speed =
       Splat(args.decays ? 0 : -Exp(args.decay_log.Row<float>(0)[head]));
   for (int64_t t = 0; t < tokens.size(); t += kLanes) {
-    StoreFloats(
-        ExpOfNonPositive(hn::Mul(speed, Softplus(LoadFloats(decays + t)))),
-        decays + t);
-    StoreFloats(Sigmoid(LoadFloats(rates + t)), rates + t);
+    const Floats interval = Softplus(LoadFloats(decays + t));
+    StoreFloats(ExpOfNonPositive(hn::Mul(speed, interval)), decays + t);
+    StoreFloats(args.skip ? interval : Sigmoid(LoadFloats(rates + t)),
+                rates + t);
   }
 
   const int64_t key_head =
@@ -156,6 +175,11 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
     const float* query =
         args.qkv.Row<float>(tokens.begin + t) + key_head * heads.dim;
     const float* key = query + heads.kv().size() * heads.dim;
+    if (args.skip) {
+      steps[t] = {query,     key,      1,       1,
+                  decays[t], rates[t], nullptr, args.skip.Row<float>(0) + head};
+      continue;
+    }
     steps[t] = {
         query,
         key,
@@ -165,7 +189,8 @@ inline void PlanSteps(const ops::DeltaRule& args, Range tokens, int64_t head,
         rates[t],
         args.decays
             ? args.decays.Row<float>(tokens.begin + t) + head * heads.dim
-            : nullptr};
+            : nullptr,
+        nullptr};
   }
 }
 
@@ -175,7 +200,7 @@ HWY_INLINE void StepStrip(const DeltaStep& step, int64_t dim, int64_t width,
   Floats sums[kStripVectors];
   ANYSHARD_UNROLL
   for (Floats& sum : sums) sum = hn::Zero(kF);
-  for (int64_t i = 0; i < dim; ++i) {
+  for (int64_t i = 0; step.skip == nullptr && i < dim; ++i) {
     const Floats key = Splat(
         step.decays != nullptr ? step.key[i] * step.decays[i] : step.key[i]);
     ANYSHARD_UNROLL
@@ -207,9 +232,13 @@ HWY_INLINE void StepStrip(const DeltaStep& step, int64_t dim, int64_t width,
     }
   }
   ANYSHARD_UNROLL
-  for (int v = 0; v < kStripVectors; ++v)
-    StoreSome(hn::Mul(sums[v], Splat(step.query_scale)), width - v * kLanes,
-              out + v * kLanes);
+  for (int v = 0; v < kStripVectors; ++v) {
+    const int64_t left = width - v * kLanes;
+    StoreSome(step.skip != nullptr ? Fma(LoadSome(value + v * kLanes, left),
+                                         Splat(*step.skip), sums[v])
+                                   : hn::Mul(sums[v], Splat(step.query_scale)),
+              left, out + v * kLanes);
+  }
 }
 
 inline void DeltaRule(const ops::DeltaRule& args, const ChunkInfo& chunk,

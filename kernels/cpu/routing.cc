@@ -44,37 +44,54 @@ void KeepBestGroups(const model::RouterSpec& router, const float* merits,
   }
 }
 
-}  // namespace
-
-void RouteToken(const KernelSet& kernels, const model::RouterSpec& router,
-                const float* logits, const float* bias, int64_t count,
-                int32_t* experts, float* weights) {
-  ANYSHARD_CHECK(router.chosen <= count && count <= model::kMaxExperts);
-  float scores[model::kMaxExperts];
-  if (router.sigmoid) {
-    std::fill_n(scores, count, 1.0F);
-    kernels.gate(Activation::kSigmoid, logits, /*shared=*/false, count, scores);
-  } else {
-    std::copy_n(logits, count, scores);
-    const float total = kernels.exponentiate(scores, {0, count}, 1).total;
-    for (int64_t i = 0; i < count; ++i) scores[i] /= total;
-  }
-
+void ChooseExperts(const ops::Route& args, const float* scores,
+                   int32_t* experts) {
+  const model::RouterSpec& router = args.router;
+  const int64_t count = args.logits.columns;
   float merits[model::kMaxExperts];
   Key keys[model::kMaxExperts];
   for (int64_t i = 0; i < count; ++i) {
-    merits[i] = scores[i] + (bias != nullptr ? bias[i] : 0);
+    merits[i] = scores[i] + (args.bias ? args.bias.Row<float>(0)[i] : 0);
     keys[i] = KeyFor(merits[i], i);
   }
   if (router.kept_groups < router.groups)
     KeepBestGroups(router, merits, count, keys);
   BringBestToFront(keys, count, router.chosen);
+  std::transform(keys, keys + router.chosen, experts, IndexIn);
+}
+
+}  // namespace
+
+void RouteToken(const KernelSet& kernels, const ops::Route& args, int64_t row) {
+  const model::RouterSpec& router = args.router;
+  const int64_t count = args.logits.columns;
+  const float* logits = args.logits.Row<float>(row);
+  ANYSHARD_CHECK(router.chosen <= count && count <= model::kMaxExperts);
+  float scores[model::kMaxExperts];
+  if (router.scoring == model::Scoring::kSoftmax) {
+    std::copy_n(logits, count, scores);
+    const float total = kernels.exponentiate(scores, {0, count}, 1).total;
+    for (int64_t i = 0; i < count; ++i) scores[i] /= total;
+  } else {
+    std::fill_n(scores, count, 1.0F);
+    kernels.gate(router.scoring == model::Scoring::kSigmoid
+                     ? Activation::kSigmoid
+                     : Activation::kRootSoftplus,
+                 logits, /*shared=*/false, count, scores);
+  }
+
+  int32_t* experts = args.experts.Row<int32_t>(row);
+  if (args.table) {
+    int32_t token = *args.tokens.Row<int32_t>(row);
+    if (token < 0) token = *args.last_tokens.Row<int32_t>(-1 - token);
+    std::copy_n(args.table.Row<int32_t>(token), router.chosen, experts);
+  } else {
+    ChooseExperts(args, scores, experts);
+  }
 
   float total = 0;
-  for (int64_t j = 0; j < router.chosen; ++j) {
-    experts[j] = IndexIn(keys[j]);
-    total += scores[experts[j]];
-  }
+  for (int64_t j = 0; j < router.chosen; ++j) total += scores[experts[j]];
+  float* weights = args.weights.Row<float>(row);
   const float divisor = router.normalize ? total + 1e-20F : 1;
   for (int64_t j = 0; j < router.chosen; ++j)
     weights[j] = scores[experts[j]] / divisor * router.scale;

@@ -8,10 +8,8 @@
 
 namespace anyshard::cpu {
 
-// ops::Route for one token with `count` logits. `bias` may be null.
-void RouteToken(const KernelSet& kernels, const model::RouterSpec& router,
-                const float* logits, const float* bias, int64_t count,
-                int32_t* experts, float* weights);
+// Does the work of `args` for one row.
+void RouteToken(const KernelSet& kernels, const ops::Route& args, int64_t row);
 
 }  // namespace anyshard::cpu
 

@@ -46,9 +46,10 @@ inline void Normalize(const float* x, float variance, const float* weight,
                       int64_t count, float* out) {
   const Floats scale = Splat(1 / std::sqrt(variance));
   for (int64_t i = 0; i < count; i += kLanes) {
-    StoreSome(hn::Mul(hn::Mul(LoadSome(x + i, count - i), scale),
-                      LoadSome(weight + i, count - i)),
-              count - i, out + i);
+    Floats value = hn::Mul(LoadSome(x + i, count - i), scale);
+    if (weight != nullptr)
+      value = hn::Mul(value, LoadSome(weight + i, count - i));
+    StoreSome(value, count - i, out + i);
   }
 }
 
@@ -59,8 +60,12 @@ inline void RmsNorm(const float* x, const float* weight, float epsilon,
 }
 
 inline void RunRow(const ops::RmsNorm& args, int64_t row) {
-  RmsNorm(args.x.Row<float>(row), args.weight.Row<float>(0), args.epsilon,
-          args.x.columns, args.out.Row<float>(row));
+  const int64_t run = args.run > 0 ? args.run : args.x.columns;
+  for (int64_t first = 0; first < args.x.columns; first += run) {
+    RmsNorm(args.x.Row<float>(row) + first,
+            args.weight.Row<float>(0) + (args.weight.columns > run ? first : 0),
+            args.epsilon, run, args.out.Row<float>(row) + first);
+  }
 }
 
 inline void RunRow(const ops::SumSquares& args, int64_t row) {
@@ -136,7 +141,7 @@ inline void Rotate(const float* angles, int64_t channels, bool interleaved,
 inline void RunRow(const ops::Rotate& args, int64_t row) {
   for (int64_t first = 0; first < args.x.columns; first += args.dim)
     Rotate(args.angles.Row<float>(row), args.angles.columns, args.interleaved,
-           args.x.Row<float>(row) + first);
+           args.x.Row<float>(row) + first + args.first);
 }
 
 // factor / (1 + e^-x), without overflow.
@@ -150,6 +155,33 @@ HWY_INLINE Floats TimesSigmoid(Floats factor, Floats x) {
 HWY_INLINE Floats Sigmoid(Floats x) { return TimesSigmoid(Splat(1), x); }
 HWY_INLINE Floats Silu(Floats x) { return TimesSigmoid(x, x); }
 
+// ln(1 + e^x), as max(x, 0) + 2 atanh(s) with s at most 1/3.
+HWY_INLINE Floats Softplus(Floats x) {
+  const Floats e = ExpOfNonPositive(hn::Neg(hn::Abs(x)));
+  const Floats s = hn::Div(e, hn::Add(e, Splat(2)));
+  Floats series = hn::Zero(kF);
+  ANYSHARD_UNROLL
+  for (int n = 15; n > 0; n -= 2)
+    series = Fma(series, hn::Mul(s, s), Splat(2.0F / static_cast<float>(n)));
+  return Fma(series, s, hn::IfThenZeroElse(hn::Lt(x, hn::Zero(kF)), x));
+}
+
+// cap * tanh(x / cap)
+HWY_INLINE Floats Capped(Floats x, float cap) {
+  const Floats e = ExpOfNonPositive(hn::Mul(hn::Abs(x), Splat(-2 / cap)));
+  const Floats tanh = hn::Div(hn::Sub(Splat(1), e), hn::Add(Splat(1), e));
+  return hn::Mul(hn::CopySign(tanh, x), Splat(cap));
+}
+
+// Highway's scalar target only approximates a root.
+HWY_INLINE Floats Root(Floats x) {
+#if HWY_TARGET == HWY_SCALAR
+  return Splat(std::sqrt(x.raw));
+#else
+  return hn::Sqrt(x);
+#endif
+}
+
 // Unlike hn::Min, this keeps NaN on every instruction set.
 HWY_INLINE Floats AtMost(Floats x, float limit) {
   return hn::IfThenElse(hn::Gt(x, Splat(limit)), Splat(limit), x);
@@ -161,8 +193,10 @@ HWY_INLINE Floats Glu(const model::GluSpec& spec, Floats gate, Floats up) {
   if (spec.cubic != 0)
     slope = Fma(hn::Mul(gate, Splat(spec.cubic)), gate, slope);
   up = hn::Neg(AtMost(hn::Neg(AtMost(up, spec.up_limit)), spec.up_limit));
+  if (spec.up_cap > 0) up = Capped(up, spec.up_cap);
+  const Floats factor = spec.gate_cap > 0 ? Capped(gate, spec.gate_cap) : gate;
   return hn::Mul(
-      AtMost(TimesSigmoid(gate, hn::Mul(gate, slope)), spec.activation_limit),
+      AtMost(TimesSigmoid(factor, hn::Mul(gate, slope)), spec.activation_limit),
       hn::Add(up, Splat(spec.up_offset)));
 }
 
@@ -187,15 +221,25 @@ inline void RunRow(const ops::Glu& args, int64_t row) {
   }
 }
 
+inline void RunRow(const ops::SquaredRelu& args, int64_t row) {
+  const int64_t count = args.x.columns;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats x = LoadSome(args.x.Row<float>(row) + i, count - i);
+    StoreSome(hn::IfThenZeroElse(hn::Lt(x, hn::Zero(kF)), hn::Mul(x, x)),
+              count - i, args.out.Row<float>(row) + i);
+  }
+}
+
 inline void Gate(Activation activation, const float* gate, bool shared,
                  int64_t count, float* x) {
   Floats factor = hn::Zero(kF);
   for (int64_t i = 0; i < count; i += kLanes) {
     if (i == 0 || !shared) {
       factor = shared ? Splat(*gate) : LoadSome(gate + i, count - i);
-      if (activation != Activation::kNone)
-        factor = TimesSigmoid(
-            activation == Activation::kSilu ? factor : Splat(1), factor);
+      if (activation == Activation::kSigmoid) factor = Sigmoid(factor);
+      if (activation == Activation::kSilu) factor = Silu(factor);
+      if (activation == Activation::kRootSoftplus)
+        factor = Root(Softplus(factor));
     }
     StoreSome(hn::Mul(LoadSome(x + i, count - i), factor), count - i, x + i);
   }
@@ -225,14 +269,8 @@ inline void RunRow(const ops::Scale& args, int64_t row) {
 inline void RunRow(const ops::SoftCap& args, int64_t row) {
   const int64_t count = args.x.columns;
   float* x = args.x.Row<float>(row);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats value = LoadSome(x + i, count - i);
-    const Floats e =
-        ExpOfNonPositive(hn::Mul(hn::Abs(value), Splat(-2 / args.cap)));
-    const Floats tanh = hn::Div(hn::Sub(Splat(1), e), hn::Add(Splat(1), e));
-    StoreSome(hn::Mul(hn::CopySign(tanh, value), Splat(args.cap)), count - i,
-              x + i);
-  }
+  for (int64_t i = 0; i < count; i += kLanes)
+    StoreSome(Capped(LoadSome(x + i, count - i), args.cap), count - i, x + i);
 }
 
 inline void RunRow(const ops::MixRows& args, int64_t row) {

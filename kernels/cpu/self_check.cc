@@ -218,8 +218,10 @@ class Probe {
         ops::AddToResidual{sum, Row(), Row(), Counting(1), {Row(), 0, Row()}});
   }
   void Try(Of<ops::Glu>) {
-    Check(ops::Glu{
-        Row(2 * kWidth), Row(), {1.7F, 0.1F, 0.8F, 0.5F, 0.7F, 1}, narrow_});
+    Check(ops::Glu{Row(2 * kWidth),
+                   Row(),
+                   {1.7F, 0.1F, 0.8F, 0.5F, 0.7F, 1, 2, 3},
+                   narrow_});
   }
   void Try(Of<ops::Scale>) {
     Check(ops::Scale{Row(), 0.7F, Counting(1, kPosition), 0.1F, 9});
@@ -237,7 +239,21 @@ class Probe {
   }
   void Try(Of<ops::PoolKeys>) {
     Check(ops::PoolKeys{Random(kTokens, kWidth), Random(kTokens, kWidth),
-                        Random(2, kWidth), Chunk(kTokens, 0), Row(4 * kWidth)});
+                        Random(2, kWidth), Chunk(kTokens, 0),
+                        Row(model::kPoolState * kWidth), 2});
+  }
+  void Try(Of<ops::SquaredRelu>) { Check(ops::SquaredRelu{Row(), Row()}); }
+  void Try(Of<ops::SumStreams>) {
+    Check(ops::SumStreams{Row(2), Row(2 * kWidth), Row()});
+  }
+  void Try(Of<ops::AddToStreams>) {
+    Check(ops::AddToStreams{Row(2), 2, Row(), Row(2 * kWidth)});
+  }
+  void Try(Of<ops::MatchStreams>) {
+    Check(ops::MatchStreams{Row(), Row(), Row(), Row(), 1e-6F, Row(1)});
+  }
+  void Try(Of<ops::AttendToStreams>) {
+    Check(ops::AttendToStreams{Row(2 * kWidth), Row(), Row(), 1e-6F, Row()});
   }
   void Try(Of<ops::SoftCap>) { Check(ops::SoftCap{Row(), 0.6F}); }
   void Try(Of<ops::MixRows>) {
@@ -250,10 +266,13 @@ class Probe {
     Check(ops::PartialRmsNorm{Row(), Row(3), 4 * kWidth, Row(), 1});
   }
   void Try(Of<ops::Gate>) {
-    Check(ops::Gate{Activation::kSigmoid, Row(), Row()});
+    Check(ops::Gate{narrow_ ? Activation::kRootSoftplus : Activation::kSigmoid,
+                    Row(), Row()});
   }
   void Try(Of<ops::Route>) {
-    Check(ops::Route{{.chosen = 3, .sigmoid = narrow_},
+    Check(ops::Route{{.chosen = 3,
+                      .scoring = narrow_ ? model::Scoring::kSigmoid
+                                         : model::Scoring::kSoftmax},
                      Row(),
                      Row(),
                      Counting(1, 0, 3),

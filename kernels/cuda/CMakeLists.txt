@@ -25,9 +25,10 @@ anyshard_cuda_backend(
     route.cu
     rows.cu
     sampling.cu
-    select.cu streams.cu
+    select.cu
     slab_pool.cc
     status.cc
+    streams.cu
     transfers.cc
     tuning.cc
     weights.cc

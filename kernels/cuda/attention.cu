@@ -76,8 +76,11 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem,
   const int64_t most_blocks = cover == Cover::kSingles
                                   ? tuning.attention_waves * resident / blocks
                                   : ways;
-  const int64_t longest = problem.selected ? problem.selected.columns
-                                           : queue.options.context_tokens;
+  const int64_t longest =
+      problem.recent + (problem.selected
+                            ? problem.selected.columns
+                            : queue.options.context_tokens /
+                                  std::max<int64_t>(1, problem.summaries.pool));
   const int64_t part_bytes = units * problem.heads * int64_t{sizeof(float)} *
                              (kWordsIn<PartHeader> + problem.value_dim);
   const int64_t most_parts =
@@ -110,7 +113,7 @@ cudaError_t Attend(const Queue& queue, const AttentionProblem& problem) {
   if (problem.out.size() == 0 || problem.chunks.rows == 0) return cudaSuccess;
   const bool only_singles = problem.out.rows == problem.chunks.rows;
   if (only_singles) return Attend(queue, problem, Cover::kSingles);
-  if (problem.selected) return Attend(queue, problem, Cover::kTokens);
+  if (problem.has_lists()) return Attend(queue, problem, Cover::kTokens);
   const cudaError_t error = Attend(queue, problem, Cover::kRuns);
   if (error != cudaSuccess || problem.chunks.rows == 1) return error;
   return Attend(queue, problem, Cover::kSingles);
@@ -129,6 +132,7 @@ cudaError_t Enqueue(const Queue& queue, const ops::Attention& args) {
        .cache = args.cache,
        .chunks = args.chunks,
        .pages = args.pages,
+       .selected = args.selected,
        .sinks = args.sinks,
        .out = args.out,
        .heads = static_cast<int>(heads.queries.size()),
@@ -143,7 +147,8 @@ cudaError_t Enqueue(const Queue& queue, const ops::Attention& args) {
        .window = static_cast<int>(std::min(args.window, model::kMaxPositions)),
        .scale =
            static_cast<float>(std::numbers::log2e * args.scale * scales.key),
-       .value_scale = scales.value});
+       .value_scale = scales.value,
+       .selected_step = static_cast<int>(args.selected_step)});
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args) {
@@ -152,12 +157,19 @@ cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args) {
   const auto rank = static_cast<int>(args.queries.columns / heads);
   const auto dim = static_cast<int>(args.cache.columns / model::kPageTokens);
   const float cache_scale = ReadingScales(args.cache, {args.cache_scale}).key;
+  const auto window = static_cast<int>(
+      args.window > 0 ? std::min(args.window, model::kMaxPositions)
+                      : model::kMaxPositions);
+  const CacheView& summaries = args.summaries.cache;
+  const auto distance = reinterpret_cast<intptr_t>(summaries.address) -
+                        reinterpret_cast<intptr_t>(args.cache.address);
   return Attend(queue, {.queries = args.queries,
                         .rope_queries = args.rope_queries,
                         .cache = args.cache,
                         .chunks = args.chunks,
                         .pages = args.pages,
                         .selected = args.selected,
+                        .sinks = args.sinks,
                         .out = args.out,
                         .heads = heads,
                         .group = heads,
@@ -165,9 +177,13 @@ cudaError_t Enqueue(const Queue& queue, const ops::LatentAttention& args) {
                         .key_dim = dim,
                         .value_dim = rank,
                         .value_pitch = dim,
+                        .window = summaries ? 0 : window,
                         .scale = static_cast<float>(std::numbers::log2e *
                                                     args.scale * cache_scale),
-                        .value_scale = cache_scale});
+                        .value_scale = cache_scale,
+                        .summaries = args.summaries,
+                        .summaries_offset = distance / SizeOf(args.cache.dtype),
+                        .recent = summaries ? window : 0});
 }
 
 }  // namespace anyshard::cuda

@@ -335,7 +335,9 @@ TileKernel KernelOf(int resident) {
 
 TileKernel TensorKernel(const AttentionProblem& problem, Cover cover) {
   if (!SuitsTensorCores(problem.cache, problem.key_dim) ||
-      problem.value_dim % kPiece != 0)
+      problem.value_dim % kPiece != 0 ||
+      (problem.summaries.cache &&
+       !SuitsTensorCores(problem.summaries.cache, problem.key_dim)))
     return {};
   const int dim = std::max(problem.key_dim, problem.value_dim);
   const bool runs = cover == Cover::kRuns;

@@ -11,6 +11,7 @@
 
 #include <numbers>
 
+#include "kernels/attention_ops.h"
 #include "kernels/cuda/cache.cuh"
 #include "kernels/cuda/intrinsics.cuh"
 #include "kernels/cuda/queue.h"
@@ -40,6 +41,14 @@ struct AttentionProblem {
   int window = 0;
   float scale = 0;  // For exponents to base 2.
   float value_scale = 1;
+  int selected_step = 0;
+  // With summaries a row sees those, and then its `recent` positions.
+  ops::LatentAttention::Summaries summaries;
+  int64_t summaries_offset = 0;  // From the start of `cache`, in elements.
+  int recent = 0;
+
+  // Whether each token sees a list of its own.
+  bool has_lists() const { return selected || summaries.cache; }
 };
 
 // The tokens that one launch serves.
@@ -144,12 +153,22 @@ class Tile {
         tiling.cover == Cover::kRuns ? FindInRuns(index) : FindInToken(index);
     if (rows_ <= 0) return;
 
-    pages_ = Row<int32_t>(problem.pages, chunk.page_table);
+    page_table_ = chunk.page_table;
     end_ = chunk.position + (token_ - chunk.first_token) + 1;
+    const int positions = end_;
+    const auto pool = static_cast<int>(problem.summaries.pool);
+    if (pool > 0) end_ /= pool;
     if (problem.selected.address != nullptr) {
-      selected_ = Row<int32_t>(problem.selected, token_);
+      selected_ = Row<int32_t>(problem.selected, token_) +
+                  kv_head * problem.selected_step;
       end_ = min(end_, static_cast<int>(problem.selected.columns));
       while (end_ > 0 && selected_[end_ - 1] < 0) --end_;
+    }
+    if (pool > 0) {
+      const int recent = min(positions, problem.recent);
+      summaries_ = end_;
+      end_ += recent;
+      shift_ = positions - end_;
     }
   }
 
@@ -170,11 +189,26 @@ class Tile {
     int64_t value;
   };
   __device__ Offsets OffsetsOf(int visible) const {
-    const unsigned position =
-        selected_ != nullptr ? selected_[visible] : visible;
+    const auto& summaries = problem_.summaries;
+    const bool listed =
+        selected_ != nullptr && (summaries.pool == 0 || visible < summaries_);
+    unsigned position = listed ? selected_[visible] : visible;
+    if (visible < summaries_) {
+      const int64_t offset =
+          problem_.summaries_offset +
+          OffsetOfPosition(
+              summaries.cache, Row<int32_t>(summaries.pages, page_table_),
+              static_cast<unsigned>(PositionOfPool(position, summaries.pool)),
+              static_cast<int>(summaries.cache.columns / model::kPageTokens));
+      return {offset, offset};
+    }
+    position += shift_;
     const int place = position % model::kPageTokens;
-    const int64_t keys = head_offset_ + pages_[position / model::kPageTokens] *
-                                            problem_.cache.stride;
+    const int64_t keys =
+        head_offset_ +
+        Row<int32_t>(problem_.pages,
+                     page_table_)[position / model::kPageTokens] *
+            problem_.cache.stride;
     return {keys + place * problem_.key_dim,
             keys + (problem_.value_offset + place * problem_.value_pitch)};
   }
@@ -270,7 +304,9 @@ class Tile {
   int unit_ = 0;
   int heads_before_ = 0;
   int end_ = 0;
-  const int32_t* pages_ = nullptr;
+  int summaries_ = 0;  // That it sees, before its positions.
+  int shift_ = 0;      // From places after those to positions.
+  int page_table_ = 0;
   const int32_t* selected_ = nullptr;
 };
 

@@ -31,6 +31,10 @@ __device__ __forceinline__ float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 __device__ __forceinline__ float Silu(float x) { return x / (1 + expf(-x)); }
 
+__device__ __forceinline__ float Softplus(float x) {
+  return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
 // Into the finite range of F16. NaN stays.
 __device__ __forceinline__ float Saturate(float x) {
   return fabsf(x) > kMaxF16 ? copysignf(kMaxF16, x) : x;

@@ -1,5 +1,5 @@
-// Gated DeltaNet. Kernels with state have a block along x for each chunk, which
-// goes through its tokens in order.
+// Gated DeltaNet, Mamba-2 and pooling. Kernels with state have a block along x
+// for each chunk, which goes through its tokens in order.
 
 #include "kernels/cuda/launchers.h"
 
@@ -29,6 +29,8 @@ __global__ void ConvolveKernel(ops::Convolve args) {
   const int64_t channel = writes ? blockIdx.y * kLanes + lane : channels - 1;
   float* state = Row(args.state, chunk.slot) + channel;
 
+  const float bias =
+      args.bias.address != nullptr ? Row(args.bias, 0)[channel] : 0;
   float weights[kMaxTaps];
 #pragma unroll
   for (int tap = 0; tap < kMaxTaps; ++tap)
@@ -51,7 +53,7 @@ __global__ void ConvolveKernel(ops::Convolve args) {
     }
     __syncthreads();
     for (int token = Warp(); token < count; token += Warps()) {
-      float sum = 0;
+      float sum = bias;
 #pragma unroll
       for (int tap = 0; tap < kMaxTaps; ++tap) {
         if (tap <= kept)
@@ -74,10 +76,6 @@ __global__ void ConvolveKernel(ops::Convolve args) {
 
 constexpr int kDeltaThreads = 256;
 
-__device__ __forceinline__ float Softplus(float x) {
-  return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
-}
-
 __global__ void DecayKernel(ops::Decay args) {
   const int i = blockIdx.y * kDeltaThreads + threadIdx.x;
   if (i >= args.x.columns) return;
@@ -89,31 +87,52 @@ __global__ void DecayKernel(ops::Decay args) {
                           : -rate * Softplus(y));
 }
 
-// A thread for each channel. State is [keys | logits][place][channel].
+// A softmax average that takes its terms one by one.
+struct RunningAverage {
+  __device__ void Add(float logit, float value) {
+    const float higher = fmaxf(peak, logit);
+    const float kept = expf(peak - higher), weight = expf(logit - higher);
+    peak = higher;
+    total = fmaf(total, kept, weight);
+    sum = fmaf(sum, kept, value * weight);
+  }
+
+  float peak = std::numeric_limits<float>::lowest();
+  float total = 0;
+  float sum = 0;
+};
+static_assert(kWordsIn<RunningAverage> == model::kPoolState);
+
+// A thread for each channel of the result. State is a RunningAverage for each
+// column of the keys.
 __global__ void PoolKeysKernel(ops::PoolKeys args) {
   const ChunkInfo chunk = Record<ChunkInfo>(args.chunks, blockIdx.x);
-  const int pool = static_cast<int>(args.bias.rows);
-  const int dim = static_cast<int>(args.bias.columns);
-  const int channel = blockIdx.y * kLanes + threadIdx.x;
-  if (channel >= dim) return;
-  float* keys = Row(args.state, chunk.slot) + channel;
-  float* logits = keys + pool * dim;
+  const int pool = static_cast<int>(args.pool);
+  const int dim = static_cast<int>(args.keys.columns) / (args.overlaps ? 2 : 1);
+  const int ahead = blockIdx.y * kLanes + threadIdx.x;
+  if (ahead >= dim) return;
+  const int column = ahead + (args.overlaps ? dim : 0);
+  auto* state = reinterpret_cast<RunningAverage*>(Row(args.state, chunk.slot));
+  RunningAverage own, next;
+  if (chunk.position > 0) own = state[column];
+  if (chunk.position > 0 && args.overlaps) next = state[ahead];
   for (int t = 0; t < chunk.tokens; ++t) {
-    const int place = (chunk.position + t) % pool;
-    float& key = Row(args.keys, chunk.first_token + t)[channel];
-    keys[place * dim] = key;
-    logits[place * dim] = Row(args.gates, chunk.first_token + t)[channel] +
-                          Row(args.bias, place)[channel];
+    const int row = chunk.first_token + t, place = (chunk.position + t) % pool;
+    const auto add = [&](RunningAverage& average, int at) {
+      float logit =
+          args.gates.address != nullptr ? Row(args.gates, row)[at] : 0;
+      if (args.bias.address != nullptr) logit += Row(args.bias, place)[at];
+      average.Add(logit, Row(args.keys, row)[at]);
+    };
+    add(own, column);
+    if (args.overlaps) add(next, ahead);
     if (place < pool - 1) continue;
-    float peak = logits[0], total = 0, sum = 0;
-    for (int j = 1; j < pool; ++j) peak = fmaxf(peak, logits[j * dim]);
-    for (int j = 0; j < pool; ++j) {
-      const float weight = expf(logits[j * dim] - peak);
-      total += weight;
-      sum = fmaf(weight, keys[j * dim], sum);
-    }
-    key = sum / total;
+    Row(args.keys, row)[column] = own.sum / own.total;
+    own = next;
+    next = {};
   }
+  state[column] = own;
+  if (args.overlaps) state[ahead] = next;
 }
 
 // The columns of a head's state do not affect each other. Each is divided among
@@ -125,17 +144,19 @@ struct DeltaShape {
   static constexpr int kColumns = kDeltaThreads / kColumnLanes;
   static constexpr int kTokens = kRows <= 128 ? 32 : 16;  // Prepared at once.
 
-  // A unit vector, in the order that lets lanes read four rows at once.
+  // A query or a key, in the order that lets lanes read four rows at once.
   struct Direction {
-    // By a whole warp. Rows past `dim` are zero.
-    __device__ __forceinline__ void Set(const float* x, int dim, float factor) {
+    // By a whole warp. Rows past `dim` are zero. A `length` of zero leaves the
+    // vector as it is.
+    __device__ __forceinline__ void Set(const float* x, int dim, float length) {
       float own[kRows / kLanes], squares = 0;
 #pragma unroll
       for (int i = 0; i < kRows / kLanes; ++i) {
         own[i] = i * kLanes + Lane() < dim ? x[i * kLanes + Lane()] : 0;
         squares = fmaf(own[i], own[i], squares);
       }
-      factor /= sqrtf(WarpReduce(squares, Plus()) + 1e-6F);
+      const float factor =
+          length > 0 ? length / sqrtf(WarpReduce(squares, Plus()) + 1e-6F) : 1;
 #pragma unroll
       for (int i = 0; i < kRows / kLanes; ++i) {
         const int row = i * kLanes + Lane(), j = row / kColumnLanes;
@@ -203,18 +224,20 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
     state[j] = writes && row < dim && chunk.position > 0 ? stored[row] : 0;
   }
   const bool by_row = args.decays.address != nullptr;
+  const bool mamba = args.skip.address != nullptr;
 
   for (int done = 0; done < chunk.tokens; done += Shape::kTokens) {
     const int first = chunk.first_token + done,
               count = min(Shape::kTokens, chunk.tokens - done);
     __syncthreads();
     if (const int i = threadIdx.x; i < count) {
+      float interval = 0;
       if (!by_row) {
-        tokens[i].decay = expf(-expf(Row(args.decay_log, 0)[head]) *
-                               Softplus(Row(args.a, first + i)[head] +
-                                        Row(args.decay_bias, 0)[head]));
+        interval = Softplus(Row(args.a, first + i)[head] +
+                            Row(args.decay_bias, 0)[head]);
+        tokens[i].decay = expf(-expf(Row(args.decay_log, 0)[head]) * interval);
       }
-      tokens[i].rate = Sigmoid(Row(args.b, first + i)[head]);
+      tokens[i].rate = mamba ? interval : Sigmoid(Row(args.b, first + i)[head]);
     }
     for (int i = Warp(); i < count; i += Warps()) {
       const float* qkv = Row(args.qkv, first + i);
@@ -224,8 +247,8 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
         tokens[i].values[Lane()] =
             first_column + Lane() < value_dim ? values[Lane()] : 0;
       tokens[i].query.Set(qkv + key_head * dim, dim,
-                          1 / sqrtf(static_cast<float>(dim)));
-      tokens[i].key.Set(qkv + (key_heads + key_head) * dim, dim, 1);
+                          mamba ? 0 : 1 / sqrtf(static_cast<float>(dim)));
+      tokens[i].key.Set(qkv + (key_heads + key_head) * dim, dim, mamba ? 0 : 1);
     }
     __syncthreads();
 
@@ -242,13 +265,15 @@ __global__ void __launch_bounds__(kDeltaThreads, 2)
 #pragma unroll
         for (float& value : state) value *= token.decay;
       }
-      const float change = token.rate * (token.values[own_column] -
-                                         Shape::Dot(state, direction));
+      const float given = token.values[own_column];
+      const float change =
+          token.rate * (mamba ? given : given - Shape::Dot(state, direction));
 #pragma unroll
       for (int j = 0; j < kOwnRows; ++j)
         state[j] = fmaf(direction[j], change, state[j]);
       token.query.Get(direction);
-      const float out = Shape::Dot(state, direction);
+      float out = Shape::Dot(state, direction);
+      if (mamba) out = fmaf(Row(args.skip, 0)[head], given, out);
       if (writes && first_row == 0) Row(args.out, first + i)[column] = out;
     }
   }

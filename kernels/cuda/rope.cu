@@ -65,9 +65,9 @@ __device__ __forceinline__ void Turn(const View& angles, bool interleaved,
 
 // In F64, which is exact enough for any angle, and costs little once a step.
 __global__ void RopeAnglesKernel(View positions, View frequencies,
-                                 float magnitude, View out) {
+                                 float magnitude, View out, int lag) {
   const int pairs = static_cast<int>(out.columns / 2);
-  const double position = Record<int32_t>(positions, blockIdx.x);
+  const double position = Record<int32_t>(positions, blockIdx.x) - lag;
   float* row = Row(out, blockIdx.x);
   for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
     const double angle =
@@ -148,12 +148,12 @@ __global__ void RotateKernel(View x, int64_t dim, View angles,
 }
 
 __global__ void StoreKernel(ops::Store args) {
-  const int pool = static_cast<int>(args.pool);
+  const int room = static_cast<int>(RoomOfPool(args.pool));
   const int dim = static_cast<int>(args.x.columns);
   const int channel = blockIdx.y * kThreads + threadIdx.x;
-  const int32_t slot = Record<int32_t>(args.slots, blockIdx.x) + 1 - pool;
-  if (slot % pool != 0 || channel >= dim) return;
-  const CachedVector cached(args.cache, slot, dim / pool, 0, args.cache_scale);
+  const int32_t slot = Record<int32_t>(args.slots, blockIdx.x) + 1 - room;
+  if (slot % room != 0 || channel >= dim) return;
+  const CachedVector cached(args.cache, slot, dim / room, 0, args.cache_scale);
   cached(channel, Row(args.x, blockIdx.x)[channel]);
 }
 
@@ -162,7 +162,7 @@ __global__ void StoreKernel(ops::Store args) {
 cudaError_t Enqueue(const Queue& queue, const ops::RopeAngles& args) {
   return Launch(RopeAnglesKernel, {Extent(args.out.rows), kThreads},
                 queue.stream, args.positions, args.frequencies, args.magnitude,
-                args.out);
+                args.out, args.lag);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::RopeAndCache& args) {
@@ -177,7 +177,8 @@ cudaError_t Enqueue(const Queue& queue, const ops::Rotate& args) {
   if (args.x.columns == 0) return cudaSuccess;
   return Launch(RotateKernel,
                 WarpPerHead(args.x.rows, args.x.columns / args.dim),
-                queue.stream, args.x, args.dim, args.angles, args.interleaved);
+                queue.stream, args.x.Columns({args.first, args.x.columns}),
+                args.dim, args.angles, args.interleaved);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::Store& args) {

@@ -23,11 +23,14 @@ __device__ __forceinline__ int IndexOf(Standing standing) {
 }
 
 // Each lane fills, and here reads, only its own entries.
-__device__ __forceinline__ void Score(bool sigmoid, const float* logits,
-                                      int experts, float* scores) {
-  if (sigmoid) {
+__device__ __forceinline__ void Score(model::Scoring scoring,
+                                      const float* logits, int experts,
+                                      float* scores) {
+  if (scoring != model::Scoring::kSoftmax) {
     for (int i = Lane(); i < experts; i += kLanes)
-      scores[i] = Sigmoid(logits[i]);
+      scores[i] = scoring == model::Scoring::kSigmoid
+                      ? Sigmoid(logits[i])
+                      : sqrtf(Softplus(logits[i]));
     return;
   }
   float peak = -kInfinity, sum = 0;
@@ -71,25 +74,31 @@ __device__ __forceinline__ void KeepGroups(const model::RouterSpec& router,
   __syncwarp();
 }
 
-__global__ void RouteKernel(model::RouterSpec router, View logits, View bias,
-                            View chosen, View weights) {
-  const int experts = static_cast<int>(logits.columns);
+__global__ void RouteKernel(ops::Route args) {
+  const model::RouterSpec& router = args.router;
+  const int experts = static_cast<int>(args.logits.columns);
   Standing* standings = DynamicShared<Standing>();
   Standing* ratings = standings + experts;
   auto* scores = reinterpret_cast<float*>(ratings + router.groups);
-  const float* biases = Row(bias, 0);
+  const float* biases = Row(args.bias, 0);
   const auto merit = [&](int i) {
     return biases != nullptr ? scores[i] + biases[i] : scores[i];
   };
 
-  Score(router.sigmoid, Row(logits, blockIdx.x), experts, scores);
+  Score(router.scoring, Row(args.logits, blockIdx.x), experts, scores);
   for (int i = Lane(); i < experts; i += kLanes)
     standings[i] = StandingOf(merit(i), i);
   __syncwarp();
   if (router.kept_groups < router.groups)
     KeepGroups(router, experts, merit, standings, ratings);
 
-  int32_t* order = Row<int32_t>(chosen, blockIdx.x);
+  const int32_t* given = nullptr;
+  if (args.table.address != nullptr) {
+    int32_t token = Record<int32_t>(args.tokens, blockIdx.x);
+    if (token < 0) token = Record<int32_t>(args.last_tokens, -1 - token);
+    given = Row<int32_t>(args.table, token);
+  }
+  int32_t* order = Row<int32_t>(args.experts, blockIdx.x);
   Standing last = ~Standing{0};
   float total = 0;
   for (int place = 0; place < router.chosen; ++place) {
@@ -98,12 +107,13 @@ __global__ void RouteKernel(model::RouterSpec router, View logits, View bias,
       if (standings[i] < last) best = max(best, standings[i]);
     }
     last = WarpReduce(best, Larger());
-    total += scores[IndexOf(last)];
-    if (place % kLanes == Lane()) order[place] = IndexOf(last);
+    const int expert = given != nullptr ? given[place] : IndexOf(last);
+    total += scores[expert];
+    if (place % kLanes == Lane()) order[place] = expert;
   }
   const float divisor = router.normalize ? total + 1e-20F : 1;
   for (int place = Lane(); place < router.chosen; place += kLanes)
-    Row(weights, blockIdx.x)[place] =
+    Row(args.weights, blockIdx.x)[place] =
         scores[order[place]] / divisor * router.scale;
 }
 
@@ -116,8 +126,7 @@ cudaError_t Enqueue(const Queue& queue, const ops::Route& args) {
   return Launch(
       RouteKernel,
       {Extent(args.logits.columns > 0 ? args.logits.rows : 0), kLanes, bytes},
-      queue.stream, args.router, args.logits, args.bias, args.experts,
-      args.weights);
+      queue.stream, args);
 }
 
 }  // namespace anyshard::cuda

@@ -62,7 +62,10 @@ __device__ __forceinline__ void Normalize(const float* x, float squares,
   const float* weight = Row(norm.weight, 0);
   float* out = Row(norm.out, blockIdx.x);
   ForColumns(
-      norm.out.columns, [&](int i) { return x[i] * scale * weight[i]; },
+      norm.out.columns,
+      [&](int i) {
+        return weight != nullptr ? x[i] * scale * weight[i] : x[i] * scale;
+      },
       [&](int i, float value) { out[i] = value; });
 }
 
@@ -74,12 +77,17 @@ __global__ void GatherRowsKernel(View x, View indices, View out) {
       [&](int i, uint32_t bits) { to[i] = bits; });
 }
 
+// Blocks along z take the runs. `norm.out` is as wide as one.
 __global__ void __launch_bounds__(kMaxThreads)
     RmsNormKernel(View x, NextNorm norm) {
-  const float* row = Row(x, blockIdx.x);
+  const int64_t first = blockIdx.z * norm.out.columns;
+  const float* row = Row(x, blockIdx.x) + first;
+  norm.out.address = Row(norm.out, 0) + first;
+  if (norm.weight.columns > norm.out.columns)
+    norm.weight.address = Row(norm.weight, 0) + first;
   float squares = 0;
   ForColumns(
-      x.columns, [&](int i) { return row[i]; },
+      norm.out.columns, [&](int i) { return row[i]; },
       [&](int, float value) { squares = fmaf(value, value, squares); });
   Normalize(row, squares, norm);
 }
@@ -138,6 +146,8 @@ __global__ void GateKernel(Activation activation, View gate, View x) {
         float factor = both.x;
         if (activation == Activation::kSigmoid) factor = Sigmoid(factor);
         if (activation == Activation::kSilu) factor = Silu(factor);
+        if (activation == Activation::kRootSoftplus)
+          factor = sqrtf(Softplus(factor));
         row[i] = factor * both.y;
       });
 }
@@ -145,6 +155,18 @@ __global__ void GateKernel(Activation activation, View gate, View x) {
 // Unlike fminf, this keeps NaN.
 __device__ __forceinline__ float AtMost(float x, float limit) {
   return x > limit ? limit : x;
+}
+
+__device__ __forceinline__ float Capped(float x, float cap) {
+  return cap > 0 ? cap * tanhf(x / cap) : x;
+}
+
+__global__ void SquaredReluKernel(View x, View out) {
+  ForColumns(
+      x.columns, [&](int i) { return Row(x, blockIdx.x)[i]; },
+      [&](int i, float value) {
+        Row(out, blockIdx.x)[i] = value < 0 ? 0 : value * value;
+      });
 }
 
 __global__ void GluKernel(ops::Glu args) {
@@ -162,9 +184,9 @@ __global__ void GluKernel(ops::Glu args) {
                                 ? fmaf(gate * spec.cubic, gate, spec.slope)
                                 : spec.slope;
         const float up = -AtMost(-AtMost(both.y, spec.up_limit), spec.up_limit);
-        out[i] =
-            AtMost(gate / (1 + expf(-gate * slope)), spec.activation_limit) *
-            (up + spec.up_offset);
+        out[i] = AtMost(Capped(gate, spec.gate_cap) / (1 + expf(-gate * slope)),
+                        spec.activation_limit) *
+                 (Capped(up, spec.up_cap) + spec.up_offset);
       });
 }
 
@@ -188,7 +210,7 @@ __global__ void ScaleKernel(ops::Scale args) {
 }
 
 __global__ void SoftCapKernel(View x, float cap) {
-  ChangeRow(x, [&](int, float value) { return cap * tanhf(value / cap); });
+  ChangeRow(x, [&](int, float value) { return Capped(value, cap); });
 }
 
 __global__ void MixRowsKernel(ops::MixRows args) {
@@ -235,8 +257,11 @@ cudaError_t Enqueue(const Queue& queue, const ops::GatherRows& args) {
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::RmsNorm& args) {
-  return Launch(RmsNormKernel, WholeRows(args.x), queue.stream, args.x,
-                NextNorm{args.weight, args.epsilon, args.out});
+  const View run = args.run > 0 ? args.out.Columns({0, args.run}) : args.out;
+  LaunchShape shape = WholeRows(run);
+  if (args.run > 0) shape.grid.z = Extent(args.x.columns / args.run);
+  return Launch(RmsNormKernel, shape, queue.stream, args.x,
+                NextNorm{args.weight, args.epsilon, run});
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::LayerNorm& args) {
@@ -254,6 +279,11 @@ cudaError_t Enqueue(const Queue& queue, const ops::AddToResidual& args) {
 
 cudaError_t Enqueue(const Queue& queue, const ops::Glu& args) {
   return Launch(GluKernel, PartsOfRows(args.out), queue.stream, args);
+}
+
+cudaError_t Enqueue(const Queue& queue, const ops::SquaredRelu& args) {
+  return Launch(SquaredReluKernel, PartsOfRows(args.x), queue.stream, args.x,
+                args.out);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::Gate& args) {

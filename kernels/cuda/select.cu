@@ -9,6 +9,7 @@
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/selection.h"
 
 namespace anyshard::cuda {
 namespace {
@@ -16,31 +17,37 @@ namespace {
 constexpr int kScoreThreads =
     128;  // And positions that a block scores at once.
 
-struct Token {
+// This block's token.
+struct Token : Selection {
   __device__ Token(const ops::Select& args, int first_row)
-      : row(first_row + blockIdx.x) {
-    const ChunkInfo chunk = ChunkOfToken(args.chunks, row);
-    positions = chunk.position + (row - chunk.first_token) + 1;
-    pages = Row<int32_t>(args.pages, chunk.page_table);
-    keys = positions / static_cast<int>(args.pool);
-    keeps_all = positions <= args.out.columns;
-  }
+      : Token(args, first_row + blockIdx.x,
+              ChunkOfToken(args.chunks, first_row + blockIdx.x)) {}
+  __device__ Token(const ops::Select& args, int own_row, ChunkInfo chunk)
+      : Selection(args, chunk.position + (own_row - chunk.first_token),
+                  Row<int32_t>(args.among, own_row)),
+        row(own_row),
+        pages(Row<int32_t>(args.pages, chunk.page_table)) {}
 
-  __device__ int64_t OffsetOfKey(const ops::Select& args, int key) const {
+  // Of the key that has score `at`.
+  __device__ int64_t OffsetOfKey(const ops::Select& args, int at) const {
     return OffsetOfPosition(
-        args.cache, pages, key * static_cast<int>(args.pool),
+        args.cache, pages,
+        static_cast<unsigned>(PositionOfPool(KeyAt(at), args.pool)),
         static_cast<int>(args.cache.columns / model::kPageTokens));
   }
 
+  __device__ float Weight(const ops::Select& args, int head) const {
+    return args.weights.address != nullptr ? Row(args.weights, row)[head] : 1;
+  }
+
   int row;
-  int positions;
-  int keys;  // One for each finished pool.
   const int32_t* pages;
-  bool keeps_all;  // Then it has no scores.
 };
 
 // NaN stays.
-__device__ __forceinline__ float Relu(float x) { return x < 0 ? 0 : x; }
+__device__ __forceinline__ float Relu(const ops::Select& args, float x) {
+  return args.rectifies && x < 0 ? 0 : x;
+}
 
 // A thread for each position, which adds the heads in order.
 template <typename T>
@@ -49,11 +56,9 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
   constexpr int kHeadsAtOnce = kMaxQuads * kQuadRows;
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
-  if (token.keeps_all || first >= token.keys) return;
-  const int dim =
-      static_cast<int>(args.pool * args.cache.columns / model::kPageTokens);
-  const int heads = static_cast<int>(args.weights.columns);
-  const float* weights = Row(args.weights, token.row);
+  if (token.keeps_all() || first >= token.scored()) return;
+  const int dim = static_cast<int>(args.dim());
+  const int heads = static_cast<int>(args.queries.columns) / dim;
   float* scores = Row(args.scores, blockIdx.x);
   Quad* queries = DynamicShared<Quad>();
 
@@ -68,7 +73,7 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
         queries[head / kQuadRows * dim + i].of_row[head % kQuadRows] = query[i];
     }
     __syncthreads();
-    for (int at = first + threadIdx.x; at < token.keys;
+    for (int at = first + threadIdx.x; at < token.scored();
          at += gridDim.y * kScoreThreads) {
       Quad dots[kMaxQuads];
       DotQuads(queries, quads,
@@ -77,9 +82,10 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
 #pragma unroll
       for (int head = 0; head < kHeadsAtOnce; ++head) {
         if (head < count)
-          score = fmaf(weights[first_head + head],
-                       Relu(dots[head / kQuadRows].of_row[head % kQuadRows]),
-                       score);
+          score =
+              fmaf(token.Weight(args, first_head + head),
+                   Relu(args, dots[head / kQuadRows].of_row[head % kQuadRows]),
+                   score);
       }
       scores[at] = score;
     }
@@ -110,10 +116,9 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
   static_assert(model::kPageTokens == 16);
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
-  if (token.keeps_all || first >= token.keys) return;
-  const int dim =
-      static_cast<int>(args.pool * args.cache.columns / model::kPageTokens);
-  const int heads = static_cast<int>(args.weights.columns),
+  if (token.keeps_all() || first >= token.scored()) return;
+  const int dim = static_cast<int>(args.dim());
+  const int heads = static_cast<int>(args.queries.columns) / dim,
             padded = (heads + 7) / 8 * 8;
   uint32_t* queries = DynamicShared<uint32_t>();
   auto* weights = reinterpret_cast<float*>(queries + padded * kQueryPitch);
@@ -129,16 +134,16 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
         PackHalves(Saturate(pair.x), Saturate(pair.y));
   }
   for (int head = threadIdx.x; head < padded; head += kScoreThreads)
-    weights[head] = head < heads ? Row(args.weights, token.row)[head] : 0;
+    weights[head] = head < heads ? token.Weight(args, head) : 0;
   __syncthreads();
 
   const int g = Lane() / 4, t = Lane() % 4;
-  for (int start = first + Warp() * kLanes; start < token.keys;
+  for (int start = first + Warp() * kLanes; start < token.scored();
        start += gridDim.y * kScoreThreads) {
     uint4 keys[2 * kPages][kLoads];
 #pragma unroll
     for (int i = 0; i < 2 * kPages; ++i) {
-      const int at = min(start + 8 * i + g, token.keys - 1);
+      const int at = min(start + 8 * i + g, token.scored() - 1);
       const T* key = Row<T>(args.cache, 0) + token.OffsetOfKey(args, at);
 #pragma unroll
       for (int j = 0; j < kLoads; ++j)
@@ -164,13 +169,14 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
 #pragma unroll
       for (int i = 0; i < 4 * kPages; ++i)
         sums[i / 2] = fmaf(weights[head + 2 * t + i % 2],
-                           Relu(dots[i / 4][i % 4]), sums[i / 2]);
+                           Relu(args, dots[i / 4][i % 4]), sums[i / 2]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kPages; ++i) {
       const float score = WarpReduce<4>(sums[i], Plus());
       const int at = start + 8 * i + g;
-      if (t == i && at < token.keys) Row(args.scores, blockIdx.x)[at] = score;
+      if (t == i && at < token.scored())
+        Row(args.scores, blockIdx.x)[at] = score;
     }
   }
 }
@@ -186,8 +192,21 @@ struct Boundary {
   int ties;
 };
 
-__device__ __forceinline__ Boundary FindBoundary(const float* scores,
-                                                 int positions, int count) {
+// The Ordered scores of units, each the best of its `block`.
+struct Merits {
+  __device__ uint32_t operator()(int unit) const {
+    uint32_t best = Ordered(scores[unit * block]);
+    for (int i = 1; i < block; ++i)
+      best = max(best, Ordered(scores[unit * block + i]));
+    return best;
+  }
+
+  const float* scores;
+  int block;
+};
+
+__device__ __forceinline__ Boundary FindBoundary(Merits merits, int positions,
+                                                 int count) {
   struct Shared {
     int bins[kRadix];
     Boundary next;
@@ -201,13 +220,13 @@ __device__ __forceinline__ Boundary FindBoundary(const float* scores,
     if (bin >= 0) shared.bins[bin] = 0;
     __syncthreads();
     for (int first = threadIdx.x; first < positions; first += kRun * threads) {
-      float run[kRun];
+      uint32_t run[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        run[i] = scores[min(first + i * threads, positions - 1)];
+        run[i] = merits(min(first + i * threads, positions - 1));
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const uint32_t digit = (Ordered(run[i]) ^ boundary.key) >> shift;
+        const uint32_t digit = (run[i] ^ boundary.key) >> shift;
         if (first + i * threads < positions && digit < kRadix)
           atomicAdd(&shared.bins[digit], 1);
       }
@@ -229,31 +248,31 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
   const Token token(args, first_row);
   const int count = static_cast<int>(args.out.columns);
   int32_t* list = Row<int32_t>(args.out, token.row);
-  if (token.keeps_all) {
+  if (token.keeps_all()) {
     for (int i = threadIdx.x; i < count; i += blockDim.x)
-      list[i] = i < token.positions ? i : -1;
+      list[i] = token.EntryOfAll(i);
     return;
   }
-  const float* scores = Row(args.scores, blockIdx.x);
-  const int pool = static_cast<int>(args.pool);
-  if (const int i = threadIdx.x; i < pool - 1) {
-    const int position = token.keys * pool + i;
-    list[count / pool * pool + i] = position < token.positions ? position : -1;
-  }
-  const Boundary boundary = FindBoundary(scores, token.keys, count / pool);
+  const int units = token.contenders(), span = token.span();
+  for (int i = token.places() * span + threadIdx.x; i < count; i += blockDim.x)
+    list[i] = token.LastEntry(i);
+  if (token.places() == 0) return;
+  const Merits merits = {Row(args.scores, blockIdx.x),
+                         static_cast<int>(args.block)};
+  const Boundary boundary = FindBoundary(merits, units, token.places());
 
   // One scan counts both the scores above the boundary and those on it.
   constexpr int kAbove = 1 << 16;
   static_assert(kRun * kMaxListThreads < kAbove / 2);
   int above = 0, ties = 0;
-  for (int start = 0; start < token.keys; start += kRun * blockDim.x) {
+  for (int start = 0; start < units; start += kRun * blockDim.x) {
     const int first = start + kRun * threadIdx.x;
     int marks[kRun], own = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const uint32_t key = Ordered(scores[min(first + i, token.keys - 1)]);
+      const uint32_t key = merits(min(first + i, units - 1));
       marks[i] = key > boundary.key ? kAbove : key == boundary.key;
-      if (first + i >= token.keys) marks[i] = 0;
+      if (first + i >= units) marks[i] = 0;
       own += marks[i];
     }
     const Sums<int> sums = BlockScan(own);
@@ -265,8 +284,8 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
           (marks[i] == 1 && ties_before < boundary.ties)) {
         const int at =
             above + before / kAbove + min(ties_before, boundary.ties);
-        for (int j = 0; j < pool; ++j)
-          list[at * pool + j] = (first + i) * pool + j;
+        for (int j = 0; j < span; ++j)
+          list[at * span + j] = token.Entry(first + i, j);
       }
       before += marks[i];
     }
@@ -280,8 +299,7 @@ __global__ void __launch_bounds__(kMaxListThreads, 1)
 cudaError_t Enqueue(const Queue& queue, const ops::Select& args) {
   if (args.out.size() == 0) return cudaSuccess;
   if (args.scores.rows == 0) return cudaErrorInvalidValue;
-  const int64_t dim = args.pool * args.cache.columns / model::kPageTokens,
-                heads = args.weights.columns;
+  const int64_t dim = args.dim(), heads = args.queries.columns / dim;
   const bool tensor = queue.rounds() && SuitsTensorCores(args.cache, dim) &&
                       dim <= kTensorDim && heads <= kTensorHeads;
   auto* score = WithCacheElement(args.cache, [](auto element) {

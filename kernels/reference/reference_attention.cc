@@ -23,13 +23,18 @@ struct CachedHead {
 };
 
 Vector Attend(const ops::Attention& args, const Vector& query, int64_t head,
-              int64_t page_table, Range visible) {
+              int64_t page_table, int64_t row, Range visible) {
   const Heads& heads = args.heads;
   const int64_t kv_head =
       (heads.queries.begin + head) / heads.group - heads.kv().begin;
   Vector scores;
   std::vector<Vector> values;
   for (int64_t j = visible.begin; j < visible.end; ++j) {
+    if (args.selected) {
+      const int32_t* list =
+          args.selected.Row<int32_t>(row) + kv_head * args.selected_step;
+      if (std::count(list, list + args.selected.columns, j) == 0) continue;
+    }
     const int32_t page =
         args.pages.Record<int32_t>(page_table + j / model::kPageTokens);
     const CachedHead cached(args, j % model::kPageTokens, kv_head);
@@ -42,13 +47,6 @@ Vector Attend(const ops::Attention& args, const Vector& query, int64_t head,
     values.emplace_back(args.value_dim);
   }
   return Blend(Softmax(scores), values);
-}
-
-Vector WithUnitMeanSquare(Vector x, double epsilon) {
-  const double mean_square =
-      Dot(x, x, {0, std::ssize(x)}) / static_cast<double>(x.size());
-  for (double& value : x) value /= std::sqrt(mean_square + epsilon);
-  return x;
 }
 
 }  // namespace
@@ -74,7 +72,7 @@ void Execute(const ops::RopeAndCache& args) {
     const int64_t place = args.slots.Record<int32_t>(row) % model::kPageTokens;
     for (int64_t head = 0; head < kv_heads; ++head) {
       Vector value = GetRow(HeadOf(values, head, args.value_dim), row);
-      if (args.value_norm) value = WithUnitMeanSquare(value, args.epsilon);
+      if (args.value_norm) value = Normalized(value, {}, args.epsilon);
       const CachedHead cached(args, place, head);
       SetCached(cached.key, page, turned(queries + head, args.key_norm),
                 args.scales.key);
@@ -95,7 +93,7 @@ void Execute(const ops::Attention& args) {
       for (int64_t head = 0; head < heads.queries.size(); ++head) {
         const Vector query = GetRow(HeadOf(args.queries, head, heads.dim), row);
         SetRow(HeadOf(args.out, head, args.value_dim), row,
-               Attend(args, query, head, chunk.page_table, visible));
+               Attend(args, query, head, chunk.page_table, row, visible));
       }
     }
   }

@@ -27,9 +27,15 @@ static void Execute(const ops::GatherRows& args) {
 }
 
 static void Execute(const ops::RmsNorm& args) {
-  for (int64_t row = 0; row < args.x.rows; ++row)
-    SetRow(args.out, row,
-           Normalized(GetRow(args.x, row), args.weight, args.epsilon));
+  const int64_t run = args.run > 0 ? args.run : args.x.columns;
+  for (int64_t i = 0; i * run < args.x.columns; ++i) {
+    const View weight =
+        args.weight.columns > run ? HeadOf(args.weight, i, run) : args.weight;
+    for (int64_t row = 0; row < args.x.rows; ++row)
+      SetRow(HeadOf(args.out, i, run), row,
+             Normalized(GetRow(HeadOf(args.x, i, run), row), weight,
+                        args.epsilon));
+  }
 }
 
 static void Execute(const ops::MatMul& args) {
@@ -60,6 +66,17 @@ static void Execute(const ops::AddToResidual& args) {
                          args.next.out});
 }
 
+static double Capped(double x, double cap) {
+  return cap > 0 ? cap * std::tanh(x / cap) : x;
+}
+
+static void Execute(const ops::SquaredRelu& args) {
+  for (int64_t row = 0; row < args.x.rows; ++row) {
+    for (int64_t i = 0; i < args.x.columns; ++i)
+      Set(args.out, row, i, std::pow(std::max(Get(args.x, row, i), 0.0), 2));
+  }
+}
+
 static void Execute(const ops::Glu& args) {
   const model::GluSpec& spec = args.spec;
   for (int64_t row = 0; row < args.out.rows; ++row) {
@@ -74,9 +91,9 @@ static void Execute(const ops::Glu& args) {
       const double slope =
           spec.slope + (spec.cubic != 0 ? spec.cubic * gate * gate : 0);
       Set(args.out, row, i,
-          std::min<double>(gate * Sigmoid(slope * gate),
+          std::min<double>(Capped(gate, spec.gate_cap) * Sigmoid(slope * gate),
                            spec.activation_limit) *
-              (up + spec.up_offset));
+              (Capped(up, spec.up_cap) + spec.up_offset));
     }
   }
 }
@@ -95,7 +112,7 @@ static void Execute(const ops::Scale& args) {
 static void Execute(const ops::SoftCap& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     for (int64_t i = 0; i < args.x.columns; ++i)
-      Set(args.x, row, i, args.cap * std::tanh(Get(args.x, row, i) / args.cap));
+      Set(args.x, row, i, Capped(Get(args.x, row, i), args.cap));
   }
 }
 
@@ -139,6 +156,8 @@ static void Execute(const ops::Gate& args) {
           Get(args.gate, row, i * args.gate.columns / args.x.columns);
       if (args.activation == Activation::kSigmoid) factor = Sigmoid(factor);
       if (args.activation == Activation::kSilu) factor = Silu(factor);
+      if (args.activation == Activation::kRootSoftplus)
+        factor = std::sqrt(Softplus(factor));
       Set(args.x, row, i, Get(args.x, row, i) * factor);
     }
   }
@@ -148,8 +167,8 @@ static void Execute(const ops::RopeAngles& args) {
   const int64_t half = args.out.columns / 2;
   for (int64_t row = 0; row < args.out.rows; ++row) {
     for (int64_t i = 0; i < half; ++i) {
-      const double angle =
-          Get(args.positions, row, 0) * Get(args.frequencies, 0, i);
+      const double angle = (Get(args.positions, row, 0) - args.lag) *
+                           Get(args.frequencies, 0, i);
       Set(args.out, row, i, args.magnitude * std::cos(angle));
       Set(args.out, row, half + i, args.magnitude * std::sin(angle));
     }

@@ -10,41 +10,100 @@ namespace {
 
 // A page is [place][channel].
 View PlaceOf(CacheView cache, int64_t place, int64_t pool) {
-  return HeadOf(cache, place / pool, pool * cache.columns / model::kPageTokens);
+  const int64_t room = RoomOfPool(pool);
+  return HeadOf(cache, place / room, room * cache.columns / model::kPageTokens);
 }
 
-// A token of a step, and its sequence's cache.
+// A token of a step.
 struct Token {
-  Vector Cached(CacheView cache, int64_t at, float scale,
-                int64_t pool = 1) const {
-    return GetCached(PlaceOf(cache, at % model::kPageTokens, pool),
-                     pages[at / model::kPageTokens], scale);
+  // The vector of the pool `index` of its sequence.
+  Vector Cached(CacheView cache, View pages, int64_t index, int64_t pool,
+                float scale) const {
+    const int64_t last = (index + 1) * pool - 1;
+    return GetCached(
+        PlaceOf(cache, last % model::kPageTokens, pool),
+        pages.Record<int32_t>(page_table + last / model::kPageTokens), scale);
   }
 
   int64_t row;
   int64_t position;
-  const int32_t* pages;
+  int64_t page_table;
 };
 
-std::vector<Token> TokensOf(View chunks, View pages) {
+std::vector<Token> TokensOf(View chunks) {
   std::vector<Token> tokens;
   for (int64_t c = 0; c < chunks.rows; ++c) {
     const ChunkInfo chunk = chunks.Record<ChunkInfo>(c);
     for (int64_t i = 0; i < chunk.tokens; ++i)
-      tokens.push_back({chunk.first_token + i, chunk.position + i,
-                        pages.Row<int32_t>(chunk.page_table)});
+      tokens.push_back(
+          {chunk.first_token + i, chunk.position + i, chunk.page_table});
   }
   return tokens;
 }
 
-std::vector<int32_t> Visible(View selected, const Token& token) {
-  if (selected) {
-    const int32_t* first = selected.Row<int32_t>(token.row);
-    return {first, std::find(first, first + selected.columns, -1)};
+// The token's row of `list`, or else `all`.
+std::vector<int32_t> Listed(View list, const Token& token, Range all) {
+  if (list) {
+    const int32_t* first = list.Row<int32_t>(token.row);
+    return {first, std::find(first, first + list.columns, -1)};
   }
-  std::vector<int32_t> all(token.position + 1);
-  std::iota(all.begin(), all.end(), 0);
-  return all;
+  std::vector<int32_t> numbers(all.size());
+  std::iota(numbers.begin(), numbers.end(), all.begin);
+  return numbers;
+}
+
+std::vector<Vector> SeenBy(const ops::LatentAttention& args,
+                           const Token& token) {
+  const auto& [summaries, pages, pool] = args.summaries;
+  const int64_t end = token.position + 1;
+  const Range window = {
+      args.window > 0 ? std::max<int64_t>(0, end - args.window) : 0, end};
+  std::vector<Vector> seen;
+  for (const int32_t at :
+       Listed(summaries ? View() : args.selected, token, window))
+    seen.push_back(
+        token.Cached(args.cache, args.pages, at, 1, args.cache_scale));
+  if (!summaries) return seen;
+  for (const int32_t at : Listed(args.selected, token, {0, end / pool}))
+    seen.push_back(token.Cached(summaries, pages, at, pool, args.cache_scale));
+  return seen;
+}
+
+double ScoreOfKey(const ops::Select& args, const Token& token, int64_t index) {
+  const int64_t dim = args.dim();
+  const Vector key = token.Cached(args.cache, args.pages, index, args.pool, 1);
+  double score = 0;
+  for (int64_t head = 0; head * dim < args.queries.columns; ++head) {
+    const double dot =
+        Dot(GetRow(HeadOf(args.queries, head, dim), token.row), key, {0, dim});
+    score += (args.weights ? Get(args.weights, token.row, head) : 1) *
+             (args.rectifies && dot < 0 ? 0 : dot);
+  }
+  return score;
+}
+
+// For each key or block, whether the token takes it.
+std::vector<bool> Choose(const ops::Select& args, const Token& token) {
+  const int64_t keys = (token.position + 1) / args.pool;
+  const int64_t units = CeilDiv(keys, args.block);
+  const std::vector<int32_t> among = Listed(args.among, token, {0, keys});
+  Vector scores(keys);
+  for (int64_t key = 0; key < keys; ++key)
+    scores[key] = ScoreOfKey(args, token, key);
+  std::vector<int32_t> order = Ranking(Rounded(scores));
+  if (args.block > 1 && keys > 0)
+    order.insert(order.begin(), static_cast<int32_t>(keys - 1));
+  int64_t left =
+      args.out.columns / (args.lists_positions ? args.pool * args.block : 1);
+  std::vector<bool> chosen(units);
+  for (const int32_t key : order) {
+    if (left == 0 || chosen[key / args.block] ||
+        !std::binary_search(among.begin(), among.end(), key / args.among_block))
+      continue;
+    chosen[key / args.block] = true;
+    --left;
+  }
+  return chosen;
 }
 
 }  // namespace
@@ -65,7 +124,8 @@ void Execute(const ops::LayerNorm& args) {
 void Execute(const ops::Rotate& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     for (int64_t head = 0; head < args.x.columns / args.dim; ++head) {
-      const View values = HeadOf(args.x, head, args.dim);
+      const View values =
+          HeadOf(args.x, head, args.dim).Columns({args.first, args.dim});
       SetRow(values, row,
              Rotated(GetRow(values, row), GetRow(args.angles, row),
                      args.interleaved));
@@ -76,34 +136,26 @@ void Execute(const ops::Rotate& args) {
 void Execute(const ops::Store& args) {
   for (int64_t row = 0; row < args.x.rows; ++row) {
     const int32_t slot = args.slots.Record<int32_t>(row);
-    if ((slot + 1) % args.pool != 0) continue;
+    if ((slot + 1) % RoomOfPool(args.pool) != 0) continue;
     SetCached(PlaceOf(args.cache, slot % model::kPageTokens, args.pool),
               slot / model::kPageTokens, GetRow(args.x, row), args.cache_scale);
   }
 }
 
 void Execute(const ops::Select& args) {
-  const int64_t dim = args.pool * args.cache.columns / model::kPageTokens;
-  for (const Token& token : TokensOf(args.chunks, args.pages)) {
-    const int64_t keys = (token.position + 1) / args.pool;
-    Vector scores(keys);
-    for (int64_t at = 0; at < keys; ++at) {
-      const Vector key = token.Cached(args.cache, at * args.pool, 1, args.pool);
-      for (int64_t head = 0; head < args.weights.columns; ++head) {
-        const double dot = Dot(
-            GetRow(HeadOf(args.queries, head, dim), token.row), key, {0, dim});
-        scores[at] += Get(args.weights, token.row, head) * (dot < 0 ? 0 : dot);
-      }
-    }
-    std::vector<int32_t> best = Ranking(Rounded(scores));
-    best.resize(std::min(keys, args.out.columns / args.pool));
-    std::vector<bool> chosen(keys + 1);
-    for (const int32_t key : best) chosen[key] = true;
-    chosen.back() = true;  // The unfinished pool.
+  for (const Token& token : TokensOf(args.chunks)) {
+    std::vector<bool> chosen = Choose(args, token);
     int32_t* out = args.out.Row<int32_t>(token.row);
     std::fill_n(out, args.out.columns, -1);
+    if (!args.lists_positions) {
+      for (int32_t unit = 0; unit < std::ssize(chosen); ++unit) {
+        if (chosen[unit]) *out++ = unit;
+      }
+      continue;
+    }
+    chosen.push_back(true);  // The unfinished pool.
     for (int32_t at = 0; at <= token.position; ++at) {
-      if (chosen[at / args.pool]) *out++ = at;
+      if (chosen[at / (args.pool * args.block)]) *out++ = at;
     }
   }
 }
@@ -112,10 +164,9 @@ void Execute(const ops::LatentAttention& args) {
   if (args.heads == 0) return;
   const int64_t rank = args.queries.columns / args.heads;
   const int64_t rope = args.rope_queries.columns / args.heads;
-  for (const Token& token : TokensOf(args.chunks, args.pages)) {
-    std::vector<Vector> cached;
-    for (const int32_t at : Visible(args.selected, token))
-      cached.push_back(token.Cached(args.cache, at, args.cache_scale));
+  for (const Token& token : TokensOf(args.chunks)) {
+    std::vector<Vector> cached = SeenBy(args, token);
+    if (args.sinks) cached.emplace_back(rank + rope);
     for (int64_t head = 0; head < args.heads; ++head) {
       Vector query = GetRow(HeadOf(args.queries, head, rank), token.row);
       for (const double value :
@@ -124,6 +175,7 @@ void Execute(const ops::LatentAttention& args) {
       Vector scores(cached.size());
       for (size_t j = 0; j < cached.size(); ++j)
         scores[j] = args.scale * Dot(query, cached[j], {0, rank + rope});
+      if (args.sinks) scores.back() = Get(args.sinks, 0, head);
       SetRow(HeadOf(args.out, head, rank), token.row,
              Blend(Softmax(scores), cached));
     }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/reference/reference_ops.h"
 #include "kernels/reference/values.h"
@@ -27,8 +28,10 @@ std::vector<bool> Eligible(const model::RouterSpec& router,
 void Execute(const ops::Route& args) {
   for (int64_t row = 0; row < args.logits.rows; ++row) {
     Vector scores = GetRow(args.logits, row);
-    if (args.router.sigmoid) {
+    if (args.router.scoring == model::Scoring::kSigmoid) {
       for (double& score : scores) score = Sigmoid(score);
+    } else if (args.router.scoring == model::Scoring::kRootSoftplus) {
+      for (double& score : scores) score = std::sqrt(Softplus(score));
     } else {
       scores = Softmax(scores);
     }
@@ -42,6 +45,12 @@ void Execute(const ops::Route& args) {
     std::vector<int32_t> order = Ranking(merits);
     std::stable_partition(order.begin(), order.end(),
                           [&](int32_t expert) { return eligible[expert]; });
+    if (args.table) {
+      int32_t token = args.tokens.Record<int32_t>(row);
+      if (token < 0) token = args.last_tokens.Record<int32_t>(-1 - token);
+      std::copy_n(args.table.Row<int32_t>(token), args.router.chosen,
+                  order.begin());
+    }
     double total = 1e-20;
     for (int64_t j = 0; j < args.router.chosen; ++j) total += scores[order[j]];
     for (int64_t j = 0; j < args.router.chosen; ++j) {

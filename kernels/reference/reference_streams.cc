@@ -28,7 +28,7 @@ std::vector<Vector> StreamsOf(View streams, int64_t row, int64_t count) {
 
 void Execute(const ops::ReadStreams& args) {
   const int64_t n = args.spec.count;
-  for (int64_t row = 0; row < args.out.rows; ++row) {
+  for (int64_t row = 0; row < args.streams.rows; ++row) {
     const Vector all = GetRow(args.streams, row);
     const double norm = std::sqrt(Dot(all, all, {0, std::ssize(all)}) /
                                       static_cast<double>(all.size()) +
@@ -41,8 +41,15 @@ void Execute(const ops::ReadStreams& args) {
                     Get(args.bases, 0, run * n + i);
       return values;
     };
-    Vector reading = logits(0), adding = logits(1);
+    Vector reading = logits(0);
     for (double& value : reading) value = Sigmoid(value) + args.spec.epsilon;
+    if (args.out)
+      SetRow(args.out, row, Blend(reading, StreamsOf(args.streams, row, n)));
+    if (args.weights.columns == n) {
+      SetRow(args.weights, row, reading);
+      continue;
+    }
+    Vector adding = logits(1);
     for (double& value : adding) value = 2 * Sigmoid(value);
     std::vector<Vector> matrix(n, Vector(n));
     for (int64_t i = 0; i < n; ++i) {
@@ -53,7 +60,6 @@ void Execute(const ops::ReadStreams& args) {
     for (int pass = 1; pass < 2 * args.spec.rounds; ++pass)
       BalanceAndTranspose(matrix, args.spec.epsilon);
 
-    SetRow(args.out, row, Blend(reading, StreamsOf(args.streams, row, n)));
     matrix.insert(matrix.begin(), {reading, adding});
     for (int64_t run = 0; run < 2 + n; ++run)
       SetRow(HeadOf(args.weights, run, n), row, matrix[run]);
@@ -72,6 +78,57 @@ void Execute(const ops::WriteStreams& args) {
       SetRow(HeadOf(args.streams, j, args.result.columns), row,
              Blend(weights, terms));
     }
+  }
+}
+
+void Execute(const ops::SumStreams& args) {
+  const int64_t n = args.streams.columns / args.out.columns;
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    const Vector weights = args.weights ? GetRow(args.weights, row)
+                                        : Vector(n, 1 / static_cast<double>(n));
+    SetRow(args.out, row, Blend(weights, StreamsOf(args.streams, row, n)));
+  }
+}
+
+void Execute(const ops::AddToStreams& args) {
+  for (int64_t row = 0; row < args.streams.rows; ++row) {
+    for (int64_t i = 0; i < args.logits.columns; ++i) {
+      const View stream = HeadOf(args.streams, i, args.value.columns);
+      SetRow(stream, row,
+             Blend({1, args.factor * Sigmoid(Get(args.logits, row, i))},
+                   {GetRow(stream, row), GetRow(args.value, row)}));
+    }
+  }
+}
+
+void Execute(const ops::MatchStreams& args) {
+  const int64_t width = args.streams.columns / args.out.columns;
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    for (int64_t i = 0; i < args.out.columns; ++i) {
+      const auto normalized = [&](View x, View weight) {
+        return Normalized(GetRow(HeadOf(x, i, width), row),
+                          HeadOf(weight, i, width), args.epsilon);
+      };
+      const double dot =
+          Dot(normalized(args.streams, args.stream_weight),
+              normalized(args.keys, args.key_weight), {0, width}) /
+          std::sqrt(width);
+      Set(args.out, row, i,
+          std::copysign(std::sqrt(std::max(std::fabs(dot), 1e-6)), dot));
+    }
+  }
+}
+
+void Execute(const ops::AttendToStreams& args) {
+  const int64_t width = args.out.columns;
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    const std::vector<Vector> streams =
+        StreamsOf(args.streams, row, args.streams.columns / width);
+    Vector scores;
+    for (const Vector& stream : streams)
+      scores.push_back(Dot(Normalized(stream, args.norm_weight, args.epsilon),
+                           GetRow(args.query, 0), {0, width}));
+    SetRow(args.out, row, Blend(Softmax(scores), streams));
   }
 }
 

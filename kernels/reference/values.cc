@@ -74,12 +74,16 @@ Vector Normalized(Vector x, View weight, double epsilon) {
   const int64_t size = std::ssize(x);
   const double mean_square = Dot(x, x, {0, size}) / static_cast<double>(size);
   for (int64_t i = 0; i < size; ++i)
-    x[i] *= Get(weight, 0, i) / std::sqrt(mean_square + epsilon);
+    x[i] *= (weight ? Get(weight, 0, i) : 1) / std::sqrt(mean_square + epsilon);
   return x;
 }
 
 View HeadOf(View view, int64_t head, int64_t dim) {
   return view.Columns(Range{head, head + 1}.Scaled(dim));
+}
+
+double Softplus(double x) {
+  return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x)));
 }
 
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }

@@ -26,6 +26,7 @@ View HeadOf(View view, int64_t head, int64_t dim);
 double Dot(const Vector& a, const Vector& b, Range range);
 double Sigmoid(double x);
 double Silu(double x);
+double Softplus(double x);
 
 // To F32.
 Vector Rounded(Vector x);

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -20,7 +21,7 @@ ODD_SIZES = {
     "rms_norm_eps": 0.01,  # Large enough to show.
     "tie_word_embeddings": False,
 }
-NORMS_ADD_ONE = ("qwen3_5", "qwen3_next", "step3p5")
+NORMS_ADD_ONE = ("qwen3_5", "qwen3_next", "step3p5", "qwen4_exp", "minimax_m3")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Recipe:
     own_keys: bool = (
         False  # config.json has the keys given here, not those that transformers saves.
     )
+    writer: Callable | None = None  # Stands in for write_checkpoint, if transformers cannot.
 
     def fields(self):
         text = {"model_type": self.model_type} | ODD_SIZES | self.config
@@ -71,10 +73,10 @@ def random_model(recipe, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() >= 2:
-            parameter.data = noise / parameter.shape[-1] ** 0.5
-        elif name.endswith("A_log"):
+        if name.endswith("A_log"):
             parameter.data = 1.5 * noise - 3  # Some heads remember for long.
+        elif parameter.dim() >= 2:
+            parameter.data = noise / parameter.shape[-1] ** 0.5
         elif name.endswith("forget_gate.dt_bias"):
             parameter.data = 20 * noise - 30  # Likewise for channels.
         elif recipe.model_type.startswith(NORMS_ADD_ONE) and "linear_attn.norm" not in name:
@@ -86,10 +88,15 @@ def random_model(recipe, seed=0):
             buffer.data = 0.3 * torch.randn(buffer.shape, generator=generator) - 0.5
         elif name.endswith("layer_scalar"):
             buffer.data = 0.5 + torch.rand(buffer.shape, generator=generator)
+        elif name.endswith("tid2eid"):
+            ranks = torch.rand(len(buffer), config.n_routed_experts, generator=generator).argsort()
+            buffer.data = ranks[:, : buffer.shape[1]].contiguous()
     return model
 
 
 def write_checkpoint(recipe, folder, seed=0):
+    if recipe.writer:
+        return recipe.writer(recipe, folder, seed)
     model = random_model(recipe, seed).to(recipe.dtype)
     model.save_pretrained(
         folder,

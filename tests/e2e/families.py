@@ -242,6 +242,27 @@ def as_moonshot_names_it(source, folder):
     return folder
 
 
+def as_deepseek_names_it(source, folder):
+    """transformers saves V4 with some of its publisher's names. These are the rest."""
+    parts = {
+        "model.": "",
+        "embed_tokens": "embed",
+        "hc_head.hc_": "hc_head_",
+        ".attn.norm.": ".attn.kv_norm.",
+    }
+
+    def rename(tensors):
+        for old, new in parts.items():
+            tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+        assert {"head.weight", "hc_head_fn", "layers.1.attn.indexer.compressor.ape"} < set(tensors)
+        table = "layers.0.ffn.gate.tid2eid"
+        return tensors | {table: tensors[table].int(), "mtp.0.enorm.weight": torch.ones(3)}
+
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    rewrite_tensors(folder, rename)
+    return folder
+
+
 def with_one_rope_object(source, folder):
     """As transformers saves Step's config by way of its publisher's own class."""
     shutil.copytree(source, folder, dirs_exist_ok=True)

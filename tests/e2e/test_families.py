@@ -16,14 +16,16 @@ from tests.e2e.clients import likeliest, sample, serving
 from tests.e2e.families import FAMILIES, PHI_FACTORS, heads, rope
 from tests.e2e.logits import GpuSubject, Subject
 from tests.e2e.published import FULL, MISTRAL3_WRAPPER, PUBLISHED, SLIDING
+from tests.e2e.unported import UNPORTED
 from tests.support.processes import Process, eventually, run
 
 # Crosses the first boundary between attention segments, and ends within a page.
 TOKENS = 275
+ALL = FAMILIES | UNPORTED
 
 
 def changed(name, **config):
-    return dataclasses.replace(FAMILIES[name], config=FAMILIES[name].config | config)
+    return dataclasses.replace(ALL[name], config=ALL[name].config | config)
 
 
 def other_layout(name):
@@ -66,6 +68,24 @@ VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
     "glm5_next-pools-of-a-page": changed(
         "glm5_next", index_kpool=16, index_topk=16, index_head_dim=32
     ),
+    "deepseek_v4-other-ratios-one-group": without(
+        "deepseek_v4",
+        "compress_ratios",
+        "rope_scaling",
+        compress_rates={"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
+        o_groups=1,
+        o_lora_rank=24,
+        num_hash_layers=0,
+    ),
+    "qwen4_exp-text-only-silu": dataclasses.replace(
+        changed("qwen4_exp", output_gate_type="silu", hc_count=2, ngram_size=2, seed=7, eos_token_id=[210, 3]),
+        wrapper=None,
+    ),
+    "nemotron_h-no-latent-biases": changed(
+        "nemotron_h", moe_latent_size=None, use_bias=True, use_conv_bias=False, n_groups=5
+    ),
+    "minimax_m3-text-only": dataclasses.replace(FAMILIES["minimax_m3_vl"], wrapper=None),
+    "kimi_linear-query-latent": changed("kimi_linear", q_lora_rank=45),
     "ministral": Recipe("ministral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 9}),
     "mistral3-around-mistral": Recipe(
         "mistral", {"sliding_window": None}, wrapper=MISTRAL3_WRAPPER
@@ -123,7 +143,7 @@ LAYOUTS = [
 
 @pytest.fixture(scope="module")
 def subjects(subject_of):
-    return functools.cache(lambda name: subject_of(FAMILIES[name], TOKENS))
+    return functools.cache(lambda name: subject_of(ALL[name], TOKENS))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -145,8 +165,11 @@ def test_16_bits_lose_less_than_in_transformers(subject_of, name):
     if "top_k_experts" in config:
         sizes["num_experts"] = "top_k_experts"
     choices = {chosen: config[size] for size, chosen in sizes.items() if size in config}
-    if "index_topk" in config:
-        choices["index_topk"] = 512
+    if "num_experts_per_token" in config:
+        choices["num_experts_per_token"] = choices.pop("num_experts_per_tok")
+    choices |= {key: 512 for key in ("index_topk", "indexer_budget") if key in config}
+    if blocks := config.get("sparse_attention_config"):
+        choices["sparse_attention_config"] = blocks | {"sparse_topk_blocks": 5}
     subject_of(changed(name, **choices), 50).check_accuracy("auto")
 
 
@@ -157,21 +180,23 @@ def test_variant_agrees_with_transformers(subject_of, name):
     subject.check_same_bits("float32", "--tp 3")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ALL)
 def test_same_bits_on_every_layout(subjects, name):
     for mode, layout in LAYOUTS:
         subjects(name).check_same_bits(mode, layout)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ALL)
 def test_on_emulated_gpus(subjects, name):
     """Past the indexer's top k."""
     folder, tokens = subjects(name).folder, subjects(name).tokens[:45]
-    subject = GpuSubject(folder, tokens)
+    subject, fast = GpuSubject(folder, tokens), GpuSubject(folder, tokens, numerics="fast")
+    if name in UNPORTED:
+        subject.expected = fast.expected = subjects(name).on_one_rank("float32")[:45]
     subject.check_accuracy("float32")
     subject.check_same_bits("float32", "--tp 3 --max-num-batched-tokens 13")
     subject.check_same_bits("auto", "--tp 2 --enable-expert-parallel --max-num-batched-tokens 1", 6)
-    GpuSubject(folder, tokens, numerics="fast").check_accuracy("float32")
+    fast.check_accuracy("float32")
 
 
 @pytest.mark.parametrize(
@@ -185,6 +210,10 @@ def test_on_emulated_gpus(subjects, name):
         "minimax_m2",
         "mistral4",
         "glm5_next",
+        "deepseek_v4",
+        "qwen4_exp",
+        "nemotron_h",
+        "kimi_k3",
     ],
 )
 def test_same_bits_with_portable_kernels(subjects, name):
@@ -202,6 +231,7 @@ def test_same_bits_with_portable_kernels(subjects, name):
         ("qwen3_5_moe", families.as_multimodal),
         ("deepseek_v3", families.as_kimi_k2),
         ("kimi_k25", families.as_moonshot_names_it),
+        ("deepseek_v4", families.as_deepseek_names_it),
         ("step3p7", families.with_one_rope_object),
         ("gemma4_moe", families.with_experts_apart),
         ("step3p7", families.as_step_3_5),
@@ -217,7 +247,7 @@ def test_reads_checkpoints_as_they_are_published(subjects, name, publish, tmp_pa
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED | UNPORTED)
 def test_same_bits_on_every_rank_count(subjects, name):
     for ranks in range(2, 9):
         subjects(name).check_same_bits("auto", f"--tp {ranks} --max-num-batched-tokens {5 * ranks}")
@@ -229,6 +259,13 @@ def test_chosen_positions_reach_every_stage_and_rank(subjects):
         subjects("glm_moe_dsa").check_same_bits("float32", layout, count=90)
 
 
+@pytest.mark.parametrize("name", ["deepseek_v4", "deepseek_v41", "qwen4_exp", "nemotron_h", "kimi_k3"])
+def test_a_stage_may_end_after_any_layer(subjects, name):
+    """And a rank may have no head, no row of a table and no channel of a latent."""
+    for layout in (f"--pp {ALL[name].config['num_hidden_layers']}", "--tp 13 --threads 1"):
+        subjects(name).check_same_bits("float32", f"{layout} --max-num-batched-tokens 33", count=90)
+
+
 def test_the_indexer_changes_what_is_attended_to(subjects, subject_of):
     sparse = subjects("deepseek_v32").on_one_rank("float32")
     dense = subject_of(changed("deepseek_v32", index_topk=512), TOKENS).on_one_rank("float32")
@@ -237,7 +274,7 @@ def test_the_indexer_changes_what_is_attended_to(subjects, subject_of):
     assert np.abs(sparse[top_k:] - dense[top_k:]).max(axis=1).min() > 1e-3
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ALL)
 def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects, name):
     subject = subjects(name)
     prompts = [subject.tokens[:length] for length in (1, 16, 47, 90, 91, 130)]
@@ -248,7 +285,8 @@ def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects
     common = ["--dtype", "float32", "--max-model-len", 160, "--threads", 1]
     with serving("serve", subject.folder, *common, "--no-enable-prefix-caching") as rpc:
         alone = [ask(rpc, prompt) for prompt in prompts]
-        assert likeliest(rpc, prompts[-1]) == subject.expected[129].argmax()
+        logits = subject.on_one_rank("float32") if name in UNPORTED else subject.expected
+        assert likeliest(rpc, prompts[-1]) == logits[129].argmax()
 
     flags = [*common, "--tp", 3, "--max-num-batched-tokens", 37]
     plan = json.loads(run("plan", subject.folder, "--json", "--tp", 3, "--dtype", "float32").stdout)
@@ -264,11 +302,11 @@ def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "step3p7"]
+    "name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "step3p7", "deepseek_v4", "deepseek_v41", "qwen4_exp"]
 )
 def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path):
     subject = subjects(name)
-    new = write_checkpoint(FAMILIES[name], tmp_path / "new", seed=1)
+    new = write_checkpoint(ALL[name], tmp_path / "new", seed=1)
     (tmp_path / "empty").mkdir()
 
     def ask(rpc):
@@ -293,8 +331,9 @@ def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path)
             assert ask(running.rpc) == ask(fresh) != before
 
 
-def test_verify_traces_a_mixture(subjects):
-    folder = subjects("qwen3_5_moe").folder
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v41", "kimi_k3"])
+def test_verify_traces_a_mixture(subjects, name):
+    folder = subjects(name).folder
     result = run("verify", folder, "--tp", 3, "--enable-expert-parallel")
     assert "gives the same bits" in result.stdout
 

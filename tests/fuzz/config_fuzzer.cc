@@ -19,11 +19,12 @@ bool anyshard::FuzzOne(absl::string_view input) {
   if (!model::AssumeScheme(*scheme, *model).ok()) return false;
   ANYSHARD_CHECK(model::ParameterCount(*model) > 0);
   for (const model::BlockSpec& block : model->blocks) {
-    const model::RopeSpec* rope = block.rope();
-    ANYSHARD_CHECK(rope == nullptr || !rope->frequencies.empty());
+    for (const model::RopeSpec* rope : block.ropes())
+      ANYSHARD_CHECK(!rope->frequencies.empty());
     if (const auto* attention =
             std::get_if<model::Attention>(&block.parameters))
-      ANYSHARD_CHECK(attention->rope->channels() <= attention->heads.dim);
+      ANYSHARD_CHECK(attention->rope == nullptr ||
+                     attention->rope->channels() <= attention->heads.dim);
   }
   ANYSHARD_CHECK(planner::MakePlan(
                      *model, {.stage_widths = {3},

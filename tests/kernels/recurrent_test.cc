@@ -15,6 +15,7 @@ std::vector<int32_t> Lengths(int64_t tokens) {
   return {static_cast<int32_t>(tokens) - 6, 1, 5};
 }
 
+// With two taps, there is a bias.
 Table Convolve(Device& device, const Table& x, const Table& weights,
                int32_t chunk) {
   const Steps steps(device, Lengths(x.rows), chunk);
@@ -22,8 +23,9 @@ Table Convolve(Device& device, const Table& x, const Table& weights,
   const View taps = device.PutDense(weights);
   const View state =
       device.Blank(steps.state_slots(), (weights.columns - 1) * x.columns);
+  const View bias = weights.columns == 2 ? device.Put(Random(2).Uniform(1, x.columns, 0.25F)) : View();
   for (const auto& step : steps)
-    device->Run(ops::Convolve{rows.Rows(step.rows), taps, step.chunks, state});
+    device->Run(ops::Convolve{rows.Rows(step.rows), taps, step.chunks, state, bias});
   return steps.Get(rows);
 }
 
@@ -49,6 +51,7 @@ struct Problem : Geometry {
 
   Table queries, keys, values, a, b, decay_log, decay_bias;
   Table decays;  // For each key channel, if it has any columns.
+  Table skip;    // Likewise optional.
 };
 
 Table DeltaRule(Device& device, const Problem& problem, Range held,
@@ -69,13 +72,14 @@ Table DeltaRule(Device& device, const Problem& problem, Range held,
       problem.decays.columns > 0
           ? steps.Put(problem.decays.Columns(held.Scaled(heads.dim)))
           : View();
+  const View skip = problem.skip.columns > 0 ? device.Put(problem.skip.Columns(held)) : View();
   const View out = device.Blank(qkv.rows, held.size() * problem.value_dim);
   const View state = device.Blank(steps.state_slots(), out.columns * heads.dim);
   for (const auto& [rows, chunks] : steps) {
     device->Run(ops::DeltaRule{heads, problem.value_dim, qkv.Rows(rows),
                                a.Rows(rows), b.Rows(rows), decay_log,
                                decay_bias, chunks, state, out.Rows(rows),
-                               decays.Rows(rows)});
+                               decays.Rows(rows), skip});
   }
   return steps.Get(out);
 }
@@ -134,6 +138,25 @@ TEST_P(RecurrentTest, DeltaRuleAgreesWithTheReference) {
                  Table(kTokens, held.size() * geometry.value_dim, bound)))
           << geometry.dim;
     }
+  }
+}
+
+// With positive inputs nothing cancels. Each token adds some 30 roundings to the
+// state, and the last sum one for each channel.
+TEST_P(RecurrentTest, MambasRuleAgreesWithTheReferenceInAnyChunks) {
+  Device baseline = Baseline();
+  for (const Geometry& geometry : {Geometry{1, 1, 1, 1}, {22, 14, 10, 5}, {128, 64, 2, 2}}) {
+    Problem problem(geometry);
+    problem.skip = random_.Uniform(1, geometry.heads);
+    for (Table* table : {&problem.queries, &problem.keys, &problem.values, &problem.skip})
+      *table = table->Magnitudes();
+    const Range all = {0, geometry.heads}, last = {geometry.heads / 2, geometry.heads};
+    const Table whole = DeltaRule(baseline, problem, all, kTokens);
+    const Table expected = DeltaRule(twin_, problem, all, 4);
+    EXPECT_TRUE(Within(whole, expected,
+                       expected.Magnitudes(static_cast<double>(30 * kTokens + geometry.dim) * kUnit)));
+    for (const int32_t chunk : {1, 7})
+      EXPECT_TRUE(SameBits(DeltaRule(tested_, problem, last, chunk), whole.Columns(last.Scaled(geometry.value_dim))));
   }
 }
 

@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 
 #include "tests/kernels/device.h"
@@ -30,19 +31,24 @@ constexpr Case kCases[] = {
     {8, {.chosen = 2}},
     {7, {.chosen = 7, .normalize = false}},
     {129, {.chosen = 8}},
+    {33, {.chosen = 6, .scoring = model::Scoring::kRootSoftplus}},
     {256,
      {.chosen = 8,
-      .sigmoid = true,
+      .scoring = model::Scoring::kSigmoid,
       .groups = 8,
       .kept_groups = 4,
       .scale = 2.5}},
     {15,
      {.chosen = 3,
-      .sigmoid = true,
+      .scoring = model::Scoring::kSigmoid,
       .groups = 5,
       .kept_groups = 2,
       .normalize = false}},
-    {6, {.chosen = 2, .sigmoid = true, .groups = 6, .kept_groups = 3}},
+    {6,
+     {.chosen = 2,
+      .scoring = model::Scoring::kSigmoid,
+      .groups = 6,
+      .kept_groups = 3}},
     {model::kMaxExperts, {.chosen = model::kMaxChosenExperts}}};
 
 class RoutingTest : public BackendTest {
@@ -68,7 +74,9 @@ TEST_P(RoutingTest, AgreesWithTheReference) {
   for (const auto& [experts, router] : kCases) {
     SCOPED_TRACE(experts);
     const Table logits = random_.Uniform(5, experts, 4);
-    const Table bias = router.sigmoid ? random_.Uniform(1, experts) : Table();
+    const Table bias = router.scoring != model::Scoring::kSoftmax
+                           ? random_.Uniform(1, experts)
+                           : Table();
     const Routes actual = Route(tested_, router, logits, bias);
     const Routes expected = Route(twin_, router, logits, bias);
     EXPECT_TRUE(SameBits(actual.experts, expected.experts));
@@ -96,16 +104,39 @@ TEST_P(RoutingTest, BitsDependOnNeitherKernelsNorThreadsNorOtherTokens) {
 TEST_P(RoutingTest, TiesGoToTheLowerIndexAndNanComesLast) {
   ExpectExperts({.chosen = 3}, {0, 1, 0, 1, 0}, {}, {1, 3, 0});
   ExpectExperts({.chosen = 2}, {5, kNaN, 7}, {}, {0, 1});
-  ExpectExperts({.chosen = 4, .sigmoid = true}, {kNaN, -kInf, 2, kNaN}, {},
-                {2, 1, 0, 3});
-  ExpectExperts({.chosen = 2, .sigmoid = true, .groups = 3, .kept_groups = 1},
+  ExpectExperts({.chosen = 4, .scoring = model::Scoring::kSigmoid},
+                {kNaN, -kInf, 2, kNaN}, {}, {2, 1, 0, 3});
+  ExpectExperts({.chosen = 2,
+                 .scoring = model::Scoring::kSigmoid,
+                 .groups = 3,
+                 .kept_groups = 1},
                 {0, 0, 1, 2, 2, 1}, {}, {3, 2});
+}
+
+TEST_P(RoutingTest, ATableChoosesByTokenAndTheScoresOnlyWeigh) {
+  for (Device* device : {&tested_, &twin_}) {
+    const View experts = device->Blank(2, 2, DType::kI32);
+    const View weights = device->Blank(2, 2);
+    (*device)->Run(ops::Route{
+        .router = {.chosen = 2, .scoring = model::Scoring::kSigmoid, .normalize = false},
+        .logits = device->Put(Table::Row({0, kInf, -kInf})).Repeated(2),
+        .experts = experts,
+        .weights = weights,
+        .table = device->PutRecords<std::array<int32_t, 2>>({{1, 1}, {2, 0}, {0, 1}}),
+        .tokens = device->PutRecords<int32_t>({1, -2}),
+        .last_tokens = device->PutRecords<int32_t>({0, 2})});
+    EXPECT_EQ(device->Get(experts).values, (std::vector<double>{2, 0, 0, 1}));
+    EXPECT_EQ(device->Get(weights).values, (std::vector{0, 0.5, 0.5, 1.0}));
+  }
 }
 
 // Every score is a half, so the bias decides.
 TEST_P(RoutingTest, GroupsAreRatedByTheirBestTwoAndDroppedOnesAreNeverChosen) {
-  const model::RouterSpec router = {
-      .chosen = 3, .sigmoid = true, .groups = 2, .kept_groups = 1, .scale = 3};
+  const model::RouterSpec router = {.chosen = 3,
+                                    .scoring = model::Scoring::kSigmoid,
+                                    .groups = 2,
+                                    .kept_groups = 1,
+                                    .scale = 3};
   const Table bias = Table::Row({9, -8, -8, 1, 2, -20});
   ExpectExperts(router, std::vector<double>(6), bias, {4, 3, 5});
   EXPECT_TRUE(Within(Route(tested_, router, Table(1, 6), bias).weights,

@@ -167,7 +167,8 @@ TEST_P(RowsTest, OtherGlusAgreeWithTheReference) {
   const model::GluSpec specs[] = {
       model::kTanhGelu,
       {.slope = 1.702F, .gate_limit = 2, .up_limit = 2, .up_offset = 1},
-      {.activation_limit = 1.5F, .up_limit = 1.5F}};
+      {.activation_limit = 1.5F, .up_limit = 1.5F},
+      {.gate_cap = 1.5F, .up_cap = 2.5F}};
   for (const model::GluSpec& spec : specs) {
     for (const bool interleaved : {false, true}) {
       CheckAgreement(2, 4, 192, [&](Device& device, View x) {
@@ -244,6 +245,81 @@ TEST_P(RowsTest, StreamsAreReadAndWrittenAsInTheReference) {
       device->Run(ops::WriteStreams{spec.count, weights, input, x});
       return x;
     });
+  }
+}
+
+// Weights and values are at most 1, and each stream adds a few roundings.
+TEST_P(RowsTest, StreamsAreSummedAndAddedToAsInTheReference) {
+  for (const int64_t count : {1, 4}) {
+    for (const bool weighted : {false, true}) {
+      CheckAgreement(count, 1, 32, [&](Device& device, View x) {
+        const View weights = device.Put(Random(2).Uniform(x.rows, count));
+        const View sum = device.Blank(x.rows, x.columns / count);
+        if (x.columns == 0) return x;
+        device->Run(ops::SumStreams{weighted ? weights : View(), x, sum});
+        device->Run(ops::AddToStreams{weights, 0.5F, sum, x});
+        return x;
+      });
+    }
+  }
+}
+
+// With keys that are the streams, the products all have one sign, so that the
+// root does not magnify their error. Results stay below 8.
+TEST_P(RowsTest, MatchStreamsAgreesWithTheReference) {
+  for (const double sign : {1, -1}) {
+    CheckAgreement(3, 1, 256, [&](Device& device, View x) {
+      if (x.columns == 0) return x;
+      const View out = device.Blank(x.rows, 3);
+      const Table weight = Random(2).Uniform(1, x.columns);
+      device->Run(ops::MatchStreams{x, x, device.Put(weight.Magnitudes()),
+                                    device.Put(weight.Magnitudes(sign)), 0.25F, out});
+      return out;
+    });
+  }
+}
+
+// The query is small enough for scores of about 1, whatever the width.
+TEST_P(RowsTest, AttendToStreamsAgreesWithTheReference) {
+  for (const int64_t count : {int64_t{1}, int64_t{3}, model::kMaxKeptStreams}) {
+    CheckAgreement(count, 1, 128, [&](Device& device, View x) {
+      const int64_t width = x.columns / count;
+      if (width == 0) return x;
+      Random random(2);
+      const View out = device.Blank(x.rows, width);
+      const View weight = device.Put(random.Uniform(1, width));
+      const View query = device.Put(random.Uniform(1, width, 3 / std::sqrt(static_cast<float>(width))));
+      device->Run(ops::AttendToStreams{x, weight, query, 0.25F, out});
+      return out;
+    });
+  }
+}
+
+TEST_P(RowsTest, SquaredReluKeepsNan) {
+  CheckAgreement(1, 1, 1, [](Device& device, View x) {
+    device->Run(ops::SquaredRelu{x, x});
+    return x;
+  });
+  const View limits = tested_.Put(Table::Row({-3, 3, -kInf, kNaN}));
+  tested_->Run(ops::SquaredRelu{limits, limits});
+  EXPECT_TRUE(SameBits(tested_.Get(limits), Table::Row({0, 9, 0, kNaN})));
+}
+
+TEST_P(RowsTest, ANormByRunsHasTheBitsOfANormOfEach) {
+  for (const int64_t run : {1, 20, 130}) {
+    const Table x = random_.Uniform(7, 3 * run);
+    const Table weight = Random(1).Uniform(1, run);
+    const Table last = x.Columns({2 * run, 3 * run});
+    for (Device* device : {&tested_, &twin_}) {
+      const auto normalize = [&](View norm) {
+        const View rows = device->Put(x);
+        (*device)->Run(ops::RmsNorm{rows, norm, 1e-2F, rows, run});
+        return device->Get(rows).Columns({2 * run, 3 * run});
+      };
+      EXPECT_TRUE(SameBits(normalize(device->Put(weight)), Norm(*device, last)));
+      EXPECT_TRUE(SameBits(normalize(device->Put(Table(1, 2 * run).Beside(weight))), Norm(*device, last)));
+      EXPECT_TRUE(SameBits(normalize({}), normalize(device->Put(Table(1, run, 1)))));
+    }
   }
 }
 

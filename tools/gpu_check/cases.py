@@ -6,6 +6,7 @@ import torch
 
 from tests.e2e.checkpoints import Recipe
 from tests.e2e.families import DENSE, FAMILIES, heads
+from tests.e2e.unported import UNPORTED
 from tools.gpu_check import formats
 
 
@@ -70,8 +71,21 @@ NARROW_VALUES = resized(
     hybrid_layer_pattern=[0, 1],
     moe_layer_freq=[0, 1],
 )
+SUMMARIES = resized(
+    "deepseek_v4",
+    **heads(8, 1, 512),
+    **EXPERTS,
+    compress_ratios=[128, 4],
+    qk_rope_head_dim=64,
+    q_lora_rank=128,
+    o_groups=2,
+    o_lora_rank=128,
+    sliding_window=128,
+    index_head_dim=128,
+    index_topk=64,
+)
 
-CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
+CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES | UNPORTED).items()} | {
     "bailing_moe": Case(FAMILIES["glm4_moe"], as_bailing=True),
     "ministral": Case(replace(DENSE["mistral"], model_type="ministral")),
     "llama-bf16": Case(LLAMA, sharded=True),
@@ -98,6 +112,7 @@ CASES = {name: Case(recipe) for name, recipe in (DENSE | FAMILIES).items()} | {
     "gpt_oss-bf16": Case(SINKS, sharded=True),
     "gemma4-bf16": Case(LARGE_HEADS),
     "mimo_v2_flash-bf16": Case(NARROW_VALUES),
+    "deepseek_v4-bf16": Case(SUMMARIES, sharded=True),
     "deepseek_v32-bf16": Case(LATENT),
     "deepseek_v32-fp8-blocks": Case(LATENT, formats.FP8_BLOCKS, sharded=True),
 }

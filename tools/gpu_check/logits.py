@@ -68,16 +68,19 @@ class Subject:
 
     def _require_near(self, what: str, actual: Logits) -> None:
         error = typical_error(actual, self._expected[: len(actual)])
+        require(error < WORST_NARROW_ERROR, f"{what} has a median error of {error:.2g}")
+        if self._case["yardstick"] is None:
+            self._job.note(f"{what}: median error {error:.2g}")
+            return
         ratio = error / self._case["yardstick"]
         self._job.note(f"{what}: median error {error:.2g}, or {ratio:.2f} of transformers' in BF16")
         require(ratio < NARROW_BOUND, f"{what} has {ratio:.1f} times transformers' error in BF16")
-        require(error < WORST_NARROW_ERROR, f"{what} has a median error of {error:.2g}")
 
     def check_on_one_rank(self) -> None:
         float32, exact = ["--dtype", "float32"], ["--numerics", "exact"]
         source = "transformers"
-        if "--quantization" in self._case["flags"]:
-            # transformers would not round the weights alike.
+        if "--quantization" in self._case["flags"] or self._case["yardstick"] is None:
+            # transformers would not round the weights alike, or lacks the family.
             self._expected, source = self._logits([*float32, "--device", "cpu"]), "the CPU"
         for what, numerics in [("float32", exact), ("float32, fast", [])]:
             error = worst_error(self._logits(float32 + numerics), self._expected)

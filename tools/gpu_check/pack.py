@@ -28,6 +28,7 @@ BORROWED = [
     "tests/e2e/checkpoints.py",
     "tests/e2e/families.py",
     "tests/e2e/published.py",
+    "tests/e2e/unported.py",
     "tests/support/published.py",
 ]
 # What a compiler's command says about this machine, and about warnings, which must not stop a try.

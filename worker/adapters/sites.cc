@@ -49,7 +49,7 @@ Sites::Sites(const runner::RankContext& rank,
   const loader::LoadedBlock* leader = &blocks.front();
   for (const loader::LoadedBlock& block : blocks) {
     const bool expert = block.spec->kind == model::BlockKind::kExpert;
-    if (!block.spec->follows_router()) leader = &block;
+    if (!block.spec->is_follower()) leader = &block;
     std::vector<SiteId>& own = members[leader->index];
     for (const model::WeightSpec& weight : block.spec->weights) {
       if (expert ? block.spec->expert > 0 || !weight.is_matrix()

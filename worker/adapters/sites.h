@@ -24,7 +24,7 @@ inline SiteId SiteOf(const loader::LoadedBlock& block, model::Role role) {
 // A rank without any of a block still applies its output's second factor.
 inline bool HasSite(const loader::LoadedBlock& block,
                     const model::WeightSpec& weight) {
-  return weight.is_matrix() &&
+  return weight.is_adaptable() &&
          (!block.owned.empty() || block.spec->owned.units == 0 ||
           weight.role == model::Role::kOutput ||
           (block.spec->shared_by_all && weight.form == model::Form::kMatrix));

@@ -42,7 +42,7 @@ struct Batch {
   std::map<int64_t, CachePlaces> caches;  // By window.
   // [tokens, streams * hidden]: each branch adds to it, alike on every rank.
   View residual;
-  View carried;  // See CarriedColumns. None if there are none.
+  View carried;  // See CarriedLayout. None if there are no such words.
   lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.
 };
 

@@ -19,6 +19,18 @@ View Pass::Scratch(model::Scratch use) const {
                      part.dtype, input.rows, part.columns);
 }
 
+View Pass::InnerSums() const {
+  const View room = Scratch(model::Scratch::kInnerSums);
+  return View::Dense(room.address, sums.dtype, room.rows, room.columns / 2);
+}
+
+View Pass::Carried(Range part, DType dtype) const {
+  if (part.empty()) return {};
+  View view = batch.carried.Columns(part);
+  view.dtype = dtype;
+  return view;
+}
+
 View Pass::Angles(const model::Rope& rope) const {
   return batch.angles.at(rope.get()).Rows({0, input.rows});
 }
@@ -52,13 +64,44 @@ absl::Status Branch::ProjectOut(const Pass& pass,
     backend_.Copy(
         x, all.Columns(model::SliceOf(
                *block.spec, model::OutputColumns(*block.spec), block.owned)));
-    RETURN_IF_ERROR(rank_.collective.AllReduce(rank_.group, all.dtype,
-                                               all.address, all.size()));
+    RETURN_IF_ERROR(Reduce(all));
     if (!block.owned.empty()) x = all;
   }
   backend_.Run(ops::PartialMatMul{x, block.matrix(model::Role::kOutput),
                                   model::AtomInputs(*block.spec), pass.sums});
   return absl::OkStatus();
+}
+
+void Branch::Activate(bool gated, const model::GluSpec& glu, View projected,
+                      View out) const {
+  if (gated) return backend_.Run(ops::Glu{projected, out, glu});
+  backend_.Run(ops::SquaredRelu{projected, out});
+}
+
+absl::Status Branch::Reduce(View view) const {
+  return rank_.collective.AllReduce(rank_.group, view.dtype, view.address,
+                                    view.size());
+}
+
+View Branch::RoundInner(const Pass& pass, View sums) const {
+  const View totals = pass.Scratch(model::Scratch::kInner);
+  backend_.Zero(totals);
+  backend_.Run(ops::AddToResidual{sums, {}, totals, pass.overflows, {}});
+  return totals;
+}
+
+void Branch::Normalize(View x, View weight, float epsilon, int64_t run) const {
+  backend_.Run(ops::RmsNorm{x, weight, epsilon, x, run});
+}
+
+void Branch::Choose(const Pass& pass, ops::Select select) const {
+  const int64_t keys = rank_.plan.capacity.context_tokens / select.pool;
+  const View room = pass.Scratch(model::Scratch::kScores);
+  select.scores = View::Dense(room.address, DType::kF32,
+                              room.columns * pass.scratch.rows / keys, keys);
+  select.chunks = pass.batch.chunks;
+  select.pages = pass.batch.caches.at(0).pages;
+  backend_.Run(select);
 }
 
 void Branch::ScaleQueries(const Pass& pass, const model::RopeSpec& rope,

@@ -19,13 +19,19 @@ namespace anyshard::runner {
 // The memory of one pass through a branch.
 struct Pass {
   const Batch& batch;
-  View input;    // [tokens, hidden]
-  View sums;     // Likewise. F64 under exact numerics.
-  View scratch;  // Has a row for each token of the largest step.
+  View input;           // [tokens, hidden]
+  View sums;            // Likewise. F64 under exact numerics.
+  View scratch;         // Has a row for each token of the largest step.
+  View stream_weights;  // What a connection keeps until it writes.
+  View overflows;       // See ops::AddToResidual.
+  const model::CarriedLayout& carried;
   const model::ScratchLayout* layout = nullptr;
 
-  // These two have a row for each token, and are dense.
+  // One of the parts of `carried`. None if that is empty.
+  View Carried(Range part, DType dtype = DType::kI32) const;
+  // These three have a row for each token, and are dense.
   View Scratch(model::Scratch use) const;
+  View InnerSums() const;  // Of the type of `sums`.
   View Angles(const model::Rope& rope) const;
 };
 
@@ -39,6 +45,12 @@ class Branch {
 
   // Makes what the branch needs on the device besides weights and scratch.
   virtual absl::Status Prepare(Workspace& /*memory*/) {
+    return absl::OkStatus();
+  }
+
+  // The part of a step that the host has to do. It comes before any branch
+  // runs.
+  virtual absl::Status Fetch(const Batch& /*batch*/) const {
     return absl::OkStatus();
   }
 
@@ -62,6 +74,18 @@ class Branch {
   absl::Status ProjectOut(const Pass& pass, const loader::LoadedBlock& block,
                           View x) const;
 
+  // Combines what kInput gives an MLP.
+  void Activate(bool gated, const model::GluSpec& glu, View projected,
+                View out) const;
+
+  // Adds up a dense view over the ranks of the stage.
+  absl::Status Reduce(View view) const;
+  // Overwrites Scratch::kInner with the F32 of `sums`.
+  View RoundInner(const Pass& pass, View sums) const;
+
+  // An RMS norm in place. See ops::RmsNorm for `run`.
+  void Normalize(View x, View weight, float epsilon, int64_t run = 0) const;
+
   // Makes queries grow with their position, if the rope says so.
   void ScaleQueries(const Pass& pass, const model::RopeSpec& rope,
                     View queries) const;
@@ -72,10 +96,23 @@ class Branch {
   const CachePlaces& PlacesIn(const Batch& batch) const {
     return batch.caches.at(block_.spec->cache.window);
   }
+  // Runs an indexer's choice, given all but its chunks, pages and scores.
+  void Choose(const Pass& pass, ops::Select select) const;
 
   const RankContext rank_;
   Backend& backend_;
   const loader::LoadedBlock& block_;
+};
+
+// Comes before a branch if the residual has several streams. Run makes the
+// input from them, and leaves the sums alone.
+class Connection : public Branch {
+ public:
+  // Puts the branch's result into the streams.
+  virtual void Write(const Pass& pass, View result) const = 0;
+
+ protected:
+  using Branch::Branch;
 };
 
 // Hands out the columns of a view, from left to right.
@@ -93,20 +130,22 @@ class ColumnCursor {
   int64_t next_ = 0;
 };
 
-// All arguments must outlive the branch.
-std::unique_ptr<Branch> MakeAttention(const RankContext& rank,
-                                      const loader::LoadedBlock& block);
+// A branch's block, and all of the stage's that come after it.
+using Blocks = std::span<const loader::LoadedBlock>;
+
+// All arguments must outlive the result.
+std::unique_ptr<Branch> MakeAttention(const RankContext& rank, Blocks blocks);
 std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
-                                            const loader::LoadedBlock& block);
-std::unique_ptr<Branch> MakeDeltaNet(const RankContext& rank,
-                                     const loader::LoadedBlock& block);
-std::unique_ptr<Branch> MakeKimiDelta(const RankContext& rank,
-                                      const loader::LoadedBlock& block);
-std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
-                                const loader::LoadedBlock& block);
-// `blocks` start with a router and its experts.
-std::unique_ptr<Branch> MakeMixture(
-    const RankContext& rank, std::span<const loader::LoadedBlock> blocks);
+                                            Blocks blocks);
+std::unique_ptr<Branch> MakeCompressedAttention(const RankContext& rank,
+                                                Blocks blocks);
+std::unique_ptr<Branch> MakeRecurrent(const RankContext& rank, Blocks blocks);
+std::unique_ptr<Branch> MakeMlp(const RankContext& rank, Blocks blocks);
+std::unique_ptr<Branch> MakeMixture(const RankContext& rank, Blocks blocks);
+std::unique_ptr<Connection> MakeConnection(const RankContext& rank,
+                                           Blocks blocks);
+// It adds to the streams by itself, and leaves the sums alone.
+std::unique_ptr<Branch> MakeNgrams(const RankContext& rank, Blocks blocks);
 
 }  // namespace anyshard::runner
 

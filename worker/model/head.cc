@@ -53,8 +53,8 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
   const View indices = UploadRecords(backend, tokens, indices_);
   backend.Run(ops::GatherRows{batch.residual.Columns({0, states.columns}),
                               indices, states});
-  backend.Run(ops::RmsNorm{states, block_->vector(model::Role::kInputNorm),
-                           block_->spec->norm_epsilon, states});
+  if (const View norm = block_->vector(model::Role::kInputNorm))
+    backend.Run(ops::RmsNorm{states, norm, block_->spec->norm_epsilon, states});
   const View logits = sampler_.logits().Rows(rows);
   Multiply(backend, block_->linear(model::Role::kInput), states,
            block_->vector(model::Role::kInputBias), logits);

@@ -77,8 +77,8 @@ class LatentAttention final : public Branch {
     ColumnCursor caches(block_.cache);
     const CacheView cache = caches.Take(entry.columns * model::kPageTokens);
     const View latent = entry.Columns({0, spec_.rank});
-    backend_.Run(ops::RmsNorm{latent, block_.vector(model::Role::kKeyNorm),
-                              spec_.inner_epsilon, latent});
+    Normalize(latent, block_.vector(model::Role::kKeyNorm),
+              spec_.inner_epsilon);
     Rotate(pass, entry.Columns({spec_.rank, entry.columns}));
     backend_.Run(ops::Store{entry, PlacesIn(batch).slots, cache,
                             block_.cache_scales.key});
@@ -89,7 +89,7 @@ class LatentAttention final : public Branch {
             : projected;
     const View all = queries.Take(heads_ * (spec_.key_dim + rope_dim));
     const View selected = indexer.carried
-                              ? batch.carried
+                              ? pass.Carried(pass.carried.selected)
                               : pass.Scratch(model::Scratch::kSelected);
     if (pass.Scratch(model::Scratch::kScores).columns > 0) {
       Select(pass, queries.Take(indexer.heads * indexer.dim), index_key,
@@ -118,14 +118,23 @@ class LatentAttention final : public Branch {
         .scale = spec_.scale,
         .out = attended,
         .cache_scale = block_.cache_scales.key});
-    ProjectHeads(pass, model::Role::kValueUp, attended,
-                 pass.Scratch(model::Scratch::kMixed));
+    const View out = pass.Scratch(model::Scratch::kMixed);
+    ProjectHeads(pass, model::Role::kValueUp, attended, out);
+    if (spec_.gated)
+      backend_.Run(
+          ops::Gate{Activation::kSigmoid, Gates(pass, out.columns), out});
+  }
+
+  // They end the product of kInput.
+  static View Gates(const Pass& pass, int64_t count) {
+    const View all = pass.Scratch(model::Scratch::kProjected);
+    return all.Columns({all.columns - count, all.columns});
   }
 
   ColumnCursor ExpandQueries(const Pass& pass, View latent) const {
     const View queries = pass.Scratch(model::Scratch::kQueries);
-    backend_.Run(ops::RmsNorm{latent, block_.vector(model::Role::kQueryNorm),
-                              spec_.inner_epsilon, latent});
+    Normalize(latent, block_.vector(model::Role::kQueryNorm),
+              spec_.inner_epsilon);
     Project(pass, block_, model::Role::kQueryUp, latent, queries);
     return ColumnCursor(queries);
   }
@@ -139,11 +148,9 @@ class LatentAttention final : public Branch {
                                 /*epsilon=*/1e-6F, key});
     const int64_t pool = spec_.indexer.pool;
     if (pool > 1) {
-      // The gates end the product of kInput.
-      const View all = pass.Scratch(model::Scratch::kProjected);
-      backend_.Run(ops::PoolKeys{
-          key, all.Columns({all.columns - key.columns, all.columns}),
-          block_.vector(model::Role::kPoolBias), batch.chunks, block_.state});
+      backend_.Run(ops::PoolKeys{key, Gates(pass, key.columns),
+                                 block_.vector(model::Role::kPoolBias),
+                                 batch.chunks, block_.state, pool});
     }
     for (const View turned : {key, queries}) {
       if (spec_.rope == nullptr) continue;
@@ -155,18 +162,11 @@ class LatentAttention final : public Branch {
                             .slots = PlacesIn(batch).slots,
                             .cache = cache,
                             .pool = pool});
-    const int64_t keys = capacity().context_tokens / pool;
-    const View scores = pass.Scratch(model::Scratch::kScores);
-    backend_.Run(ops::Select{
-        .queries = queries,
-        .weights = weights,
-        .cache = cache,
-        .chunks = batch.chunks,
-        .pages = PlacesIn(batch).pages,
-        .scores = View::Dense(scores.address, DType::kF32,
-                              scores.columns * pass.scratch.rows / keys, keys),
-        .out = selected,
-        .pool = pool});
+    Choose(pass, {.queries = queries,
+                  .weights = weights,
+                  .cache = cache,
+                  .out = selected,
+                  .pool = pool});
   }
 
   const model::LatentAttention& spec_;
@@ -179,8 +179,8 @@ class LatentAttention final : public Branch {
 }  // namespace
 
 std::unique_ptr<Branch> MakeLatentAttention(const RankContext& rank,
-                                            const loader::LoadedBlock& block) {
-  return std::make_unique<LatentAttention>(rank, block);
+                                            Blocks blocks) {
+  return std::make_unique<LatentAttention>(rank, blocks.front());
 }
 
 }  // namespace anyshard::runner

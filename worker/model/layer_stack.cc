@@ -7,24 +7,29 @@ namespace anyshard::runner {
 namespace {
 
 // The branch that starts with the first of `blocks`, if one does.
-std::unique_ptr<Branch> MakeBranch(
-    const RankContext& rank, std::span<const loader::LoadedBlock> blocks) {
+std::unique_ptr<Branch> MakeBranch(const RankContext& rank, Blocks blocks) {
   switch (blocks.front().spec->kind) {
     case model::BlockKind::kAttention:
-      return MakeAttention(rank, blocks.front());
+      return MakeAttention(rank, blocks);
     case model::BlockKind::kLatentAttention:
-      return MakeLatentAttention(rank, blocks.front());
+      return MakeLatentAttention(rank, blocks);
+    case model::BlockKind::kCompressedAttention:
+      return MakeCompressedAttention(rank, blocks);
     case model::BlockKind::kDeltaNet:
-      return std::holds_alternative<model::KimiDelta>(
-                 blocks.front().spec->parameters)
-                 ? MakeKimiDelta(rank, blocks.front())
-                 : MakeDeltaNet(rank, blocks.front());
+    case model::BlockKind::kMamba:
+      return MakeRecurrent(rank, blocks);
     case model::BlockKind::kMlp:
-      return MakeMlp(rank, blocks.front());
+      return MakeMlp(rank, blocks);
     case model::BlockKind::kRouter:
       return MakeMixture(rank, blocks);
+    case model::BlockKind::kNgrams:
+      return MakeNgrams(rank, blocks);
     case model::BlockKind::kEmbedding:
+    case model::BlockKind::kIndexer:
+    case model::BlockKind::kConnection:
+    case model::BlockKind::kNgramTable:
     case model::BlockKind::kExpert:
+    case model::BlockKind::kLatentOutput:
     case model::BlockKind::kSharedExpert:
     case model::BlockKind::kHead:
       break;
@@ -38,49 +43,56 @@ absl::StatusOr<std::unique_ptr<LayerStack>> LayerStack::Create(
     const RankContext& rank, std::span<const loader::LoadedBlock> blocks,
     int64_t spare_words, Workspace& memory) {
   std::unique_ptr<LayerStack> layers(new LayerStack(rank));
-  layers->AddBranches(blocks);
+  layers->AddLinks(blocks);
   RETURN_IF_ERROR(layers->Allocate(spare_words, memory));
   return layers;
 }
 
-void LayerStack::AddBranches(std::span<const loader::LoadedBlock> blocks) {
+void LayerStack::AddLinks(Blocks blocks) {
   if (blocks.front().spec->kind == model::BlockKind::kEmbedding)
     embedding_ = &blocks.front();
   is_last_ = blocks.back().spec->kind == model::BlockKind::kHead;
-  const Capacity& capacity = rank_.plan.capacity;
-  const model::StepLimits limits = {capacity.step_tokens,
-                                    capacity.context_tokens};
   const auto owned = [&](int block) {
     return blocks[block - blocks.front().index].owned;
   };
+  Link link;
   for (size_t i = 0; i < blocks.size(); ++i) {
-    std::unique_ptr<Branch> branch = MakeBranch(rank_, blocks.subspan(i));
-    if (branch == nullptr) continue;
-    branches_.push_back(std::move(branch));
-    layouts_.emplace_back(rank_.model, blocks[i].index, owned, limits);
+    if (blocks[i].spec->kind == model::BlockKind::kConnection) {
+      link.connection = MakeConnection(rank_, blocks.subspan(i));
+    } else if ((link.branch = MakeBranch(rank_, blocks.subspan(i)))) {
+      links_.push_back(std::exchange(link, {}));
+    } else {
+      continue;
+    }
+    layouts_.try_emplace(blocks[i].index, rank_.model, blocks[i].index, owned,
+                         rank_.plan.capacity.limits());
   }
+  if (link.connection != nullptr) links_.push_back(std::move(link));
 }
 
 absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
   const int64_t tokens = rank_.plan.capacity.step_tokens;
   const int64_t hidden = rank_.model.hidden;
-  for (const std::unique_ptr<Branch>& branch : branches_)
-    RETURN_IF_ERROR(branch->Prepare(memory));
+  for (const Link& link : links_) {
+    if (link.branch != nullptr) RETURN_IF_ERROR(link.branch->Prepare(memory));
+  }
   int64_t scratch_columns = 0;
-  for (const model::ScratchLayout& layout : layouts_)
+  for (const auto& [block, layout] : layouts_)
     scratch_columns = std::max(scratch_columns, layout.columns());
   ASSIGN_OR_RETURN(input_, memory.Make(DType::kF32, tokens, hidden));
   ASSIGN_OR_RETURN(
       sums_, memory.Make(rank_.plan.exact ? DType::kF64 : DType::kF32, tokens,
                          hidden, tokens * spare_words * SizeOf(DType::kF32)));
   ASSIGN_OR_RETURN(scratch_, memory.Make(DType::kF32, tokens, scratch_columns));
+  ASSIGN_OR_RETURN(stream_weights_, memory.Make(DType::kF32, tokens,
+                                                rank_.model.streams.weights()));
   ASSIGN_OR_RETURN(overflows_, memory.Make(DType::kI32, 1, 1));
   return absl::OkStatus();
 }
 
-NextNorm LayerStack::NormOf(size_t branch, View input) const {
-  if (branch == branches_.size() || has_streams()) return {};
-  const loader::LoadedBlock& block = branches_[branch]->block();
+NextNorm LayerStack::NormOf(size_t link, View input) const {
+  if (link == links_.size() || has_streams()) return {};
+  const loader::LoadedBlock& block = links_[link].branch->block();
   return {block.vector(model::Role::kInputNorm), block.spec->norm_epsilon,
           input};
 }
@@ -90,10 +102,19 @@ View LayerStack::Stream(const Batch& batch, int64_t index) const {
       Range{index, index + 1}.Scaled(rank_.model.hidden));
 }
 
+absl::Status LayerStack::Fetch(const Batch& batch) const {
+  for (const Link& link : links_) {
+    if (link.branch != nullptr) RETURN_IF_ERROR(link.branch->Fetch(batch));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status LayerStack::Run(const Batch& batch,
                              const Observer& observer) const {
   const Range tokens = {0, batch.residual.rows};
-  Pass pass{batch, input_.Rows(tokens), sums_.Rows(tokens), scratch_};
+  Pass pass{batch,    input_.Rows(tokens),          sums_.Rows(tokens),
+            scratch_, stream_weights_.Rows(tokens), overflows_,
+            carried_};
   if (embedding_ != nullptr) {
     RETURN_IF_ERROR(Embed(pass));
     if (observer) RETURN_IF_ERROR(observer(embedding_->index));
@@ -101,20 +122,25 @@ absl::Status LayerStack::Run(const Batch& batch,
     rank_.backend.Run(
         ops::RmsNorm{batch.residual, first.weight, first.epsilon, first.out});
   }
-  for (size_t i = 0; i < branches_.size(); ++i) {
-    const loader::LoadedBlock& block = branches_[i]->block();
-    pass.layout = &layouts_[i];
-    if (batch.adapters != nullptr) batch.adapters->Begin(block, pass.sums);
+  for (size_t i = 0; i < links_.size(); ++i) {
+    const Branch* branch = links_[i].branch.get();
     if (has_streams()) {
-      RETURN_IF_ERROR(RunAmongStreams(*branches_[i], pass));
+      RETURN_IF_ERROR(RunAmongStreams(links_[i], pass));
     } else {
-      RETURN_IF_ERROR(branches_[i]->Run(pass));
-      RETURN_IF_ERROR(
-          Join(block, pass, batch.residual, NormOf(i + 1, pass.input)));
+      RETURN_IF_ERROR(Enter(*branch, pass));
+      RETURN_IF_ERROR(Join(branch->block(), pass, batch.residual,
+                           NormOf(i + 1, pass.input)));
     }
-    if (observer) RETURN_IF_ERROR(observer(block.index));
+    if (observer && branch != nullptr)
+      RETURN_IF_ERROR(observer(branch->block().index));
   }
-  if (is_last_ && has_streams()) AverageStreams(batch);
+  if (!is_last_ || !has_streams()) return absl::OkStatus();
+  // The head looks in the first stream.
+  if (links_.back().branch == nullptr) {
+    rank_.backend.Copy(pass.input, Stream(batch, 0));
+  } else {
+    rank_.backend.Run(ops::SumStreams{{}, batch.residual, Stream(batch, 0)});
+  }
   return absl::OkStatus();
 }
 
@@ -136,41 +162,27 @@ absl::Status LayerStack::Embed(const Pass& pass) const {
   return absl::OkStatus();
 }
 
-absl::Status LayerStack::RunAmongStreams(const Branch& branch,
-                                         const Pass& pass) const {
-  Backend& backend = rank_.backend;
-  const loader::LoadedBlock& block = branch.block();
-  const float epsilon = block.spec->norm_epsilon;
-  const View streams = pass.batch.residual;
-  const View weights = pass.Scratch(model::Scratch::kStreamWeights);
-  Multiply(backend, block.linear(model::Role::kStreamLogits), streams, {},
-           weights);
-  backend.Run(
-      ops::ReadStreams{.spec = rank_.model.streams,
-                       .streams = streams,
-                       .norm_epsilon = epsilon,
-                       .scales = block.vector(model::Role::kStreamScales),
-                       .bases = block.vector(model::Role::kStreamBases),
-                       .weights = weights,
-                       .out = pass.input});
-  backend.Run(ops::RmsNorm{pass.input, block.vector(model::Role::kInputNorm),
-                           epsilon, pass.input});
-  RETURN_IF_ERROR(branch.Run(pass));
-  const View result = pass.Scratch(model::Scratch::kTotal);
-  backend.Zero(result);
-  RETURN_IF_ERROR(Join(block, pass, result, {}));
-  backend.Run(
-      ops::WriteStreams{rank_.model.streams.count, weights, result, streams});
-  return absl::OkStatus();
+absl::Status LayerStack::Enter(const Branch& branch, Pass& pass) const {
+  pass.layout = &layouts_.at(branch.block().index);
+  if (pass.batch.adapters != nullptr)
+    pass.batch.adapters->Begin(branch.block(), pass.sums);
+  return branch.Run(pass);
 }
 
-void LayerStack::AverageStreams(const Batch& batch) const {
-  const int64_t count = rank_.model.streams.count;
-  for (int64_t i = 1; i < count; ++i)
-    rank_.backend.Run(ops::AddToResidual{
-        Stream(batch, i), {}, Stream(batch, 0), overflows_, {}});
-  rank_.backend.Run(
-      ops::Scale{Stream(batch, 0), 1 / static_cast<float>(count)});
+absl::Status LayerStack::RunAmongStreams(const Link& link, Pass& pass) const {
+  if (link.connection == nullptr) return Enter(*link.branch, pass);
+  RETURN_IF_ERROR(Enter(*link.connection, pass));
+  if (link.branch == nullptr) return absl::OkStatus();
+  const loader::LoadedBlock& block = link.branch->block();
+  if (const View norm = block.vector(model::Role::kInputNorm))
+    rank_.backend.Run(
+        ops::RmsNorm{pass.input, norm, block.spec->norm_epsilon, pass.input});
+  RETURN_IF_ERROR(Enter(*link.branch, pass));
+  const View result = pass.input;
+  rank_.backend.Zero(result);
+  RETURN_IF_ERROR(Join(block, pass, result, {}));
+  link.connection->Write(pass, result);
+  return absl::OkStatus();
 }
 
 absl::Status LayerStack::Join(const loader::LoadedBlock& block,

@@ -2,6 +2,7 @@
 #define ANYSHARD_WORKER_MODEL_LAYER_STACK_H_
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -25,6 +26,8 @@ class LayerStack {
       const RankContext& rank, std::span<const loader::LoadedBlock> blocks,
       int64_t spare_words, Workspace& memory);
 
+  // Comes before Run, and waits for the device if the stage has n-gram tables.
+  absl::Status Fetch(const Batch& batch) const;
   // The observer may be empty.
   absl::Status Run(const Batch& batch, const Observer& observer) const;
 
@@ -32,19 +35,27 @@ class LayerStack {
   View overflows() const { return overflows_; }
 
  private:
-  explicit LayerStack(const RankContext& rank) : rank_(rank) {}
+  // A branch, with the connection before it if there is one. The last
+  // connection has no branch.
+  struct Link {
+    std::unique_ptr<Connection> connection;
+    std::unique_ptr<Branch> branch;
+  };
 
-  void AddBranches(std::span<const loader::LoadedBlock> blocks);
+  explicit LayerStack(const RankContext& rank)
+      : rank_(rank), carried_(rank.model, rank.plan.capacity.limits()) {}
+
+  void AddLinks(Blocks blocks);
   absl::Status Allocate(int64_t spare_words, Workspace& memory);
-  // What makes the input of this branch. None if it is past the last, or if it
-  // reads streams.
-  NextNorm NormOf(size_t branch, View input) const;
+  // What makes the input of this link's branch. None if it is past the last, or
+  // if it reads streams.
+  NextNorm NormOf(size_t link, View input) const;
   bool has_streams() const { return rank_.model.streams.count > 1; }
   View Stream(const Batch& batch, int64_t index) const;
   absl::Status Embed(const Pass& pass) const;
-  absl::Status RunAmongStreams(const Branch& branch, const Pass& pass) const;
-  // Leaves their mean in the first stream, where the head looks.
-  void AverageStreams(const Batch& batch) const;
+  // Runs it in its own scratch layout.
+  absl::Status Enter(const Branch& branch, Pass& pass) const;
+  absl::Status RunAmongStreams(const Link& link, Pass& pass) const;
   // Adds a block's sums to `residual`, and makes the next branch's input.
   absl::Status Join(const loader::LoadedBlock& block, const Pass& pass,
                     View residual, const NextNorm& next) const;
@@ -54,10 +65,12 @@ class LayerStack {
                  View bias) const;
 
   const RankContext rank_;
+  const model::CarriedLayout carried_;
   const loader::LoadedBlock* embedding_ = nullptr;  // On the first stage.
   bool is_last_ = false;
-  std::vector<std::unique_ptr<Branch>> branches_;
-  std::vector<model::ScratchLayout> layouts_;  // For each of them.
+  std::vector<Link> links_;
+  std::map<int, model::ScratchLayout> layouts_;  // By block.
+  View stream_weights_;
   View input_;
   View sums_;
   View scratch_;

@@ -1,4 +1,4 @@
-// A gated MLP.
+// An MLP.
 
 #include "worker/model/branch.h"
 
@@ -9,23 +9,22 @@ class Mlp final : public Branch {
  public:
   Mlp(const RankContext& rank, const loader::LoadedBlock& block)
       : Branch(rank, block),
-        glu_(std::get<model::Mlp>(block.spec->parameters).glu) {}
+        spec_(std::get<model::Mlp>(block.spec->parameters)) {}
 
   absl::Status Run(const Pass& pass) const override {
     const View gated = pass.Scratch(model::Scratch::kMixed);
-    backend_.Run(ops::Glu{ProjectIn(pass, block_), gated, glu_});
+    Activate(spec_.gated, spec_.glu, ProjectIn(pass, block_), gated);
     return ProjectOut(pass, block_, gated);
   }
 
  private:
-  const model::GluSpec glu_;
+  const model::Mlp& spec_;
 };
 
 }  // namespace
 
-std::unique_ptr<Branch> MakeMlp(const RankContext& rank,
-                                const loader::LoadedBlock& block) {
-  return std::make_unique<Mlp>(rank, block);
+std::unique_ptr<Branch> MakeMlp(const RankContext& rank, Blocks blocks) {
+  return std::make_unique<Mlp>(rank, blocks.front());
 }
 
 }  // namespace anyshard::runner

@@ -80,14 +80,15 @@ absl::Status Runner::Allocate() {
   const Capacity& capacity = rank_.plan.capacity;
   const int64_t tokens = capacity.step_tokens;
   for (const loader::LoadedBlock& block : blocks_) {
-    const model::RopeSpec* rope = block.spec->rope();
-    if (rope == nullptr || frequencies_.contains(rope)) continue;
-    ASSIGN_OR_RETURN(
-        frequencies_[rope],
-        memory_.Make(DType::kF32, 1, std::ssize(rope->frequencies)));
-    rank_.backend.Upload(rope->frequencies.data(), frequencies_[rope]);
-    ASSIGN_OR_RETURN(room_.angles[rope],
-                     memory_.Make(DType::kF32, tokens, rope->channels()));
+    for (const model::RopeSpec* rope : block.spec->ropes()) {
+      if (frequencies_.contains(rope)) continue;
+      ASSIGN_OR_RETURN(
+          frequencies_[rope],
+          memory_.Make(DType::kF32, 1, std::ssize(rope->frequencies)));
+      rank_.backend.Upload(rope->frequencies.data(), frequencies_[rope]);
+      ASSIGN_OR_RETURN(room_.angles[rope],
+                       memory_.Make(DType::kF32, tokens, rope->channels()));
+    }
   }
   for (View* per_token : {&room_.positions, &room_.tokens}) {
     ASSIGN_OR_RETURN(*per_token, memory_.MakeRecords<int32_t>(tokens));
@@ -99,7 +100,7 @@ absl::Status Runner::Allocate() {
   ASSIGN_OR_RETURN(room_.residual, memory_.Make(DType::kF32, tokens,
                                                 rank_.model.residual_width()));
   if (const int64_t columns =
-          model::CarriedColumns(rank_.model, {tokens, capacity.context_tokens});
+          model::CarriedLayout(rank_.model, capacity.limits()).columns();
       columns > 0) {
     ASSIGN_OR_RETURN(room_.carried, memory_.Make(DType::kI32, tokens, columns));
   }
@@ -185,7 +186,8 @@ absl::Status Runner::Forward(const Batch& batch,
   const Range rows = {0, batch.residual.rows};
   for (const auto& [rope, angles] : batch.angles) {
     rank_.backend.Run(ops::RopeAngles{batch.positions, frequencies_.at(rope),
-                                      rope->magnitude, angles.Rows(rows)});
+                                      rope->magnitude, angles.Rows(rows),
+                                      rope->lag});
   }
   const View passed[] = {batch.residual, batch.carried};
   for (const View view : passed) {
@@ -235,6 +237,7 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink) {
     if (chunk.restore_snapshot)
       CopyState(first_snapshot + *chunk.restore_snapshot, chunk.slot);
   }
+  RETURN_IF_ERROR(layers_->Fetch(batch));
   if (std::ranges::any_of(step.chunks, &Chunk::trace)) {
     RETURN_IF_ERROR(Forward(batch, [&](int block) {
       return leads_stage ? Trace(step, block, batch.residual, result)

@@ -36,8 +36,8 @@ class Runner {
 
   // Every rank of the plan must run the same steps in the same order. If this
   // rank is to reply, `sink` gets its messages. It waits for the device once,
-  // unless logits or traces are wanted. After an error the runner is of no
-  // further use.
+  // unless logits or traces are wanted or there are n-gram tables. After an
+  // error the runner is of no further use.
   absl::Status Run(const Step& step, const ResultSink& sink);
 
   // May change between steps.

@@ -6,6 +6,7 @@
 
 #include "common/base/range.h"
 #include "common/model/cache_groups.h"
+#include "common/model/scratch.h"
 
 namespace anyshard::runner {
 
@@ -23,11 +24,15 @@ struct Capacity {
   int adapters = 0;              // Loaded at once.
   int adapter_rank = 0;          // The largest r.
   std::vector<CachePool> pools;  // One for each cache group.
+
+  model::StepLimits limits() const { return {step_tokens, context_tokens}; }
 };
 
 struct BlockShard {
   int block = 0;  // In ModelSpec::blocks.
   Range owned;
+  // No rank has only a part of a BlockSpec::group, so none exchange their sums.
+  bool keeps_groups = false;
 };
 
 // One rank's part of a plan.

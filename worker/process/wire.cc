@@ -69,7 +69,8 @@ runner::ShardPlan FromWire(const v1::ShardPlan& plan) {
   for (const v1::Span& stage : plan.stages())
     out.stages.push_back(net::FromWire(stage));
   for (const v1::BlockShard& shard : plan.shards())
-    out.shards.push_back({shard.block(), net::FromWire(shard.owned())});
+    out.shards.push_back(
+        {shard.block(), net::FromWire(shard.owned()), shard.keeps_groups()});
   return out;
 }
 

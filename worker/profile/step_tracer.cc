@@ -29,13 +29,23 @@ const char* SpanNameOf(model::BlockKind kind) {
       return "embedding";
     case model::BlockKind::kAttention:
     case model::BlockKind::kLatentAttention:
+    case model::BlockKind::kCompressedAttention:
+    case model::BlockKind::kIndexer:
       return "attention";
+    case model::BlockKind::kMamba:
+      return "Mamba";
+    case model::BlockKind::kConnection:
+      return "connection";
+    case model::BlockKind::kNgrams:
+    case model::BlockKind::kNgramTable:
+      return "n-grams";
     case model::BlockKind::kDeltaNet:
       return "DeltaNet";
     case model::BlockKind::kMlp:
       return "MLP";
     case model::BlockKind::kRouter:
     case model::BlockKind::kExpert:
+    case model::BlockKind::kLatentOutput:
     case model::BlockKind::kSharedExpert:
       return "experts";
     case model::BlockKind::kHead:

@@ -1,5 +1,5 @@
 anyshard_library(loader
-  SOURCES float_reader.cc loader.cc weight_slice.cc weight_store.cc
+  SOURCES float_reader.cc host_table.cc loader.cc weight_slice.cc weight_store.cc
   PUBLIC anyshard_net
   PRIVATE PkgConfig::xxhash)
 

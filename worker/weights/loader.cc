@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/model/slicing.h"
+#include "common/model/table_binding.h"
 #include "common/quant/input_tables.h"
 #include "worker/weights/weight_slice.h"
 #include "worker/weights/weight_store.h"
@@ -25,6 +26,10 @@ class Loader {
   // `twin`, if there is one, lends its matrix.
   absl::Status AddToStore(LoadedBlock& block, const LoadedBlock* twin) && {
     RETURN_IF_ERROR(NumberUnits(block));
+    if (const model::NgramTable* table = block.spec->table()) {
+      ASSIGN_OR_RETURN(block.table,
+                       HostTable::Load(source_, *table, block.owned));
+    }
     for (const model::WeightSpec& weight : block.spec->weights) {
       if (weight.is_matrix() && twin != nullptr) {
         block.linears[weight.role] = twin->linears.begin()->second;
@@ -56,6 +61,16 @@ class Loader {
       ASSIGN_OR_RETURN(block.vectors[weight.role], LoadVector(weight, block));
       return absl::OkStatus();
     }
+    if (weight.form == model::Form::kIndices) {
+      ASSIGN_OR_RETURN(const std::vector<int32_t> indices,
+                       model::ReadIndices(source_, weight));
+      View& view = block.vectors[weight.role];
+      ASSIGN_OR_RETURN(
+          view, memory_.Make(DType::kI32, weight.segments.front().rows.size(),
+                             weight.columns->size()));
+      backend_.Upload(indices.data(), view);
+      return absl::OkStatus();
+    }
     Linear& linear = block.linears[weight.role];
     const bool transposed = weight.form == model::Form::kTransposedPerUnit;
     for (const WeightSlice& slice : Pieces(weight, block)) {
@@ -79,6 +94,13 @@ class Loader {
       pieces.emplace_back(source_, *block.spec, weight, segments, owned,
                           block.stored_units);
     };
+    if (weight.form == model::Form::kMatrixPerGroup) {
+      const Range groups = model::GroupsTouched(*block.spec, block.owned);
+      for (int64_t group = groups.begin; group < groups.end; ++group)
+        add(weight.segments,
+            model::UnitsInGroup(*block.spec, group, block.owned));
+      return pieces;
+    }
     if (weight.form != model::Form::kMatrix) {
       for (int64_t unit = block.owned.begin; unit < block.owned.end; ++unit)
         add(weight.segments, {unit, unit + 1});
@@ -191,9 +213,15 @@ const LoadedBlock* FindTwin(const std::vector<LoadedBlock>& loaded,
 
 absl::Status MakeRoomForSequences(const runner::ShardPlan& plan,
                                   runner::Workspace& memory,
+                                  std::span<const LoadedBlock> stage,
                                   LoadedBlock& block) {
   const runner::Capacity& capacity = plan.capacity;
-  if (block.spec->cache.width > 0) {
+  if (const int source =
+          block.spec->cache.shared_with.value_or(-1) - stage.front().index;
+      source >= 0) {
+    block.cache = stage[source].cache;
+    block.fills_cache = false;
+  } else if (block.spec->cache.width > 0) {
     const int64_t width = model::SharedUnits(*block.spec, block.owned).size() *
                           block.spec->cache.width;
     const auto pool = std::ranges::find(
@@ -243,11 +271,12 @@ absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
       RETURN_IF_ERROR(Loader(source, backend, store)
                           .AddToStore(block, FindTwin(blocks, block)));
     }
+    block.keeps_groups = shard.keeps_groups;
     blocks.push_back(std::move(block));
   }
   // After all weights, so that those lie back to back.
   for (LoadedBlock& block : blocks)
-    RETURN_IF_ERROR(MakeRoomForSequences(plan, memory, block));
+    RETURN_IF_ERROR(MakeRoomForSequences(plan, memory, blocks, block));
   return blocks;
 }
 

@@ -10,11 +10,12 @@
 #include "common/model/model_spec.h"
 #include "worker/model/shard_plan.h"
 #include "worker/model/workspace.h"
+#include "worker/weights/host_table.h"
 
 namespace anyshard::loader {
 
 // One rank's part of a matrix weight. It has a piece for each run of segments
-// that are encoded alike, or else for each owned unit.
+// that are encoded alike, or else for each owned unit or group.
 struct Linear {
   struct Piece {
     std::shared_ptr<const Matrix> matrix;
@@ -35,7 +36,11 @@ struct LoadedBlock {
   std::vector<int32_t> stored_units;
   std::map<model::Role, Linear> linears;
   std::map<model::Role, View> vectors;
+  std::shared_ptr<const HostTable> table;
+  // The rest depends on the plan.
+  bool keeps_groups = false;  // See BlockShard.
   CacheView cache;
+  bool fills_cache = true;  // False if an earlier block of the stage does.
   CacheScales cache_scales;
   View state;  // A row for each slot, and then one for each snapshot.
 

@@ -39,6 +39,11 @@ WeightSlice::WeightSlice(const checkpoint::TensorSource& source,
                          std::span<const model::Segment> segments, Range owned,
                          std::span<const int32_t> units)
     : source_(source), columns_(model::ColumnsHeld(block, weight, owned)) {
+  const int64_t group = weight.form == model::Form::kMatrixPerGroup
+                            ? owned.begin / block.group
+                            : 0;
+  if (group > 0)
+    columns_ = columns_.Shifted(-group * block.group * weight.columns->width);
   for (const model::Segment& segment : segments) {
     Part& part = parts_.emplace_back(Part{&segment});
     const auto add = [&](Range rows) {
@@ -51,7 +56,8 @@ WeightSlice::WeightSlice(const checkpoint::TensorSource& source,
       for (const int32_t unit : units)
         add(model::SliceOf(block, segment.rows, {unit, unit + 1}));
     } else {
-      add(model::SliceOf(block, segment.rows, owned));
+      add(model::SliceOf(block, segment.rows, owned)
+              .Shifted(group * segment.rows.size()));
     }
     part.rows = {rows_, rows_ + std::ssize(part.stored_rows)};
     rows_ = part.rows.end;

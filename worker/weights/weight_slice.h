@@ -15,7 +15,8 @@
 namespace anyshard::loader {
 
 // Some segments of a weight that are encoded alike, cut as for the owner of
-// `owned`, one below the other. It borrows all that it is given.
+// `owned`, one below the other. For Form::kMatrixPerGroup, `owned` lies in one
+// group. It borrows all that it is given.
 class WeightSlice {
  public:
   // `units` is LoadedBlock::stored_units.

@@ -9,6 +9,7 @@
 #include "common/model/attention_fields.h"
 #include "common/model/builder.h"
 #include "common/model/config_fields.h"
+#include "common/model/recurrent_fields.h"
 #include "common/model/rope.h"
 
 namespace anyshard::model {
@@ -23,7 +24,13 @@ struct Family {
   bool ties_by_default = false;  // If the config has no tie_word_embeddings.
   // Its outer config ties by default, though most checkpoints store a head.
   bool ties_if_headless = false;
-  bool heads_vary = false;  // `build` calls ReadHeadsByType.
+  bool heads_vary = false;          // `build` calls ReadHeadsByType.
+  const char* activation = "silu";  // Its hidden_act may be this, or silu.
+  const char* last_norm = "norm";   // By which its text model is found.
+  // Where its publisher puts the text model, if not where transformers does.
+  const char* prefix = nullptr;
+  // If its config need not have num_hidden_layers.
+  int (*count_layers)(const ConfigReader& config) = nullptr;
 };
 
 // For a family that wraps one of these. The first is the default.
@@ -34,7 +41,8 @@ extern const Family kLlama, kMistral, kQwen2, kQwen3, kGlm4, kMixtral,
     kQwen3Moe, kGlm4Moe, kBailingMoe, kQwen35, kQwen35Moe, kDeepSeekV3,
     kDeepSeekV32, kPhi3, kGptOss, kGemma4, kGlmMoeDsa, kKimiK2, kKimiK25,
     kMiniMaxM2, kQwen3Next, kMinistral, kMinistral3, kMistral3, kMistral4,
-    kMimoV2Flash, kStep3p5, kStep3p7, kGlm5Next;
+    kMimoV2Flash, kStep3p5, kStep3p7, kGlm5Next, kDeepSeekV4, kDeepSeekV41,
+    kQwen4Exp, kNemotronH, kMiniMaxM3, kKimiLinear, kKimiK3;
 
 inline constexpr const Family* kFamilies[] = {
     &kLlama,       &kMistral,    &kQwen2,       &kQwen3,      &kGlm4,
@@ -42,7 +50,9 @@ inline constexpr const Family* kFamilies[] = {
     &kQwen35Moe,   &kDeepSeekV3, &kDeepSeekV32, &kPhi3,       &kGptOss,
     &kGemma4,      &kGlmMoeDsa,  &kKimiK2,      &kKimiK25,    &kMiniMaxM2,
     &kQwen3Next,   &kMinistral,  &kMinistral3,  &kMistral3,   &kMistral4,
-    &kMimoV2Flash, &kStep3p5,    &kStep3p7,     &kGlm5Next};
+    &kMimoV2Flash, &kStep3p5,    &kStep3p7,     &kGlm5Next,   &kDeepSeekV4,
+    &kDeepSeekV41, &kQwen4Exp,   &kNemotronH,   &kMiniMaxM3,  &kKimiLinear,
+    &kKimiK3};
 
 }  // namespace anyshard::model
 

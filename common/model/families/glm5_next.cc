@@ -3,45 +3,9 @@
 // rope, whose indexer scores pools of tokens.
 
 #include "common/model/families/families.h"
-#include "nlohmann/json.hpp"
 
 namespace anyshard::model {
 namespace {
-
-// Its publisher groups these fields, and transformers saves them apart too.
-KimiDelta ReadKimiDelta(const ModelBuilder& model, const Norm& norm) {
-  constexpr int64_t kMaxDim = 256;
-  constexpr int64_t kMaxTaps = 8;
-  const ConfigReader& config = model.config;
-  KimiDelta delta{
-      .norm = norm,
-      .heads = config.Integer("linear_num_heads", 1, kMaxHeads, 64),
-      .dim = config.Integer("linear_head_dim", 1, kMaxDim, 128),
-      .taps = config.Integer("linear_conv_kernel_dim", 1, kMaxTaps, 4)};
-  const auto read_floor = [](const ConfigReader& holder, const Json& json,
-                             const char* key, float usual) -> float {
-    if (!holder.Has(key)) return holder.IsNull(key) ? 0 : usual;
-    const Json& value = json.at(key);
-    if (value.is_number() && value < 0 && value >= -80)
-      return value.get<float>();
-    holder.Refuse(key, "must be null, or a negative number from -80 on");
-    return usual;
-  };
-  delta.decay_floor = read_floor(config, model.json, "linear_lower_bound", -5);
-
-  constexpr char kGroup[] = "linear_attn_config";
-  const std::optional<ConfigReader> group = config.Object(kGroup);
-  if (!group) return delta;
-  delta.heads = group->Integer("num_heads", 1, kMaxHeads, delta.heads);
-  delta.dim = group->Integer("head_dim", 1, kMaxDim, delta.dim);
-  delta.taps =
-      group->Integer("short_conv_kernel_size", 1, kMaxTaps, delta.taps);
-  delta.decay_floor = read_floor(*group, model.json.at(kGroup),
-                                 "gate_lower_bound", delta.decay_floor);
-  if (delta.decay_floor == 0 && group->Flag("safe_gate", true))
-    delta.decay_floor = -5;
-  return delta;
-}
 
 Indexer ReadPooledIndexer(const ModelBuilder& model,
                           const LatentAttention& latent) {
@@ -64,18 +28,15 @@ void BuildGlm5Next(ModelBuilder& model) {
   const Norm norm = ReadNorm(model, 1e-5);
   RequireFlag(config, "mhc", true);
   RequireFlag(config, "mla_use_nope", true);
-  model.spec.streams = {
-      .count = config.Integer("hc_mult", 2, kMaxStreams, 4),
-      .rounds =
-          static_cast<int>(config.Integer("hc_sinkhorn_iters", 1, 1000, 20)),
-      .epsilon = static_cast<float>(config.Number("hc_eps", 1e-6))};
+  model.spec.streams = ReadHyperStreams(config);
   const bool as_held = model.Stores(0, "attn_hc.fn");
 
   const std::vector<std::string> types =
       ReadLayerTypes(model, "layer_types",
                      {"linear_attention", "deepseek_sparse_attention",
                       "indexed_attention", "full_attention"});
-  KimiDelta delta = ReadKimiDelta(model, norm);
+  KimiDelta delta =
+      ReadKimiDelta(model, {.norm = norm, .heads = 64, .decay_floor = -5});
   if (as_held) delta.decay_module = "forget_gate.";
   delta.one_convolution = as_held;
   LatentAttention latent = ReadLatentSizes(model, {.norm = norm,
@@ -99,10 +60,10 @@ void BuildGlm5Next(ModelBuilder& model) {
   for (int layer = 0; layer < model.spec.layers; ++layer) {
     const bool linear =
         types.empty() ? layer % 4 != 3 : types[layer] == "linear_attention";
+    model.Add(layer, HyperConnection{norm, as_held ? "attn_hc." : "hc_attn_"});
     linear ? model.Add(layer, delta) : model.Add(layer, latent);
-    model.ConnectStreams(layer, as_held ? "attn_hc." : "hc_attn_");
+    model.Add(layer, HyperConnection{norm, as_held ? "ffn_hc." : "hc_ffn_"});
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
-    model.ConnectStreams(layer, as_held ? "ffn_hc." : "hc_ffn_");
   }
   model.AddHead(norm);
   model.Skip({"visual"});

@@ -32,7 +32,7 @@ void BuildMiniMaxM2(ModelBuilder& model) {
       .norms_span_heads = true};
 
   Experts experts = ReadMixtralExperts(model, norm);
-  experts.router.sigmoid = true;
+  experts.router.scoring = Scoring::kSigmoid;
   experts.router_bias = "e_score_correction_bias";
 
   model.AddEmbedding();

@@ -2,34 +2,10 @@
 // layers, and gated attention in the others. Qwen3-Next came before it, and
 // differs in how it stores DeltaNet's inputs.
 
-#include "absl/strings/str_cat.h"
 #include "common/model/families/families.h"
 
 namespace anyshard::model {
 namespace {
-
-DeltaNet ReadDeltaNet(const ConfigReader& config, const Norm& norm) {
-  constexpr int64_t kMaxDim = 256;
-  constexpr int64_t kMaxTaps = 8;
-  const DeltaNet delta_net{
-      .norm = norm,
-      .key_heads = config.Integer("linear_num_key_heads", 1, kMaxHeads, 16),
-      .value_heads = config.Integer("linear_num_value_heads", 1, kMaxHeads, 32),
-      .key_dim = config.Integer("linear_key_head_dim", 1, kMaxDim, 128),
-      .value_dim = config.Integer("linear_value_head_dim", 1, kMaxDim, 128),
-      .taps = config.Integer("linear_conv_kernel_dim", 1, kMaxTaps, 4)};
-  if (!config.WasRefused("linear_num_value_heads") &&
-      delta_net.value_heads % delta_net.key_heads != 0) {
-    config.Refuse("linear_num_key_heads",
-                  absl::StrCat("must divide linear_num_value_heads, ",
-                               delta_net.value_heads));
-  }
-  if (const std::string gate = config.Text("output_gate_type", "silu");
-      gate != "silu" && gate != "swish") {
-    config.Refuse("output_gate_type", "only silu is implemented");
-  }
-  return delta_net;
-}
 
 void BuildQwen35(ModelBuilder& model) {
   const ConfigReader& config = model.config;
@@ -57,6 +33,10 @@ void BuildQwen35(ModelBuilder& model) {
                             .gated = true};
   DeltaNet delta_net = ReadDeltaNet(config, norm);
   delta_net.fused = next;
+  if (const std::string gate = config.Text("output_gate_type", "silu");
+      gate != "silu" && gate != "swish") {
+    config.Refuse("output_gate_type", "only silu is implemented");
+  }
 
   std::vector<bool> sparse(model.spec.layers);
   Experts experts;

@@ -98,7 +98,7 @@ Experts ReadStepExperts(const ModelBuilder& model, const Norm& norm,
                         int layer) {
   const ConfigReader& config = model.config;
   Experts experts = ReadExperts(model, norm, "moe_num_experts");
-  experts.router.sigmoid = true;
+  experts.router.scoring = Scoring::kSigmoid;
   experts.router.scale =
       static_cast<float>(config.Number("moe_router_scaling_factor", 1));
   experts.shared_width = config.Integer(

@@ -21,7 +21,7 @@ std::string Summary(absl::string_view changes) {
     absl::StrAppendFormat(&out, "\n%d %d %a %d", block.cache.width,
                           block.cache.window, block.norm_epsilon,
                           block.tied_to.value_or(-1));
-    if (const RopeSpec* rope = block.rope()) {
+    for (const RopeSpec* rope : block.ropes()) {
       absl::StrAppendFormat(&out, " %a", rope->magnitude);
       for (const float frequency : rope->frequencies)
         absl::StrAppendFormat(&out, " %a", frequency);
@@ -208,6 +208,8 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       "hidden_size_per_layer_input": 0, "rope_parameters": {
           "full_attention": {"rope_type": "proportional", "rope_theta": 1e6},
           "sliding_attention": {"rope_theta": 100}}, )";
+  const std::string v4 = R"("model_type": "deepseek_v4", "num_key_value_heads": 1, )";
+  const std::string v41 = R"("model_type": "deepseek_v41", "compress_ratios": [0, 2, 2], )";
   const std::string step = R"("model_type": "step3p5", )";
   const std::pair<const char*, std::string> cases[] = {
       {"rope_parameters.llama_4_scaling_beta", R"("model_type": "mistral",
@@ -253,6 +255,19 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
        R"("model_type": "glm5_next", "index_kpool_always_select_tail": false)"},
       {"linear_attn_config.gate_lower_bound",
        R"("model_type": "glm5_next", "linear_attn_config": {"gate_lower_bound": 5})"},
+      {"compress_ratios", v4 + R"("compress_ratios": [0, 4])"},
+      {"compress_ratios", v4 + R"("compress_ratios": [0, 4, 7])"},
+      {"o_groups", v4 + R"("o_groups": 5)"},
+      {"scoring_func", v4 + R"("scoring_func": "softmax")"},
+      {"kv_source_layer_ids", v41 + R"("kv_source_layer_ids": [], "index_source_layer_ids": [1])"},
+      {"engram_layer_ids", v41 + R"("engram_layer_ids": [2, 1])"},
+      {"ple_layer_ids", R"("model_type": "qwen4_exp", "ple_layer_ids": [0])"},
+      {"indexer_budget", R"("model_type": "qwen4_exp", "indexer_budget": 7)"},
+      {"hybrid_override_pattern", R"("model_type": "nemotron_h", "hybrid_override_pattern": "MX*")"},
+      {"time_step_limit", R"("model_type": "nemotron_h", "time_step_limit": [0, 1])"},
+      {"attention_output_gate", R"("model_type": "minimax_m3_vl", "attention_output_gate": true)"},
+      {"mla_use_nope", R"("model_type": "kimi_linear", "mla_use_nope": false)"},
+      {"dsa_config", R"("model_type": "kimi_linear", "dsa_config": {})"},
       {"attn_type_list",
        R"("model_type": "minimax_m2", "attn_type_list": [1, 0, 1])"},
       {"qk_norm_type",
@@ -319,8 +334,8 @@ TEST(DescribeModelTest, CountsTheParametersOfPublishedModels) {
 
 TEST(DescribeModelTest, LayersShareTheirRope) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, SmallModel());
-  ASSERT_NE(model.blocks[1].rope(), nullptr);
-  EXPECT_EQ(model.blocks[1].rope(), model.blocks[3].rope());
+  ASSERT_EQ(model.blocks[1].ropes().size(), 1);
+  EXPECT_EQ(model.blocks[1].ropes(), model.blocks[3].ropes());
 }
 
 TEST(RopeReaderTest, LeavesAnUnusualScalingToTheFamily) {

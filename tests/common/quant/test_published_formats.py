@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.common.quant.float_quantizers import ModelOpt, MxFp4Blocks, TransformersFp8
+from tests.common.quant.float_quantizers import DeepSeekV4, ModelOpt, MxFp4Blocks, TransformersFp8
 from tests.common.quant.quantized import make_quantized
 from tests.common.quant.quantizers import CompressedTensors, Fp8, nvfp4, packed
 from tests.e2e.logits import GpuSubject
@@ -17,6 +17,7 @@ LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 22, "v_head
 SLIDING_HEADS = {"attention_other_setting": STEP["attention_other_setting"] | {"head_dim": 32}}
 # All but the routers, the gates, and whatever is not a layer of the text model.
 LINEARS = r"(?!.*(vision|visual|projector|router|\.gate$|_gate$|in_proj_ba|weights_proj)).*\.\d+\."
+V4_LINEARS = r".*\.(wq_[ab]|(attn|engram)\.wkv|wo_[ab]|w[123])$"
 
 
 class Only:
@@ -49,6 +50,15 @@ CASES = {
     ),
     "minimax_m2": ({}, Only(LINEARS, Fp8([32, 32]))),
     "qwen3_next": ({"linear_value_head_dim": 32}, Only(LINEARS, Fp8([32, 32]))),
+    "deepseek_v4": (
+        {"q_lora_rank": 64, "o_lora_rank": 96, "index_head_dim": 32},
+        Only(V4_LINEARS, DeepSeekV4([32, 32])),
+    ),
+    "nemotron_h": (
+        {"moe_latent_size": 64, "mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 160},
+        Only(LINEARS, ModelOpt("NVFP4")),
+    ),
+    "minimax_m3_vl": ({"rotary_dim": 16}, Only(r".*\.experts\.", ModelOpt("NVFP4"))),
     "ministral3": ({}, Only(LINEARS, TransformersFp8())),
     "mistral4": (LATENT, Stacks(LINEARS, TransformersFp8())),
     "step3p7": (SLIDING_HEADS, Stacks(r".*moe\.\w+_proj", TransformersFp8([32, 32]))),

@@ -14,7 +14,8 @@ anyshard_cuda_test(cuda_backend_test
 anyshard_cuda_test(cuda_kernels_test
   SOURCES long_context_test.cc targets.cc vocabulary_test.cc
   DEPS anyshard_suite_attention anyshard_suite_filters anyshard_suite_latent
-       anyshard_suite_recurrent anyshard_suite_routing anyshard_suite_rows anyshard_suite_sampling)
+       anyshard_suite_recurrent anyshard_suite_routing anyshard_suite_rows
+       anyshard_suite_sampling anyshard_suite_sparse)
 
 # Kernels call the host's functions in kernels/sampling.h. Where one needs the
 # address of a constant, nvcc silently emits a trap or a load from nowhere.

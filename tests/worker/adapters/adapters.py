@@ -83,6 +83,20 @@ TARGETS = {
         ],
         "target_parameters": MIXTURE,
     },
+    "deepseek_v4": {
+        "target_modules": ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "weights_proj", *MLP, *ENDS],
+        "target_parameters": MIXTURE,
+    },
+    "qwen4_exp": {
+        "target_modules": ["q_proj", "index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"]
+    },
+    "nemotron_h": {
+        "target_modules": ["in_proj", "o_proj", "fc1_latent_proj", "fc2_latent_proj", *MLP[1:]],
+        "target_parameters": ["experts.up_proj", "experts.down_proj"],
+    },
+    "minimax_m3_vl": {
+        "target_modules": r".*language_model.*\.(q_proj|k_proj|gate_up_proj|down_proj)",
+    },
     "minimax_m2": {"target_modules": ATTENTION, "target_parameters": MIXTURE},
     "qwen3_next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},
     "step3p7": {"target_modules": ["g_proj", "o_proj", *SHARED], "target_parameters": MIXTURE},

@@ -1,0 +1,196 @@
+// The text model of Qwen3.8-Flash-Next: Qwen3.5's layers between gated streams,
+// with an indexer on its attention, and a table of n-grams.
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/model/families/families.h"
+
+namespace anyshard::model {
+namespace {
+
+KeyIndexer ReadMeanKeyIndexer(const ConfigReader& config, const Rope& rope) {
+  config.Integer("indexer_kv_heads", 1, 1, 1);
+  KeyIndexer indexer{
+      .top_k = config.Integer("indexer_budget", 1, kMaxTopK),
+      .heads = config.Integer("indexer_n_heads", 1, kMaxHeads),
+      .dim = config.Integer("indexer_head_dim", rope->channels(), kMaxHeadDim),
+      .fused_qk = "index_qk_proj",
+      .query_norm = "q_layernorm",
+      .key_norm = "k_layernorm"};
+  indexer.pool = ReadPool(config, "indexer_compress_ratio", 4, {indexer.dim});
+  indexer.pool_rope = RopeOfPools(rope, indexer.pool);
+  if (indexer.top_k % indexer.pool != 0)
+    config.Refuse("indexer_budget",
+                  "must be a multiple of indexer_compress_ratio");
+  return indexer;
+}
+
+// SplitMix64's draws, each made odd and small enough for any token.
+std::vector<int64_t> DrawMultipliers(uint64_t seed, int64_t count,
+                                     int64_t vocabulary) {
+  const uint64_t bound = std::numeric_limits<int64_t>::max() / vocabulary / 2;
+  // Mix64 counts its state in steps, and one step times this is one.
+  constexpr uint64_t kInverseStep = 0xF1DE83E19937733D;
+  // transformers passes over the first draw.
+  uint64_t steps = seed * kInverseStep + 1;
+  std::vector<int64_t> multipliers(count);
+  for (int64_t& multiplier : multipliers)
+    multiplier = static_cast<int64_t>(2 * (Mix64(++steps) % bound) + 1);
+  return multipliers;
+}
+
+// A table is one tensor, or is cut into equal parts of which the last is short.
+std::vector<NgramTable::Part> PartsOfTable(const ModelBuilder& model,
+                                           const std::string& module,
+                                           int64_t rows, int64_t count) {
+  if (model.is_stored && model.is_stored(module + "weight"))
+    return {{module + "weight", rows}};
+  std::vector<NgramTable::Part> parts;
+  const int64_t each = CeilDiv(rows, count);
+  for (int64_t first = 0; first < rows; first += each)
+    parts.push_back({absl::StrCat(module, "shard_", parts.size(), ".weight"),
+                     std::min(each, rows - first)});
+  return parts;
+}
+
+// For each layer. A layer without n-grams has a table without parts.
+std::vector<Ngrams> ReadLayerEmbeddings(const ModelBuilder& model,
+                                        const Norm& norm) {
+  constexpr char kLayers[] = "ple_layer_ids";
+  const ConfigReader& config = model.config;
+  std::vector<Ngrams> all(model.spec.layers);
+  const std::vector<int64_t> listed = config.IntegerList(kLayers);
+  const std::set<int64_t> layers(listed.begin(), listed.end());
+  if (layers.empty()) return all;
+  if (*layers.begin() < 1 || *layers.rbegin() > model.spec.layers ||
+      std::ssize(layers) > kMaxNgramTables) {
+    config.Refuse(kLayers, absl::StrCat("must be at most ", kMaxNgramTables,
+                                        " layers, counted from 1"));
+    return all;
+  }
+  const int64_t longest = config.Integer("ngram_size", 2, kMaxNgram, 3);
+  const int64_t heads =
+      (longest - 1) * config.Integer("heads_per_ngram", 1, kMaxNgramHeads, 8);
+  const int64_t width =
+      config.Integer("ple_embed_dim", 1, kMaxHidden, model.spec.hidden);
+  if (width % heads != 0)
+    config.Refuse("ple_embed_dim",
+                  absl::StrCat("must be a multiple of its ", heads, " heads"));
+  const int64_t taps = config.Integer("ple_conv_kernel_size", 1,
+                                      (kMaxTaps - 1) / longest + 1, 4);
+  const std::vector<int64_t> ends =
+      config.IsList("eos_token_id")
+          ? config.IntegerList("eos_token_id")
+          : std::vector{
+                config.Integer("eos_token_id", 0, model.spec.vocabulary - 1)};
+  if (ends.empty() || !Range{0, model.spec.vocabulary}.Contains(ends[0])) {
+    config.Refuse("eos_token_id", "n-grams need one within the vocabulary");
+    return all;
+  }
+  const int64_t seed = config.Integer("seed", 0, int64_t{1} << 62, 1234);
+  const int64_t multiple =
+      config.Integer("make_ngram_vocab_size_divisible_by", 1, kMaxHidden, 128);
+  const int64_t parts = config.Integer("split_ngram_parts", 1, kMaxHeads, 512);
+  const std::vector<int64_t> primes = PrimesFrom(
+      config.Integer("ngram_vocab_size_base", 1, kMaxNgramRows, 20'000'000),
+      heads * std::ssize(layers));
+
+  int64_t index = 0;
+  for (const int64_t number : layers) {
+    const auto first = primes.begin() + heads * index;
+    const NgramHash hash{
+        .multipliers = DrawMultipliers(seed + 10007 * index++, longest,
+                                       model.spec.vocabulary),
+        .sizes = {first, first + heads},
+        .padding = static_cast<int32_t>(ends[0]),
+        .restarts = true};
+    const std::string at =
+        model.At(static_cast<int>(number - 1)) + "ple.ple_embedding.";
+    all[number - 1] = {
+        .norm = norm,
+        .table = {.hash = hash,
+                  .width = CeilDiv(width, heads),
+                  .parts = PartsOfTable(model, at + "ngram_embedding.",
+                                        RoundUp(hash.rows(), multiple), parts),
+                  .scales = at + "ngram_embedding.weight_scale",
+                  .hash_module = at},
+        .taps = taps,
+        .dilation = longest,
+        .keys = "ple.key_proj",
+        .values = "ple.value_proj",
+        .stream_norm = "ple.norm_query.weight",
+        .key_norm = "ple.norm_key.weight"};
+  }
+  return all;
+}
+
+void BuildQwen4Exp(ModelBuilder& model) {
+  const ConfigReader& config = model.config;
+  const Norm norm = {.epsilon = ReadNorm(model, 1e-6).epsilon, .offset = 1};
+  model.spec.streams.count = config.Integer("hc_count", 2, kMaxStreams, 4);
+  model.input_norms = false;
+  const int64_t rank = config.Integer("hc_lowrank", 1, kMaxHidden, 320);
+  const int64_t interval =
+      config.Integer("full_attention_interval", 1, kMaxLayers, 4);
+  const std::vector<std::string> types = ReadLayerTypes(
+      model, "layer_types",
+      {"linear_attention", "indexed_attention", "full_attention"});
+
+  const AttentionHeads heads = ReadHeads(model, {.kv = 2, .dim = 256});
+  RequireFlag(config, "attn_output_gate", true);
+  const Rope rope =
+      ReadRope(model, heads.dim, {.channels = heads.dim, .multimodal = true});
+  const bool bias = config.Flag("attention_bias", false);
+  const Attention attention{.norm = norm,
+                            .heads = heads,
+                            .rope = rope,
+                            .qkv_bias = bias,
+                            .output_bias = bias,
+                            .qk_norm = true,
+                            .gated = true,
+                            .indexer = ReadMeanKeyIndexer(config, rope)};
+  DeltaNet delta_net = ReadDeltaNet(config, norm);
+  const std::string gate = config.Text("output_gate_type", "silu");
+  delta_net.sigmoid_gate = gate == "sigmoid";
+  if (!delta_net.sigmoid_gate && gate != "silu")
+    config.Refuse("output_gate_type", "only sigmoid and silu are implemented");
+
+  Experts experts = ReadExperts(model, norm, "num_experts");
+  experts.shared_width =
+      config.Integer("shared_expert_intermediate_size", 1, kMaxHidden, 512);
+  experts.router.normalize = config.Flag("norm_topk_prob", true);
+  experts.shared = "shared_expert";
+  experts.shared_gate = "shared_expert_gate";
+  const std::vector<Ngrams> ngrams = ReadLayerEmbeddings(model, norm);
+
+  model.AddEmbedding();
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    const bool linear = types.empty() ? (layer + 1) % interval != 0
+                                      : types[layer] == "linear_attention";
+    if (!ngrams[layer].table.parts.empty()) model.Add(layer, ngrams[layer]);
+    model.Add(layer, GatedConnection{norm, rank, "attn_hyper_connection."});
+    linear ? model.Add(layer, delta_net) : model.Add(layer, attention);
+    model.Add(layer, GatedConnection{norm, rank, "mlp_hyper_connection."});
+    model.Add(layer, experts);
+  }
+  model.Add(
+      model.spec.layers - 1,
+      GatedConnection{norm, rank, "hyper_connection_mixer.", /*last=*/true});
+  model.AddHead(norm);
+  model.Skip({"visual", "mtp"});
+}
+
+}  // namespace
+
+const Family kQwen4Exp = {.model_type = "qwen4_exp",
+                          .architectures = {"Qwen4ExpForConditionalGeneration",
+                                            "Qwen4ExpForCausalLM"},
+                          .max_positions = 32768,
+                          .build = BuildQwen4Exp,
+                          .last_norm = "hyper_connection_mixer.hc_norm"};
+
+}  // namespace anyshard::model
