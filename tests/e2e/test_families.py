@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,12 +14,14 @@ import pytest
 from tests.coordinator.weights.running import Running
 from tests.e2e import families
 from tests.e2e.checkpoints import Recipe, write_checkpoint
-from tests.e2e.clients import likeliest, sample, serving
+from tests.e2e.clients import likeliest, pids, sample, serving
 from tests.e2e.families import FAMILIES, PHI_FACTORS, heads, rope
 from tests.e2e.logits import GpuSubject, Subject
 from tests.e2e.published import FULL, MISTRAL3_WRAPPER, PUBLISHED, SLIDING
 from tests.e2e.unported import UNPORTED
 from tests.support.processes import Process, eventually, run
+from tests.support.rpc import as_dict
+from tests.worker.adapters.serving import request, scored
 
 # Crosses the first boundary between attention segments, and ends within a page.
 TOKENS = 275
@@ -78,7 +82,14 @@ VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
         num_hash_layers=0,
     ),
     "qwen4_exp-text-only-silu": dataclasses.replace(
-        changed("qwen4_exp", output_gate_type="silu", hc_count=2, ngram_size=2, seed=7, eos_token_id=[210, 3]),
+        changed(
+            "qwen4_exp",
+            output_gate_type="silu",
+            hc_count=2,
+            ngram_size=2,
+            seed=7,
+            eos_token_id=[210, 3],
+        ),
         wrapper=None,
     ),
     "nemotron_h-no-latent-biases": changed(
@@ -259,7 +270,9 @@ def test_chosen_positions_reach_every_stage_and_rank(subjects):
         subjects("glm_moe_dsa").check_same_bits("float32", layout, count=90)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v4", "deepseek_v41", "qwen4_exp", "nemotron_h", "kimi_k3"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v4", "deepseek_v41", "qwen4_exp", "nemotron_h", "kimi_k3"]
+)
 def test_a_stage_may_end_after_any_layer(subjects, name):
     """And a rank may have no head, no row of a table and no channel of a latent."""
     for layout in (f"--pp {ALL[name].config['num_hidden_layers']}", "--tp 13 --threads 1"):
@@ -302,7 +315,18 @@ def test_served_streams_are_the_same_alone_batched_cached_and_preempted(subjects
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt_oss", "gemma4_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "step3p7", "deepseek_v4", "deepseek_v41", "qwen4_exp"]
+    "name",
+    [
+        "gpt_oss",
+        "gemma4_moe",
+        "glm_moe_dsa",
+        "glm5_next",
+        "minimax_m2",
+        "step3p7",
+        "deepseek_v4",
+        "deepseek_v41",
+        "qwen4_exp",
+    ],
 )
 def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path):
     subject = subjects(name)
@@ -327,8 +351,29 @@ def test_streamed_weights_survive_a_loss_and_an_update(subjects, name, tmp_path)
         eventually(lambda: len(running.rpc.status()["workers"]) == 2)
         assert ask(running.rpc) == before
         running.update("new")
-        with serving("serve", new, "--max-model-len", 160) as fresh:
+        with serving("serve", new, "--max-model-len", 160, "--dtype", "float32") as fresh:
             assert ask(running.rpc) == ask(fresh) != before
+
+
+@pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "deepseek_v41", "qwen4_exp"])
+def test_streams_go_on_from_within_a_pool_when_a_worker_is_killed(subjects, name):
+    """Wherever that finds them, since their lengths differ by one."""
+    subject = subjects(name)
+    requests = [
+        request("", 300) | {"prompt": {"token_ids": {"ids": subject.tokens[:n]}}}
+        for n in range(125, 129)
+    ]
+    with Running(subject.folder, "--tp", "2,1", "--max-model-len", 512) as running:
+        streams = [running.rpc.start("Inference/Generate", each) for each in requests]
+        firsts = [next(stream) for stream in streams]
+        os.kill(pids(running.rpc.status())[0], signal.SIGKILL)
+        disturbed = [
+            scored(map(as_dict, [first, *rest]))
+            for first, rest in zip(firsts, streams, strict=True)
+        ]
+        assert running.metric("replayed_tokens_total") > 0
+    with Running(subject.folder, "--max-model-len", 512, "--no-enable-prefix-caching") as calm:
+        assert disturbed == [scored(calm.rpc.generate(**each)) for each in requests]
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v41", "kimi_k3"])

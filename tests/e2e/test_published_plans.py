@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.processes import run
-from tests.support.published import PUBLISHED, write_published
+from tests.support.published import PUBLISHED, RECENT, write_published
 
 # Counted by transformers and, for Ling, from its tensors' shapes; then the routers' biases, which
 # those counts leave out.
@@ -77,6 +77,51 @@ def test_latent_attention_caches_the_latent_and_the_index_key(plan):
         assert set(column(plan("deepseek-v3.2", layout), "kv_bytes_per_token")) == {
             61 * (512 + 64 + 128) * 2
         }
+
+
+@pytest.mark.parametrize("name", RECENT)
+def test_recent_models_are_even_on_any_number_of_ranks(plan, name):
+    for ranks in (3, 5, 13):
+        assert excess(column(plan(name, f"--tp {ranks}"), "weight_bytes")) < 0.02
+
+
+def test_output_groups_are_cut_only_where_they_would_leave_a_rank_idle(plan):
+    def heads(ranks):
+        shards = column(plan("deepseek-v4-flash", f"--tp {ranks}"), "shards")
+        spans = [
+            next(s["owned"] for s in rank if s["name"] == "layer 0 attention") for rank in shards
+        ]
+        return sorted(end - begin for begin, end in spans)
+
+    assert heads(3) == [21, 21, 22]
+    assert heads(4) == [16] * 4
+    assert heads(16) == [4] * 16
+
+
+def test_a_shared_cache_is_held_once_in_each_stage(plan):
+    windows, pairs, singles = 512 * 2, (512 + 128) // 2 * 2, (512 + 128) * 2
+    [alone] = column(plan("deepseek-v4.1-flash"), "kv_bytes_per_token")
+    assert alone == 40 * windows + 3 * pairs + singles
+    last = plan("deepseek-v4.1-flash", "--pp 4")["ranks"][-1]
+    assert last["layers"][0] > 20
+    assert last["kv_bytes_per_token"] == (40 - last["layers"][0]) * windows + singles
+
+
+def test_tables_take_host_memory_beside_gpus(plan, tmp_path):
+    rows = 384_006_168 + 384_016_682  # As the published config counts them.
+    on_cpus = plan("deepseek-v4.1-flash", "--tp 5")
+    assert sum(column(on_cpus, "table_bytes")) == rows * 256 * 2
+    assert excess(column(on_cpus, "table_bytes")) < 1e-3
+    assert (
+        "stay in host memory, up to 73.2 GiB for a rank. The weights above"
+        in run("plan", tmp_path, "--tp", 5).stdout
+    )
+    gpus = "--tp 5 --gpu-memory 288GiB"
+    weights = [
+        sum(column(each, "weight_bytes")) for each in (on_cpus, plan("deepseek-v4.1-flash", gpus))
+    ]
+    assert weights[0] - weights[1] == rows * 256 * 2
+    assert "They take none of the GPUs' memory" in run("plan", tmp_path, *gpus.split()).stdout
 
 
 def test_only_the_attention_layers_of_a_hybrid_grow_with_context(plan):

@@ -42,7 +42,8 @@ def test_deepseek_v41_in_its_published_format(subject_of, changes, tmp_path):
 
 @pytest.mark.full
 def test_kimi_k3(subject_of):
-    check_against_llama_cpp(subject_of(UNPORTED["kimi_k3"], 275))
+    """llama.cpp takes rms_norm_eps where transformers' Kimi Linear has 1e-6, in its delta rule."""
+    check_against_llama_cpp(subject_of(changed("kimi_k3", rms_norm_eps=1e-6), 275))
 
 
 def refusal(folder):
@@ -51,7 +52,9 @@ def refusal(folder):
 
 def test_tables_need_the_tokenizer_that_they_were_made_for(tmp_path):
     folder = write_checkpoint(changed("deepseek_v41", engram_compressed_vocab_size=235), tmp_path)
-    assert "235 classes for the n-gram tables, but those of this tokenizer form 234" in refusal(folder)
+    assert "235 classes for the n-gram tables, but those of this tokenizer form 234" in refusal(
+        folder
+    )
     (folder / "tokenizer.json").unlink()
     assert "n-gram tables need its tokenizer" in refusal(folder)
 
@@ -61,14 +64,16 @@ def test_tables_need_the_tokenizer_that_they_were_made_for(tmp_path):
     [
         ("deepseek_v4", "tid2eid", lambda ids: ids + 1, "holds 7, which is not from 0 to 6"),
         ("deepseek_v4", "tid2eid", torch.Tensor.float, "I32 or I64"),
-        ("qwen4_exp", "shard_3.weight", lambda rows: rows[1:], "shard_3.weight has shape"),
+        ("qwen4_exp", "shard_3.weight", lambda rows: rows[1:], "[215, 11], not [216, 11]"),
         ("qwen4_exp", "layer_multipliers", torch.neg, "would make the hash of a token overflow"),
         ("qwen4_exp", "heads_offsets", lambda rows: rows + 1, "does not follow from"),
     ],
 )
 def test_damaged_tables_are_named(family, tensor, change, message, tmp_path):
     folder = write_checkpoint(PUBLISHED[family], tmp_path)
-    rewrite_tensors(folder, lambda old: {k: change(v) if k.endswith(tensor) else v for k, v in old.items()})
+    rewrite_tensors(
+        folder, lambda old: {k: change(v) if k.endswith(tensor) else v for k, v in old.items()}
+    )
     assert message in refusal(folder)
 
 

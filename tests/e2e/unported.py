@@ -17,9 +17,7 @@ WORDS = ["the", " the", "The", " THE\n", "thé", "ﬁn", "fin", "Ｆｉｎ", "  
 WORDS += ["İ", "ß", "ẞ", "\u0301", "\u3000", "\u2028x", "①", "한", "\ufffd", "Σ", "σ"]
 
 # Its formats need sizes that are multiples of 32.
-DEEPSEEK_V41 = {
-    key: value for key, value in DEEPSEEK_V4.items() if key != "num_hash_layers"
-} | {
+DEEPSEEK_V41 = {key: value for key, value in DEEPSEEK_V4.items() if key != "num_hash_layers"} | {
     "vocab_size": 256 + len(WORDS),
     "hidden_size": 96,
     "moe_intermediate_size": 288,

@@ -131,7 +131,9 @@ def write_case(case: Case, folder: Path, count: int, device: str) -> Any:
     tokens = random_tokens(count, (ODD_SIZES | case.recipe.config)["vocab_size"])
     if case.recipe.writer:  # transformers lacks the family, so the CPU will be the reference.
         shape = count, case.recipe.fields()["text_config"]["vocab_size"]
-        return {"model": str(model), "tokens": tokens, "yardstick": None, "flags": []}, np.zeros(shape)
+        return {"model": str(model), "tokens": tokens, "yardstick": None, "flags": []}, np.zeros(
+            shape
+        )
     description, expected = describe(model, twin, tokens, device)
     return description | {"flags": flags}, expected
 

@@ -30,7 +30,7 @@ SIZES = {
     "glm5_next": {"text_config": {"index_kpool": 4}},
     "deepseek_v4": {},
     "kimi_linear": {},
-    "minimax_m3_vl_text": {},
+    "minimax_m3_vl_text": {"partial_rotary_factor": 0.5},
     "minimax_m2": {},
     "mimo_v2_flash": {},
     "qwen3_next": {},

@@ -84,11 +84,25 @@ TARGETS = {
         "target_parameters": MIXTURE,
     },
     "deepseek_v4": {
-        "target_modules": ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "weights_proj", *MLP, *ENDS],
+        "target_modules": [
+            "q_a_proj",
+            "q_b_proj",
+            "kv_proj",
+            "o_b_proj",
+            "weights_proj",
+            *MLP,
+            *ENDS,
+        ],
         "target_parameters": MIXTURE,
     },
     "qwen4_exp": {
-        "target_modules": ["q_proj", "index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"]
+        "target_modules": [
+            "q_proj",
+            "index_qk_proj",
+            "input_mix_weight_down",
+            "input_mix_weight_up",
+            "block_inject_weight",
+        ]
     },
     "nemotron_h": {
         "target_modules": ["in_proj", "o_proj", "fc1_latent_proj", "fc2_latent_proj", *MLP[1:]],

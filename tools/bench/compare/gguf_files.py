@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.support.published import Config
+from tools.bench.compare import stream_models
 from tools.bench.compare.work import expert_count, mlp_size, mlp_width
 
 Type = gguf.GGMLQuantizationType
@@ -25,11 +26,18 @@ TYPES = {
     "F32": Type.F32,
 }
 ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= stream_models.ARCHITECTURES
 
 
 def tensor_shapes(config: Config) -> dict[str, Shape]:
     """All but the head. The names leave out ".weight", but not ".bias"."""
     hidden, dim = config["hidden_size"], config["head_dim"]
+    ends: dict[str, Shape] = {
+        "token_embd": (config["vocab_size"], hidden),
+        "output_norm": (hidden,),
+    }
+    if config["model_type"] in stream_models.ARCHITECTURES:
+        return ends | stream_models.tensor_shapes(config)
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layer: dict[str, Shape] = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
     layer |= {"attn_q": (queries, hidden), "attn_output": (hidden, queries)}
@@ -46,7 +54,7 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
         layer |= {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
         layer["attn_sinks"] = (config["num_attention_heads"],)
         layer["post_attention_norm"] = layer.pop("ffn_norm")
-    return {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)} | {
+    return ends | {
         f"blk.{index}.{name}": shape
         for index in range(config["num_hidden_layers"])
         for name, shape in layer.items()
@@ -76,12 +84,22 @@ def begin(path: Path, config: Config) -> gguf.GGUFWriter:
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(yarn["factor"])
         writer.add_rope_scaling_orig_ctx_len(yarn["original_max_position_embeddings"])
+    if config["model_type"] in stream_models.ARCHITECTURES:
+        for key, value in stream_models.metadata(config).items():
+            writer.kv_data[0].pop(f"{writer.arch}.{key}", None)
+            kind = gguf.GGUFValueType.get_type(value)
+            unsigned = kind == gguf.GGUFValueType.INT32
+            writer.add_key_value(
+                f"{writer.arch}.{key}", value, gguf.GGUFValueType.UINT32 if unsigned else kind
+            )
     return writer
 
 
 def type_of(name: str, shape: Shape, config: Config, width: str) -> Type:
     # The peers take norms, biases and routers in F32 only.
     if len(shape) == 1 or name.endswith(("gate_inp", ".bias")):
+        return Type.F32
+    if any(part in name for part in stream_models.FLOATS):
         return Type.F32
     return TYPES[mlp_width(config, width) if ".ffn_" in name else width]
 
@@ -98,7 +116,7 @@ def finish(
     types = {name: type_of(name, shape, config, width) for name, shape in shapes.items()}
     for name, shape in shapes.items():
         in_bytes = gguf.quant_shape_to_byte_shape(shape, types[name])
-        in_file = name if name.endswith(".bias") else f"{name}.weight"
+        in_file = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
         writer.add_tensor_info(
             in_file, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name]
         )
@@ -147,7 +165,7 @@ def write_random(path: Path, config: Config, width: str) -> None:
             # They are as large as Anyshard's dummy ones, and so favour some experts as much.
             return random.uniform(-0.1, 0.1, shape).astype(np.float32)
         if len(shape) == 1:
-            return np.ones(shape, np.float32)
+            return np.full(shape, -1 if name.endswith("ssm_a") else 1, np.float32)
         deviation = 1 if name == "token_embd" else shape[-1] ** -0.5
         return random_matrix(random, math.prod(shape), deviation, kind)
 

@@ -25,6 +25,8 @@ class Race:
 SMALL = functools.partial(Work, "qwen3-0.6b", "int4")
 SMALL_CUT = functools.partial(Work, "qwen3-0.6b-7-layers", "int4")
 MIXTURE = functools.partial(Work, "qwen3-30b-a3b-4-layers", "int4")
+GLM = functools.partial(Work, "glm-5.3-flash-4-layers", "int4")
+V4 = functools.partial(Work, "deepseek-v4-flash-4-layers", "int4")
 BOTH = ("decode", "prefill")
 
 RACES = {
@@ -69,6 +71,8 @@ RACES = {
         # The same prompt, since the peers choose kernels by the tokens that an expert gets.
         trial=Work("gpt-oss-20b-2-layers", "BF16", 256, 32),
     ),
+    "glm-flash": Race("GLM-5.3-Flash, 4 layers", BOTH, ("int4",), GLM(256, 64), GLM(128, 16)),
+    "v4-flash": Race("DeepSeek V4 Flash, 4 layers", BOTH, ("int4",), V4(256, 64), V4(128, 16)),
 }
 
 

@@ -1,11 +1,13 @@
 """The models and token counts that are timed, and what they ask of a machine."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-from tests.support.published import PUBLISHED, Config, decoder
+from tests.support.published import PUBLISHED, RECENT, Config, decoder
+from tools.bench.compare import stream_models
 from tools.bench.shape import QWEN3_0_6B
 
 BITS = {"MXFP4": 4.25, "int4": 4.5, "int8": 8.5, "BF16": 16}
@@ -43,19 +45,26 @@ GPT_OSS_20B = decoder("gpt_oss", (24, 2880, 64, 8, 2880, 201088), **COMMON) | {
         ],
     },
 }
+# A token's experts are a small part of these, as they are of all.
+FEW_EXPERTS = COMMON | {"n_routed_experts": 32}
+GLM_FLASH = RECENT["glm-5.3-flash"] | FEW_EXPERTS | {"first_k_dense_replace": 0, "head_dim": 0}
+V4_FLASH = (
+    FEW_EXPERTS | RECENT["deepseek-v4-flash"] | {"n_routed_experts": 32, "num_hash_layers": 0}
+)
+V4_FLASH["compress_ratios"] = V4_FLASH["compress_ratios"][2:]
 
 
 def cut(config: Config, layers: int) -> Config:
     """Fewer layers, and a vocabulary that leaves the head its share of the work."""
     vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"]
     shorter = config | {"num_hidden_layers": layers, "vocab_size": vocabulary // 128 * 128}
-    if "layer_types" in config:
-        shorter["layer_types"] = config["layer_types"][:layers]
-    return shorter
+    lists = [key for key in ("layer_types", "compress_ratios") if key in config]
+    return shorter | {key: config[key][:layers] for key in lists}
 
 
 def expert_count(config: Config) -> int:
-    return int(config.get("num_experts", 0) or config.get("num_local_experts", 0))
+    keys = ("num_experts", "num_local_experts", "n_routed_experts")
+    return int(sum(config.get(key, 0) for key in keys))
 
 
 def mlp_size(config: Config) -> int:
@@ -74,6 +83,8 @@ SHAPES: dict[str, Config] = {
     "qwen3-30b-a3b-4-layers": cut(PUBLISHED["qwen3-30b-a3b"] | COMMON, 4),
     # The peers prefill without the last layer's experts, which matters less the more layers stay.
     "gpt-oss-20b-6-layers": cut(GPT_OSS_20B, 6),
+    "glm-5.3-flash-4-layers": cut(GLM_FLASH, 4),
+    "deepseek-v4-flash-4-layers": cut(V4_FLASH, 4),
     # For trials of the peers' settings.
     "qwen3-0.6b-7-layers": cut(QWEN3_0_6B, 7),
     "llama-8b-2-layers": cut(LLAMA_8B, 2),
@@ -113,6 +124,11 @@ class Work:
 
 def layer_weights(config: Config) -> tuple[int, int]:
     """Those that one token is multiplied with in all layers: in the MLPs or experts, and others."""
+    if config["model_type"] in stream_models.ARCHITECTURES:
+        shapes = stream_models.tensor_shapes(config).items()
+        stacks = sum(math.prod(shape[1:]) for name, shape in shapes if name.endswith("_exps"))
+        others = sum(math.prod(shape) for name, shape in shapes if not name.endswith("_exps"))
+        return config["num_experts_per_tok"] * stacks, others
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
     mlp_rows = 3 * config.get("num_experts_per_tok", 1) * mlp_size(config)
     other_rows = 2 * heads * config["head_dim"] + expert_count(config)
@@ -134,6 +150,8 @@ def limit(work: Work, figure: str, machine: Mapping[str, Any]) -> tuple[float, s
     config = work.config
     (mlps, others), head = layer_weights(config), config["vocab_size"] * config["hidden_size"]
     per_head = config["num_hidden_layers"] * config["head_dim"]
+    if config["model_type"] in stream_models.ARCHITECTURES:
+        per_head = 0  # Only their weights are counted, so the true limit is a little lower.
     if figure == "prefill":
         # Only the last token needs logits.
         tokens, depth, logits = work.prompt, mean_depth(config, 0, work.prompt), 1
