@@ -115,7 +115,7 @@ void AddLinks(const LayoutChooser& chooser, const LayoutCandidate& candidate,
         absl::StrAppend(&way, " between hosts, and otherwise ", local);
     }
     status.add_reasons(absl::StrCat(
-        within ? "Ranks of a stage add up their sums twice a layer, "
+        within ? "Ranks of a stage add up their sums in every layer, "
                : "Stages pass on activations once a step, ",
         way, "."));
   }

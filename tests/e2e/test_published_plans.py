@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from tests.support.processes import run
-from tests.support.published import PUBLISHED, RECENT, write_published
+from tests.docs.manual import find_block
+from tests.support.processes import ROOT, run
+from tests.support.published import BLOCK_FP8, PUBLISHED, RECENT, write_published
 
 # Counted by transformers and, for Ling, from its tensors' shapes; then the routers' biases, which
 # those counts leave out.
@@ -122,6 +123,27 @@ def test_tables_take_host_memory_beside_gpus(plan, tmp_path):
     ]
     assert weights[0] - weights[1] == rows * 256 * 2
     assert "They take none of the GPUs' memory" in run("plan", tmp_path, *gpus.split()).stdout
+
+
+FLOATS = ["lm_head", "*embed_tokens", "*.self_attn*", "*.mlp.gate", "*.mlp.shared_experts*"]
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": FLOATS}
+AS_PUBLISHED = {
+    "glm-5.3-flash": {"quantization_config": NVFP4},
+    "deepseek-v4-flash": {"quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"},
+}
+
+
+def test_the_plans_in_the_manual(tmp_path):
+    commands = find_block("cases.md", "anyshard plan").text.splitlines()
+    rows = re.findall(r"(?m)^\| (?:GLM|DeepSeek).*", (ROOT / "docs/cases.md").read_text())
+    for command, row in zip(commands, rows, strict=True):
+        name = "glm-5.3-flash" if "GLM" in command else "deepseek-v4-flash"
+        folder = write_published(name, tmp_path, **AS_PUBLISHED[name])
+        printed = run("plan", folder, *command.split()[3:]).stdout
+        *cells, context = (cell.strip() for cell in row.split("|")[3:-1])
+        assert [cell for cell in cells if cell not in printed.splitlines()[1]] == []
+        room = int(re.search(r"room for (\d+) tokens", printed)[1])
+        assert context == f"{room / 1e6:.1f} million tokens"
 
 
 def test_only_the_attention_layers_of_a_hybrid_grow_with_context(plan):

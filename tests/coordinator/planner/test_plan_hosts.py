@@ -9,7 +9,7 @@ from tests.support.processes import run
 from tests.support.published import BLOCK_FP8, write_published
 
 FAST = ["--link", "5us,400Gbit", "--speed", "3350GB"]
-WITHIN = "Ranks of a stage add up their sums twice a layer, "
+WITHIN = "Ranks of a stage add up their sums in every layer, "
 BETWEEN = "Stages pass on activations once a step, "
 NETWORK = "over a network (0.005 ms, 400 Gbit/s)"
 GPU_LINKS = "over the links between one machine's GPUs"
