@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "common/base/file.h"
 #include "common/base/status.h"
 #include "coordinator/text/tokenizer/detokenizer.h"
@@ -71,6 +72,12 @@ absl::Status SpellOutAddedTokens(const TokenizerParts& parts,
     }
   }
   return absl::OkStatus();
+}
+
+std::vector<absl::string_view> SplitAtBreaks(absl::string_view text,
+                                             absl::string_view mark) {
+  if (mark.empty()) return {text};
+  return absl::StrSplit(text, absl::StrCat(mark, mark));
 }
 
 // Appends the tokens of `piece`, in which no raw added token is left.
@@ -143,9 +150,11 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(
   Bpe::Scratch scratch;
   bool starts_input = true;
   for (const auto& [piece, id] : parts_->raw_tokens.Split(text)) {
-    RETURN_IF_ERROR(EncodePiece(*parts_,
-                                {piece, std::exchange(starts_input, false)},
-                                mark, scratch, ids));
+    for (const absl::string_view side : SplitAtBreaks(piece, mark)) {
+      RETURN_IF_ERROR(EncodePiece(*parts_,
+                                  {side, std::exchange(starts_input, false)},
+                                  mark, scratch, ids));
+    }
     if (id) ids.push_back(*id);
   }
   if (add_special_tokens) {

@@ -51,6 +51,7 @@ class Tokenizer {
   //
   // `mark`, if any, is a string of digits that is no part of the text. Where it
   // stands within the spelling of an added token, that spelling is plain text.
+  // Where it stands twice in a row, the two sides are encoded apart.
   absl::StatusOr<std::vector<int32_t>> Encode(
       absl::string_view text, bool add_special_tokens,
       absl::string_view mark = "") const;

@@ -33,8 +33,8 @@ enum class TokenizerClass {
 // For these values of model_type, AutoTokenizer does not trust the name of the
 // class. Nor does it for those that begin with glm4.
 constexpr absl::string_view kPlainModelTypes[] = {
-    "kimi_k25", "mimo_v2_flash", "minimax_m2", "ministral", "ministral3",
-    "mistral",  "mistral3",      "mixtral",    "phi3"};
+    "kimi_k25",   "kimi_linear", "mimo_v2_flash", "minimax_m2", "ministral",
+    "ministral3", "mistral",     "mistral3",      "mixtral",    "phi3"};
 
 constexpr const char* kNamedTokens[] = {"bos_token", "eos_token", "unk_token",
                                         "sep_token", "pad_token", "cls_token",
@@ -79,10 +79,11 @@ TokenizerClass ClassOf(const Json& config, const Json& model,
                                     : TokenizerClass::kPlain;
   }
   const bool type_decides = name.empty() || type == "qwen2" ||
-                            type == "qwen3_5" ||
+                            type == "qwen3_5" || type == "qwen4_exp" ||
                             absl::StartsWith(type, "qwen3_5_moe");
-  if (type_decides ? absl::StartsWith(type, "qwen3_5")
-                   : name == "Qwen3_5Tokenizer")
+  if (type_decides
+          ? absl::StartsWith(type, "qwen3_5") || absl::StartsWith(type, "qwen4")
+          : name == "Qwen3_5Tokenizer")
     return TokenizerClass::kQwen35;
   if (type_decides ? absl::StartsWith(type, "qwen") : name == "Qwen2Tokenizer")
     return TokenizerClass::kQwen2;

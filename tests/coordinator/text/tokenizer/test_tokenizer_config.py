@@ -127,6 +127,13 @@ def test_tokens_named_beside_the_file(tmp_path, family, model_type, name, layout
         ("tekken", "mistral4", "TokenizersBackend", {}),
         ("llama2", "ministral", "LlamaTokenizer", {}),
         ("llama2", "ministral3", "LlamaTokenizer", {}),
+        ("gpt2", "qwen4_exp", "Qwen2Tokenizer", {}),
+        ("gpt2", "qwen4_exp", None, {}),
+        ("llama3-glm4", "glm5_next", "TokenizersBackend", {}),
+        ("deepseek", "deepseek_v4", "PreTrainedTokenizerFast", {}),
+        ("tekken", "nemotron_h", "PreTrainedTokenizerFast", {}),
+        ("minimax", "minimax_m3_vl", "PreTrainedTokenizerFast", {}),
+        ("kimi", "kimi_linear", "GPT2Tokenizer", {}),
         ("deepseek", "step3p7", "LlamaTokenizerFast", {"legacy": True}),
     ],
 )
