@@ -70,7 +70,7 @@ bool FuzzOne(absl::string_view input) {
       {reasoning, *format}, *conversation, "",
       [&](absl::string_view) { return text.size() % 2 == 0; });
   for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '<' && (at == 0 || text[at - 1] != ' '))
+    if (absl::StrContains("<]", text[at]) && (at == 0 || text[at - 1] != ' '))
       parser.ExpectToken(at);
   }
   for (const bool cut_off : {false, true}) {

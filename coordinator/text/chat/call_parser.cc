@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/base/random.h"
+#include "coordinator/text/chat/call_head.h"
 #include "coordinator/text/chat/call_id.h"
 #include "coordinator/text/chat/literal.h"
 #include "coordinator/text/jinja/from_json.h"
@@ -39,38 +40,20 @@ bool EndsInArgumentsKey(absl::string_view json) {
 
 }  // namespace
 
-void CallParser::JsonScanner::Scan(absl::string_view text) {
-  for (const char c : text) {
-    if (std::exchange(escaped, false)) continue;
-    if (c == '"') in_string = !in_string;
-    if (in_string) {
-      escaped = c == '\\';
-    } else if (c == '{' || c == '[') {
-      closers += c == '{' ? '}' : ']';
-    } else if ((c == '}' || c == ']') && !closers.empty()) {
-      closers.pop_back();
-    }
-  }
-}
-
-std::string CallParser::JsonScanner::Closing(size_t outer) const {
-  return {closers.rbegin(), closers.rend() - static_cast<ptrdiff_t>(outer)};
-}
-
 CallParser::CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls,
-                       bool quotes_are_tokens)
+                       bool tokens_end_values)
     : format_(format),
       markers_(MarkersOf(format)),
       all_markers_(markers_.All()),
       tools_(std::move(tools)),
       earlier_calls_(earlier_calls),
-      quotes_are_tokens_(quotes_are_tokens),
+      tokens_end_values_(tokens_end_values),
       delimiter_(markers_) {}
 
 void CallParser::Push(absl::string_view unit) {
   if (format_ == ToolCallFormat::kNone)
     return absl::StrAppend(&delta_.content, unit);
-  if (state_ != State::kValue) return Step(unit);
+  if (state_ != State::kValue || tokens_end_values_) return Step(unit);
   absl::StrAppend(&ahead_, unit);
   Drain();
 }
@@ -82,6 +65,7 @@ void CallParser::Finish(bool cut_off) {
   }
   if (!cut_off) CloseCall();
   if (state_ == State::kArguments) AddJson(gemma_.Flush());
+  if (state_ == State::kElements) arguments() += elements_->Flush();
   if (state_ == State::kValue) {
     // The arguments stay open, to show that they are not all there.
     if (!value_type_.is_only_string()) arguments() += '"';
@@ -106,6 +90,7 @@ void CallParser::OpenCall(absl::string_view name) {
 }
 
 bool CallParser::in_value() const {
+  if (state_ == State::kElements) return elements_->in_value();
   return state_ == State::kValue ? ahead_.empty() || ahead_ == "\n"
                                  : json_.in_string;
 }
@@ -178,6 +163,8 @@ void CallParser::Dispatch(absl::string_view unit) {
       return OnKey(unit);
     case State::kValue:
       return OnValue(unit);
+    case State::kElements:
+      return OnElements(unit);
     case State::kTrailer:
       return OnTrailer(unit);
   }
@@ -206,16 +193,16 @@ void CallParser::OnHead(absl::string_view unit) {
   }
   const absl::string_view head = Trim(part());
   bool ends = false;
-  absl::string_view name;
+  std::string name;
   const TagLayout& tags = markers_.tags;
   if (tags.names_in_tags) {
-    ends = unit == ">";
+    ends = unit == tags.end;
     if (absl::EndsWith(absl::string_view(held_).substr(0, part_start_),
                        markers_.open[1]))
-      name = tags.Unquoted(head);
+      name = tags.NameIn(head);
   } else if (format_ == ToolCallFormat::kGlm45) {
     ends = unit == markers_.open_key || Closes(unit);
-    name = head;
+    name = std::string(head);
   } else if (unit == "{") {
     const bool takes_envelope = format_ == ToolCallFormat::kHermes ||
                                 format_ == ToolCallFormat::kLlama3 ||
@@ -224,10 +211,10 @@ void CallParser::OnHead(absl::string_view unit) {
         (head.empty() || (head == "[" && format_ == ToolCallFormat::kMistral)))
       return OpenEnvelope();
     ends = true;
-    name = NameBeforeJson();
-  } else if (Closes(unit) && IsName(NameBeforeJson())) {
+    name = std::string(NameBeforeJson(format_, part()));
+  } else if (Closes(unit) && IsName(NameBeforeJson(format_, part()))) {
     // The model has left out the arguments, since there are none.
-    OpenCall(NameBeforeJson());
+    OpenCall(NameBeforeJson(format_, part()));
     for (const absl::string_view brace : {"{", "}"}) Dispatch(brace);
     return Dispatch(unit);
   }
@@ -243,7 +230,7 @@ void CallParser::OnHead(absl::string_view unit) {
                             (calls_ > 0 && tags.shares_outer_tag);
     if (is_wrapped && tools_.Has(name)) return OpenPairs(name, "");
     if (is_wrapped || tools_.Has(name)) {
-      name_ = std::string(name);
+      name_ = name;
       absl::StrAppend(&held_, unit);
       return Enter(State::kNamed);
     }
@@ -268,31 +255,6 @@ void CallParser::OnNamed(absl::string_view unit) {
 bool CallParser::FitsGlm4Head(absl::string_view unit) const {
   return tools_.HasNameStartingWith(absl::StrCat(part(), unit)) ||
          (Trim(unit).empty() && tools_.Has(Trim(part())));
-}
-
-absl::string_view CallParser::NameBeforeJson() const {
-  absl::string_view head = Trim(part());
-  if (format_ == ToolCallFormat::kGlm4)
-    return absl::StrContains(part(), '\n') ? head : "";
-  if (format_ == ToolCallFormat::kMistral) {
-    // name[CALL_ID]id[ARGS], where the markers and the id may be missing.
-    return Trim(absl::StripSuffix(head.substr(0, head.find(markers_.before_id)),
-                                  markers_.before_arguments));
-  }
-  if (format_ == ToolCallFormat::kGemma4)
-    return absl::ConsumePrefix(&head, "call:") ? head : "";
-  if (format_ == ToolCallFormat::kKimi) {
-    return absl::ConsumeSuffix(&head, markers_.before_arguments)
-               ? NameInCallId(Trim(head))
-               : "";
-  }
-  if (format_ != ToolCallFormat::kDeepSeek) return "";
-  // V3.1 has "name<sep>", and V3 "function<sep>name\n```json".
-  if (absl::ConsumeSuffix(&head, markers_.before_arguments)) return Trim(head);
-  if (!absl::ConsumePrefix(&head, "function") ||
-      !absl::ConsumePrefix(&head, markers_.before_arguments))
-    return "";
-  return Trim(absl::StripSuffix(absl::StripSuffix(head, "```json"), "```"));
 }
 
 void CallParser::OpenEnvelope() {
@@ -394,7 +356,8 @@ void CallParser::CloseCall() {
     absl::string_view rest = held_;
     if (ConsumeLiteral(rest) && Trim(rest).empty()) CloseValue();
   }
-  if (state_ == State::kPairs) {
+  if (state_ == State::kPairs ||
+      (state_ == State::kElements && elements_->is_between_arguments())) {
     arguments() += '}';
     has_complete_call_ |= has_pairs_;
     Enter(State::kTrailer);
@@ -419,8 +382,12 @@ void CallParser::OnEnvelopeEnd(absl::string_view unit) {
 
 void CallParser::OpenPairs(absl::string_view name, absl::string_view unit) {
   Announce(name);
-  delimiter_.BeginCall(tools_.ParametersOf(name_));
   arguments() += '{';
+  if (markers_.tags.values_are_elements) {
+    elements_.emplace(markers_.token, tools_.ParametersOf(name_).schema);
+    return Enter(State::kElements, unit);
+  }
+  delimiter_.BeginCall(tools_.ParametersOf(name_));
   Enter(State::kPairs, unit);
 }
 
@@ -437,24 +404,18 @@ void CallParser::OnPairs(absl::string_view unit) {
 }
 
 void CallParser::OnKey(absl::string_view unit) {
-  if (Opens(unit) || Closes(unit) || unit == markers_.open_key ||
-      unit == markers_.close_value) {
+  if (BreaksValue(unit)) {
     arguments() += '}';
     Release();
     return Dispatch(unit);
   }
-  if (unit != (markers_.tags.names_in_tags ? ">" : markers_.open_value))
+  if (unit !=
+      (markers_.tags.names_in_tags ? markers_.tags.end : markers_.open_value))
     return absl::StrAppend(&held_, unit);
-  absl::string_view key =
+  const absl::string_view tag =
       Trim(absl::StripSuffix(Trim(part()), markers_.close_key));
-  const bool is_dsml = format_ == ToolCallFormat::kDsml;
-  ArgumentType stated;
-  if (is_dsml && absl::ConsumeSuffix(&key, R"( string="true")")) {
-    stated = ArgumentType::Only(jinja::Kind::kString);
-  } else if (is_dsml && absl::ConsumeSuffix(&key, R"( string="false")")) {
-    stated = ArgumentType::AllBut(jinja::Kind::kString);
-  }
-  key = markers_.tags.Unquoted(key);
+  const std::string key = markers_.tags.KeyIn(tag);
+  const ArgumentType stated = markers_.tags.TypeIn(tag);
   // What the model states only chooses among the schema's types.
   value_type_ = tools_.ParametersOf(name_).TypeOf(key);
   if ((value_type_ & stated) != ArgumentType::Nothing())
@@ -469,6 +430,11 @@ void CallParser::OnKey(absl::string_view unit) {
 }
 
 void CallParser::OnValue(absl::string_view unit) {
+  if (tokens_end_values_ && BreaksValue(unit)) {
+    CloseValue();
+    if (unit != markers_.close_value) Dispatch(unit);
+    return;
+  }
   if (value_type_.is_only_string()) return AppendJsonEscaped(unit, arguments());
   absl::StrAppend(&held_, unit);
 }
@@ -479,6 +445,21 @@ void CallParser::CloseValue() {
                      : value_type_.ToJson(held_, markers_.tags.python_words);
   DropHeld();
   Enter(State::kPairs);
+}
+
+void CallParser::OnElements(absl::string_view unit) {
+  const bool ends =
+      Closes(unit) ? !elements_->IsClosedBy(unit) : unit == markers_.open[1];
+  if (!ends && elements_->Takes(unit)) {
+    arguments() += elements_->Push(unit);
+    has_pairs_ |= elements_->in_value();
+    return;
+  }
+  // Stray text within an argument leaves it open, to show that it is not whole.
+  arguments() += ends || elements_->is_between_arguments() ? elements_->Close()
+                                                           : elements_->Flush();
+  has_complete_call_ |= Closes(unit);
+  Enter(State::kTrailer, unit);
 }
 
 void CallParser::OnTrailer(absl::string_view unit) {
@@ -500,6 +481,11 @@ bool CallParser::Opens(absl::string_view unit) const {
 
 bool CallParser::Closes(absl::string_view unit) const {
   return unit == markers_.close[0] || unit == markers_.close[1];
+}
+
+bool CallParser::BreaksValue(absl::string_view unit) const {
+  return Opens(unit) || Closes(unit) || unit == markers_.open_key ||
+         unit == markers_.close_value;
 }
 
 bool CallParser::BreaksJson(absl::string_view unit) const {
@@ -571,7 +557,7 @@ void CallParser::Announce(absl::string_view name) {
   DropHeld();
   space_.clear();
   json_arguments_.clear();
-  gemma_ = GemmaArguments(quotes_are_tokens_);
+  gemma_ = GemmaArguments(tokens_end_values_);
   is_closed_ = has_pairs_ = false;
 }
 

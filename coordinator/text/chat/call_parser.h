@@ -3,11 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "coordinator/text/chat/element_arguments.h"
 #include "coordinator/text/chat/gemma_arguments.h"
+#include "coordinator/text/chat/json_scanner.h"
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/chat/tool_set.h"
@@ -20,9 +23,10 @@ namespace anyshard::chat {
 class CallParser {
  public:
   // `earlier_calls` are those that the conversation has had.
-  // `quotes_are_tokens` is for GemmaArguments.
+  // `tokens_end_values` says that a marker which a value only spells comes as
+  // characters, so that any other is meant.
   CallParser(ToolCallFormat format, ToolSet tools, int earlier_calls,
-             bool quotes_are_tokens);
+             bool tokens_end_values);
 
   void SeedIds(uint64_t seed) { id_seed_ = seed; }
 
@@ -63,20 +67,8 @@ class CallParser {
     kPairs,        // Between the arguments of a call that lists them apart.
     kKey,
     kValue,
-    kTrailer,  // After a call.
-  };
-
-  // Follows strings and brackets through JSON text, without judging it.
-  struct JsonScanner {
-    void Scan(absl::string_view text);
-
-    size_t depth() const { return closers.size(); }
-    // The brackets that would close all but the `outer` first ones.
-    std::string Closing(size_t outer) const;
-
-    std::string closers;  // One for each open bracket.
-    bool in_string = false;
-    bool escaped = false;
+    kElements,  // In the arguments of a call that nests them.
+    kTrailer,   // After a call.
   };
 
   void Step(absl::string_view unit);
@@ -92,13 +84,14 @@ class CallParser {
   void OnPairs(absl::string_view unit);
   void OnKey(absl::string_view unit);
   void OnValue(absl::string_view unit);
+  void OnElements(absl::string_view unit);
   void OnTrailer(absl::string_view unit);
 
   bool Opens(absl::string_view unit) const;
+  bool BreaksValue(absl::string_view unit) const;
   bool BreaksJson(absl::string_view unit) const;
   bool IsName(absl::string_view name) const;
   bool FitsGlm4Head(absl::string_view unit) const;
-  absl::string_view NameBeforeJson() const;
   absl::string_view part() const {
     return absl::string_view(held_).substr(part_start_);
   }
@@ -123,7 +116,7 @@ class CallParser {
   const std::vector<absl::string_view> all_markers_;
   const ToolSet tools_;
   const int earlier_calls_;
-  const bool quotes_are_tokens_;
+  const bool tokens_end_values_;
   ValueDelimiter delimiter_;
 
   State state_ = State::kContent;
@@ -149,6 +142,7 @@ class CallParser {
   JsonScanner json_;
   std::string json_arguments_;
   GemmaArguments gemma_;
+  std::optional<ElementArguments> elements_;
   bool has_envelope_ = false;
   size_t arguments_start_ = 0;  // Within `held_`, if they precede the name.
   size_t arguments_end_ = 0;

@@ -9,6 +9,7 @@
 #include "common/base/status.h"
 #include "coordinator/text/chat/control_tokens.h"
 #include "coordinator/text/chat/messages.h"
+#include "coordinator/text/chat/plain_tools.h"
 #include "coordinator/text/chat/template_files.h"
 #include "coordinator/text/jinja/strings.h"
 
@@ -103,6 +104,11 @@ class ChatTemplate::Rendering {
     arena_.Set(variables_, "add_generation_prompt",
                Value::Bool(conversation_.add_generation_prompt));
     arena_.Set(variables_, "documents", Value::None());
+    // Built-in templates read these two. Tokenizer::Encode explains the first.
+    arena_.Set(variables_, "token_break",
+               arena_.NewString(absl::StrCat(mark_, mark_)));
+    if (!conversation_.may_call_tools)
+      arena_.Set(variables_, "tool_choice", Value::String("none"));
     if (const auto effort = conversation_.reasoning_effort) {
       ASSIGN_OR_RETURN(const Value text, AsText(Value::String(*effort)));
       arena_.Set(variables_, "reasoning_effort", text);
@@ -119,12 +125,14 @@ class ChatTemplate::Rendering {
       for (const auto& [key, value] : extra.dict().entries())
         arena_.Set(variables_, key, value);
     }
-    ASSIGN_OR_RETURN(Value tools, PrepareTools(conversation_.tools));
+    ASSIGN_OR_RETURN(tools_, PrepareTools(conversation_.tools));
     if (control_tokens_ != nullptr) {
-      ASSIGN_OR_RETURN(tools, control_tokens_->MarkTools(tools, mark_, arena_));
+      ASSIGN_OR_RETURN(tools_,
+                       control_tokens_->MarkTools(tools_, mark_, arena_));
     }
-    arena_.Set(variables_, "tools", tools);
-    variant_ = tools.is_list() ? &chat_.tool_use_ : &chat_.plain_;
+    arena_.Set(variables_, "tools", tools_);
+    variant_ = tools_.is_list() ? &chat_.tool_use_ : &chat_.plain_;
+    if (variant_->style.has_thinking_mode) SetThinkingMode();
     return absl::OkStatus();
   }
 
@@ -149,8 +157,7 @@ class ChatTemplate::Rendering {
     absl::StatusOr<std::string> prompt = RenderIn(style);
     if (absl::IsFailedPrecondition(prompt.status())) {
       // gpt-oss's template, for one, adds parts of a tool to a string.
-      if (const std::optional<Value> tools =
-              WithTextFields(Value::Object(variables_)["tools"], arena_)) {
+      if (const std::optional<Value> tools = WithTextFields(tools_, arena_)) {
         arena_.Set(variables_, "tools", *tools);
         prompt = RenderIn(style);
       }
@@ -162,9 +169,9 @@ class ChatTemplate::Rendering {
         prompt = std::move(second);
     }
     if (absl::IsInvalidArgument(prompt.status()) &&
-        control_tokens_ != nullptr && !conversation_.continue_final_message) {
-      // gpt-oss's template refuses an answer that quotes a header.
-      answers_are_text_ = true;
+        conversation_.reasoning_effort == "none") {
+      // DeepSeek V4.1's first template checks the effort even if it is unused.
+      arena_.Set(variables_, "reasoning_effort", Value::None());
       if (absl::StatusOr<std::string> second = RenderIn(style); second.ok())
         prompt = std::move(second);
     }
@@ -179,13 +186,28 @@ class ChatTemplate::Rendering {
   }
 
  private:
+  void SetThinkingMode() {
+    const Value all = Value::Object(variables_);
+    const Value thinks =
+        all[all["enable_thinking"].is_bool() ? "enable_thinking" : "thinking"];
+    if (!thinks.is_bool() || !all["thinking_mode"].is_nothing()) return;
+    arena_.Set(variables_, "thinking_mode",
+               Value::String(thinks.integer() != 0 ? "enabled" : "disabled"));
+  }
+
   absl::StatusOr<std::string> Try(const MessageStyle& style) {
     ASSIGN_OR_RETURN(Value messages,
                      PrepareMessages(conversation_.messages, style, arena_));
     may_join_instructions_ = HasLaterInstructions(conversation_.messages);
     std::vector<Value> items(messages.items().begin(), messages.items().end());
     for (Value& message : items) {
-      ASSIGN_OR_RETURN(message, MarkMessage(message));
+      ASSIGN_OR_RETURN(message,
+                       MarkMessage(message, &message == &items.back()));
+    }
+    if (style.plain_tools) {
+      // A model that may not call the tools is not taught how to.
+      const Value tools = conversation_.may_call_tools ? tools_ : Value::None();
+      ASSIGN_OR_RETURN(items, WithPlainTools(items, tools, style, arena_));
     }
     messages = arena_.NewList(items);
     arena_.Set(variables_, "messages",
@@ -200,13 +222,18 @@ class ChatTemplate::Rendering {
     return control_tokens_->Mark(value, mark_, arena_);
   }
 
-  // A call's arguments are data, which often quotes what a tool has returned.
-  absl::StatusOr<Value> MarkMessage(Value message) {
+  absl::StatusOr<Value> MarkMessage(Value message, bool is_last) {
+    if (control_tokens_ == nullptr) return message;
     const absl::string_view role = message["role"].text();
-    const bool is_trusted = role == "system" || role == "developer" ||
-                            (role == "assistant" && !answers_are_text_);
-    if (!is_trusted || !message["metadata"].is_nothing())
-      return AsText(message);
+    if (!message["metadata"].is_nothing()) return AsText(message);
+    if (role == "assistant") {
+      return control_tokens_->MarkAnswer(
+          message,
+          {.may_call = tools_.is_list() && conversation_.may_call_tools,
+           .is_open = is_last && conversation_.continue_final_message},
+          mark_, arena_);
+    }
+    if (role != "system" && role != "developer") return AsText(message);
     for (const char* key : {"tool_calls", "name"}) {
       if (message[key].is_nothing()) continue;
       ASSIGN_OR_RETURN(const Value text, AsText(message[key]));
@@ -221,9 +248,9 @@ class ChatTemplate::Rendering {
   const absl::string_view mark_;
   Arena arena_;
   Dict& variables_ = arena_.NewDict();
+  Value tools_;
   const Variant* variant_ = nullptr;
   bool may_join_instructions_ = false;
-  bool answers_are_text_ = false;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(
@@ -240,6 +267,7 @@ ChatTemplate::ChatTemplate(jinja::Template plain, jinja::Template tool_use,
                            SpecialTokens special_tokens)
     : plain_{std::move(plain), {}},
       tool_use_{std::move(tool_use), {}},
+      source_(tool_use_.program.source()),
       special_tokens_(std::move(special_tokens)) {
   constexpr absl::string_view kProbeTools = R"([{"type": "function",
       "function": {"name": "probe", "description": "Probes.", "parameters":
@@ -259,6 +287,10 @@ ChatTemplate::ChatTemplate(jinja::Template plain, jinja::Template tool_use,
           return rendering.RenderIn(style);
         });
   }
+  if (absl::StrContains(source_, "tools")) return;
+  absl::StrAppend(&source_, PlainToolsSource());
+  for (Variant* variant : {&plain_, &tool_use_})
+    variant->style = StyleForPlainTools(variant->style);
 }
 
 absl::StatusOr<std::string> ChatTemplate::Render(

@@ -32,15 +32,16 @@ class ChatTemplate {
   // InvalidArgument.
   //
   // With `control_tokens`, `mark` is put in those that anything spells but the
-  // template and the text of the system's and the assistant's messages. The
-  // assistant's get it too if the template would otherwise refuse them.
+  // template and the text of the system's messages. ControlTokens::MarkAnswer
+  // says which the assistant's text keeps.
   absl::StatusOr<std::string> Render(
       const Conversation& conversation,
       const ControlTokens* control_tokens = nullptr,
       absl::string_view mark = "") const;
 
   // The text of the template that requests with tools get, and of the other.
-  const std::string& source() const { return tool_use_.program.source(); }
+  // The first ends with PlainToolsSource if it needs that.
+  const std::string& source() const { return source_; }
   const std::string& plain_source() const { return plain_.program.source(); }
 
  private:
@@ -57,6 +58,7 @@ class ChatTemplate {
 
   Variant plain_;
   Variant tool_use_;
+  std::string source_;
   SpecialTokens special_tokens_;  // Such as {"bos_token", "<s>"}.
 };
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status.h"
 #include "coordinator/text/jinja/limits.h"
 #include "coordinator/text/jinja/strings.h"
@@ -61,6 +63,32 @@ ControlTokens::ControlTokens(
     spellings_.emplace_back(token);
     first_bytes_.set(static_cast<uint8_t>(token[0]));
   }
+  const OutputFormat taught =
+      DetectOutputFormat(absl::StrJoin(template_sources, ""));
+  think_ = MarkersOf(taught.reasoning);
+  all_markers_ = UnitMarkers(taught);
+  unparsed_with_tools_ = UnparsedMarkers(taught, format);
+  unparsed_without_tools_ =
+      UnparsedMarkers(taught, {.reasoning = format.reasoning});
+}
+
+ControlTokens::Markers ControlTokens::UnparsedMarkers(
+    OutputFormat taught, OutputFormat parsed) const {
+  if (parsed.reasoning != ReasoningFormat::kNone)
+    taught.reasoning = ReasoningFormat::kNone;
+  if (parsed.tool_calls != ToolCallFormat::kNone)
+    taught.tool_calls = ToolCallFormat::kNone;
+  Markers markers = UnitMarkers(taught);
+  // Some of these also frame whole messages.
+  for (const absl::string_view token : TokenMarkers(taught))
+    std::erase(markers, token);
+  for (const int32_t id : ids_) {
+    if (!tokenizer_.IsSpecial(id)) continue;
+    std::erase_if(markers, [&](absl::string_view marker) {
+      return absl::StrContains(marker, tokenizer_.Spelling(id));
+    });
+  }
+  return markers;
 }
 
 std::string ControlTokens::NewMark() {
@@ -82,6 +110,76 @@ absl::StatusOr<Value> ControlTokens::MarkTools(Value tools,
                                                absl::string_view mark,
                                                Arena& arena) const {
   return MarkAll(tools, /*keys_are_tags=*/true, mark, arena);
+}
+
+absl::StatusOr<Value> ControlTokens::MarkAnswer(Value message,
+                                                AnswerPlace place,
+                                                absl::string_view mark,
+                                                Arena& arena) const {
+  const Markers& kept = place.is_open    ? all_markers_
+                        : place.may_call ? unparsed_with_tools_
+                                         : unparsed_without_tools_;
+  bool may_have_reasoning =
+      !message["reasoning"].is_string() || message["reasoning"].size() == 0;
+  const auto mark_text = [&](Value text) {
+    return MarkAnswerText(text.text(), kept,
+                          std::exchange(may_have_reasoning, false), mark,
+                          arena);
+  };
+  Value content = message["content"];
+  if (content.is_string()) {
+    ASSIGN_OR_RETURN(content, mark_text(content));
+  } else {
+    std::vector<Value> parts;
+    for (const Value part : content.items()) {
+      const absl::string_view key = part["type"].text();
+      ASSIGN_OR_RETURN(const Value text, mark_text(part[key]));
+      parts.push_back(WithEntry(part, key, text, arena));
+    }
+    content = arena.NewList(parts);
+  }
+  ASSIGN_OR_RETURN(message,
+                   Mark(WithEntry(message, "content", {}, arena), mark, arena));
+  return WithEntry(message, "content", content, arena);
+}
+
+absl::StatusOr<Value> ControlTokens::MarkAnswerText(absl::string_view text,
+                                                    const Markers& kept,
+                                                    bool may_have_reasoning,
+                                                    absl::string_view mark,
+                                                    Arena& arena) const {
+  size_t open = text.npos, close = text.npos;
+  if (may_have_reasoning && !think_.open.empty() &&
+      absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), think_.open)) {
+    open = text.find(think_.open);
+    close = text.find(think_.close, open);
+  }
+  const auto kept_size = [&](size_t at) -> size_t {
+    if (at == open) return think_.open.size();
+    if (at == close) return think_.close.size();
+    for (const absl::string_view marker : kept) {
+      if (marker[0] == text[at] && absl::StartsWith(text.substr(at), marker))
+        return marker.size();
+    }
+    return 0;
+  };
+  std::string marked;
+  size_t copied = 0;
+  for (size_t at = 0; at < text.size();) {
+    const size_t size = kept_size(at);
+    if (size == 0) {
+      ++at;
+      continue;
+    }
+    ASSIGN_OR_RETURN(const Value before,
+                     MarkText(text.substr(copied, at - copied), mark, arena));
+    absl::StrAppend(&marked, before.text(), text.substr(at, size));
+    copied = at += size;
+  }
+  ASSIGN_OR_RETURN(const Value rest,
+                   MarkText(text.substr(copied), mark, arena));
+  return copied == 0 ? rest
+                     : arena.NewString(absl::StrCat(marked, rest.text()));
 }
 
 absl::StatusOr<Value> ControlTokens::MarkAll(Value value, bool keys_are_tags,

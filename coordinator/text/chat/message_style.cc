@@ -84,13 +84,14 @@ MessageStyle ProbeMessageStyle(
     absl::FunctionRef<absl::StatusOr<std::string>(absl::string_view messages,
                                                   const MessageStyle& style)>
         render) {
-  const ToolCallFormat calls = DetectOutputFormat(source).tool_calls;
+  const auto [reasoning, calls] = DetectOutputFormat(source);
   MessageStyle style = {
       .has_developer_role = absl::StrContains(source, "'developer'") ||
                             absl::StrContains(source, "\"developer\""),
       .calls_are_messages = calls == ToolCallFormat::kGlm4 &&
                             !absl::StrContains(source, "tool_calls"),
-      .numbered_call_ids = calls == ToolCallFormat::kKimi};
+      .numbered_call_ids = calls == ToolCallFormat::kKimi,
+      .has_thinking_mode = reasoning == ReasoningFormat::kMmThinkTags};
   if (calls == ToolCallFormat::kHarmony)
     style.reasoning_efforts = {"low", "medium", "high"};
   MessageStyle plain = style;
@@ -124,6 +125,7 @@ MessageStyle ProbeMessageStyle(
       !DropsEither(chat({first, Say("user", kSecond)})) &&
       (DropsEither(chat({first, second, user})) ||
        DropsEither(chat({first, user, answer, second, user})));
+  style.no_system_role = !Shows(chat({first, user}), "PROBE_1");
   // Some templates know this role only in the first message.
   const std::string developer = Say("developer", kSecond);
   for (const absl::StatusOr<std::string>& prompt :

@@ -32,6 +32,10 @@ struct MessageStyle {
   bool arguments_are_text = false;
   // All system messages are joined into one, which comes first.
   bool one_system_message = false;
+  // The template refuses such a message, or leaves it out.
+  bool no_system_role = false;
+  // It never mentions tools, so it gets them as plain_tools.h describes.
+  bool plain_tools = false;
   // Mistral's: an id has nine letters and digits.
   bool short_call_ids = false;
   // Kimi's: an id is made of the tool's name and a count.
@@ -55,6 +59,8 @@ struct MessageStyle {
   bool no_empty_answers = false;
   // If the template would print any value, those that the model has learnt.
   std::vector<absl::string_view> reasoning_efforts;
+  // MiniMax M3's: thinking is turned on and off by `thinking_mode` alone.
+  bool has_thinking_mode = false;
 };
 
 // Learns the style of the template `source` by having `render` try short chats,

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "coordinator/text/chat/markers.h"
+#include "coordinator/text/chat/plain_tools.h"
 
 namespace anyshard::chat {
 namespace {
@@ -22,16 +23,22 @@ constexpr Spelling<ReasoningFormat> kReasoningNames[] = {
     {"none", ReasoningFormat::kNone},
     {"deepseek_r1", ReasoningFormat::kThinkTags},
     {"deepseek_v3", ReasoningFormat::kThinkTags},
+    {"deepseek_v4", ReasoningFormat::kThinkTags},
+    {"deepseek_v41", ReasoningFormat::kThinkTags},
     {"gemma4", ReasoningFormat::kGemma4},
     {"glm45", ReasoningFormat::kThinkTags},
     {"gpt-oss", ReasoningFormat::kHarmony},
     {"kimi_k2", ReasoningFormat::kThinkTags},
+    {"kimi_k3", ReasoningFormat::kXtml},
     {"mimo", ReasoningFormat::kThinkTags},
     {"minimax", ReasoningFormat::kThinkTags},
     {"minimax-append-think", ReasoningFormat::kThinkTags},
     {"minimax_m2", ReasoningFormat::kThinkTags},
     {"minimax_m2_append_think", ReasoningFormat::kThinkTags},
+    {"minimax_m3", ReasoningFormat::kMmThinkTags},
     {"mistral", ReasoningFormat::kMistral},
+    {"nemotron_3", ReasoningFormat::kThinkTags},
+    {"nemotron_v3", ReasoningFormat::kThinkTags},
     {"openai_gptoss", ReasoningFormat::kHarmony},
     {"qwen3", ReasoningFormat::kThinkTags},
     {"qwen3_thinking", ReasoningFormat::kThinkTags},
@@ -43,6 +50,8 @@ constexpr Spelling<ToolCallFormat> kToolCallNames[] = {
     {"deepseek_v3", ToolCallFormat::kDeepSeek},
     {"deepseek_v31", ToolCallFormat::kDeepSeek},
     {"deepseek_v32", ToolCallFormat::kDsml},
+    {"deepseek_v4", ToolCallFormat::kDsmlV4},
+    {"deepseek_v41", ToolCallFormat::kDsmlV41},
     {"gemma4", ToolCallFormat::kGemma4},
     {"glm", ToolCallFormat::kGlm45},
     {"glm4", ToolCallFormat::kGlm4},
@@ -51,11 +60,13 @@ constexpr Spelling<ToolCallFormat> kToolCallNames[] = {
     {"gpt-oss", ToolCallFormat::kHarmony},
     {"hermes", ToolCallFormat::kHermes},
     {"kimi_k2", ToolCallFormat::kKimi},
+    {"kimi_k3", ToolCallFormat::kXtml},
     {"llama3", ToolCallFormat::kLlama3},
     {"llama3_json", ToolCallFormat::kLlama3},
     {"llama4_json", ToolCallFormat::kLlama3},
     {"mimo", ToolCallFormat::kMimo},
     {"minimax_m2", ToolCallFormat::kMiniMax},
+    {"minimax_m3", ToolCallFormat::kMiniMaxM3},
     {"mistral", ToolCallFormat::kMistral},
     {"openai", ToolCallFormat::kHarmony},
     {"qwen", ToolCallFormat::kHermes},
@@ -103,18 +114,33 @@ OutputFormat DetectOutputFormat(absl::string_view template_source) {
   const auto has = [&](absl::string_view text) {
     return absl::StrContains(template_source, text);
   };
-  if (has(harmony::kChannel) && has(harmony::kMessage))
-    return {ReasoningFormat::kHarmony, ToolCallFormat::kHarmony};
   OutputFormat format;
-  if (has("<|channel>")) {
+  if (has(harmony::kChannel) && has(harmony::kMessage)) {
+    format.reasoning = ReasoningFormat::kHarmony;
+  } else if (has(xtml::kOpen) && has(xtml::kSep)) {
+    format.reasoning = ReasoningFormat::kXtml;
+  } else if (has("<mm:think>")) {
+    format.reasoning = ReasoningFormat::kMmThinkTags;
+  } else if (has("<|channel>")) {
     format.reasoning = ReasoningFormat::kGemma4;
   } else if (has("<think>") || has("</think>")) {
     format.reasoning = ReasoningFormat::kThinkTags;
   } else if (has("[THINK]")) {
     format.reasoning = ReasoningFormat::kMistral;
   }
-  if (has("<｜DSML｜function_calls>")) {
-    format.tool_calls = ToolCallFormat::kDsml;
+  if (has(PlainToolsSource())) {
+    format.tool_calls = ToolCallFormat::kHermes;
+  } else if (format.reasoning == ReasoningFormat::kHarmony) {
+    format.tool_calls = ToolCallFormat::kHarmony;
+  } else if (format.reasoning == ReasoningFormat::kXtml) {
+    format.tool_calls = ToolCallFormat::kXtml;
+  } else if (has("｜DSML｜")) {
+    // Templates may put these tags together from pieces.
+    format.tool_calls = has("function_calls>") ? ToolCallFormat::kDsml
+                        : has(" calls>")       ? ToolCallFormat::kDsmlV41
+                                               : ToolCallFormat::kDsmlV4;
+  } else if (has(MarkersOf(ToolCallFormat::kMiniMaxM3).token)) {
+    format.tool_calls = ToolCallFormat::kMiniMaxM3;
   } else if (has("<｜tool▁sep｜>")) {
     format.tool_calls = ToolCallFormat::kDeepSeek;
   } else if (has("[TOOL_CALLS]")) {

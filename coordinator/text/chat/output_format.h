@@ -13,10 +13,12 @@ namespace anyshard::chat {
 
 enum class ReasoningFormat {
   kNone,
-  kThinkTags,  // <think>...</think>
-  kMistral,    // [THINK]...[/THINK]
-  kGemma4,     // <|channel>thought...<channel|>
-  kHarmony,    // <|channel|>analysis<|message|>...<|end|>
+  kThinkTags,    // <think>...</think>
+  kMistral,      // [THINK]...[/THINK]
+  kGemma4,       // <|channel>thought...<channel|>
+  kHarmony,      // <|channel|>analysis<|message|>...<|end|>
+  kMmThinkTags,  // MiniMax M3: <mm:think>...</mm:think>
+  kXtml,         // Kimi K3: <|open|>think<|sep|>...<|close|>think<|sep|>
 };
 
 enum class ToolCallFormat {
@@ -34,6 +36,10 @@ enum class ToolCallFormat {
   kKimi,      // <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>...
   kGemma4,    // <|tool_call>call:f{k:<|"|>v<|"|>}<tool_call|>
   kHarmony,   // <|channel|>commentary to=functions.f<|message|>{...}<|call|>
+  kDsmlV4,    // As kDsml, in a block named tool_calls.
+  kDsmlV41,   // In one named calls, and with a space before each tag's name.
+  kMiniMaxM3,  // <invoke name="f"><k>v</k>..., each tag after ]<]minimax[>[
+  kXtml,       // Kimi K3: <|open|>call tool="f" index="1"<|sep|>...
 };
 
 struct OutputFormat {

@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/text/chat/call_parser.h"
 #include "coordinator/text/chat/conversation.h"
-#include "coordinator/text/chat/gemma_arguments.h"
 #include "coordinator/text/chat/harmony_parser.h"
 #include "coordinator/text/chat/markers.h"
 #include "coordinator/text/chat/reasoning_parser.h"
@@ -90,6 +89,7 @@ struct OutputParser::Impl {
   std::string pending;  // The start of a marker or of a character.
   size_t offset = 0;    // Of the next unit.
   std::deque<size_t> token_offsets;
+  std::shared_ptr<const jinja::Arena> schemas;  // If a parser reads them later.
 };
 
 void OutputDelta::Append(const OutputDelta& later) {
@@ -116,9 +116,10 @@ OutputParser::OutputParser(
   const bool may_call = !tools.empty() && conversation.may_call_tools;
   std::vector<absl::string_view> tokens = TokenMarkers(format);
   std::erase_if(tokens, std::not_fn(is_token));
+  const CallMarkers markers = MarkersOf(format.tool_calls);
   CallParser calls(may_call ? format.tool_calls : ToolCallFormat::kNone,
                    std::move(tools), CountCalls(conversation.messages),
-                   is_token(kGemmaQuote));
+                   std::ranges::count(tokens, markers.token) > 0);
   // Harmony's headers have to be read, whatever becomes of its messages.
   if (IsHarmony(format)) {
     impl_ = std::make_unique<Impl>(
@@ -136,6 +137,8 @@ OutputParser::OutputParser(
                             .open_message = OpenMessage(conversation),
                             .in_heading = in_heading}),
            std::move(tokens)});
+  if (may_call && markers.tags.values_are_elements)
+    impl_->schemas = conversation.arena;
 }
 
 OutputParser::OutputParser(const OutputParser& other)

@@ -50,12 +50,13 @@ struct OutputDelta {
 // For use by one thread at a time.
 class OutputParser {
  public:
-  // `prompt` is what ChatTemplate::Render made of `conversation`; neither is
-  // kept. Calls are looked for only if that has tools, and may call them.
+  // `prompt` is what ChatTemplate::Render made of `conversation`; neither
+  // need outlive this. Calls are looked for only if that has tools, and may
+  // call them.
   //
-  // In the formats of gpt-oss, Gemma 4 and Kimi, a marker for which `is_token`
-  // holds counts only where ExpectToken has put it. Anywhere else the model has
-  // spelled it out, as users' text does, and so only quotes it.
+  // In the formats of gpt-oss, Gemma 4, Kimi and MiniMax M3, a marker for which
+  // `is_token` holds counts only where ExpectToken has put it. Anywhere else
+  // the model has spelled it out, as users' text does, and so only quotes it.
   OutputParser(
       OutputFormat format, const Conversation& conversation,
       absl::string_view prompt,

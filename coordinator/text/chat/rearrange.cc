@@ -23,21 +23,6 @@ bool HasRole(Value message, absl::string_view role) {
   return TextOf(message["role"]) == role;
 }
 
-// The first of `messages`, with the text of them all.
-Value Joined(Value::Items messages, Arena& arena) {
-  if (messages.size() == 1) return messages[0];
-  std::string joined;
-  for (const Value message : messages) {
-    const Value content = message["content"];
-    if (!joined.empty() && content.size() > 0) joined += "\n\n";
-    absl::StrAppend(&joined, TextOf(content));
-    if (!content.is_list()) continue;
-    for (const Value part : content.items())
-      absl::StrAppend(&joined, TextOf(part["text"]));
-  }
-  return WithEntry(messages[0], "content", arena.NewString(joined), arena);
-}
-
 Value NewAnswer(absl::string_view text, Arena& arena) {
   jinja::Dict& answer = arena.NewDict();
   arena.Set(answer, "role", Value::String("assistant"));
@@ -50,7 +35,7 @@ void JoinSystemMessages(std::vector<Value>& messages, Arena& arena) {
       std::stable_partition(messages.begin(), messages.end(),
                             [](Value one) { return HasRole(one, "system"); });
   if (others == messages.begin()) return;
-  messages[0] = Joined({messages.begin(), others}, arena);
+  messages[0] = JoinMessages({messages.begin(), others}, arena);
   messages.erase(messages.begin() + 1, others);
 }
 
@@ -61,7 +46,7 @@ void JoinUserMessages(std::vector<Value>& messages, Arena& arena) {
     const auto end = is_user(*next)
                          ? std::find_if_not(next, messages.end(), is_user)
                          : next + 1;
-    joined.push_back(Joined({next, end}, arena));
+    joined.push_back(JoinMessages({next, end}, arena));
     next = end;
   }
   messages = std::move(joined);
@@ -150,6 +135,20 @@ void NumberCalls(std::vector<Value>& messages, Arena& arena) {
 }
 
 }  // namespace
+
+Value JoinMessages(Value::Items messages, Arena& arena) {
+  if (messages.size() == 1) return messages[0];
+  std::string joined;
+  for (const Value message : messages) {
+    const Value content = message["content"];
+    if (!joined.empty() && content.size() > 0) joined += "\n\n";
+    absl::StrAppend(&joined, TextOf(content));
+    if (!content.is_list()) continue;
+    for (const Value part : content.items())
+      absl::StrAppend(&joined, TextOf(part["text"]));
+  }
+  return WithEntry(messages[0], "content", arena.NewString(joined), arena);
+}
 
 // Within each run of results, those that name one of the calls before it change
 // places among themselves. The calls may be spread over several messages.

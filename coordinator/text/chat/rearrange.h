@@ -16,6 +16,9 @@ namespace anyshard::chat {
 std::vector<size_t> MessageOrder(jinja::Value::Items messages,
                                  const MessageStyle& style);
 
+// The first of some prepared `messages`, with the text of them all.
+jinja::Value JoinMessages(jinja::Value::Items messages, jinja::Arena& arena);
+
 // For messages that have been prepared.
 std::vector<jinja::Value> Rearrange(std::vector<jinja::Value> messages,
                                     const MessageStyle& style,

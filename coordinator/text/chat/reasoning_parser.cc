@@ -33,6 +33,13 @@ ReasoningParser::ReasoningParser(CallParser calls, ReasoningFormat format,
 
 void ReasoningParser::Push(absl::string_view unit) {
   if (std::exchange(in_heading_, false) && unit == "\n") return;
+  if (IsFrame(unit) && !in_argument()) {
+    if (unit != think_.open_answer) return;
+    // The model may go on to its answer without closing the reasoning.
+    if (state_ == State::kReasoning) DropReasoningCalls(/*may_close=*/false);
+    state_ = State::kAnswer;
+    return;
+  }
   switch (state_) {
     case State::kStart:
       if (absl::ascii_isspace(unit[0])) return absl::StrAppend(&space_, unit);
@@ -83,6 +90,11 @@ OutputDelta ReasoningParser::Finish(bool cut_off) {
 bool ReasoningParser::in_argument() const {
   return (state_ == State::kReasoning ? *reasoning_calls_ : calls_)
       .may_be_in_value();
+}
+
+bool ReasoningParser::IsFrame(absl::string_view unit) const {
+  return unit == think_.open_answer || unit == think_.close_answer ||
+         unit == think_.close_message;
 }
 
 OutputDelta ReasoningParser::Parse(CallParser& parser,

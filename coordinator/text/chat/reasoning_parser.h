@@ -46,6 +46,8 @@ class ReasoningParser {
 
   static OutputDelta Parse(CallParser& parser,
                            std::span<const std::string> units, bool cut_off);
+  // Whether `unit` only frames the answer or the message.
+  bool IsFrame(absl::string_view unit) const;
   void OnAnswer(absl::string_view unit);
   void OnReasoning(absl::string_view unit);
   // What looked like a call is reasoning after all. If `may_close`, a closing

@@ -70,10 +70,10 @@ absl::StatusOr<NamedTemplates> FindTemplates(const std::string& folder,
   }
   ASSIGN_OR_RETURN(const Json model,
                    ReadOptionalConfig(folder + "/config.json"));
-  const absl::string_view builtin =
+  const std::string builtin =
       BuiltinTemplate(JsonView(model)["model_type"].text());
   if (!builtin.empty())
-    templates["default"] = {std::string(builtin), "the built-in template"};
+    templates["default"] = {builtin, "the built-in template"};
   return templates;
 }
 

@@ -75,6 +75,29 @@ ArgumentType AnyOf(Value list, TypeOfItem type_of) {
   return type;
 }
 
+// What the schema's $ref points at, if that is within `root`.
+Value Referent(Value schema, Value root) {
+  if (!schema["$ref"].is_string()) return {};
+  absl::string_view pointer = schema["$ref"].text();
+  if (!absl::ConsumePrefix(&pointer, "#")) return {};
+  Value at = root;
+  for (const absl::string_view step :
+       absl::StrSplit(pointer, '/', absl::SkipEmpty())) {
+    size_t index = 0;
+    at = absl::SimpleAtoi(step, &index) && index < ItemsOf(at).size()
+             ? at.items()[index]
+             : at[absl::StrReplaceAll(
+                   step, {{"~1", "/"}, {"~0", "~"}, {"%20", " "}})];
+  }
+  return at;
+}
+
+// Adds `more` to what another branch of the schema has allowed.
+void Widen(ArgumentType& type, ArgumentType more) {
+  if (more == ArgumentType()) return;
+  type = type == ArgumentType() ? more : type | more;
+}
+
 // Reads the `parameters` of one tool.
 class SchemaReader {
  public:
@@ -82,25 +105,8 @@ class SchemaReader {
 
   ToolParameters Read() && {
     AddProperties(root_, /*always_applies=*/true, 0);
+    parameters_.schema = ValueSchema(root_);
     return std::move(parameters_);
-  }
-
- private:
-  // What the schema's $ref points at, if that is within the root.
-  Value Referent(Value schema) const {
-    if (!schema["$ref"].is_string()) return {};
-    absl::string_view pointer = schema["$ref"].text();
-    if (!absl::ConsumePrefix(&pointer, "#")) return {};
-    Value at = root_;
-    for (const absl::string_view step :
-         absl::StrSplit(pointer, '/', absl::SkipEmpty())) {
-      size_t index = 0;
-      at = absl::SimpleAtoi(step, &index) && index < ItemsOf(at).size()
-               ? at.items()[index]
-               : at[absl::StrReplaceAll(
-                     step, {{"~1", "/"}, {"~0", "~"}, {"%20", " "}})];
-    }
-    return at;
   }
 
   ArgumentType TypeOf(Value schema, int depth) {
@@ -116,7 +122,7 @@ class SchemaReader {
     ArgumentType type =
         TypeNamed(schema["type"]) & AnyOf(schema["type"], TypeNamed) &
         AnyOf(schema["anyOf"], of_schema) & AnyOf(schema["oneOf"], of_schema) &
-        of_schema(Referent(schema));
+        of_schema(Referent(schema, root_));
     for (const Value inner : ItemsOf(schema["allOf"]))
       type = type & of_schema(inner);
     ArgumentType listed = AnyOf(schema["enum"], of_value);
@@ -133,12 +139,7 @@ class SchemaReader {
     return types_[schema.address()] = type;
   }
 
-  // Adds `more` to what another branch of the schema has allowed.
-  static void Widen(ArgumentType& type, ArgumentType more) {
-    if (more == ArgumentType()) return;
-    type = type == ArgumentType() ? more : type | more;
-  }
-
+ private:
   void AddProperties(Value schema, bool always_applies, int depth) {
     if (!schema.is_dict() || depth > kMaxSchemaDepth ||
         !visited_.insert(schema.address()).second)
@@ -156,7 +157,7 @@ class SchemaReader {
         if (key.is_string()) parameters_.required.emplace(key.text());
       }
     }
-    AddProperties(Referent(schema), always_applies, depth + 1);
+    AddProperties(Referent(schema, root_), always_applies, depth + 1);
     for (const Value inner : ItemsOf(schema["allOf"]))
       AddProperties(inner, always_applies, depth + 1);
     for (const char* keyword : {"anyOf", "oneOf"}) {
@@ -174,6 +175,61 @@ class SchemaReader {
 };
 
 }  // namespace
+
+ArgumentType ValueSchema::Type() const {
+  SchemaReader reader(root_);
+  ArgumentType type;
+  for (const Value branch : branches_) Widen(type, reader.TypeOf(branch, 0));
+  return type;
+}
+
+ValueSchema ValueSchema::OfEntry(absl::string_view key) const {
+  ValueSchema entry;
+  entry.root_ = root_;
+  std::vector<Value> others;
+  for (const Value schema : Expanded()) {
+    if (const Value listed = schema["properties"][key]; listed.is_dict())
+      entry.branches_.push_back(listed);
+    others.push_back(schema["additionalProperties"]);
+    for (const auto& [pattern, inner] : EntriesOf(schema["patternProperties"]))
+      others.push_back(inner);
+  }
+  if (entry.branches_.empty()) entry.branches_ = std::move(others);
+  return entry;
+}
+
+ValueSchema ValueSchema::OfItem(size_t index) const {
+  ValueSchema item;
+  item.root_ = root_;
+  for (const Value schema : Expanded()) {
+    // Older drafts have the schemas of a tuple in "items".
+    const Value::Items tuple =
+        ItemsOf(schema[schema["items"].is_list() ? "items" : "prefixItems"]);
+    item.branches_.push_back(index < tuple.size() ? tuple[index]
+                                                  : schema["items"]);
+  }
+  return item;
+}
+
+std::vector<Value> ValueSchema::Expanded() const {
+  std::vector<Value> all;
+  absl::flat_hash_set<const void*> seen;
+  const auto add = [&](Value schema) {
+    if (schema.is_dict() && seen.insert(schema.address()).second)
+      all.push_back(schema);
+  };
+  for (const Value branch : branches_) add(branch);
+  for (size_t next = 0; next < all.size();) {
+    const Value schema = all[next++];
+    for (const Value inner :
+         {Referent(schema, root_), schema["then"], schema["else"]})
+      add(inner);
+    for (const char* keyword : {"allOf", "anyOf", "oneOf"}) {
+      for (const Value inner : ItemsOf(schema[keyword])) add(inner);
+    }
+  }
+  return all;
+}
 
 ToolSet::ToolSet(Value tools) {
   Tools found;

@@ -1,10 +1,12 @@
 #ifndef ANYSHARD_COORDINATOR_TEXT_CHAT_TOOL_SET_H_
 #define ANYSHARD_COORDINATOR_TEXT_CHAT_TOOL_SET_H_
 
+#include <cstddef>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -13,6 +15,26 @@
 #include "coordinator/text/jinja/value.h"
 
 namespace anyshard::chat {
+
+// What a tool's schema says of a value at any depth of its arguments. It refers
+// to the request's values, and reads them only when it is asked.
+class ValueSchema {
+ public:
+  ValueSchema() = default;  // Anything.
+  explicit ValueSchema(jinja::Value parameters)
+      : root_(parameters), branches_({parameters}) {}
+
+  ArgumentType Type() const;
+  ValueSchema OfEntry(absl::string_view key) const;
+  ValueSchema OfItem(size_t index) const;
+
+ private:
+  // The branches, and all that they refer to or combine.
+  std::vector<jinja::Value> Expanded() const;
+
+  jinja::Value root_;
+  std::vector<jinja::Value> branches_;  // Any of them may apply.
+};
 
 // What a tool's schema says of its arguments.
 struct ToolParameters {
@@ -28,6 +50,7 @@ struct ToolParameters {
   absl::flat_hash_set<std::string> required;
   ArgumentType other_type;  // Of the keys that are not listed.
   bool is_closed = false;   // There may be none of those.
+  ValueSchema schema;       // Of use only while the request's values live.
 };
 
 // The names and parameters of a request's tools. Copies share them.

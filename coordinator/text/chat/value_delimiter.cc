@@ -26,7 +26,7 @@ struct ValueDelimiter::Seam {
   bool closes_value = false;  // Qwen may forget that tag.
   bool closes_call = false;   // With all the tags that this takes.
   bool is_exact = false;      // Laid out as the template does it.
-  absl::string_view key;
+  std::string key;
 };
 
 // Reads tags off a text, and notes whether more text could change the outcome.
@@ -60,15 +60,12 @@ class ValueDelimiter::Cursor {
   }
 
   // From a key to the start of its value. Empty if there is no such thing.
-  absl::string_view TakeKey() {
-    absl::string_view key = TakeName();
-    if (!tags_.names_in_tags) {
-      return Take(markers_.close_key) && TakeSpaced(markers_.open_value) ? key
-                                                                         : "";
-    }
-    if (tags_.quotes_names)
-      key = tags_.Unquoted(key.substr(0, key.find(" string=")));
-    return Take(">") ? key : "";
+  std::string TakeKey() {
+    const absl::string_view tag = TakeName();
+    const bool ends = tags_.names_in_tags ? Take(tags_.end)
+                                          : Take(markers_.close_key) &&
+                                                TakeSpaced(markers_.open_value);
+    return ends ? tags_.KeyIn(tag) : "";
   }
 
   // From the opening of a call to the start of its first value.
@@ -76,7 +73,7 @@ class ValueDelimiter::Cursor {
     if (!tags_.shares_outer_tag && !Take(markers_.open[0])) return false;
     if (tags_.nests()) TakeSpace();
     if (tags_.names_in_tags && !Take(markers_.open[1])) return false;
-    return !TakeName().empty() && (!tags_.names_in_tags || Take(">")) &&
+    return !TakeName().empty() && (!tags_.names_in_tags || Take(tags_.end)) &&
            TakeSpaced(markers_.open_key) && !TakeKey().empty();
   }
 
@@ -87,8 +84,8 @@ class ValueDelimiter::Cursor {
 
   absl::string_view TakeName() {
     const absl::string_view near = rest_.substr(0, kMaxNameBytes);
-    const size_t size =
-        near.find_first_of(tags_.names_in_tags ? "<>\n" : "<\n");
+    const size_t size = near.find_first_of(
+        tags_.names_in_tags && tags_.end == ">" ? "<>\n" : "<\n");
     if (size != near.npos) return absl::StripAsciiWhitespace(TakeBytes(size));
     ran_out_ |= near.size() == rest_.size();
     return "";

@@ -3,30 +3,49 @@
 // Those are the prompt or the message; then, if there is an output to parse,
 // its reasoning, its content, and the name and arguments of each call. The
 // output is a string, which is parsed byte by byte, or a list of strings.
+// With "encode": true, the one field is the prompt's ids, as a server makes
+// them.
 
 #include <iostream>
 #include <string>
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status.h"
 #include "coordinator/text/chat/chat_template.h"
+#include "coordinator/text/chat/control_tokens.h"
 #include "coordinator/text/chat/output_parser.h"
 #include "coordinator/text/jinja/from_json.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
 
 namespace anyshard::chat {
 namespace {
 
 using Fields = std::vector<std::string>;
 
+absl::StatusOr<Fields> Encode(const std::string& folder,
+                              const ChatTemplate& chat,
+                              const Conversation& conversation) {
+  ASSIGN_OR_RETURN(const auto tokenizer, text::Tokenizer::Load(folder));
+  const ControlTokens tokens(*tokenizer, {chat.source()},
+                             DetectOutputFormat(chat.source()));
+  const std::string mark = ControlTokens::NewMark();
+  ASSIGN_OR_RETURN(const std::string prompt,
+                   chat.Render(conversation, &tokens, mark));
+  ASSIGN_OR_RETURN(const auto ids, tokenizer->Encode(prompt, false, mark));
+  return Fields{absl::StrJoin(ids, " ")};
+}
+
 absl::StatusOr<Fields> Run(const std::string& line) {
   jinja::Arena arena;
   ASSIGN_OR_RETURN(const jinja::Value job,
                    jinja::ValueFromJson(line, "the job", arena));
-  ASSIGN_OR_RETURN(const ChatTemplate chat,
-                   ChatTemplate::Load(std::string(job["folder"].text()), ""));
+  const std::string folder(job["folder"].text());
+  ASSIGN_OR_RETURN(const ChatTemplate chat, ChatTemplate::Load(folder, ""));
   ASSIGN_OR_RETURN(const Conversation conversation,
                    ParseConversation(job["request"].text()));
+  if (job["encode"].is_bool()) return Encode(folder, chat, conversation);
   ASSIGN_OR_RETURN(const std::string prompt, chat.Render(conversation));
   const jinja::Value output = job["output"];
   if (output.is_nothing()) return Fields{prompt};

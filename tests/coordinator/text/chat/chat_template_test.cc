@@ -101,7 +101,7 @@ TEST_F(ChatTemplateTest, ReadsSpecialTokensFromBothFiles) {
 }
 
 TEST_F(ChatTemplateTest, PreparesMessages) {
-  Use("{{ messages[0] | tojson }}");
+  Use("{# tools #}{{ messages[0] | tojson }}");
   for (
       const auto& [message, prepared] : Cases{
           {R"({"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "{{ 1 }}"}]})",
@@ -127,9 +127,11 @@ TEST_F(ChatTemplateTest, KeepsInstructionsThatTheTemplateReadsOnlyFirst) {
 }
 
 TEST_F(ChatTemplateTest, AdaptsCallsToTheTemplate) {
-  Use("{{ 'call ' + messages[0].tool_calls[0].function.arguments }}");
+  Use("{# tools #}{{ 'call ' + messages[0].tool_calls[0].function.arguments "
+      "}}");
   EXPECT_EQ(Render(With(kCall)), R"(call {"b":1,"a":2})");
-  Use("[gMASK]{% for m in messages %}<{{ m.role }}>{{ m.metadata }}:{{ "
+  Use("{# tools #}[gMASK]{% for m in messages %}<{{ m.role }}>{{ m.metadata "
+      "}}:{{ "
       "m.content }}{% endfor %}");
   EXPECT_EQ(Render(With(std::string(kCall) +
                         R"(, {"role": "tool", "content": "3"})")),
@@ -137,7 +139,7 @@ TEST_F(ChatTemplateTest, AdaptsCallsToTheTemplate) {
 }
 
 TEST_F(ChatTemplateTest, KeepsWhatItCanOfBrokenArguments) {
-  Use("{{ messages[0].tool_calls[0].function.arguments | tojson }}");
+  Use("{# tools #}{{ messages[0].tool_calls[0].function.arguments | tojson }}");
   for (const auto& [arguments, kept] : Cases{
            {"{", "{}"},
            {R"({\"a\": [1, {\"b\": \"cu)", R"({"a": [1, {"b": "cu"}]})"},

@@ -46,13 +46,62 @@ std::string Says(const std::string& role, const std::string& content) {
                       content, "}]");
 }
 
-constexpr char kEcho[] = "<t>{{ messages[0].content }}";
+constexpr char kEcho[] = "{# tools #}<t>{{ messages[0].content }}";
 
 TEST(ControlTokensTest, TheRoleDecides) {
-  for (const char* role : {"system", "developer", "assistant"})
+  for (const char* role : {"system", "developer"})
     EXPECT_EQ(Encode(kEcho, Says(role, R"("<s><t>")")), "<t> <s> <t>");
-  for (const char* role : {"user", "tool", "function", "ipython"})
+  for (const char* role : {"user", "assistant", "tool", "function", "ipython"})
     EXPECT_EQ(Encode(kEcho, Says(role, R"("<s><t>")")), "<t> < s > < t >");
+}
+
+// The added tokens that `content` becomes in the assistant's last message.
+std::string TokensOfAnswer(OutputFormat parsed, const std::string& content,
+                           const std::string& more = "") {
+  const auto tokenizer = text::Tokenizer::FromJson(R"({
+      "added_tokens": [{"content": "<s>", "special": true}, {"content": "<|u|>"},
+          {"content": "<think>"}, {"content": "</think>"}, {"content": "<tool_call>"}],
+      "model": {"vocab": {"x": 0}, "merges": []}})")
+                             .value();
+  TempDir folder;
+  folder.Write("chat_template.jinja",
+               "{# tools <think> <tool_call> #}{{ messages[-1].content }}");
+  const ChatTemplate chat = ChatTemplate::Load(folder.path(), "").value();
+  const ControlTokens tokens(*tokenizer, {chat.source()}, parsed);
+  const std::string mark = ControlTokens::NewMark();
+  const Conversation conversation =
+      ParseConversation(
+          absl::StrCat("{", Says("assistant", content), more, "}"))
+          .value();
+  const std::string prompt = chat.Render(conversation, &tokens, mark).value();
+  const std::vector<int32_t> ids =
+      tokenizer->Encode(prompt, false, mark).value();
+  std::vector<absl::string_view> spellings;
+  for (const int32_t id : ids) spellings.push_back(tokenizer->Spelling(id));
+  return absl::StrJoin(spellings, " ");
+}
+
+TEST(ControlTokensTest, AnAnswerKeepsOnlyTheTokensThatItCannotHaveQuoted) {
+  const OutputFormat both = {ReasoningFormat::kThinkTags,
+                             ToolCallFormat::kHermes};
+  const std::string all = R"("<s><|u|><think></think><tool_call>")";
+  const std::string tools = R"(, "tools": [{"function": {"name": "f"}}])";
+  EXPECT_EQ(TokensOfAnswer(both, all, tools), "");
+  EXPECT_EQ(TokensOfAnswer(both, all), "<tool_call>");
+  EXPECT_EQ(TokensOfAnswer({.tool_calls = both.tool_calls}, all, tools),
+            "<think> </think>");
+  EXPECT_EQ(
+      TokensOfAnswer(both, all, tools + R"(, "continue_final_message": true)"),
+      "<think> </think> <tool_call>");
+  EXPECT_EQ(TokensOfAnswer(both, R"(" <think><s></think></think><think>")"),
+            "<think> </think>");
+  EXPECT_EQ(TokensOfAnswer(both, R"("<think></think>", "reasoning": "r")"), "");
+}
+
+TEST(ControlTokensTest, ATemplateMayBreakAWord) {
+  EXPECT_EQ(
+      Encode("<s{{ token_break }}<{{ token_break }}s", Says("user", "null")),
+      "<s < s");
 }
 
 TEST(ControlTokensTest, OtherAddedTokensAreWords) {

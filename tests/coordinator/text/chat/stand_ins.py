@@ -80,6 +80,36 @@ MINIMAX = """\
 {%- endfor %}
 {{- "]~b]assistant\\n<think>\\n" if add_generation_prompt }}"""
 
+MINIMAX_M3 = """\
+{%- set ns = "]<]minimax[>[" %}
+{%- macro element(name, value) %}
+    {{- ns + "<" + name + ">" }}
+    {%- if value is mapping %}
+        {%- for key in value %}{{ element(key, value[key]) }}{% endfor %}
+    {%- elif value is iterable and value is not string %}
+        {%- for item in value %}{{ element("item", item) }}{% endfor %}
+    {%- else %}
+        {{- value if value is string else value | tojson }}
+    {%- endif %}
+    {{- ns + "</" + name + ">" }}
+{%- endmacro %}
+{{- tools | tojson }}
+{%- for m in messages %}
+    {{- "]~b]" + m.role + "\\n" }}
+    {{- "<mm:think>" ~ m.reasoning_content ~ "</mm:think>" if m.role == "assistant" }}
+    {{- m.content }}
+    {%- for c in m.tool_calls %}
+        {{- ns + "<tool_call>\\n" if loop.first }}
+        {{- ns + '<invoke name="' + c.function.name + '">' }}
+        {%- for key, value in c.function.arguments | items %}{{ element(key, value) }}{% endfor %}
+        {{- ns + "</invoke>\\n" + (ns + "</tool_call>" if loop.last else "") }}
+    {%- endfor %}
+    {{- "[e~[\\n" }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- "]~b]assistant\\n" ~ {"enabled": "<mm:think>", "disabled": "</mm:think>"}[thinking_mode] }}
+{%- endif %}"""
+
 MIMO = """\
 {{- tools | tojson }}
 {%- for m in messages %}
@@ -104,6 +134,7 @@ STAND_INS = {
     "kimi_k2": KIMI,
     "mimo": MIMO,
     "minimax_m2": MINIMAX,
+    "minimax_m3": MINIMAX_M3,
     "ministral": MINISTRAL,
     "mistral_lists": MISTRAL_LISTS,
 }

@@ -10,6 +10,7 @@ from tests.coordinator.text.chat.test_chat_templates import (
     ASK,
     THINKERS,
     TURN_ENDS,
+    call,
     drive,
     install,
     reference,
@@ -30,6 +31,14 @@ GLM += ["</arg_value>", "<tool_call>write", *(f"<arg_key>{k}</arg_key><arg_value
 DSML = ["<｜DSML｜function_calls>", "</｜DSML｜function_calls>", '<｜DSML｜invoke name="write">']
 DSML += ["</｜DSML｜invoke>", "</｜DSML｜parameter>", "</｜DSML｜parameter>", "｜DSML｜"]
 DSML += [f'<｜DSML｜parameter name="{key}" string="true">' for key in KEYS]
+DSML_V4 = [tag.replace("function_", "tool_") for tag in DSML]
+DSML_V41 = [tag.replace("function_", "").replace("DSML｜", "DSML｜ ") for tag in DSML]
+XTML = ["<|open|>", "<|close|>", "<|sep|>", "<|open|>tools<|sep|>", "<|close|>call<|sep|>"]
+XTML += ['<|open|>call tool="write" index="1"<|sep|>', "<|close|>argument<|sep|>"]
+XTML += [
+    "<|close|>response<|sep|>",
+    *(f'<|open|>argument key="{k}" type="string"<|sep|>' for k in KEYS),
+]
 DEEPSEEK = [f"<｜tool▁{s}▁{edge}｜>" for s in ["call", "calls"] for edge in ["begin", "end"]]
 DEEPSEEK += ["<｜tool▁sep｜>", "```", "```json"]
 MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", *JSON]
@@ -56,8 +65,12 @@ AMBIGUOUS = {
         r"</arg_value>\s*</tool_call>.*<tool_call>[^<\n]+\s*<arg_key>",
     ),
     "dsml": (
-        r'</｜DSML｜parameter>\s*<｜DSML｜parameter name="([\w-]+)"',
-        r"</｜DSML｜parameter>\s*</｜DSML｜invoke>.*<｜DSML｜invoke[^>]*>\s*<｜DSML｜parameter",
+        r'</｜DSML｜ ?parameter>\s*<｜DSML｜ ?parameter name="([\w-]+)"',
+        r"parameter>\s*</｜DSML｜ ?invoke>.*<｜DSML｜ ?invoke[^>]*>\s*<｜DSML｜ ?parameter",
+    ),
+    "xtml": (
+        r'argument<\|sep\|>\s*<\|open\|>argument key="([\w-]+)"',
+        r"argument<\|sep\|>\s*<\|close\|>call.*call tool=[^>]*>\s*<\|open\|>argument",
     ),
     "mimo": (
         r"</parameter>\s*<parameter=([\w-]+)>",
@@ -73,6 +86,8 @@ GEMMA_STRING = r'<\|"\|>\s*[,}\]]'
 GEMMA_KEY = r'^(\s|["}]|<\|"\|>)|\s$|:|tool_call|channel'
 FORMATS = {
     "deepseek_v32": (DSML, "dsml"),
+    "deepseek_v4": (DSML_V4, "dsml"),
+    "deepseek_v41": (DSML_V41, "dsml"),
     "deepseekv3": (DEEPSEEK, None),
     "deepseekv3_v5": (DEEPSEEK, None),
     "gemma4_v10": (GEMMA, None),
@@ -80,26 +95,34 @@ FORMATS = {
     "glm4_7": (GLM, "glm"),
     "glm4moe": (GLM, "glm"),
     "glm5_3": (GLM, "glm"),
+    "glm5_3_flash": (GLM, "glm"),
     "gptoss": (HARMONY, None),
     "kimi_k2": (KIMI, None),
+    "kimi_k3": (XTML, "xtml"),
     "llama3_1": (["<|python_tag|>", ";", *JSON], None),
     "mimo": (QWEN, "mimo"),
     "minimax_m2": (MINIMAX, "minimax"),
     "ministral": (MISTRAL, None),
     "mistral_lists": (MISTRAL, None),
     "mistral_medium_3_5": (MISTRAL, None),
+    "nemotron_3_super": (QWEN, "qwen"),
     "qwen2_5": (["<tool_call>", "</tool_call>", *JSON], None),
     "qwen3": (["<tool_call>", "</tool_call>", *JSON], None),
     "qwen3_5_think": (QWEN, "qwen"),
     "qwen3_coder": (QWEN, "qwen"),
     "qwen3_coder_next": (QWEN, "qwen"),
+    "smollm2": (["<tool_call>", "</tool_call>", *JSON], None),
 }
-ENDS = TURN_ENDS | {"deepseek_v32": "<｜end▁of▁sentence｜>", "minimax_m2": "[e~["}
+BUILT_IN = ["deepseek_v32", "deepseek_v4", "deepseek_v41", "kimi_k3"]
+ENDS = TURN_ENDS | dict.fromkeys(BUILT_IN, "<｜end▁of▁sentence｜>")
 ENDS |= {
     "kimi_k2": "<|im_end|>",
+    "kimi_k3": "<|end_of_msg|>",
     "mimo": "<|im_end|>",
+    "minimax_m2": "[e~[",
     "ministral": "</s>",
     "mistral_lists": "</s>",
+    "smollm2": "<|im_end|>",
 }
 
 
@@ -200,11 +223,11 @@ def is_json(text):
 
 def renderer(name, folder):
     """transformers, unless only Anyshard can put the messages in the template's form."""
-    if name == "deepseek_v32":
-        (folder / "config.json").write_text('{"model_type": "deepseek_v32"}')
+    if name in BUILT_IN:
+        (folder / "config.json").write_text(json.dumps({"model_type": name}))
     else:
-        source = install(name, folder)
-    if name in {"deepseek_v32", "glm4", "kimi_k2", "ministral"}:
+        source = install(name, folder, mention_tools=name != "smollm2")
+    if name in {*BUILT_IN, "glm4", "kimi_k2", "ministral", "smollm2"}:
         return lambda requests: [prompt for _, [prompt] in run(folder, requests)]
     return lambda requests: [reference(source, request) for request in requests]
 
@@ -223,7 +246,7 @@ def test_random_calls_come_back_whole(name, tmp_path):
             "chat_template_kwargs": {"date_string": "1 Jan 2025"},
         }
         answer = say("assistant", "", tool_calls=calls)
-        if name in {*THINKERS, "ministral"}:
+        if name in {*THINKERS, *BUILT_IN[1:], "ministral"}:
             request["chat_template_kwargs"]["enable_thinking"] = True
             answer["reasoning_content"] = "Hm."
         requests.append(request)
@@ -255,6 +278,45 @@ def test_random_calls_come_back_whole(name, tmp_path):
         )
         assert found == given, output
         assert (reasoning, content) == (answer.get("reasoning_content", ""), ""), output
+
+
+def test_values_that_minimax_m3_nests_come_back_whole(tmp_path):
+    draw, source = Calls("minimax_m2"), install("minimax_m3", tmp_path)
+    rng, keys = draw.rng, [*KEYS, "item", "invoke"]
+
+    def typed(depth, definitions):
+        """A value, and a schema that tells each of its types."""
+        kind = rng.choice(["string", "integer", "number", "boolean", *["array", "object"] * depth])
+        schema = {"type": kind}
+        if kind == "array":
+            item, schema["items"] = typed(depth - 1, definitions)
+            value = [item] * rng.randrange(3)
+        elif kind == "object":
+            entries = {k: typed(depth - 1, definitions) for k in rng.sample(keys, rng.randrange(4))}
+            value = {key: entry[0] for key, entry in entries.items()}
+            schema["properties"] = {key: entry[1] for key, entry in entries.items()}
+        else:
+            value = rng.choice([draw.text(), "1"]) if kind == "string" else draw.value(kind)
+        name = f"Type{len(definitions)}"
+        definitions[name] = schema
+        return value, rng.choice([schema, {"anyOf": [{"$ref": f"#/$defs/{name}"}]}])
+
+    jobs, expected = [], []
+    for _ in range(ROUNDS):
+        definitions = {}
+        value, schema = typed(3, definitions)
+        parameters = {"properties": {"v": schema}, "$defs": definitions}
+        tool = {"type": "function", "function": {"name": "write", "parameters": parameters}}
+        request = {"messages": [ASK], "tools": [tool]}
+        calls = [call("write", {"v": value})] * 2
+        answer = say("assistant", "So.", tool_calls=calls, reasoning_content="Hm.")
+        whole = reference(
+            source, request | {"messages": [ASK, answer], "add_generation_prompt": False}
+        )
+        output = whole.removeprefix(reference(source, request)).removesuffix("[e~[\n")
+        jobs.append((request, draw.pieces(output)))
+        expected.append(["Hm.", "So.", *["write", calls[0]["function"]["arguments"]] * 2])
+    assert [fields[1:] for _, fields in drive(tmp_path, jobs)] == expected
 
 
 def test_harmony_text_that_mentions_markers_comes_back_whole(tmp_path):

@@ -76,7 +76,7 @@ def post(web, path, **request):
 
 
 def chat_with(text, trusted=""):
-    """`text` stands wherever a user or a tool has a say."""
+    """`text` stands wherever a user or a tool has a say, and the assistant quotes it."""
     schema = {"type": "object", "properties": {"q": {"description": text, text[1:-1]: 1}}}
     tool = {"name": "find", "description": text, "parameters": schema}
     found = call("find", {"q": text})
@@ -85,14 +85,14 @@ def chat_with(text, trusted=""):
         say("user", text),
         say("assistant", "", tool_calls=[found]),
         result(found, text),
-        say("assistant", "Done." + trusted),
+        say("assistant", "Done: " + text, reasoning_content=text),
         say("user", f"So {text}?"),
     ]
     return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
 
 
 @pytest.mark.parametrize("name", CONTROL_TOKENS)
-def test_only_the_template_the_system_and_the_assistant_write_control_tokens(name, tmp_path):
+def test_only_the_template_and_the_system_write_control_tokens(name, tmp_path):
     special, other = CONTROL_TOKENS[name]
     source, tokenizer = make_model(tmp_path, name, special, [*other, "ferry"])
     ferry = tokenizer.token_to_id("ferry")
@@ -106,8 +106,7 @@ def test_only_the_template_the_system_and_the_assistant_write_control_tokens(nam
     with Server(tmp_path, "--threads", 1) as server, web_client(server.ready()) as web:
 
         def tokens(request):
-            # DeepSeek's template never reads the tools, which is otherwise refused.
-            return post(web, "/tokenize", **request, tool_choice="none")["tokens"]
+            return post(web, "/tokenize", **request)["tokens"]
 
         innocent = chat_with("a <b> [c] ferry <", trusted=special[0])
         assert tokens(innocent) == expected(innocent)

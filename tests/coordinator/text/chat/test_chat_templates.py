@@ -26,26 +26,35 @@ TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TURN_ENDS = {
     "deepseekv3": "<｜end▁of▁sentence｜>",
     "deepseekv3_v5": "<｜end▁of▁sentence｜>",
+    "deepseekv4_1_flash": "<｜end▁of▁sentence｜>",
+    "deepseekv4_1_flash_1017": "<｜end▁of▁sentence｜>",
     "gemma4_v10": "<|tool_response>",
     "glm4moe": None,
     "glm4_7": None,
     "glm5": None,
     "glm5_3": None,
+    "glm5_3_flash": None,
     "gptoss": "<|call|>",
     "llama3_1": "<|eot_id|>",
     "llama3_2": "<|eot_id|>",
     "mistral_medium_3_5": "</s>",
+    "nemotron_3_super": "<|im_end|>",
+    "nemotron_3_ultra": "<|im_end|>",
     "qwen2_5": "<|im_end|>",
     "qwen3": "<|im_end|>",
     "qwen3_5_think": "<|im_end|>",
+    "qwen3_8_v2": "<|im_end|>",
     "qwen3_coder": "<|im_end|>",
     "qwen3_coder_next": "<|im_end|>",
 }
 # Those whose models write reasoning before their calls.
 THINKERS = {"gemma4_v10", "glm4_7", "glm4moe", "glm5", "glm5_3", "gptoss", "mistral_medium_3_5"}
 THINKERS |= {"kimi_k2", "mimo", "minimax_m2", "qwen3", "qwen3_5_think"}
+THINKERS |= {"deepseekv4_1_flash", "deepseekv4_1_flash_1017", "glm5_3_flash", "qwen3_8_v2"}
+THINKERS |= {"nemotron_3_super", "nemotron_3_ultra"}
 TEMPLATES = [
     *TURN_ENDS,
+    *["glm5_3_flash_v2", "glm5_3_flash_v3", "nemotron_3_nano", "nemotron_3_5_lightning", "qwen3_8"],
     *["gemma4", "glm5_1", "glm5_2", "mistral_medium_3_5_v2"],
     *["deepseek_r1_distill", "deepseekv3_v2", "llama3", "mistral", "mistral_v2", "mistral_v3"],
     *["qwen3_5_nothink", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_training", "smollm2"],
@@ -114,10 +123,10 @@ def run(folder, requests, output=None):
     return drive(folder, [(request, output) for request in requests])
 
 
-def drive(folder, pairs):
+def drive(folder, pairs, **options):
     """For each request and its output, whether it succeeded and the driver's fields."""
     jobs = [{"folder": str(folder), "request": json.dumps(r), "output": o} for r, o in pairs]
-    text = "".join(json.dumps(job) + "\n" for job in jobs)
+    text = "".join(json.dumps(job | options) + "\n" for job in jobs)
     lines = subprocess.check_output([BIN_DIR / "chat_driver"], input=text, text=True).splitlines()
     rows = [line.split(":") for line in lines]
     return [(code == "0", [bytes.fromhex(f).decode() for f in fields]) for code, *fields in rows]
@@ -151,10 +160,13 @@ def reference(source, request, tokens=TOKENS):
         return render(request["messages"])
 
 
-def install(name, folder):
+def install(name, folder, mention_tools=True):
+    """With `mention_tools`, even a template that never reads the tools gets calls as they are."""
     source = STAND_INS.get(name) or (TEMPLATE_DIR / f"{name}.jinja").read_text(encoding="utf-8")
     # The date could change between two renderings.
     source = source.replace('strftime_now("%Y-%m-%d")', '"2025-01-01"')
+    if mention_tools and "tools" not in source:
+        source = "{#- tools -#}" + source
     (folder / "chat_template.jinja").write_text(source, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(TOKENS))
     return source
@@ -304,6 +316,21 @@ def test_kimi_gets_ids_that_name_the_tool_and_count_the_calls(tmp_path):
     assert prompt.endswith("<think></think>")
 
 
+def test_thinking_is_turned_off_in_each_templates_own_way(tmp_path):
+    off = {"messages": [ASK], "reasoning_effort": "none"}
+    source = install("deepseekv4_1_flash", tmp_path)
+    direct = {"messages": [ASK], "chat_template_kwargs": {"enable_thinking": False}}
+    assert run(tmp_path, [off]) == [(True, [reference(source, direct)])]
+
+    install("minimax_m3", tmp_path)
+    own = off | {"chat_template_kwargs": {"thinking_mode": "adaptive"}}
+    results = run(
+        tmp_path, [off, direct, off | {"reasoning_effort": "low"}, own, {"messages": [ASK]}]
+    )
+    endings = [prompt.split("assistant\n")[1] for _, [prompt] in results]
+    assert endings == ["</mm:think>", "</mm:think>", "<mm:think>", "", ""]
+
+
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "mistral_v3"])
 def test_every_instruction_reaches_the_model(name, tmp_path):
     install(name, tmp_path)
@@ -379,7 +406,8 @@ def test_ids_from_another_server_are_shortened_and_still_pair_up(tmp_path):
 def test_a_model_folder_from_the_hub():
     path = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json"))
     config = json.loads(path.read_text(encoding="utf-8"))
-    assert_matches(path.parent, config["chat_template"], REQUESTS, {k: config[k] for k in TOKENS})
+    requests = [request for request in REQUESTS if "tools" not in request]
+    assert_matches(path.parent, config["chat_template"], requests, {k: config[k] for k in TOKENS})
 
 
 @pytest.mark.parametrize(
