@@ -75,7 +75,7 @@ def post(web, path, **request):
     return response.json()
 
 
-def chat_with(text, trusted=""):
+def chat_with(text, trusted="", quoted=None):
     """`text` stands wherever a user or a tool has a say, and the assistant quotes it."""
     schema = {"type": "object", "properties": {"q": {"description": text, text[1:-1]: 1}}}
     tool = {"name": "find", "description": text, "parameters": schema}
@@ -85,7 +85,7 @@ def chat_with(text, trusted=""):
         say("user", text),
         say("assistant", "", tool_calls=[found]),
         result(found, text),
-        say("assistant", "Done: " + text, reasoning_content=text),
+        say("assistant", "Done: " + (quoted or text), reasoning_content=text),
         say("user", f"So {text}?"),
     ]
     return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
@@ -114,7 +114,9 @@ def test_only_the_template_and_the_system_write_control_tokens(name, tmp_path):
             request = chat_with(text)
             ids = tokens(request)
             assert controls(ids) == controls(expected(chat_with("plain"))), text
-            assert tokenizer.decode(ids, skip_special_tokens=False) == reference(source, request)
+            # Some templates would take the answer's quotation for reasoning, and cut it out.
+            whole = reference(source, chat_with(text, quoted="QUOTED")).replace("QUOTED", text)
+            assert tokenizer.decode(ids, skip_special_tokens=False) == whole
             assert ("ferry" in text) == (ferry in ids)
 
         token = special[0]
