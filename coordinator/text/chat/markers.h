@@ -29,8 +29,7 @@ inline constexpr absl::string_view kMarkers[] = {
     kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
 }  // namespace harmony
 
-// Kimi K3 writes <a b="c">...</a> as <|open|>a
-// b="c"<|sep|>...<|close|>a<|sep|>.
+// Kimi K3 writes its turns as XML, with these tokens for "<", "</" and ">".
 namespace xtml {
 inline constexpr absl::string_view kOpen = "<|open|>";
 inline constexpr absl::string_view kClose = "<|close|>";
