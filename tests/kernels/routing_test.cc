@@ -126,7 +126,7 @@ TEST_P(RoutingTest, ATableChoosesByTokenAndTheScoresOnlyWeigh) {
         .tokens = device->PutRecords<int32_t>({1, -2}),
         .last_tokens = device->PutRecords<int32_t>({0, 2})});
     EXPECT_EQ(device->Get(experts).values, (std::vector<double>{2, 0, 0, 1}));
-    EXPECT_EQ(device->Get(weights).values, (std::vector{0, 0.5, 0.5, 1.0}));
+    EXPECT_EQ(device->Get(weights).values, (std::vector<double>{0, 0.5, 0.5, 1}));
   }
 }
 

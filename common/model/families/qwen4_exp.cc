@@ -23,7 +23,7 @@ KeyIndexer ReadMeanKeyIndexer(const ConfigReader& config, const Rope& rope) {
       .key_norm = "k_layernorm"};
   indexer.pool = ReadPool(config, "indexer_compress_ratio", 4, {indexer.dim});
   indexer.pool_rope = RopeOfPools(rope, indexer.pool);
-  if (indexer.top_k % indexer.pool != 0)
+  if (indexer.top_k % indexer.pool != 0 && !config.WasRefused("indexer_budget"))
     config.Refuse("indexer_budget",
                   "must be a multiple of indexer_compress_ratio");
   return indexer;

@@ -208,8 +208,11 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       "hidden_size_per_layer_input": 0, "rope_parameters": {
           "full_attention": {"rope_type": "proportional", "rope_theta": 1e6},
           "sliding_attention": {"rope_theta": 100}}, )";
-  const std::string v4 = R"("model_type": "deepseek_v4", "num_key_value_heads": 1, )";
-  const std::string v41 = R"("model_type": "deepseek_v41", "compress_ratios": [0, 2, 2], )";
+  const std::string v4 = R"("model_type": "deepseek_v4", "num_key_value_heads": 1, "o_groups": 3, )";
+  const std::string v41 = v4 + R"("model_type": "deepseek_v41", "compress_ratios": [0, 2, 2],
+      "kv_source_layer_ids": [1], "index_source_layer_ids": [1], )";
+  const std::string qwen4 = R"("model_type": "qwen4_exp", "indexer_budget": 8,
+      "indexer_n_heads": 2, "indexer_head_dim": 256, )";
   const std::string step = R"("model_type": "step3p5", )";
   const std::pair<const char*, std::string> cases[] = {
       {"rope_parameters.llama_4_scaling_beta", R"("model_type": "mistral",
@@ -261,10 +264,11 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       {"scoring_func", v4 + R"("scoring_func": "softmax")"},
       {"kv_source_layer_ids", v41 + R"("kv_source_layer_ids": [], "index_source_layer_ids": [1])"},
       {"engram_layer_ids", v41 + R"("engram_layer_ids": [2, 1])"},
-      {"ple_layer_ids", R"("model_type": "qwen4_exp", "ple_layer_ids": [0])"},
-      {"indexer_budget", R"("model_type": "qwen4_exp", "indexer_budget": 7)"},
+      {"ple_layer_ids", qwen4 + R"("ple_layer_ids": [0])"},
+      {"indexer_budget", qwen4 + R"("indexer_budget": 7)"},
       {"hybrid_override_pattern", R"("model_type": "nemotron_h", "hybrid_override_pattern": "MX*")"},
-      {"time_step_limit", R"("model_type": "nemotron_h", "time_step_limit": [0, 1])"},
+      {"time_step_limit", R"("model_type": "nemotron_h", "hybrid_override_pattern": "M",
+          "time_step_limit": [0, 1])"},
       {"attention_output_gate", R"("model_type": "minimax_m3_vl", "attention_output_gate": true)"},
       {"mla_use_nope", R"("model_type": "kimi_linear", "mla_use_nope": false)"},
       {"dsa_config", R"("model_type": "kimi_linear", "dsa_config": {})"},
