@@ -32,6 +32,9 @@ class PromptEncoder;
 // once the engine is destroyed.
 using CancelFunction = std::function<void()>;
 
+// Gets the outcome of Frontend::Embed, once and on any thread. Must not block.
+using EmbedCallback = std::function<void(absl::StatusOr<v1::EmbedResponse>)>;
+
 // The one path from a request in text to the engine and back, whichever API it
 // came by. Thread-safe.
 //
@@ -50,7 +53,8 @@ class Frontend {
 
   // Returns at once, though `sink` may have been finished by then. The prompt
   // is rendered and tokenized on the frontend's own threads, and the output
-  // detokenized and parsed.
+  // detokenized and parsed. A constraint is compiled before the sink starts, so
+  // one that is refused goes straight to Finish.
   CancelFunction Generate(v1::GenerateRequest request,
                           std::shared_ptr<ResponseSink> sink,
                           Tenant tenant = Tenant::kAnonymous);
@@ -62,6 +66,12 @@ class Frontend {
                              std::vector<Prompt> prompts,
                              std::vector<std::shared_ptr<ResponseSink>> sinks,
                              Tenant tenant);
+
+  // Returns at once, though `done` may have been called by then. It gets
+  // Cancelled if the request is stopped first. The frontend logs the request,
+  // and counts it in the metrics.
+  CancelFunction Embed(v1::EmbedRequest request, EmbedCallback done,
+                       Tenant tenant = Tenant::kAnonymous);
 
   // These two take time in proportion to their input, on the caller's thread.
   // They need no workers, and the context length does not bound them.
