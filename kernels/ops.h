@@ -405,6 +405,10 @@ struct DeltaRule {
 // Carries out each Adjustment.
 struct Adjust {
   View logits, adjustments, biases, seen;
+  // I32. Column c becomes minus infinity unless bit first_bit + c of its mask
+  // is set, counting from the lowest bit of the first word.
+  View masks;
+  int32_t first_bit = 0;
 
   Signature signature() const { return {"Adjust", logits}; }
 };

@@ -70,7 +70,8 @@ struct Bias {
   float value;
 };
 
-// Makes row `to` from row `from`: first the biases, then the penalties.
+// Makes row `to` from row `from`: first the biases, then the penalties, and
+// then the mask.
 struct Adjustment {
   int32_t from;
   int32_t to;
@@ -80,6 +81,7 @@ struct Adjustment {
   float repetition;  // Divides a seen logit, or multiplies it if negative.
   float frequency;   // Subtracted for each time that a token was drawn.
   float presence;    // Subtracted if it ever was.
+  int32_t masked;    // If not zero, row `from` of the masks applies.
 };
 
 // Asks for a list: a row of TokenKeys, with that of `token` and then the

@@ -59,6 +59,10 @@ class Controller {
     sequences_.Submit(id, std::move(request), adapter);
   }
   void Cancel(scheduler::SequenceId id) { sequences_.Cancel(id); }
+  void OnMask(scheduler::SequenceId id, int output_size,
+              absl::StatusOr<scheduler::TokenMask> mask, TimePoint now) {
+    sequences_.OnMask(id, output_size, std::move(mask), now);
+  }
   void Apply(weights::ChangeId id, const weights::Change& change,
              TimePoint now);
   void OnMessage(membership::WorkerId worker, v1::WorkerMessage message,
@@ -81,6 +85,10 @@ class Controller {
   Output Settle(TimePoint now);
   // After Settle: the next step, for all of membership().ranks().
   std::optional<v1::Step> PlanStep(TimePoint now);
+  // After the steps: the masks to compute, and those for the last stage.
+  scheduler::MaskWork PlanMasks(TimePoint now) {
+    return epoch_ ? sequences_.PlanMasks(now) : scheduler::MaskWork();
+  }
 
   // The limits in force, or Unavailable with the reason why there are none.
   // They stay in force between epochs for as long as requests wait.

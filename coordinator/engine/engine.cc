@@ -235,8 +235,10 @@ absl::StatusOr<std::vector<scheduler::SequenceId>> Engine::SubmitAll(
   Post([this, ids, all = std::move(all),
         adapter = std::move(adapter)]() mutable {
     for (size_t i = 0; i < ids.size(); ++i) {
+      all[i].request.masked = all[i].masks != nullptr;
       sinks_[ids[i]] = {std::move(all[i].sink),
-                        std::ssize(all[i].request.prompt)};
+                        std::ssize(all[i].request.prompt),
+                        std::move(all[i].masks)};
       controller_.Submit(ids[i], std::move(all[i].request), adapter);
     }
   });
@@ -480,6 +482,33 @@ void Engine::Dispatch() {
     for (const membership::WorkerId rank : membership.ranks())
       links_.at(rank)->Send(message);
     if (options_.on_step) options_.on_step(message.step());
+  }
+  DispatchMasks();
+}
+
+void Engine::DispatchMasks() {
+  scheduler::MaskWork work = controller_.PlanMasks(Clock::now());
+  for (scheduler::MaskQuery& query : work.queries) {
+    MaskSource& source = *sinks_.at(query.id).masks;
+    auto done = [this, id = query.id, size = query.output_size()](
+                    const absl::StatusOr<scheduler::TokenMask>& mask) {
+      Post(
+          [this, id, size, mask] { controller_.OnMask(id, size, mask, now_); });
+    };
+    source.Ask(std::move(query), std::move(done));
+  }
+  const membership::Membership& membership = controller_.membership();
+  for (const scheduler::StepMasks& masks : work.masks) {
+    const planner::Plan& plan = membership.deployment()->plan;
+    const Range last_stage = plan.stages.back();
+    for (int64_t rank = last_stage.begin; rank < last_stage.end; ++rank) {
+      v1::CoordinatorMessage message;
+      message.set_epoch(membership.epoch());
+      // The head is the last block.
+      *message.mutable_masks() =
+          masks.PartFor(plan.ranks[rank].shards.back().owned);
+      links_.at(membership.ranks()[rank])->Send(message);
+    }
   }
 }
 

@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "common/base/executor.h"
 #include "coordinator/engine/controller.h"
+#include "coordinator/engine/mask_source.h"
 #include "coordinator/weights/served_model.h"
 
 namespace anyshard::weights {
@@ -74,6 +75,8 @@ class Engine {
   struct Submission {
     scheduler::SequenceRequest request;
     Sink sink;
+    // If any. The engine must outlast its callbacks.
+    std::shared_ptr<MaskSource> masks;
   };
 
   Engine(weights::ModelRef model, EngineOptions options);
@@ -130,6 +133,7 @@ class Engine {
   struct Unfinished {
     Sink sink;
     int64_t prompt_tokens = 0;
+    std::shared_ptr<MaskSource> masks;
   };
 
   void Post(std::function<void()> event);
@@ -151,6 +155,7 @@ class Engine {
   void Publish();
   void Announce() const;
   void Dispatch();
+  void DispatchMasks();
 
   EngineOptions options_;  // Constant once the thread runs.
   std::atomic<int64_t> pending_events_ = 0;

@@ -85,6 +85,14 @@ void Sequences::Cancel(scheduler::SequenceId id) {
     Fail(id, absl::CancelledError("the request was cancelled"));
 }
 
+void Sequences::OnMask(scheduler::SequenceId id, int output_size,
+                       absl::StatusOr<scheduler::TokenMask> mask,
+                       TimePoint now) {
+  if (!sequences_.contains(id)) return;
+  if (!mask.ok()) return Fail(id, mask.status());
+  if (epoch_) epoch_->scheduler.OnMask(id, output_size, *std::move(mask), now);
+}
+
 std::vector<weights::AdapterRef> Sequences::BeginEpoch(
     const scheduler::SchedulerOptions& options, scheduler::Versions versions,
     TimePoint now) {
@@ -129,6 +137,10 @@ absl::Status Sequences::EndEpoch(membership::Ending ending,
 
 std::optional<v1::Step> Sequences::PlanStep(TimePoint now) {
   return epoch_->scheduler.PlanStep(now);
+}
+
+scheduler::MaskWork Sequences::PlanMasks(TimePoint now) {
+  return epoch_->scheduler.PlanMasks(now);
 }
 
 absl::Status Sequences::OnResult(v1::StepResult result, TimePoint now) {

@@ -48,6 +48,9 @@ class Sequences {
   void Submit(scheduler::SequenceId id, scheduler::SequenceRequest request,
               const std::string& adapter);
   void Cancel(scheduler::SequenceId id);
+  // An error fails the sequence.
+  void OnMask(scheduler::SequenceId id, int output_size,
+              absl::StatusOr<scheduler::TokenMask> mask, TimePoint now);
   Updates TakeUpdates() { return std::exchange(updates_, {}); }
 
   // `versions` are those of a sequence without an adapter. Returns the adapters
@@ -64,6 +67,7 @@ class Sequences {
   // are held, and if `open_lobby`, new ones and arriving adapters.
   void Admit(bool open_lobby, TimePoint now);
   std::optional<v1::Step> PlanStep(TimePoint now);
+  scheduler::MaskWork PlanMasks(TimePoint now);
   // Fails if `result` does not answer a step in flight.
   absl::Status OnResult(v1::StepResult result, TimePoint now);
   // Fails those that have been too long for the workers since `time`.

@@ -14,12 +14,13 @@ struct Scheduler::Sequence {
   std::vector<int32_t> tokens;  // All that the coordinator has heard of.
   int prompt_size;
   std::vector<Prefix> named;  // The start of what prefixes() returns.
-  // Prompt tokens whose scores, logits or traces are delivered.
+  // Prompt tokens whose scores, logits, traces or states are delivered.
   int reported = 0;
   std::optional<TimePoint> started;
   int cached_tokens = 0;
   int computed = 0;  // As in PausedSequence.
   bool ended = false;
+  MaskTracker masks;
 
   // While it runs.
   int slot = -1;
@@ -29,6 +30,8 @@ struct Scheduler::Sequence {
   int published = 0;  // Pages.
   int steps_in_flight = 0;
   int draws_in_flight = 0;
+  TokenMask slot_mask;   // The last that the workers were sent.
+  bool overdue = false;  // Its draws in flight do not count.
 
   // While it runs, with recurrent state.
   struct Saved {
@@ -43,7 +46,13 @@ struct Scheduler::Sequence {
 
   std::pair<int, SequenceId> urgency() const { return {request.priority, id}; }
   int known() const { return static_cast<int>(tokens.size()); }
-  int drawn() const { return known() - prompt_size + draws_in_flight; }
+  int generated() const { return known() - prompt_size; }
+  int drawn() const { return generated() + draws_in_flight; }
+  // The pooled positions that are not yet delivered.
+  Range unpooled() const {
+    return {std::max<int64_t>(request.pooled.begin, reported),
+            request.pooled.end};
+  }
   bool inspects() const {
     return (request.prompt_logprobs || request.logits || request.trace) &&
            reported < prompt_size;
@@ -83,9 +92,12 @@ struct Scheduler::StepInFlight {
     Sequence* sequence;
     Range positions;
     bool draws;
+    bool pools;
+    std::optional<int> mask;  // The size of the output that its draw follows.
     v1::ChunkResult result;
   };
   uint64_t id;
+  bool lacks_masks = false;
   int replies_awaited = 1;
   std::vector<Entry> entries;  // One for each chunk.
 };
@@ -201,6 +213,8 @@ void Scheduler::End(Sequence& sequence) {
 
 void Scheduler::Unload(Sequence& sequence) {
   cache_.Release(sequence.tables);
+  sequence.slot_mask = {};
+  sequence.overdue = false;
   if (const auto saved = std::exchange(sequence.unpublished, std::nullopt))
     snapshots_.Release(saved->snapshot);
   if (sequence.slot >= 0)
@@ -208,6 +222,9 @@ void Scheduler::Unload(Sequence& sequence) {
 }
 
 bool Scheduler::IsReady(const Sequence& sequence) const {
+  if (sequence.overdue || (!sequence.masks.is_quick() &&
+                           sequence.masks.Find(sequence.drawn()) == nullptr))
+    return false;
   if (sequence.planned < sequence.known()) return true;
   // With one stage every rank learns each drawn token, so the next step need
   // not wait for the coordinator to hear of it.
@@ -231,20 +248,27 @@ bool Scheduler::GrowRunning() {
     } else {
       const auto victim = std::prev(running_.end());
       if (victim == next) ++next;
-      Unload(*victim->second);
-      waiting_.insert(running_.extract(victim));
-      ++preemptions_;
+      Preempt(*victim->second);
     }
   }
   return true;
+}
+
+void Scheduler::Preempt(Sequence& sequence) {
+  Unload(sequence);
+  waiting_.insert(running_.extract(sequence.urgency()));
+  ++preemptions_;
 }
 
 Scheduler::CacheHit Scheduler::LookUp(Sequence& sequence) const {
   if (!options_.prefix_caching || sequence.inspects()) return {};
   const Prefixes prefixes = sequence.prefixes();
   // The last token is computed even if it is cached: its logits are needed.
-  const std::vector<int> hits = cache_.Hits(
-      prefixes.first(CeilDiv(sequence.known(), model::kPageTokens)));
+  const Range unpooled = sequence.unpooled();
+  const int64_t first_needed =
+      unpooled.empty() ? sequence.known() - 1 : unpooled.begin;
+  const std::vector<int> hits =
+      cache_.Hits(prefixes.first(first_needed / model::kPageTokens + 1));
   CacheHit best;
   if (cache_.IsContinued(prefixes[hits.back()]))
     best.fork = hits.back() * model::kPageTokens;
@@ -380,12 +404,23 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
     }
   }
 
+  if (const Range pooled = sequence.unpooled().Intersect({begin, end});
+      !pooled.empty()) {
+    chunk.mutable_pooling()->set_first(static_cast<int>(pooled.begin) - begin);
+    chunk.mutable_pooling()->set_count(static_cast<int>(pooled.size()));
+  }
+
+  std::optional<int> mask;
   if (end >= sequence.known() && request.max_tokens > 0) {
     chunk.set_draws(true);
+    chunk.set_masked(request.masked);
+    if (request.masked) mask = sequence.drawn();
+    flight.lacks_masks |= request.masked;
     ++sequence.draws_in_flight;
   }
 
-  flight.entries.push_back({&sequence, {begin, end}, chunk.draws()});
+  flight.entries.push_back(
+      {&sequence, {begin, end}, chunk.draws(), chunk.has_pooling(), mask});
   ++sequence.steps_in_flight;
   sequence.planned = end;
   Publish(sequence);
@@ -437,6 +472,69 @@ std::optional<v1::Step> Scheduler::PlanStep(TimePoint now) {
   if (step.all_ranks_reply()) flight->replies_awaited = options_.ranks;
   in_flight_.push_back(std::move(flight));
   return step;
+}
+
+MaskWork Scheduler::PlanMasks(TimePoint now) {
+  MaskWork work;
+  for (const auto& [urgency, sequence] : running_) {
+    if (!sequence->request.masked) continue;
+    if (std::optional<MaskQuery> query = sequence->masks.Ask(
+            sequence->id,
+            std::span(sequence->tokens).subspan(sequence->prompt_size), now))
+      work.queries.push_back(*std::move(query));
+  }
+  for (const std::unique_ptr<StepInFlight>& flight : in_flight_) {
+    if (!flight->lacks_masks) continue;
+    std::optional<StepMasks> masks = TakeMasks(*flight, now);
+    if (!masks) break;
+    work.masks.push_back(*std::move(masks));
+  }
+  return work;
+}
+
+// Nothing while the step has to wait for any of them.
+std::optional<StepMasks> Scheduler::TakeMasks(StepInFlight& flight,
+                                              TimePoint now) {
+  const auto needs_mask = [](const StepInFlight::Entry& entry) {
+    return entry.mask && !entry.sequence->ended && !entry.sequence->overdue;
+  };
+  for (const StepInFlight::Entry& entry : flight.entries) {
+    const MaskTracker& tracker = entry.sequence->masks;
+    if (needs_mask(entry) && tracker.Find(*entry.mask) == nullptr &&
+        !tracker.IsOverdue(now))
+      return std::nullopt;
+  }
+  flight.lacks_masks = false;
+  StepMasks masks = {flight.id};
+  for (int chunk = 0; chunk < std::ssize(flight.entries); ++chunk) {
+    const StepInFlight::Entry& entry = flight.entries[chunk];
+    if (!entry.mask) continue;
+    masks.entries.push_back({chunk});
+    if (!needs_mask(entry)) continue;
+    Sequence& sequence = *entry.sequence;
+    const TokenMask* mask = sequence.masks.Find(*entry.mask);
+    if (mask == nullptr) {
+      sequence.overdue = true;
+    } else if (mask->begin() != sequence.slot_mask.begin()) {
+      masks.entries.back().mask = sequence.slot_mask = *mask;
+    }
+  }
+  return masks;
+}
+
+void Scheduler::OnMask(SequenceId id, int output_size, TokenMask mask,
+                       TimePoint now) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end() || found->second->ended) return;
+  found->second->masks.Take(output_size, std::move(mask), now);
+  RestartIfAble(*found->second);
+}
+
+// Its slot has taken in a token that was drawn without its mask.
+void Scheduler::RestartIfAble(Sequence& sequence) {
+  if (sequence.overdue && sequence.steps_in_flight == 0 &&
+      sequence.masks.Find(sequence.generated()) != nullptr)
+    Preempt(sequence);
 }
 
 absl::StatusOr<std::vector<SequenceUpdate>> Scheduler::OnResult(
@@ -502,7 +600,14 @@ absl::Status Scheduler::Retire(StepInFlight& flight,
       sequence.reported = static_cast<int>(entry.positions.end);
     }
 
-    if (entry.draws) {
+    if (entry.pools) {
+      update.state_sum.assign(result.state_sum().begin(),
+                              result.state_sum().end());
+      sequence.reported = static_cast<int>(entry.positions.end);
+    }
+
+    if (entry.draws) --sequence.draws_in_flight;
+    if (entry.draws && !sequence.overdue) {
       if (!result.has_token() ||
           !Range{0, options_.vocabulary}.Contains(result.token()))
         return absl::InternalError("a worker drew no valid token");
@@ -510,21 +615,24 @@ absl::Status Scheduler::Retire(StepInFlight& flight,
       if (result.has_token_score())
         update.token_score = std::move(*result.mutable_token_score());
       sequence.tokens.push_back(result.token());
-      --sequence.draws_in_flight;
       Publish(sequence);
     }
     if (update.token && std::count(request.stop_ids.begin(),
                                    request.stop_ids.end(), *update.token) > 0) {
       update.finish = v1::FINISH_REASON_STOP;
     } else if (entry.positions.end >= sequence.prompt_size &&
-               sequence.known() - sequence.prompt_size == request.max_tokens) {
+               sequence.generated() == request.max_tokens) {
       update.finish = v1::FINISH_REASON_LENGTH;
     }
 
     const bool finished = update.finish != v1::FINISH_REASON_UNSPECIFIED;
-    if (inspected || entry.draws || finished)
+    if (inspected || entry.pools || update.token || finished)
       updates.push_back(std::move(update));
-    if (finished) End(sequence);
+    if (finished) {
+      End(sequence);
+    } else {
+      RestartIfAble(sequence);
+    }
   }
   return absl::OkStatus();
 }

@@ -23,6 +23,7 @@
 #include "coordinator/scheduler/kv_cache.h"
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/snapshot_pool.h"
+#include "coordinator/scheduler/token_masks.h"
 
 namespace anyshard::scheduler {
 
@@ -85,6 +86,13 @@ class Scheduler {
   // The next step, for all ranks; none if there is no work or enough in flight.
   std::optional<v1::Step> PlanStep(TimePoint now);
 
+  // After PlanStep: the masks to compute, and those to send to the last stage.
+  // A step does not wait long. If a mask is overdue, its draw is thrown away,
+  // and its sequence is preempted once the mask has come.
+  MaskWork PlanMasks(TimePoint now);
+  // Answers the query with this output_size(), if its sequence still wants it.
+  void OnMask(SequenceId id, int output_size, TokenMask mask, TimePoint now);
+
   // Takes one rank's message, and returns the updates of the steps that it
   // retires. Fails if the message does not answer a step in flight.
   absl::StatusOr<std::vector<SequenceUpdate>> OnResult(v1::StepResult result);
@@ -102,6 +110,9 @@ class Scheduler {
 
   bool IsReady(const Sequence& sequence) const;
   bool GrowRunning();
+  void Preempt(Sequence& sequence);
+  void RestartIfAble(Sequence& sequence);
+  std::optional<StepMasks> TakeMasks(StepInFlight& flight, TimePoint now);
   CacheHit LookUp(Sequence& sequence) const;
   int SharedWithNextInLine(const Sequence& sequence) const;
   bool Admit(Sequence& sequence, TimePoint now);

@@ -13,6 +13,7 @@
 
 #include "anyshard/v1/step.pb.h"
 #include "common/base/clock.h"
+#include "common/base/range.h"
 #include "coordinator/scheduler/shared_list.h"
 
 namespace anyshard::scheduler {
@@ -45,6 +46,10 @@ struct SequenceRequest {
   int min_tokens = 0;  // The stop ids cannot be drawn before this many tokens.
   int priority = 0;    // Lower runs first.
   std::string cache_salt;
+  bool masked = false;  // Each draw needs a TokenMask.
+  // The positions of the prompt whose states are added up. They do not come
+  // from the prefix cache.
+  Range pooled;
 
   // Each of these is about every token of the prompt, which therefore does not
   // come from the prefix cache.
@@ -74,6 +79,7 @@ struct SequenceUpdate {
   std::vector<v1::ScoredToken> prompt_scores;
   std::vector<float> logits;                    // [tokens, vocabulary]
   std::map<int, std::vector<uint64_t>> traces;  // By block, a hash per token.
+  std::vector<double> state_sum;  // Of those that are pooled, if any.
 
   // As of the sequence's first step.
   TimePoint started;

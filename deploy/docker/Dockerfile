@@ -7,6 +7,7 @@ FROM debian:12-slim AS tools
 WORKDIR /source
 COPY scripts/*.sh scripts/
 RUN bash -c '. scripts/common.sh && install_packages "${product_packages[@]}" "${packaging_packages[@]}"'
+RUN bash -c '. scripts/common.sh && install_xgrammar'
 
 FROM tools AS build-cpu
 COPY . .

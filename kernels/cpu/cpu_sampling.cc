@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -58,6 +59,23 @@ TokenKey BoundaryBin(const Histogram& histogram, int64_t needed) {
   return bin;
 }
 
+// Most words of a mask allow all of their tokens, or none.
+void ApplyMask(const uint32_t* mask, int64_t first_bit, std::span<float> row) {
+  constexpr float kBanned = -std::numeric_limits<float>::infinity();
+  const Range columns = {0, std::ssize(row)};
+  for (int64_t first = -first_bit; first < columns.end; first += 32) {
+    uint32_t banned = ~*mask++;
+    if (banned == UINT32_MAX && first >= 0 && first + 32 <= columns.end) {
+      std::fill_n(&row[first], 32, kBanned);
+      continue;
+    }
+    for (; banned != 0; banned &= banned - 1) {
+      const int64_t column = first + std::countr_zero(banned);
+      if (columns.Contains(column)) row[column] = kBanned;
+    }
+  }
+}
+
 }  // namespace
 
 void Sampling::Run(const ops::Adjust& args) {
@@ -73,6 +91,10 @@ void Sampling::Run(const ops::Adjust& args) {
     if (adjustment.slot >= 0)
       kernels_.penalize(adjustment, args.seen.Row<int32_t>(adjustment.slot),
                         args.logits.columns, row);
+    if (adjustment.masked != 0) {
+      ApplyMask(args.masks.Row<uint32_t>(adjustment.from), args.first_bit,
+                {row, static_cast<size_t>(args.logits.columns)});
+    }
   });
 }
 

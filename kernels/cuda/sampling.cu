@@ -72,7 +72,8 @@ __device__ __forceinline__ void AddAtomically(int64_t& sum, int64_t amount) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    AdjustKernel(View logits, View adjustments, View biases, View seen) {
+    AdjustKernel(View logits, View adjustments, View biases, View seen,
+                 View masks, int first_bit) {
   struct Strip {
     float values[kStrip];
   };
@@ -97,6 +98,10 @@ __global__ void __launch_bounds__(kThreads)
     if (mark != 0) x = x < 0 ? x * how.repetition : x / how.repetition;
     if (times > 0)
       x -= fmaf(how.frequency, static_cast<float>(times), how.presence);
+    const int bit = first_bit + first + i;
+    if (how.masked != 0 &&
+        (Row<uint32_t>(masks, how.from)[bit / 32] >> bit % 32 & 1) == 0)
+      x = -INFINITY;
     Row(logits, how.to)[first + i] = x;
   }
 }
@@ -419,7 +424,7 @@ cudaError_t ClearRecords(const Queue& queue, View records) {
 cudaError_t Enqueue(const Queue& queue, const ops::Adjust& args) {
   return Launch(AdjustKernel, Strips(args.adjustments.rows, args.logits),
                 queue.stream, args.logits, args.adjustments, args.biases,
-                args.seen);
+                args.seen, args.masks, args.first_bit);
 }
 
 cudaError_t Enqueue(const Queue& queue, const ops::FindLists& args) {

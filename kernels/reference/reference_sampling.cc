@@ -74,6 +74,10 @@ void Execute(const ops::Adjust& args) {
       double x = row[j];
       if (mark != 0) x = x < 0 ? x * how.repetition : x / how.repetition;
       if (times > 0) x -= double{how.frequency} * times + how.presence;
+      if (const int64_t bit = args.first_bit + j;
+          how.masked != 0 &&
+          (args.masks.Row<uint32_t>(how.from)[bit / 32] >> bit % 32 & 1) == 0)
+        x = -std::numeric_limits<double>::infinity();
       args.logits.Row<float>(how.to)[j] = static_cast<float>(x);
     }
   }

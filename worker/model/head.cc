@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/net/token_mask.h"
 #include "worker/model/branch.h"
 
 namespace anyshard::runner {
@@ -46,7 +47,7 @@ absl::Status Head::CheckWeights() {
       block_->owned.begin + (bad - values.begin()), " hold NaN or infinity"));
 }
 
-View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
+View Head::States(const std::vector<int32_t>& tokens, const Batch& batch) {
   Backend& backend = rank_.backend;
   const Range rows = {0, std::ssize(tokens)};
   const View states = states_.Rows(rows);
@@ -55,7 +56,14 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
                               indices, states});
   backend.Run(ops::RmsNorm{states, block_->vector(model::Role::kInputNorm),
                            block_->spec->norm_epsilon, states});
-  const View logits = sampler_.logits().Rows(rows);
+  return states;
+}
+
+View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
+  Backend& backend = rank_.backend;
+  const View states = States(tokens, batch);
+  const View indices = indices_.Rows({0, states.rows});
+  const View logits = sampler_.logits().Rows({0, states.rows});
   Multiply(backend, block_->linear(model::Role::kInput), states,
            block_->vector(model::Role::kInputBias), logits);
   if (batch.adapters != nullptr)
@@ -67,9 +75,10 @@ View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
 }
 
 absl::Status Head::Run(const Step& step, const SlotTable& slots,
-                       const Batch& batch, const ResultSink& early,
-                       StepResult& result) {
+                       const Batch& batch, const MaskSource& masks,
+                       const ResultSink& early, StepResult& result) {
   RETURN_IF_ERROR(SendLogits(step, batch, early));
+  RETURN_IF_ERROR(Pool(step, batch, result));
 
   std::vector<LogitRow> rows;
   std::vector<int32_t> tokens;  // For each of them, its row in the batch.
@@ -79,6 +88,7 @@ absl::Status Head::Run(const Step& step, const SlotTable& slots,
   for (int index = 0; index < std::ssize(step.chunks); ++index) {
     const Chunk& chunk = step.chunks[index];
     const SamplingParams& sampling = slots.settings(chunk.slot).sampling;
+    if (chunk.setup) masks_[chunk.slot].reset();
     if (chunk.setup && sampling.penalties)
       sampler_.SetHistory(chunk.slot, chunk.setup->history);
     if (chunk.draws || !chunk.targets.empty())
@@ -102,6 +112,7 @@ absl::Status Head::Run(const Step& step, const SlotTable& slots,
        first += net::kLogitRows) {
     const int64_t end = std::min(std::ssize(rows), first + net::kLogitRows);
     Logits({tokens.begin() + first, tokens.begin() + end}, batch);
+    if (first == 0) RETURN_IF_ERROR(AwaitMasks(step, masks, rows));
     status =
         sampler_.Queue(std::span(rows).subspan(first, end - first),
                        batch.last_tokens, answers[first / net::kLogitRows]);
@@ -110,6 +121,68 @@ absl::Status Head::Run(const Step& step, const SlotTable& slots,
   status.Update(rank_.backend.Synchronize());
   RETURN_IF_ERROR(status);
   for (const Sampler::Answers& some : answers) some.WriteResults();
+  return absl::OkStatus();
+}
+
+absl::Status Head::AwaitMasks(const Step& step, const MaskSource& source,
+                              std::span<LogitRow> rows) {
+  const int64_t count = std::ranges::count_if(step.chunks, &Chunk::masked);
+  if (count == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(StepMasks given, source());
+  const int64_t words = net::MaskWordsOf(block_->owned).size();
+  if (given.step_id != step.id || std::ssize(given.masks) != count ||
+      std::ranges::any_of(given.masks, [&](const auto& mask) {
+        return mask && std::ssize(*mask) != words;
+      })) {
+    return absl::InternalError(
+        absl::StrCat("the masks do not fit step ", step.id));
+  }
+  auto next = given.masks.begin();
+  for (LogitRow& row : rows) {
+    if (!row.draws() || !row.chunk->masked) continue;
+    std::optional<std::vector<uint32_t>>& mask = masks_[row.chunk->slot];
+    if (auto& changed = *next++) mask = std::move(changed);
+    if (mask) row.mask = &*mask;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Head::Pool(const Step& step, const Batch& batch,
+                        StepResult& result) {
+  // Multiples of 2^-28 add up exactly in F64, and so in any order.
+  constexpr double kScale = 0x1p28;
+  const int64_t hidden = states_.columns;
+  std::vector<int32_t> tokens;
+  std::vector<size_t> owners;  // For each of them, an index into the result.
+  int64_t first_token = 0;
+  for (int index = 0; index < std::ssize(step.chunks); ++index) {
+    const Range pooled = step.chunks[index].pooled.Shifted(first_token);
+    first_token += step.chunks[index].size();
+    if (pooled.empty()) continue;
+    for (int64_t token = pooled.begin; token < pooled.end; ++token)
+      tokens.push_back(static_cast<int32_t>(token));
+    owners.resize(tokens.size(), result.chunks.size());
+    result.chunks.push_back(
+        {.chunk = index, .state_sum = std::vector<double>(hidden)});
+  }
+  std::vector<float> states;
+  for (int64_t first = 0; first < std::ssize(tokens);
+       first += net::kLogitRows) {
+    const int64_t end = std::min(std::ssize(tokens), first + net::kLogitRows);
+    states.resize((end - first) * hidden);
+    rank_.backend.Download(
+        States({tokens.begin() + first, tokens.begin() + end}, batch),
+        states.data());
+    RETURN_IF_ERROR(rank_.backend.Synchronize());
+    for (int64_t row = first; row < end; ++row) {
+      ChunkResult& owner = result.chunks[owners[row]];
+      for (int64_t i = 0; i < hidden; ++i) {
+        const float value = states[(row - first) * hidden + i];
+        owner.not_finite |= !std::isfinite(value);
+        owner.state_sum[i] += std::rint(value * kScale) / kScale;
+      }
+    }
+  }
   return absl::OkStatus();
 }
 

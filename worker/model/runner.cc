@@ -45,7 +45,8 @@ bool IsInRange(const Chunk& chunk, const RankContext& rank) {
   for (const int32_t token : chunk.tokens) {
     if (!Range{0, rank.model.vocabulary}.Contains(token)) return false;
   }
-  return chunk.position >= 0 && chunk.end() <= capacity.context_tokens &&
+  return chunk.pooled.begin >= 0 && chunk.pooled.end <= chunk.size() &&
+         chunk.position >= 0 && chunk.end() <= capacity.context_tokens &&
          Sampler::Accepts(chunk, rank.model.vocabulary);
 }
 
@@ -225,7 +226,8 @@ void Runner::CopyState(int64_t from, int64_t to) {
   }
 }
 
-absl::Status Runner::Run(const Step& step, const ResultSink& sink) {
+absl::Status Runner::Run(const Step& step, const ResultSink& sink,
+                         const MaskSource& masks) {
   const bool leads_stage = rank_.plan.rank == rank_.group.begin;
   const int64_t first_snapshot = rank_.plan.capacity.slots;
   ASSIGN_OR_RETURN(const Batch batch, Upload(step));
@@ -263,7 +265,7 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink) {
     const profile::Timeline::Span span(
         timeline_, profile::Timeline::Kind::kBlock,
         profile::SpanNameOf(model::BlockKind::kHead));
-    RETURN_IF_ERROR(head_->Run(step, *slots_, batch, sink, result));
+    RETURN_IF_ERROR(head_->Run(step, *slots_, batch, masks, sink, result));
   } else {
     RETURN_IF_ERROR(rank_.backend.Synchronize());
   }

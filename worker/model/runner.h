@@ -36,9 +36,10 @@ class Runner {
 
   // Every rank of the plan must run the same steps in the same order. If this
   // rank is to reply, `sink` gets its messages. It waits for the device once,
-  // unless logits or traces are wanted. After an error the runner is of no
-  // further use.
-  absl::Status Run(const Step& step, const ResultSink& sink);
+  // unless logits, traces or pooled states are wanted. Only a step with masked
+  // chunks needs `masks`. After an error the runner is of no further use.
+  absl::Status Run(const Step& step, const ResultSink& sink,
+                   const MaskSource& masks = nullptr);
 
   // May change between steps.
   lora::AdapterBank& adapters() { return *adapters_; }

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
+#include "common/net/token_mask.h"
 
 namespace anyshard::runner {
 namespace {
@@ -24,7 +25,7 @@ const std::set<int32_t>* BannedIn(const LogitRow& row) {
 }
 
 bool Adjusts(const LogitRow& row) {
-  return row.draws() && (row.sampling->penalties ||
+  return row.draws() && (row.sampling->penalties || row.mask != nullptr ||
                          !row.sampling->bias.empty() || BannedIn(row));
 }
 
@@ -131,6 +132,7 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
       {sampler.gathered_, net::kLogitRows * rank.group.size(),
        kWordsIn<Histogram>},
       {sampler.biases_, held.size(), kWordsIn<Bias>},
+      {sampler.masks_, net::kLogitRows, net::MaskWordsOf(held).size()},
       {sampler.seen_, rank.plan.capacity.slots, held.size()}};
   for (const auto& buffer : buffers) {
     ASSIGN_OR_RETURN(buffer.view,
@@ -144,7 +146,8 @@ bool Sampler::Accepts(const Chunk& chunk, int64_t vocabulary) {
   constexpr Range kAlternatives = {0, net::kMaxAlternatives + 1};
   if (std::ssize(chunk.targets) > chunk.size() ||
       !std::ranges::all_of(chunk.targets, known) ||
-      !kAlternatives.Contains(chunk.alternatives))
+      !kAlternatives.Contains(chunk.alternatives) ||
+      (chunk.masked && !chunk.draws))
     return false;
   if (!chunk.setup) return true;
   const SamplingParams& sampling = chunk.setup->settings.sampling;
@@ -210,7 +213,8 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
     if (adjustments.empty()) return;
     rank_.backend.Run(ops::Adjust{
         logits_.values, UploadRecords(rank_.backend, adjustments, adjustments_),
-        UploadRecords(rank_.backend, biases, biases_), seen_});
+        UploadRecords(rank_.backend, biases, biases_), seen_, masks_,
+        static_cast<int32_t>(logits_.first_id % net::kMaskWordBits)});
     adjustments.clear();
     biases.clear();
   };
@@ -219,6 +223,8 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
     const std::vector<Bias> own = BiasesOf(rows[i], logits_.held());
     // There is room for any one row's biases.
     if (std::ssize(biases) + std::ssize(own) > biases_.rows) flush();
+    if (rows[i].mask != nullptr)
+      rank_.backend.Upload(rows[i].mask->data(), masks_.Rows({i, i + 1}));
     const std::optional<Penalties>& given = rows[i].sampling->penalties;
     const Penalties penalties = given.value_or(Penalties());
     adjustments.push_back(
@@ -229,7 +235,8 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
          .slot = given ? rows[i].chunk->slot : -1,
          .repetition = penalties.repetition > 0 ? penalties.repetition : 1,
          .frequency = penalties.frequency,
-         .presence = penalties.presence});
+         .presence = penalties.presence,
+         .masked = rows[i].mask != nullptr ? 1 : 0});
     biases.insert(biases.end(), own.begin(), own.end());
   }
   flush();

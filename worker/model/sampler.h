@@ -19,6 +19,8 @@ struct LogitRow {
   int token;                       // An index into the chunk.
   const SamplingParams* sampling;  // Null unless it draws.
   ChunkResult* result;
+  // This rank's words of the tokens that it may draw. Null allows all.
+  const std::vector<uint32_t>* mask = nullptr;
 
   bool draws() const { return sampling != nullptr; }
   int64_t position() const { return int64_t{chunk->position} + token; }
@@ -89,6 +91,7 @@ class Sampler {
   LogitShard logits_;
   View seen_;
   View biases_;
+  View masks_;
   View adjustments_;
   View filters_;
   View draws_;

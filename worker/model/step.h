@@ -12,6 +12,8 @@
 #include <utility>
 #include <vector>
 
+#include "common/base/range.h"
+
 namespace anyshard::runner {
 
 struct Penalties {
@@ -69,11 +71,13 @@ struct Chunk {
 
   // What is wanted of it.
   bool draws = false;
+  bool masked = false;  // Its draw waits for StepMasks.
   std::vector<int32_t>
       targets;           // To be scored, after each of its first tokens.
   int alternatives = 0;  // For each target.
   bool logits = false;
   bool trace = false;
+  Range pooled;  // The tokens whose states are added up.
 
   int32_t size() const {
     return std::max(1, static_cast<int32_t>(tokens.size()));
@@ -85,6 +89,13 @@ struct Step {
   uint64_t id = 0;
   std::vector<Chunk> chunks;
   bool all_ranks_reply = false;
+};
+
+// This rank's words of the mask of each masked chunk, in order. None means that
+// the slot keeps its last mask.
+struct StepMasks {
+  uint64_t step_id = 0;
+  std::vector<std::optional<std::vector<uint32_t>>> masks;
 };
 
 struct TokenLogprob {
@@ -120,6 +131,7 @@ struct ChunkResult {
   std::optional<LogitsPart> logits;
   std::optional<BlockTrace> trace;
   bool not_finite = false;
+  std::vector<double> state_sum;
 };
 
 struct StepResult {

@@ -64,6 +64,8 @@ Epoch::Epoch(uint64_t number, v1::ShardPlan plan, EpochEnvironment environment)
       environment_(std::move(environment)) {}
 
 void Epoch::Deliver(v1::CoordinatorMessage message) {
+  if (message.has_masks())
+    return masks_.Push(std::move(*message.mutable_masks()));
   environment_.stall_detector.Offer();
   inbox_.Push(std::move(message));
 }
@@ -76,6 +78,7 @@ void Epoch::Abort() {
     if (network_ != nullptr) network_->Abort(Ended());
   }
   inbox_.Push({});
+  masks_.Push({});
 }
 
 void Epoch::Send(v1::WorkerMessage message) const {
@@ -88,6 +91,16 @@ void Epoch::Send(v1::WorkerMessage message) const {
   const bool more_to_do = message.has_result() && !inbox_.empty() &&
                           message.ByteSizeLong() <= kMaxPostedBytes;
   environment_.send(std::move(message), more_to_do);
+}
+
+absl::StatusOr<runner::StepMasks> Epoch::ReceiveMasks() {
+  const StallDetector::Pause pause(environment_.stall_detector,
+                                   StallDetector::Awaiting::kCoordinator);
+  const profile::Timeline::Span span(environment_.timeline, Kind::kWait,
+                                     "wait for masks");
+  const v1::StepMasks masks = masks_.Pop();
+  if (aborted_) return Ended();
+  return FromWire(masks);
 }
 
 v1::CoordinatorMessage Epoch::Receive() {
@@ -270,7 +283,8 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();
     const int64_t replays_before = session.graph_replays();
-    RETURN_IF_ERROR(runner->Run(step, reply));
+    RETURN_IF_ERROR(
+        runner->Run(step, reply, [this] { return ReceiveMasks(); }));
     const Clock::duration waited = collective.elapsed() - waited_before;
     counters.collective_seconds += Seconds(waited);
     counters.compute_seconds += Seconds(Clock::now() - start - waited);

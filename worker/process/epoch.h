@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "anyshard/v1/cluster.pb.h"
 #include "common/base/queue.h"
 #include "kernels/device.h"
@@ -16,7 +17,8 @@
 
 namespace anyshard::runner {
 class Runner;
-}
+struct StepMasks;
+}  // namespace anyshard::runner
 
 namespace anyshard::profile {
 class Timeline;
@@ -73,7 +75,7 @@ class Epoch {
   // The rest is thread-safe, and waits for nothing.
   uint64_t number() const { return number_; }
   void Abort();
-  // Queues the peers' addresses, a step, or a change of adapters.
+  // Queues the peers' addresses, a step, its masks, or a change of adapters.
   void Deliver(v1::CoordinatorMessage message);
 
  private:
@@ -87,6 +89,7 @@ class Epoch {
                           MeteredCollective& collective);
   void SetNetwork(Network* network);
   void Send(v1::WorkerMessage message) const;
+  absl::StatusOr<runner::StepMasks> ReceiveMasks();
   v1::CoordinatorMessage Receive();
   // The same, and it writes the timeline when that is least in the way.
   v1::CoordinatorMessage ReceiveTraced(profile::Timeline& timeline);
@@ -96,6 +99,7 @@ class Epoch {
   const runner::ShardPlan runner_plan_;  // The same, for the forward pass.
   const EpochEnvironment environment_;
   Queue<v1::CoordinatorMessage> inbox_;
+  Queue<v1::StepMasks> masks_;  // Apart, since later steps overtake them.
   std::atomic<bool> aborted_ = false;
   bool network_failed_ = false;
   std::mutex mutex_;  // Orders the network's life with its abort.

@@ -1,5 +1,6 @@
 #include "worker/process/wire.h"
 
+#include <cstring>
 #include <utility>
 
 #include "common/net/conversions.h"
@@ -78,10 +79,13 @@ runner::Chunk FromWire(const v1::Chunk& chunk) {
                        .position = chunk.position(),
                        .tokens = ListOf(chunk.tokens()),
                        .draws = chunk.draws(),
+                       .masked = chunk.masked(),
                        .targets = ListOf(chunk.scoring().targets()),
                        .alternatives = chunk.scoring().alternatives(),
                        .logits = chunk.logits(),
-                       .trace = chunk.trace()};
+                       .trace = chunk.trace(),
+                       .pooled = Range{0, chunk.pooling().count()}.Shifted(
+                           chunk.pooling().first())};
   if (chunk.has_setup()) out.setup = SetupOf(chunk.setup());
   for (const v1::PageRun& run : chunk.pages())
     out.pages.push_back({run.group(), run.first(), ListOf(run.pages())});
@@ -100,10 +104,26 @@ runner::Step FromWire(const v1::Step& step) {
   return out;
 }
 
+runner::StepMasks FromWire(const v1::StepMasks& masks) {
+  runner::StepMasks out = {.step_id = masks.step_id()};
+  for (const v1::TokenMask& mask : masks.masks()) {
+    auto& words = out.masks.emplace_back();
+    if (!mask.has_words()) continue;
+    words.emplace(mask.words().size() / sizeof(uint32_t));
+    if (!words->empty()) {
+      std::memcpy(words->data(), mask.words().data(),
+                  words->size() * sizeof(uint32_t));
+    }
+  }
+  return out;
+}
+
 v1::ChunkResult ToWire(runner::ChunkResult result) {
   v1::ChunkResult out;
   out.set_chunk(result.chunk);
   out.set_not_finite(result.not_finite);
+  out.mutable_state_sum()->Add(result.state_sum.begin(),
+                               result.state_sum.end());
   if (result.token) out.set_token(*result.token);
   if (result.token_score)
     WriteScore(*result.token_score, *out.mutable_token_score());

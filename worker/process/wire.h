@@ -13,6 +13,7 @@ namespace anyshard::worker {
 runner::ShardPlan FromWire(const v1::ShardPlan& plan);
 runner::Chunk FromWire(const v1::Chunk& chunk);
 runner::Step FromWire(const v1::Step& step);
+runner::StepMasks FromWire(const v1::StepMasks& masks);
 v1::ChunkResult ToWire(runner::ChunkResult result);
 v1::StepResult ToWire(runner::StepResult result);
 

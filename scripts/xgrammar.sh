@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # Variables are shared.
+
+# Builds XGrammar, which no distribution packages, from its makers' source
+# package on PyPI. cmake/FindXGrammar.cmake reads the version from this file.
+#
+#   XGRAMMAR_ROOT   a prefix that has a copy already; then nothing is installed
+
+xgrammar_version=0.2.9
+xgrammar_sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
+xgrammar_site=https://files.pythonhosted.org/packages/3a/2f/5bf8e8fa6619cff534932f79b0abc81a417d354bc5093252c1a6081d0a93
+
+# build_xgrammar FOLDER: all or nothing.
+build_xgrammar() {
+  local work=$1.incomplete
+  local advice='Build it yourself, and set XGRAMMAR_ROOT to where it is installed.'
+  say "Building XGrammar $xgrammar_version in $1"
+  rm -rf "$work"
+  mkdir -p "$work"/{source,build,prefix/share/doc/xgrammar}
+  curl -fsSL --retry 3 -o "$work/archive" "$xgrammar_site/xgrammar-$xgrammar_version.tar.gz" ||
+    die "could not download XGrammar. $advice"
+  sha256sum --check --status <<<"$xgrammar_sha256  $work/archive" ||
+    die "XGrammar's source package has the wrong checksum. $advice"
+  # Its own settings would build the Python bindings, whatever the command line says.
+  echo 'set(XGRAMMAR_BUILD_PYTHON_BINDINGS OFF CACHE BOOL "")' >"$work/build/config.cmake"
+  # Without link-time optimization, the library suits any compiler and linker.
+  {
+    tar -xzf "$work/archive" -C "$work/source" --strip-components 1 --no-same-owner &&
+      cmake -S "$work/source" -B "$work/build" -G Ninja -DCMAKE_BUILD_TYPE=None \
+        -DCMAKE_CXX_FLAGS='-O2 -DNDEBUG -fno-lto -w' \
+        -DCMAKE_INSTALL_PREFIX="$work/prefix" -DCMAKE_INSTALL_LIBDIR=lib &&
+      ninja -C "$work/build" -j "$(job_count)" install
+  } &>"$work/log" || die "could not build XGrammar: see $work/log. $advice"
+  # With the notices of what it compiles in.
+  (
+    cd "$work/source" && cat NOTICE LICENSE && printf '\nDLPack\n\n' && cat 3rdparty/dlpack/LICENSE &&
+      printf '\nPicoJSON\n\n' && sed '/\*\//q' 3rdparty/picojson/picojson.h
+  ) >"$work/prefix/share/doc/xgrammar/copyright"
+  mv "$work/prefix" "$1"
+  rm -rf "$work"
+}
+
+install_xgrammar() {
+  local folder=$cache/xgrammar-$xgrammar_version
+  [[ -z ${XGRAMMAR_ROOT:-} && ! -d $folder ]] || return 0
+  mkdir -p "$cache"
+  (
+    flock 8
+    [[ -d $folder ]] || build_xgrammar "$folder" </dev/null
+  ) 8>"$cache/xgrammar.lock" || exit 1
+}
