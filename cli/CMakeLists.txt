@@ -6,5 +6,5 @@ add_executable(anyshard
   flags/security_flags.cc local/devices.cc local/local_cluster.cc
   local/local_interface.cc local/profile.cc local/worker_processes.cc)
 target_link_libraries(anyshard PRIVATE
-  ${ANYSHARD_FOLDER} anyshard_coordinator anyshard_cpu_backend anyshard_host anyshard_tls anyshard_ucx
-  anyshard_profile anyshard_worker anyshard::client CLI11::CLI11)
+  ${ANYSHARD_FOLDER} anyshard_coordinator anyshard_cpu_backend anyshard_grammar_helper
+  anyshard_host anyshard_tls anyshard_ucx anyshard_profile anyshard_worker anyshard::client CLI11::CLI11)

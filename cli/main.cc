@@ -2,16 +2,21 @@
 
 #include <csignal>
 #include <iostream>
+#include <string_view>
 #include <variant>
 
 #include "cli/local/profile.h"
 #include "cli/options.h"
 #include "coordinator/api/grpc/grpc_server.h"
+#include "coordinator/grammar/helper.h"
 #include "worker/net/ucx/ucx_collective.h"
 #include "worker/process/restart.h"
 
 int main(int argc, char** argv) {
   anyshard::ucx::ReclaimSignalsFromUcx();
+  if (argc == 2 &&
+      std::string_view(argv[1]) == anyshard::grammar::kHelperCommand)
+    return anyshard::grammar::HelperMain();
   std::signal(SIGPIPE, SIG_IGN);
   // A container's first process gets no signal that it has no handler for.
   if (getpid() == 1) {

@@ -23,6 +23,8 @@ foreach(package libcli11-dev libhwy-dev nlohmann-json3-dev)
       RENAME ${package} COMPONENT runtime)
   endif()
 endforeach()
+install(FILES "${XGrammar_NOTICE}" DESTINATION "${CMAKE_INSTALL_DOCDIR}/third-party"
+  RENAME xgrammar COMPONENT runtime OPTIONAL)
 
 if(TARGET anyshard_cuda_module)
   # cuBLAS and NCCL are not packed. They may be put beside the module.

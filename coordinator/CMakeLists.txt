@@ -1,6 +1,7 @@
 add_subdirectory(api)
 add_subdirectory(engine)
 add_subdirectory(frontend)
+add_subdirectory(grammar)
 add_subdirectory(membership)
 add_subdirectory(metrics)
 add_subdirectory(planner)

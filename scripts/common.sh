@@ -197,6 +197,7 @@ cuda_settings() {
 # A folder that is set up for tests stays so, which saves compiling them again.
 # If it no longer configures, say for want of GoogleTest, it drops them.
 build_product() {
+  install_xgrammar
   ninja -C "$build_dir" build.ninja &>/dev/null || configure release -DANYSHARD_CUDA=AUTO
   if ! wants_cuda; then
     build anyshard

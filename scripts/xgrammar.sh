@@ -28,6 +28,7 @@ build_xgrammar() {
     tar -xzf "$work/archive" -C "$work/source" --strip-components 1 --no-same-owner &&
       cmake -S "$work/source" -B "$work/build" -G Ninja -DCMAKE_BUILD_TYPE=None \
         -DCMAKE_CXX_FLAGS='-O2 -DNDEBUG -fno-lto -w' \
+        -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" \
         -DCMAKE_INSTALL_PREFIX="$work/prefix" -DCMAKE_INSTALL_LIBDIR=lib &&
       ninja -C "$work/build" -j "$(job_count)" install
   } &>"$work/log" || die "could not build XGrammar: see $work/log. $advice"

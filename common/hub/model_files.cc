@@ -35,6 +35,10 @@ constexpr const char* kTextFiles[] = {
     "added_tokens.json",      "chat_template.jinja",
     "chat_template.json",     "additional_chat_templates/tool_use.jinja",
     "processor_config.json",  "tiktoken.model"};
+// Of sentence-transformers. The others matter only beside the first.
+constexpr const char* kPoolingFiles[] = {
+    "modules.json", "1_Pooling/config.json", "sentence_bert_config.json",
+    "config_sentence_transformers.json"};
 constexpr int64_t kMaxSmallFileBytes = 256 * kMiB;
 
 // "name" or "owner/name", by the hub's rules.
@@ -122,6 +126,10 @@ class ModelFiles::Snapshot {
     if (!config_only) {
       for (const char* name : kTextFiles)
         RETURN_IF_ERROR(FetchIfItExists(name));
+      for (const char* name : kPoolingFiles) {
+        RETURN_IF_ERROR(FetchIfItExists(name));
+        if (!Has(kPoolingFiles[0])) break;
+      }
       if (!Has(checkpoint::kSingleWeightsFile) &&
           !Has(checkpoint::kWeightsIndexFile)) {
         ASSIGN_OR_RETURN(const auto single,

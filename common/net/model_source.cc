@@ -7,7 +7,9 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "common/base/status.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/weight_files.h"
@@ -23,7 +25,19 @@ namespace anyshard::net {
 namespace {
 
 absl::StatusOr<Json> ConfigOf(const v1::ModelSource& source) {
-  return ParseJson(source.config_json(), "config.json");
+  ASSIGN_OR_RETURN(Json config, ParseJson(source.config_json(), "config.json"));
+  if (!source.embeds() || !config.is_object()) return config;
+  // An embedding model is saved without its head, which is never run. So it is
+  // described as the whole model, with a head that needs no weights of its own.
+  config["tie_word_embeddings"] = true;
+  if (!config.contains("architectures")) return config;
+  for (Json& name : config["architectures"]) {
+    if (!name.is_string()) continue;
+    absl::string_view stem = name.get_ref<const std::string&>();
+    if (absl::ConsumeSuffix(&stem, "Model"))
+      name = absl::StrCat(absl::StripSuffix(stem, "Text"), "ForCausalLM");
+  }
+  return config;
 }
 
 void ApplyQuantization(const v1::ModelSource& source, model::ModelSpec& model) {

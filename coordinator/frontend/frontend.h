@@ -22,8 +22,13 @@
 #include "coordinator/frontend/size_class.h"
 #include "coordinator/metrics/metrics.h"
 
+namespace anyshard::grammar {
+class GrammarCache;
+}
+
 namespace anyshard::frontend {
 
+class Embedding;
 class Generation;
 class PromptEncoder;
 
@@ -61,7 +66,8 @@ class Frontend {
 
   // The same for each of `prompts`, at least one, in place of the prompt of
   // `settings`. They must fit an empty queue together, and run with the same
-  // weights. A refusal is logged once, and finishes all sinks.
+  // weights. A chat comes alone. A refusal is logged once, and finishes all
+  // sinks.
   CancelFunction GenerateAll(v1::GenerateRequest settings,
                              std::vector<Prompt> prompts,
                              std::vector<std::shared_ptr<ResponseSink>> sinks,
@@ -100,7 +106,13 @@ class Frontend {
            AccessPolicy access, std::unique_ptr<PromptEncoder> encoder);
 
   uint64_t SeedOf(const v1::GenerateRequest& request);
+  std::string IdOf(const std::string& request_id);
+  // Each of these goes on to the next, on another thread if it has to wait.
+  absl::Status Encode(const std::shared_ptr<Batch>& batch);
+  absl::Status Compile(Batch& batch);
   absl::Status Submit(Batch& batch);
+  absl::Status SubmitInputs(const v1::EmbedRequest& request, Tenant tenant,
+                            Embedding& embedding);
 
   const weights::ServedModel& model_;
   engine::Engine& engine_;
@@ -108,12 +120,14 @@ class Frontend {
   const FrontendOptions options_;
   const AccessPolicy access_;
   const std::unique_ptr<const PromptEncoder> encoder_;
+  std::unique_ptr<grammar::GrammarCache> grammars_;
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> next_id_;
   // Declared last, since they run their remaining tasks when destroyed.
   // Prompts are encoded on the pools. All output of a request passes one of the
   // output threads, and so keeps its order.
   std::array<Executor, kSizeClasses> output_threads_;
+  Executor compilers_;  // Where requests wait for new grammars.
   std::array<Executor, kSizeClasses> pools_;
 };
 

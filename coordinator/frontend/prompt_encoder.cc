@@ -29,7 +29,7 @@ absl::Status CheckTools(const chat::Conversation& conversation,
 
 // A chat of the gRPC API. It is parsed here, since gRPC's threads must not
 // wait.
-absl::StatusOr<chat::Conversation> ParseChat(const v1::Chat& chat) {
+absl::StatusOr<Prompt> ParseChat(const v1::Chat& chat) {
   using jinja::Value;
   const auto arena = std::make_shared<jinja::Arena>();
   const absl::string_view json =
@@ -37,7 +37,7 @@ absl::StatusOr<chat::Conversation> ParseChat(const v1::Chat& chat) {
   ASSIGN_OR_RETURN(Value request,
                    jinja::ObjectFromJson(json, "openai_json", *arena));
   RETURN_IF_ERROR(RefuseMedia(request));
-  if (chat.messages().empty()) return chat::ConversationOf(request, arena);
+  if (chat.messages().empty()) return PromptOfChat(request, arena);
   if (!request["messages"].is(jinja::Kind::kUndefined)) {
     return absl::InvalidArgumentError(
         "the chat has messages both as a list and in openai_json: keep one");
@@ -52,7 +52,19 @@ absl::StatusOr<chat::Conversation> ParseChat(const v1::Chat& chat) {
   }
   request =
       jinja::WithEntry(request, "messages", arena->NewList(messages), *arena);
-  return chat::ConversationOf(request, arena);
+  return PromptOfChat(request, arena);
+}
+
+// Some templates tell the model that it must call a tool.
+chat::Conversation AsRendered(const EncodedPrompt& prompt,
+                              jinja::Arena& arena) {
+  chat::Conversation conversation = *prompt.conversation;
+  if (prompt.tool_choice.required) {
+    conversation.template_variables =
+        jinja::WithEntry(conversation.template_variables, "tool_choice",
+                         jinja::Value::String("required"), arena);
+  }
+  return conversation;
 }
 
 }  // namespace
@@ -102,7 +114,8 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
     const Prompt& prompt, std::optional<int> context_tokens) const {
   const v1::Prompt& given = prompt.message;
   const bool is_chat = prompt.conversation || given.has_chat();
-  EncodedPrompt encoded = {.conversation = prompt.conversation};
+  EncodedPrompt encoded = {.conversation = prompt.conversation,
+                           .tool_choice = prompt.tool_choice};
   if (!is_chat && given.kind_case() == v1::Prompt::KIND_NOT_SET)
     return absl::InvalidArgumentError("the prompt is missing");
   if (given.has_token_ids()) {
@@ -118,11 +131,14 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
     if (!template_.ok())
       return absl::InvalidArgumentError(template_.status().message());
     if (!encoded.conversation) {
-      ASSIGN_OR_RETURN(encoded.conversation, ParseChat(given.chat()));
+      ASSIGN_OR_RETURN(Prompt parsed, ParseChat(given.chat()));
+      encoded.conversation = std::move(parsed.conversation);
+      encoded.tool_choice = std::move(parsed.tool_choice);
     }
     RETURN_IF_ERROR(CheckTools(*encoded.conversation, *template_));
     mark = chat::ControlTokens::NewMark();
-    ASSIGN_OR_RETURN(marked_text, template_->Render(*encoded.conversation,
+    jinja::Arena arena;
+    ASSIGN_OR_RETURN(marked_text, template_->Render(AsRendered(encoded, arena),
                                                     &*control_tokens_, mark));
     encoded.chat_text = absl::StrReplaceAll(marked_text, {{mark, ""}});
   }

@@ -23,6 +23,7 @@ struct EncodedPrompt {
   // Of a chat: what the template got, and what it wrote.
   std::optional<chat::Conversation> conversation;
   std::string chat_text;
+  ToolChoice tool_choice;
 };
 
 // Turns any kind of prompt into token ids, as far as the model has a tokenizer
@@ -43,6 +44,7 @@ class PromptEncoder {
   std::optional<chat::OutputParser> MakeParser(
       const EncodedPrompt& prompt) const;
 
+  chat::OutputFormat format() const { return format_; }
   bool has_chat_template() const { return template_.ok(); }
 
  private:

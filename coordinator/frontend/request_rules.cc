@@ -84,6 +84,26 @@ absl::Status CheckStops(const v1::GenerateRequest& request,
                        model.spec, "stop_token_ids");
 }
 
+absl::Status CheckTokenLists(const v1::GenerateRequest& request,
+                             const weights::ServedModel& model) {
+  RETURN_IF_ERROR(
+      AtMost("bad_words", request.bad_words_size(), kMaxBadWords, "words"));
+  for (const std::string& word : request.bad_words()) {
+    if (word.empty())
+      return absl::InvalidArgumentError("bad_words has an empty string");
+    RETURN_IF_ERROR(AtMost("bad_words", word.size(), kMaxBadWordBytes,
+                           "bytes in one word"));
+  }
+  if (!request.bad_words().empty() && !model.tokenizer.ok())
+    return absl::InvalidArgumentError(
+        "bad_words needs a tokenizer, and this model has none");
+  const auto& ids = request.allowed_token_ids();
+  RETURN_IF_ERROR(
+      AtMost("allowed_token_ids", ids.size(), model.spec.vocabulary, "ids"));
+  return CheckTokenIds({ids.data(), static_cast<size_t>(ids.size())},
+                       model.spec, "allowed_token_ids");
+}
+
 // Settings without effect are left out, since workers then skip their passes.
 v1::Sampler MakeSampler(const v1::GenerateRequest& request,
                         const weights::ServedModel& model) {
@@ -151,6 +171,7 @@ absl::Status CheckSettings(const v1::GenerateRequest& request,
                            const weights::ServedModel& model) {
   RETURN_IF_ERROR(CheckSampling(request.sampling(), model.spec));
   RETURN_IF_ERROR(CheckStops(request, model));
+  RETURN_IF_ERROR(CheckTokenLists(request, model));
   RETURN_IF_ERROR(Within("max_tokens", request.max_tokens(), 0, kUnbounded));
   RETURN_IF_ERROR(Within("min_tokens", request.min_tokens(), 0, kUnbounded));
   if (request.has_max_tokens() && request.min_tokens() > request.max_tokens()) {
@@ -173,6 +194,34 @@ absl::Status CheckSettings(const v1::GenerateRequest& request,
                          kMaxLabelBytes, "bytes"));
   return AtMost("request_id", request.request_id().size(), kMaxLabelBytes,
                 "bytes");
+}
+
+absl::StatusOr<v1::GenerateRequest> SettingsOf(
+    const v1::EmbedRequest& request, const weights::ServedModel& model) {
+  if (!model.pooling) {
+    return absl::InvalidArgumentError(
+        "this is not an embedding model: its folder has no modules.json from "
+        "sentence-transformers");
+  }
+  if (request.inputs().empty())
+    return absl::InvalidArgumentError("there is no input");
+  if (std::ranges::any_of(request.inputs(), &v1::Prompt::has_chat))
+    return absl::InvalidArgumentError(
+        "an input must be text or token ids, and not a chat");
+  RETURN_IF_ERROR(
+      AtMost("input", request.inputs_size(), kMaxEmbeddingInputs, "items"));
+  if (request.has_dimensions())
+    RETURN_IF_ERROR(Within<int64_t>("dimensions", request.dimensions(), 1,
+                                    model.spec.hidden));
+  v1::GenerateRequest settings;
+  settings.set_max_tokens(0);
+  if (request.has_truncate_prompt_tokens())
+    settings.set_truncate_prompt_tokens(request.truncate_prompt_tokens());
+  settings.set_priority(request.priority());
+  settings.set_cache_salt(request.cache_salt());
+  settings.set_request_id(request.request_id());
+  RETURN_IF_ERROR(CheckSettings(settings, model));
+  return settings;
 }
 
 absl::Status CheckPromptScores(const v1::GenerateRequest& request,

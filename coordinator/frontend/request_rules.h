@@ -20,6 +20,9 @@ inline constexpr int kMaxStopStrings = 64;
 inline constexpr int kMaxStopStringBytes = 4096;
 inline constexpr int kMaxStopIds = 1024;
 inline constexpr int kMaxBiasEntries = 1024;
+inline constexpr int kMaxBadWords = 1024;
+inline constexpr int kMaxBadWordBytes = 256;
+inline constexpr int kMaxEmbeddingInputs = 2048;
 inline constexpr int kMaxLabelBytes = 256;  // Of a request id or a cache salt.
 // A choice's prompt scores are all held until its first token. This many, over
 // all prompts and choices, allow a prompt of 128K tokens with every
@@ -29,6 +32,11 @@ inline constexpr int64_t kMaxPromptScores = 1 << 22;
 // Checks all but the prompt. The error is InvalidArgument, and names the field.
 absl::Status CheckSettings(const v1::GenerateRequest& request,
                            const weights::ServedModel& model);
+
+// The same for a request for vectors. Returns the settings that its inputs have
+// as prompts, to which the rest of this file applies.
+absl::StatusOr<v1::GenerateRequest> SettingsOf(
+    const v1::EmbedRequest& request, const weights::ServedModel& model);
 
 // InvalidArgument if prompts of so many tokens in all have too many scores.
 absl::Status CheckPromptScores(const v1::GenerateRequest& request,

@@ -105,6 +105,8 @@ absl::StatusOr<ServedModel> OpenServedModel(
   model.source.set_config_json(DumpJson(config));
   model.source.set_quantization(options.quantization);
   model.source.set_dummy_weights(options.dummy_weights);
+  ASSIGN_OR_RETURN(model.pooling, ReadPooling(model.folder));
+  model.source.set_embeds(model.pooling.has_value());
   RETURN_IF_ERROR(ReadQuantizeConfig(model));
   RETURN_IF_ERROR(ApplySchemeName(options.scheme, model.source));
   ASSIGN_OR_RETURN(model.spec, net::EstimateModel(model.source));

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,7 @@
 #include "common/model/model_spec.h"
 #include "coordinator/text/generation_config.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
+#include "coordinator/weights/pooling.h"
 
 namespace anyshard::weights {
 
@@ -33,6 +35,7 @@ struct ServedModel {
   // A model without a usable tokenizer can still be run on token ids.
   absl::StatusOr<std::unique_ptr<text::Tokenizer>> tokenizer;
   text::GenerationConfig generation;  // Its stop ids lie within the vocabulary.
+  std::optional<Pooling> pooling;     // If it is an embedding model.
 };
 
 // What a command needs of a model.

@@ -384,6 +384,11 @@ absl::StatusOr<std::vector<v1::GenerateResponse>> Client::Generate(
   return choices;
 }
 
+absl::StatusOr<v1::EmbedResponse> Client::Embed(const v1::EmbedRequest& request,
+                                                CallOptions options) const {
+  return connection_->Unary(&v1::Inference::Stub::Embed, request, options);
+}
+
 absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(
     const v1::TokenizeRequest& request, CallOptions options) const {
   return connection_->Unary(&v1::Inference::Stub::Tokenize, request, options);

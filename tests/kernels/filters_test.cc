@@ -126,6 +126,35 @@ TEST_P(FiltersTest, AdjustedLogitsAgreeWithTheReference) {
   }
 }
 
+TEST_P(FiltersTest, AMaskBansExactlyItsClearBits) {
+  for (const int64_t width : kWidths) {
+    const Table logits = random_.Uniform(3, width, 2);
+    const auto first_bit = static_cast<int32_t>(random_.Below(32));
+    const int64_t words = CeilDiv(first_bit + width, 32);
+    std::vector<uint32_t> masks(2 * words);
+    for (uint32_t& word : masks) {
+      const uint32_t kinds[] = {
+          0, UINT32_MAX, static_cast<uint32_t>(random_.Below(1 << 30)) * 5};
+      word = kinds[random_.Below(3)];
+    }
+    const View rows = tested_.Put(logits);
+    const View on_device = tested_.Blank(2, words, DType::kI32);
+    tested_->Upload(masks.data(), on_device);
+    tested_->Run(
+        ops::Adjust{.logits = rows,
+                    .adjustments = tested_.PutRecords<Adjustment>(
+                        {{.from = 1, .to = 2, .slot = -1, .masked = 1}}),
+                    .masks = on_device,
+                    .first_bit = first_bit});
+    const Table result = tested_.Get(rows);
+    for (int64_t column = 0; column < width; ++column) {
+      const int64_t bit = first_bit + column;
+      const bool allowed = (masks[words + bit / 32] >> bit % 32 & 1) != 0;
+      ASSERT_EQ(result(2, column), allowed ? result(1, column) : -INFINITY);
+    }
+  }
+}
+
 // An exponent d is off by u d and its power by 4 u, and both sides round each
 // mass. Weighted by mass, d is about 1 here.
 TEST_P(FiltersTest, ListsAndTalliesAgreeWithTheReference) {

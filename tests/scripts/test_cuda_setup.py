@@ -54,6 +54,7 @@ def build(tmp_path):
             "PATH": f"{tmp_path / 'path'}:{os.environ['PATH']}",
             "HOME": str(tmp_path),
             "CUDA_HOME": str(tmp_path / "system"),
+            "XGRAMMAR_ROOT": str(tmp_path / "xgrammar"),
             "ANYSHARD_BUILD_DIR": str(tmp_path / "build"),
             "GPUS": "".join(f"{gpu}\\n" for gpu in gpus),
         } | variables
@@ -63,6 +64,13 @@ def build(tmp_path):
         return result, (tmp_path / "calls").read_text()
 
     return run
+
+
+def test_xgrammar_is_built_only_from_the_pinned_package(build):
+    result, calls = build([], XGRAMMAR_ROOT="")
+    assert result.returncode == 1
+    assert "XGrammar's source package has the wrong checksum" in result.stderr
+    assert "cmake" not in calls
 
 
 def test_installs_a_toolkit_once_and_builds_for_the_local_gpus(build):

@@ -48,6 +48,14 @@ struct FakeInference final : v1::Inference::Service {
     client_left.Notify();
     return grpc::Status::CANCELLED;
   }
+  grpc::Status Embed(grpc::ServerContext* /*context*/,
+                     const v1::EmbedRequest* request,
+                     v1::EmbedResponse* response) override {
+    for (const v1::Prompt& input : request->inputs())
+      response->add_embeddings()->add_values(
+          static_cast<float>(input.text().size()));
+    return grpc::Status::OK;
+  }
   grpc::Status Tokenize(grpc::ServerContext* /*context*/,
                         const v1::TokenizeRequest* request,
                         v1::TokenizeResponse* response) override {
@@ -272,6 +280,13 @@ TEST_F(ClientTest, ATimeoutEndsAStream) {
   const auto result =
       Connect().Generate({}, {.timeout = absl::Milliseconds(100)});
   EXPECT_EQ(result.status().code(), absl::StatusCode::kDeadlineExceeded);
+}
+
+TEST_F(ClientTest, Embeds) {
+  v1::EmbedRequest request;
+  request.add_inputs()->set_text("hi");
+  EXPECT_THAT(Connect().Embed(request).value().embeddings(0).values(),
+              ::testing::ElementsAre(2));
 }
 
 TEST_F(ClientTest, TokenizesAndDetokenizes) {

@@ -31,6 +31,7 @@ class FakeCoordinator:
             "Generate": grpc.unary_stream_rpc_method_handler(
                 self._generate, pb.GenerateRequest.FromString, pb.GenerateResponse.SerializeToString
             ),
+            "Embed": grpc.unary_unary_rpc_method_handler(self._embed, pb.EmbedRequest.FromString),
             "GetModelInfo": self._unary(lambda: pb.ModelInfo(**self.info)),
         }
         admin = {
@@ -62,6 +63,11 @@ class FakeCoordinator:
             return make_reply().SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _embed(self, request, _):
+        sizes = [len(one.text or one.token_ids.ids) for one in request.inputs]
+        vectors = [{"values": [size, request.dimensions]} for size in sizes]
+        return pb.EmbedResponse(embeddings=vectors).SerializeToString()
 
     def _drain(self, request, context):
         self._note(context)

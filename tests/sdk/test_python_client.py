@@ -43,6 +43,24 @@ def test_chat_up_to_a_stop_string(client, anyshard):
     assert QUESTION[0]["content"] in client.detokenize(answer.prompt_token_ids)
 
 
+def test_constraints_and_forced_calls(client, anyshard):
+    city = {"type": "object", "properties": {"city": {"maxLength": 20}}, "required": ["city"]}
+    greedy = {"temperature": 0, "max_tokens": 64}
+    assert json.loads(client.chat(QUESTION, json_schema=city, **greedy).text) == {"city": "Paris"}
+    assert client.chat(QUESTION, choice=["Lyon", "Paris"], **greedy).text == "Paris"
+    assert "Paris" not in client.chat(QUESTION, bad_words="Paris", temperature=0, max_tokens=9).text
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": city}}]
+    chat = anyshard.Chat(QUESTION, tools, "required", parallel_tool_calls=False)
+    [call] = client.chat(chat, **greedy).tool_calls
+    assert (call.name, list(json.loads(call.arguments))) == ("visit", ["city"])
+    with pytest.raises(TypeError, match="only one of"):
+        client.generate("a", regex="a", json_object=True)
+
+
+def test_embedding(connect, fake):
+    assert connect(fake.address).embed(["abc", [7]], dimensions=2) == [[3, 2], [1, 2]]
+
+
 def test_tokenizing_and_information(client, tokenizer):
     text = "naïve 🙂<|im_end|>"
     ids = client.tokenize(text)

@@ -103,10 +103,44 @@ class GenerateStream final : public GenerateReactor,
   std::shared_ptr<GenerateStream> self_;
 };
 
-// The unary methods run on gRPC's own threads, where they may take their time.
+// Keeps itself alive until gRPC is done with it.
+class EmbedCall final : public grpc::ServerUnaryReactor {
+ public:
+  static EmbedCall* Open(frontend::Frontend& frontend,
+                         const v1::EmbedRequest& request,
+                         v1::EmbedResponse& response,
+                         const absl::StatusOr<frontend::Tenant>& tenant) {
+    const auto call = std::make_shared<EmbedCall>();
+    call->self_ = call;
+    const auto finish = [call,
+                         &response](absl::StatusOr<v1::EmbedResponse> result) {
+      if (result.ok()) response.Swap(&*result);
+      call->Finish(ToGrpc(result.status()));
+    };
+    // gRPC calls nothing before this returns.
+    if (tenant.ok()) {
+      call->cancel_ = frontend.Embed(request, finish, *tenant);
+    } else {
+      finish(tenant.status());
+    }
+    return call.get();
+  }
+
+ private:
+  void OnCancel() override {
+    if (cancel_) cancel_();
+  }
+  void OnDone() override { const auto self = std::move(self_); }
+
+  frontend::CancelFunction cancel_;
+  std::shared_ptr<EmbedCall> self_;
+};
+
+// The other unary methods run on gRPC's own threads, where they may take their
+// time.
 class InferenceService final
     : public v1::Inference::WithCallbackMethod_Generate<
-          v1::Inference::Service> {
+          v1::Inference::WithCallbackMethod_Embed<v1::Inference::Service>> {
  public:
   explicit InferenceService(frontend::Frontend& frontend)
       : frontend_(frontend) {}
@@ -115,6 +149,12 @@ class InferenceService final
                             const v1::GenerateRequest* request) override {
     return GenerateStream::Open(frontend_, *context, *request,
                                 Authorize(*context));
+  }
+
+  grpc::ServerUnaryReactor* Embed(grpc::CallbackServerContext* context,
+                                  const v1::EmbedRequest* request,
+                                  v1::EmbedResponse* response) override {
+    return EmbedCall::Open(frontend_, *request, *response, Authorize(*context));
   }
 
   grpc::Status Tokenize(grpc::ServerContext* context,

@@ -112,4 +112,5 @@ def test_tarball_uses_its_own_libraries_and_has_their_notices(tarball, tiny_mode
     packages = re.findall(r"^(\S+): apt-get source \S+=", (notices / "SOURCES").read_text(), re.M)
     assert "libucx0" in packages
     assert all((notices / package).stat().st_size > 0 for package in packages)
+    assert "XGrammar Contributors" in (notices / "xgrammar").read_text()
     assert (notices / "common-licenses/LGPL-2.1").exists()

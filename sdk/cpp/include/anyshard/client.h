@@ -96,6 +96,10 @@ class Client {
   absl::StatusOr<std::vector<v1::GenerateResponse>> Generate(
       const v1::GenerateRequest& request, CallOptions options = {}) const;
 
+  // For an embedding model.
+  absl::StatusOr<v1::EmbedResponse> Embed(const v1::EmbedRequest& request,
+                                          CallOptions options = {}) const;
+
   absl::StatusOr<v1::TokenizeResponse> Tokenize(
       const v1::TokenizeRequest& request, CallOptions options = {}) const;
   absl::StatusOr<v1::DetokenizeResponse> Detokenize(

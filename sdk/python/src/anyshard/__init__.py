@@ -16,7 +16,7 @@ from anyshard._errors import (
     OverloadedError,
     UnavailableError,
 )
-from anyshard._requests import Chat, Message, Params, Prompt
+from anyshard._requests import Chat, EmbedParams, Message, Params, Prompt
 from anyshard._sync import Client, Stream
 from anyshard._tls import Tls
 from anyshard.v1.admin_pb2 import AdapterStatus, ClusterStatus
@@ -35,6 +35,7 @@ __all__ = [
     "ClusterStatus",
     "Completion",
     "DeadlineError",
+    "EmbedParams",
     "InvalidRequestError",
     "Message",
     "ModelInfo",

@@ -10,7 +10,7 @@ import grpc.aio
 from anyshard._base import BaseClient, ChannelOptions, Folder
 from anyshard._completion import Completion, join, join_choices
 from anyshard._errors import cancellation, translated
-from anyshard._requests import Chat, Message, Params, Prompt, as_chat
+from anyshard._requests import Chat, EmbedParams, Message, Params, Prompt, as_chat
 from anyshard._resumption import Resumption
 from anyshard.v1.admin_pb2 import AdapterStatus, ClusterStatus
 from anyshard.v1.inference_pb2 import GenerateResponse, ModelInfo
@@ -119,6 +119,17 @@ class AsyncClient(BaseClient[AsyncStream]):
     ) -> Completion:
         """Returns the assistant's next message."""
         return await self.generate(as_chat(messages), timeout=timeout, **params)
+
+    async def embed(
+        self,
+        inputs: Sequence[str | Iterable[int]],
+        *,
+        timeout: float | None = None,
+        **params: Unpack[EmbedParams],
+    ) -> list[list[float]]:
+        """Returns an embedding model's vector for each text or list of token ids."""
+        reply = await _wait(self._embed(inputs, params, timeout), self.address)
+        return [list(embedding.values) for embedding in reply.embeddings]
 
     async def tokenize(
         self,

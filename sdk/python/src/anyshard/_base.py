@@ -4,14 +4,21 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
 
 from anyshard._errors import cancellation
-from anyshard._requests import Params, Prompt, generate_request, prompt_message
+from anyshard._requests import (
+    EmbedParams,
+    Params,
+    Prompt,
+    embed_request,
+    generate_request,
+    prompt_message,
+)
 from anyshard._resumption import Resumption
 from anyshard._tls import Tls, credentials
 from anyshard.v1 import admin_pb2
@@ -167,6 +174,12 @@ class BaseClient(ABC, Generic[StreamT]):
             if self._closed:
                 raise cancellation(self.address) from None
             raise
+
+    def _embed(
+        self, inputs: Sequence[str | Iterable[int]], params: EmbedParams, timeout: float | None
+    ) -> Any:
+        request = embed_request(inputs, params)
+        return self._start("Inference/Embed", request, pb.EmbedResponse, timeout)
 
     def _tokenize(self, prompt: Prompt, add_special: bool | None, timeout: float | None) -> Any:
         request = pb.TokenizeRequest(prompt=prompt_message(prompt, add_special))

@@ -23,6 +23,7 @@ class Chat:
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    parallel_tool_calls: bool | None = None
 
 
 Prompt: TypeAlias = str | Iterable[int] | Chat
@@ -30,7 +31,7 @@ Prompt: TypeAlias = str | Iterable[int] | Chat
 
 
 class Params(TypedDict, total=False):
-    """The fields of SamplingParams and GenerateRequest in inference.proto. None means unset."""
+    """The fields of SamplingParams, Constraint and GenerateRequest. None means unset."""
 
     model: str | None
     """An adapter's name."""
@@ -58,6 +59,25 @@ class Params(TypedDict, total=False):
     cache_salt: str | None
     request_id: str | None
     add_special_tokens: bool | None
+    bad_words: str | Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
+    # At most one of these five.
+    json_object: bool | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+
+
+class EmbedParams(TypedDict, total=False):
+    """The fields of EmbedRequest in inference.proto. None means unset."""
+
+    model: str | None
+    dimensions: int | None
+    truncate_prompt_tokens: int | None
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
 
 
 def as_chat(messages: Sequence[Message] | Chat) -> Chat:
@@ -92,13 +112,35 @@ def prompt_message(prompt: Prompt, add_special_tokens: bool | None) -> pb.Prompt
     return message
 
 
+def _take_constraint(params: dict[str, Any]) -> pb.Constraint | None:
+    kinds = {name: params.pop(name, None) for name in pb.Constraint.DESCRIPTOR.fields_by_name}
+    given = {name: value for name, value in kinds.items() if value not in (None, False)}
+    if len(given) > 1:
+        raise TypeError(f"give only one of {' and '.join(given)}")
+    if not isinstance(given.get("json_schema", ""), str):
+        given["json_schema"] = json.dumps(given["json_schema"], default=_jsonable)
+    if isinstance(given.get("choice"), str):
+        raise TypeError("choice is a list of texts")
+    if "choice" in given:
+        given["choice"] = pb.Constraint.Choices(texts=given["choice"])
+    return pb.Constraint(**given) if given else None
+
+
+def embed_request(inputs: Sequence[str | Iterable[int]], params: EmbedParams) -> pb.EmbedRequest:
+    if isinstance(inputs, str):
+        raise TypeError("inputs is a list: each character would be embedded by itself")
+    return pb.EmbedRequest(inputs=[prompt_message(one, None) for one in inputs], **params)
+
+
 def generate_request(prompt: Prompt, n: int, params: Params) -> pb.GenerateRequest:
     rest: dict[str, Any] = dict(params)
     if unknown := sorted(rest.keys() - Params.__optional_keys__):
         known = ", ".join(Params.__annotations__)
         raise TypeError(f"unknown parameter {unknown[0]!r}; there are: {known}")
-    if isinstance(rest.get("stop"), str):
-        rest["stop"] = [rest["stop"]]  # Or each character would be a stop string.
+    for name in ("stop", "bad_words"):
+        if isinstance(rest.get(name), str):
+            rest[name] = [rest[name]]  # Or each character would be an item.
+    rest["constraint"] = _take_constraint(rest)
     request = pb.GenerateRequest(
         prompt=prompt_message(prompt, rest.pop("add_special_tokens", None)), n=n
     )

@@ -7,7 +7,7 @@ import grpc
 from anyshard._base import BaseClient, ChannelOptions, Folder
 from anyshard._completion import Completion, join, join_choices
 from anyshard._errors import cancellation, translated
-from anyshard._requests import Chat, Message, Params, Prompt, as_chat
+from anyshard._requests import Chat, EmbedParams, Message, Params, Prompt, as_chat
 from anyshard._resumption import Resumption
 from anyshard.v1.admin_pb2 import AdapterStatus, ClusterStatus
 from anyshard.v1.inference_pb2 import GenerateResponse, ModelInfo
@@ -91,6 +91,18 @@ class Client(BaseClient[Stream]):
     ) -> Completion:
         """Returns the assistant's next message."""
         return self.generate(as_chat(messages), timeout=timeout, **params)
+
+    def embed(
+        self,
+        inputs: Sequence[str | Iterable[int]],
+        *,
+        timeout: float | None = None,
+        **params: Unpack[EmbedParams],
+    ) -> list[list[float]]:
+        """Returns an embedding model's vector for each text or list of token ids."""
+        with translated(self.address):
+            reply = self._embed(inputs, params, timeout)
+        return [list(embedding.values) for embedding in reply.embeddings]
 
     def tokenize(
         self,

@@ -1,0 +1,149 @@
+"""Whatever a model draws under a constraint satisfies it, and what satisfies it can be drawn."""
+
+import datetime
+import ipaddress
+import json
+import re
+import uuid
+
+import jsonschema
+import pytest
+
+from tests.coordinator.grammar.babbler import schema
+from tests.coordinator.grammar.random_schemas import PATTERNS, Schemas
+
+CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER
+
+
+def check_random_schemas(babbler, seeds):
+    unfinished = 0
+    for seed in seeds:
+        wanted = Schemas(seed).root()
+        validator = jsonschema.Draft202012Validator(wanted, format_checker=CHECKER)
+        for choice in babbler.say(seed, n=2, **schema(wanted)):
+            if choice["finish"] == "STOP":
+                assert validator.is_valid(json.loads(choice["text"])), (wanted, choice["text"])
+            else:
+                unfinished += 1
+    assert unfinished == 0
+
+
+def test_random_schemas(babbler):
+    check_random_schemas(babbler, range(100))
+
+
+@pytest.mark.full
+def test_a_thousand_random_schemas(babbler):
+    check_random_schemas(babbler, range(100, 1100))
+
+
+def texts(babbler, n=12, **fields):
+    choices = babbler.say(n=n, **fields)
+    assert {choice["finish"] for choice in choices} == {"STOP"}
+    return [choice["text"] for choice in choices]
+
+
+@pytest.mark.parametrize(
+    ("name", "parse"),
+    [
+        ("date", datetime.date.fromisoformat),
+        ("time", datetime.time.fromisoformat),
+        ("date-time", datetime.datetime.fromisoformat),
+        ("uuid", uuid.UUID),
+        ("ipv4", ipaddress.IPv4Address),
+        ("ipv6", ipaddress.IPv6Address),
+    ],
+)
+def test_formats(babbler, name, parse):
+    values = {parse(json.loads(text)) for text in texts(babbler, 64, **schema({"format": name}))}
+    assert len(values) > 32
+
+
+def test_json_object(babbler):
+    for text in texts(babbler, 32, constraint={"json_object": True}):
+        assert isinstance(json.loads(text), dict)
+
+
+@pytest.mark.parametrize(
+    "regex", [*PATTERNS, r"[\s\S]{40,50}", r"a{,x|\x41[\]\-]\u00e9(?P<n>.)", ""]
+)
+def test_regex(babbler, regex):
+    for text in texts(babbler, constraint={"regex": regex}):
+        assert re.fullmatch(regex, text, re.ASCII)
+
+
+def test_choice(babbler):
+    choices = ["yes", "yes, but", "", 'a "b"\n', "日本"]
+    assert set(texts(babbler, 128, constraint={"choice": {"texts": choices}})) == set(choices)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= term ("+" term)?\nterm ::= [0-9] | "(" root ")"',
+        'start: term ("+" term)?\nterm: /[0-9]/ | "(" start ")"',
+    ],
+    ids=["ebnf", "lark"],
+)
+def test_grammar(babbler, grammar):
+    for text in texts(babbler, constraint={"grammar": grammar}):
+        while "(" in text:
+            text, count = re.subn(r"\(\d(\+\d)?\)", "0", text)
+            assert count
+        assert re.fullmatch(r"\d(\+\d)?", text)
+
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 1},
+        "age": {"type": "integer", "minimum": 0, "maximum": 150},
+        "home": {"type": "string", "format": "uri", "maxLength": 2083},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 100}},
+        "mood": {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+        "code": {"type": "string", "pattern": "^x-"},
+        "parent": {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
+        "pair": {"items": [{"type": "integer"}, {"const": {"k": [1]}}], "additionalItems": False},
+    },
+    "required": ["name"],
+    "additionalProperties": {"type": "boolean"},
+}
+ADA = {
+    "name": 'Ada "é" 😀\n',
+    "age": 150,
+    "home": "https://a.example/b?c=%20#d",
+    "tags": ["", "x y"],
+}
+ADA |= {"mood": 0.000001, "code": "x-any thing", "parent": {"name": "B", "parent": None}}
+ADA |= {"pair": [-5, {"k": [1]}], "names": True, "nam": False}
+
+
+@pytest.mark.parametrize(
+    "style", [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}]
+)
+def test_the_usual_ways_to_write_json_are_open(babbler, style):
+    assert babbler.allows(json.dumps(ADA, ensure_ascii=False, **style), **schema(PERSON))
+    assert babbler.allows(json.dumps(ADA, **style), constraint={"json_object": True})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "A"',
+        '{"name": "A"} ',
+        '{"name": "A", "age": 151}',
+        '{"name": "A", "name": true}',
+        '{"name": "A",\n\n"age": 1}',
+        '{"name": "A",' + " " * 40 + '"age": 1}',
+        '{"name": "A", "tags": ["\t"]}',
+    ],
+)
+def test_other_texts_are_not(babbler, text):
+    assert not babbler.allows(text, **schema(PERSON))
+
+
+def test_a_discriminator_is_written_though_it_has_a_default(babbler):
+    pets = {name: {"properties": {"kind": {"const": name, "default": name}}} for name in "ab"}
+    union = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in pets], "$defs": pets}
+    union["discriminator"] = {"propertyName": "kind"}
+    assert {json.loads(text)["kind"] for text in texts(babbler, 32, **schema(union))} == {"a", "b"}
