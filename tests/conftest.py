@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite(
+    "tests.coordinator.api.mirror",
     "tests.coordinator.grammar.babbler",
     "tests.coordinator.weights.running",
     "tests.e2e.clients",

@@ -1,3 +1,5 @@
+add_subdirectory(anthropic)
+add_subdirectory(dialect)
 add_subdirectory(grpc)
 add_subdirectory(http)
 add_subdirectory(openai)

@@ -48,3 +48,16 @@ def events(stream):
     assert (done, rest) == ("data: [DONE]", "")
     assert all(event.startswith("data: ") for event in data)
     return [json.loads(event.removeprefix("data: ")) for event in data]
+
+
+def named_events(response):
+    """The events of Responses or Messages, each of which must be named after its type."""
+    assert response.headers["content-type"] == "text/event-stream", response.text
+    *texts, rest = [event for event in response.text.split("\n\n") if not event.startswith(":")]
+    assert rest == ""
+    found = []
+    for text in texts:
+        name, data = text.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found

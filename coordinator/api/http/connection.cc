@@ -145,7 +145,7 @@ void HttpConnection::OnHead() {
     const absl::Status welcome =
         CheckCaller(request_, site_.options, site_.listens_on_loopback);
     if (!welcome.ok())
-      return Reply(site_.handler->Refusal(403, welcome.message()));
+      return Reply(site_.handler->Refusal(request_, 403, welcome.message()));
   }
   if (IsPreflight(request_) && !site_.options.allowed_origins.empty())
     return Reply({.content_type = "text/plain"});
@@ -182,7 +182,7 @@ void HttpConnection::Dispatch() {
 
 void HttpConnection::Refuse(int status, absl::string_view message) {
   keep_alive_ = false;
-  Reply(site_.handler->Refusal(status, message));
+  Reply(site_.handler->Refusal(request_, status, message));
 }
 
 void HttpConnection::CountBodyAs(int64_t bytes) {

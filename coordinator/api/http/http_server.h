@@ -53,8 +53,10 @@ class HttpHandler {
   // Gets the requests that Screen let through, and must answer each.
   virtual void Handle(HttpRequest request,
                       std::shared_ptr<HttpExchange> exchange) = 0;
-  // Words a refusal of the server's own.
-  virtual HttpResponse Refusal(int status, absl::string_view message) = 0;
+  // Words a refusal of the server's own. `head` is empty if it could not be
+  // read.
+  virtual HttpResponse Refusal(const HttpRequest& head, int status,
+                               absl::string_view message) = 0;
   // Told of each reply as it begins. `head` has only method, path and id, and
   // none of them if the request could not be read.
   virtual void OnReply(const HttpRequest& head, const HttpResponse& reply) = 0;

@@ -62,6 +62,10 @@ std::string UniqueId() {
   return absl::StrFormat("%016x%016x", serial, Mix64(serial ^ process));
 }
 
+std::string SecretId() {
+  return absl::StrFormat("%016x%016x", Entropy(), Entropy());
+}
+
 bool IsPreflight(const HttpRequest& request) {
   return request.method == "OPTIONS" && !request.Header("Origin").empty() &&
          !request.Header("Access-Control-Request-Method").empty();
@@ -84,7 +88,7 @@ HttpHeaders CorsHeaders(const HttpRequest& request,
     return headers;
   headers.emplace_back("Access-Control-Allow-Origin", origin);
   if (IsPreflight(request)) {
-    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
+    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST, DELETE");
     // By name, since "*" does not cover Authorization.
     headers.emplace_back("Access-Control-Allow-Headers",
                          request.Header("Access-Control-Request-Headers"));

@@ -45,6 +45,9 @@ std::string ChooseRequestId(absl::string_view offered);
 // 32 hexadecimal digits. Unique, but no secret.
 std::string UniqueId();
 
+// The same, but it cannot be guessed from other ids.
+std::string SecretId();
+
 // Whether a browser asks if it may send the real request.
 bool IsPreflight(const HttpRequest& request);
 

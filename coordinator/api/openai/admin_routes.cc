@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
-#include "coordinator/api/openai/json_text.h"
-#include "coordinator/api/openai/openai_reply.h"
+#include "coordinator/api/dialect/errors.h"
+#include "coordinator/api/dialect/json_text.h"
 #include "coordinator/api/openai/openai_request.h"
 
 namespace anyshard::api {

@@ -1,7 +1,6 @@
 #include "coordinator/api/openai/openai_reply.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <utility>
 #include <vector>
@@ -11,50 +10,15 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "coordinator/api/openai/json_text.h"
+#include "coordinator/api/dialect/json_text.h"
 #include "coordinator/text/unicode.h"
 
 namespace anyshard::api {
 namespace {
 
-int HttpStatus(absl::StatusCode code) {
-  switch (code) {
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kFailedPrecondition:
-    case absl::StatusCode::kOutOfRange:
-    case absl::StatusCode::kUnimplemented:  // Clients would retry a 501.
-      return 400;
-    case absl::StatusCode::kUnauthenticated:
-      return 401;
-    case absl::StatusCode::kNotFound:
-      return 404;
-    case absl::StatusCode::kResourceExhausted:
-      return 429;
-    case absl::StatusCode::kAborted:
-    case absl::StatusCode::kCancelled:
-    case absl::StatusCode::kUnavailable:
-      return 503;
-    default:
-      return 500;
-  }
-}
-
-const char* ErrorType(int status) {
-  if (status == 401) return "authentication_error";
-  if (status == 403) return "permission_error";
-  if (status == 404) return "not_found_error";
-  if (status == 429) return "rate_limit_error";
-  return status < 500 ? "invalid_request_error" : "server_error";
-}
-
-// Exact. JSON has no infinity, for which OpenAI and vLLM write -9999.
+// JSON has no infinity, for which OpenAI and vLLM write -9999.
 std::string LogprobText(float logprob) {
-  if (!std::isfinite(logprob)) return "-9999.0";
-  char digits[32];
-  std::string text(
-      digits, std::to_chars(digits, std::end(digits), double{logprob}).ptr);
-  if (text.find_first_of(".e") == std::string::npos) text += ".0";
-  return text;
+  return std::isfinite(logprob) ? ExactNumber(logprob) : "-9999.0";
 }
 
 std::string UsageMember(int64_t prompt, int64_t completion, int64_t cached) {
@@ -69,7 +33,7 @@ std::string Opening(const ReplyShape& shape, absl::string_view model) {
                        : shape.stream ? "chat.completion.chunk"
                                       : "chat.completion";
   return absl::StrFormat(
-      R"({"id":"%s-%s","object":"%s","created":%d,"model":%s,)",
+      R"({"id":"%s-%s","object":"%s","created":%d,"model":%s)",
       shape.chat ? "chatcmpl" : "cmpl", UniqueId(), object,
       absl::ToUnixSeconds(absl::Now()), Quoted(model));
 }
@@ -85,25 +49,7 @@ void ForTopAndToken(const v1::ScoredToken& scored, int count, Visit visit) {
 
 }  // namespace
 
-HttpResponse ErrorResponse(int status, absl::string_view message) {
-  HttpResponse response{
-      .status = status,
-      .body = absl::StrFormat(
-          R"({"error":{"message":%s,"type":"%s","param":null,"code":%d}})",
-          Quoted(message), ErrorType(status), status),
-      .refusal = std::string(message)};
-  if (status == 401)
-    response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  if (status == 429) response.headers.emplace_back("Retry-After", "1");
-  if (status == 503) response.headers.emplace_back("Retry-After", "2");
-  return response;
-}
-
-HttpResponse ErrorResponse(const absl::Status& error) {
-  return ErrorResponse(HttpStatus(error.code()), error.message());
-}
-
-int64_t ReplyWriter::Delta::size() const {
+int64_t ChoicesWriter::Delta::size() const {
   int64_t bytes = 0;
   for (const std::string* part :
        {&text, &reasoning, &token_ids, &prompt_token_ids, &prompt_logprobs,
@@ -112,22 +58,18 @@ int64_t ReplyWriter::Delta::size() const {
   return bytes + std::ssize(text_offsets) * int64_t{sizeof(int64_t)};
 }
 
-ReplyWriter::ReplyWriter(ReplyShape shape, absl::string_view model,
-                         const text::Tokenizer* tokenizer)
-    : shape_(std::move(shape)),
+ChoicesWriter::ChoicesWriter(ReplyShape shape, absl::string_view model,
+                             const text::Tokenizer* tokenizer)
+    : ReplyWriter(shape.stream, ErrorShape::kOpenAi),
+      shape_(std::move(shape)),
       tokenizer_(tokenizer),
       opening_(Opening(shape_, model)) {}
 
-void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
-                      std::string& events) {
+void ChoicesWriter::Add(int prompt, const v1::GenerateResponse& response,
+                        std::string& events) {
   if (!std::exchange(begun_, true)) {
     // The same for all choices, and known only once the first has run.
-    absl::StrAppend(&opening_, R"("weight_version":)",
-                    Quoted(response.weight_version()), ",");
-    if (!response.adapter_version().empty())
-      absl::StrAppend(&opening_, R"("adapter_version":)",
-                      Quoted(response.adapter_version()), ",");
-    opening_ += R"("choices":[)";
+    absl::StrAppend(&opening_, VersionMembers(response), R"(,"choices":[)");
   }
   const int64_t index =
       int64_t{prompt} * shape_.choices_per_prompt + response.index();
@@ -147,8 +89,8 @@ void ReplyWriter::Add(int prompt, const v1::GenerateResponse& response,
   choices_.erase(place);
 }
 
-void ReplyWriter::WriteEvent(int64_t index, const Choice& choice,
-                             std::string& events) const {
+void ChoicesWriter::WriteEvent(int64_t index, const Choice& choice,
+                               std::string& events) const {
   absl::StrAppend(&events, "data: ", opening_);
   WriteChoice(index, choice.delta, events);
   events += ']';
@@ -161,7 +103,7 @@ void ReplyWriter::WriteEvent(int64_t index, const Choice& choice,
   events += "}\n\n";
 }
 
-void ReplyWriter::Retire(int64_t index, const Choice& choice) {
+void ChoicesWriter::Retire(int64_t index, const Choice& choice) {
   completion_tokens_ += choice.usage.completion_tokens();
   if (index % shape_.choices_per_prompt == 0) {
     prompt_tokens_ += choice.usage.prompt_tokens();
@@ -173,7 +115,7 @@ void ReplyWriter::Retire(int64_t index, const Choice& choice) {
     WritePromptFields(choice.delta, prompt_fields_);
 }
 
-std::string ReplyWriter::Finish() {
+std::string ChoicesWriter::Finish() {
   const std::string usage =
       UsageMember(prompt_tokens_, completion_tokens_, cached_tokens_);
   if (shape_.stream) {
@@ -190,8 +132,13 @@ std::string ReplyWriter::Finish() {
   return out;
 }
 
-void ReplyWriter::AddPrompt(int prompt, const v1::GenerateResponse& response,
-                            Choice& choice) const {
+std::string ChoicesWriter::Abort(const absl::Status& error) {
+  return absl::StrCat("data: ", ErrorResponse(error).body,
+                      "\n\ndata: [DONE]\n\n");
+}
+
+void ChoicesWriter::AddPrompt(int prompt, const v1::GenerateResponse& response,
+                              Choice& choice) const {
   Delta& delta = choice.delta;
   const std::span ids(response.prompt_token_ids().data(),
                       response.prompt_token_ids().size());
@@ -224,7 +171,7 @@ void ReplyWriter::AddPrompt(int prompt, const v1::GenerateResponse& response,
     AddCompletionLogprob(scored.token().token_id(), &scored, choice);
 }
 
-std::vector<int64_t> ReplyWriter::EchoOffsets(
+std::vector<int64_t> ChoicesWriter::EchoOffsets(
     absl::string_view given, std::span<const int32_t> ids) const {
   if (tokenizer_ == nullptr) return std::vector<int64_t>(ids.size());
   if (!given.empty())
@@ -235,8 +182,8 @@ std::vector<int64_t> ReplyWriter::EchoOffsets(
   return offsets;
 }
 
-void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
-                            Choice& choice) const {
+void ChoicesWriter::AddOutput(const v1::GenerateResponse& response,
+                              Choice& choice) const {
   Delta& delta = choice.delta;
   delta.text += response.text();
   choice.characters += CountCharacters(response.text());
@@ -285,9 +232,9 @@ void ReplyWriter::AddOutput(const v1::GenerateResponse& response,
     delta.stop_reason = absl::StrCat(response.stop_token_id());
 }
 
-void ReplyWriter::AddCompletionLogprob(int32_t id,
-                                       const v1::ScoredToken* scored,
-                                       Choice& choice) const {
+void ChoicesWriter::AddCompletionLogprob(int32_t id,
+                                         const v1::ScoredToken* scored,
+                                         Choice& choice) const {
   Delta& delta = choice.delta;
   AppendItem(delta.tokens, TokenText(id));
   if (scored == nullptr) {
@@ -307,7 +254,7 @@ void ReplyWriter::AddCompletionLogprob(int32_t id,
   delta.top_logprobs += '}';
 }
 
-std::string ReplyWriter::ChatLogprob(const v1::TokenLogprob& token) const {
+std::string ChoicesWriter::ChatLogprob(const v1::TokenLogprob& token) const {
   std::string out =
       absl::StrCat(R"("token":)", TokenText(token.token_id()), R"(,"logprob":)",
                    LogprobText(token.logprob()), R"(,"bytes":[)");
@@ -316,7 +263,7 @@ std::string ReplyWriter::ChatLogprob(const v1::TokenLogprob& token) const {
   return out + ']';
 }
 
-std::string ReplyWriter::PromptLogprob(const v1::ScoredToken& scored) const {
+std::string ChoicesWriter::PromptLogprob(const v1::ScoredToken& scored) const {
   std::string out = "{";
   absl::flat_hash_set<int32_t> ids;
   ForTopAndToken(
@@ -329,11 +276,11 @@ std::string ReplyWriter::PromptLogprob(const v1::ScoredToken& scored) const {
   return out + '}';
 }
 
-absl::string_view ReplyWriter::TokenBytes(int32_t id) const {
+absl::string_view ChoicesWriter::TokenBytes(int32_t id) const {
   return tokenizer_ != nullptr ? tokenizer_->Bytes(id) : "";
 }
 
-std::string ReplyWriter::TokenText(int32_t id) const {
+std::string ChoicesWriter::TokenText(int32_t id) const {
   const absl::string_view bytes = TokenBytes(id);
   if (shape_.tokens_as_ids || bytes.empty())
     return absl::StrCat("\"token_id:", id, "\"");
@@ -344,8 +291,8 @@ std::string ReplyWriter::TokenText(int32_t id) const {
   return Quoted(text);
 }
 
-void ReplyWriter::WriteChoice(int64_t index, const Delta& delta,
-                              std::string& out) const {
+void ChoicesWriter::WriteChoice(int64_t index, const Delta& delta,
+                                std::string& out) const {
   AppendItem(out, R"({"index":)", index);
   if (shape_.chat) {
     WriteMessage(delta, out);
@@ -370,7 +317,7 @@ void ReplyWriter::WriteChoice(int64_t index, const Delta& delta,
              R"(,"stop_reason":)", delta.stop_reason, "}");
 }
 
-void ReplyWriter::WriteMessage(const Delta& delta, std::string& out) const {
+void ChoicesWriter::WriteMessage(const Delta& delta, std::string& out) const {
   AppendItem(out, shape_.stream ? R"("delta":{)" : R"("message":{)");
   // The role comes with the first token, since load generators take the first
   // chunk for one.
@@ -399,8 +346,8 @@ void ReplyWriter::WriteMessage(const Delta& delta, std::string& out) const {
   out += '}';
 }
 
-void ReplyWriter::WritePromptFields(const Delta& delta,
-                                    std::string& out) const {
+void ChoicesWriter::WritePromptFields(const Delta& delta,
+                                      std::string& out) const {
   if (!delta.first) return;
   if (shape_.token_ids)
     AppendItem(out, R"("prompt_token_ids":[)", delta.prompt_token_ids, "]");

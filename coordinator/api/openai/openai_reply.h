@@ -11,35 +11,25 @@
 
 #include "absl/status/status.h"
 #include "anyshard/v1/inference.pb.h"
-#include "coordinator/api/http/message.h"
+#include "coordinator/api/dialect/reply_writer.h"
 #include "coordinator/api/openai/openai_request.h"
 #include "coordinator/api/openai/text_offsets.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 
 namespace anyshard::api {
 
-// {"error": {...}}, with Retry-After if the status is worth retrying.
-HttpResponse ErrorResponse(int status, absl::string_view message);
-HttpResponse ErrorResponse(const absl::Status& error);
-
-// Builds the reply to one completion or chat request, whole or in chunks. For
-// one thread at a time.
-class ReplyWriter {
+// Builds the reply to one completion or chat request.
+class ChoicesWriter final : public ReplyWriter {
  public:
   // `tokenizer` is null if the model has none, or else outlives the writer.
-  ReplyWriter(ReplyShape shape, absl::string_view model,
-              const text::Tokenizer* tokenizer);
+  ChoicesWriter(ReplyShape shape, absl::string_view model,
+                const text::Tokenizer* tokenizer);
 
-  // Takes what is new in a choice of the prompt with this index. If the reply
-  // is streamed, appends its event to `events`.
   void Add(int prompt, const v1::GenerateResponse& response,
-           std::string& events);
-  // Once all choices have finished: a stream's closing events, or the whole
-  // reply.
-  std::string Finish();
-
-  // Roughly what a reply that is not streamed has come to.
-  int64_t held_bytes() const { return held_bytes_; }
+           std::string& events) override;
+  std::string Finish() override;
+  std::string Abort(const absl::Status& error) override;
+  int64_t held_bytes() const override { return held_bytes_; }
 
  private:
   struct ToolCall {

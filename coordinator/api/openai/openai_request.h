@@ -1,8 +1,5 @@
-// Reads the bodies of OpenAI, vLLM and SGLang requests. Types are checked here,
-// and values by the frontend. Unknown fields are ignored, and null is absent.
-//
-// Errors name the field. They are InvalidArgument, or Unimplemented for a known
-// parameter that would change the output but has no effect here.
+// Reads the bodies of Chat and Completions, and of vLLM's and SGLang's own
+// routes, by the rules of request_body.h.
 
 #ifndef ANYSHARD_COORDINATOR_API_OPENAI_OPENAI_REQUEST_H_
 #define ANYSHARD_COORDINATOR_API_OPENAI_OPENAI_REQUEST_H_
@@ -15,11 +12,10 @@
 #include "absl/status/statusor.h"
 #include "anyshard/v1/admin.pb.h"
 #include "anyshard/v1/inference.pb.h"
+#include "coordinator/api/dialect/generate_fields.h"
 #include "coordinator/frontend/prompt.h"
 
 namespace anyshard::api {
-
-inline constexpr int kMaxPromptsPerRequest = 2048;
 
 // What a request says about the form of its reply.
 struct ReplyShape {
@@ -43,10 +39,7 @@ struct ReplyShape {
 
 // In each of these, `model` is empty if the request names none.
 
-struct CompletionCall {
-  std::string model;
-  v1::GenerateRequest settings;  // Without a prompt.
-  std::vector<frontend::Prompt> prompts;
+struct CompletionCall : GenerateCall {
   ReplyShape shape;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -14,11 +15,11 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/cluster_json.h"
+#include "coordinator/api/dialect/errors.h"
+#include "coordinator/api/dialect/json_text.h"
 #include "coordinator/api/http/status_page.h"
 #include "coordinator/api/openai/admin_routes.h"
-#include "coordinator/api/openai/completion.h"
-#include "coordinator/api/openai/json_text.h"
-#include "coordinator/api/openai/openai_reply.h"
+#include "coordinator/api/openai/inference_routes.h"
 #include "coordinator/api/openai/openai_request.h"
 #include "coordinator/frontend/credentials.h"
 
@@ -27,16 +28,24 @@ namespace {
 
 // Parsing this much takes the loop a fraction of a millisecond.
 constexpr size_t kMaxBodyOnLoop = 8 * kKiB;
-constexpr int kDefaultCompletionTokens = 16;
 constexpr absl::string_view kModelPrefix = "/v1/models/";
+constexpr absl::string_view kStoredResponse = "/v1/responses/{id}";
 
-// Routes of other servers, with a hint for each.
-constexpr std::pair<absl::string_view, absl::string_view>
-    kUnimplementedRoutes[] = {
-        {"/v1/responses", "use /v1/chat/completions"},
-        {"/v1/messages", "use /v1/chat/completions"},
-        {"/v1/embeddings", "this server only generates and scores text"},
-};
+// The path as the table of routes and the metrics have it.
+absl::string_view RoutePath(absl::string_view path) {
+  if (absl::StartsWith(path, kModelPrefix)) return "/v1/models";
+  if (path != "/") absl::ConsumeSuffix(&path, "/");
+  absl::string_view id = path;
+  const bool is_stored = absl::ConsumePrefix(&id, "/v1/responses/") &&
+                         id != "input_tokens" && id != "compact" &&
+                         !absl::StrContains(id, '/');
+  return is_stored ? kStoredResponse : path;
+}
+
+ErrorShape ErrorShapeOf(const HttpRequest& head) {
+  return absl::StartsWith(head.path, "/v1/messages") ? ErrorShape::kAnthropic
+                                                     : ErrorShape::kOpenAi;
+}
 
 std::string ShellQuoted(absl::string_view text) {
   return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", R"('\'')"}}), "'");
@@ -60,44 +69,27 @@ class Api final : public HttpHandler {
  public:
   Api(frontend::Frontend& frontend, engine::Engine& engine,
       frontend::Admin& admin)
-      : frontend_(frontend), engine_(engine), admin_(admin) {}
+      : frontend_(frontend),
+        engine_(engine),
+        admin_(admin),
+        inference_(frontend, engine) {}
 
   std::optional<HttpResponse> Screen(const HttpRequest& head) override {
-    const Route* route = Find(head.path);
-    if (route == nullptr) {
-      for (const auto& [path, hint] : kUnimplementedRoutes) {
-        if (head.path == path ||
-            absl::StartsWith(head.path, absl::StrCat(path, "/")))
-          return ErrorResponse(404,
-                               absl::StrCat(path, " is not supported: ", hint));
-      }
-      return ErrorResponse(
-          404,
-          absl::StrFormat(
-              "there is no route %.200s; the routes are %s", head.path,
-              absl::StrJoin(kRoutes, ", ", [](std::string* out, auto& known) {
-                absl::StrAppend(out, known.path);
-              })));
-    }
-    const bool is_get = route->method == "GET";
-    if (head.method != route->method && !(is_get && head.method == "HEAD")) {
-      HttpResponse refusal = ErrorResponse(
-          405, absl::StrCat(route->path, " takes only ", route->method));
-      refusal.headers.emplace_back("Allow", is_get ? "GET, HEAD" : "POST");
-      return refusal;
-    }
+    const Route* route = Find(head);
+    if (route == nullptr) return NoRoute(head);
     const absl::Status allowed = Authorize(route->access, head);
-    if (!allowed.ok()) return ErrorResponse(allowed);
+    if (!allowed.ok()) return ErrorResponse(allowed, ErrorShapeOf(head));
     return std::nullopt;
   }
 
   void Handle(HttpRequest request,
               std::shared_ptr<HttpExchange> exchange) override {
-    const Route& route = *Find(request.path);
+    const Route& route = *Find(request);
     const size_t bytes = request.body.size();
     auto task = [this, &route, request = std::move(request), exchange] {
       const absl::Status status = (this->*route.serve)(request, exchange);
-      if (!status.ok()) exchange->Reply(ErrorResponse(status));
+      if (!status.ok())
+        exchange->Reply(ErrorResponse(status, ErrorShapeOf(request)));
     };
     if (route.pace == Pace::kSlow || bytes > kMaxBodyOnLoop) {
       exchange->RunOnPool(static_cast<int64_t>(bytes), std::move(task));
@@ -106,14 +98,15 @@ class Api final : public HttpHandler {
     }
   }
 
-  HttpResponse Refusal(int status, absl::string_view message) override {
-    return ErrorResponse(status, message);
+  HttpResponse Refusal(const HttpRequest& head, int status,
+                       absl::string_view message) override {
+    return ErrorResponse(status, message, ErrorShapeOf(head));
   }
 
   void OnReply(const HttpRequest& head, const HttpResponse& reply) override {
-    const Route* route = Find(head.path);
+    const absl::string_view path = RoutePath(head.path);
     frontend_.metrics().OnHttpReply(
-        route != nullptr ? std::string(route->path) : "other", reply.status);
+        MethodsOf(path).empty() ? "other" : std::string(path), reply.status);
     if (reply.refusal.empty()) return;
     frontend_.metrics().OnRequestFailed(FailureOf(reply.status));
     LogRequest(head.id.empty() ? UniqueId() : head.id,
@@ -140,25 +133,66 @@ class Api final : public HttpHandler {
     absl::Status (Api::*serve)(const HttpRequest&, const Client&);
   };
 
-  static const Route* Find(absl::string_view path) {
-    if (absl::StartsWith(path, kModelPrefix)) path = "/v1/models";
-    if (path != "/") absl::ConsumeSuffix(&path, "/");
+  static const Route* Find(const HttpRequest& head) {
+    const absl::string_view path = RoutePath(head.path);
     for (const Route& route : kRoutes) {
-      if (route.path == path) return &route;
+      if (route.path == path &&
+          (route.method == head.method ||
+           (route.method == "GET" && head.method == "HEAD")))
+        return &route;
     }
     return nullptr;
   }
 
+  // As the header Allow lists them. Empty if there is no such route.
+  static std::string MethodsOf(absl::string_view path) {
+    std::vector<absl::string_view> methods;
+    for (const Route& route : kRoutes) {
+      if (route.path == path)
+        methods.push_back(route.method == "GET" ? "GET, HEAD" : route.method);
+    }
+    return absl::StrJoin(methods, ", ");
+  }
+
+  static HttpResponse NoRoute(const HttpRequest& head) {
+    const absl::string_view path = RoutePath(head.path);
+    if (const std::string methods = MethodsOf(path); !methods.empty()) {
+      HttpResponse refusal = ErrorResponse(
+          405, absl::StrCat(path, " takes only ", methods), ErrorShapeOf(head));
+      refusal.headers.emplace_back("Allow", methods);
+      return refusal;
+    }
+    std::vector<absl::string_view> paths;
+    for (const Route& route : kRoutes) paths.push_back(route.path);
+    paths.erase(std::unique(paths.begin(), paths.end()), paths.end());
+    return ErrorResponse(
+        404,
+        absl::StrFormat("there is no route %.200s; the routes are %s",
+                        head.path, absl::StrJoin(paths, ", ")),
+        ErrorShapeOf(head));
+  }
+
+  // Anthropic's clients send their key in x-api-key, and some send a token of
+  // another kind beside it.
+  absl::StatusOr<frontend::Tenant> AdmitClient(const HttpRequest& head) const {
+    const frontend::AccessPolicy& access = frontend_.access();
+    absl::StatusOr<frontend::Tenant> tenant =
+        access.AdmitClient(head.Header("Authorization"));
+    const absl::string_view key = head.Header("X-Api-Key");
+    if (tenant.ok() || key.empty()) return tenant;
+    return access.AdmitClient(absl::StrCat("Bearer ", key));
+  }
+
   absl::Status Authorize(Access needed, const HttpRequest& head) const {
     const frontend::AccessPolicy& access = frontend_.access();
-    const absl::string_view header = head.Header("Authorization");
     switch (needed) {
       case Access::kOpen:
         return absl::OkStatus();
       case Access::kKeyed:
-        return access.AdmitClient(header).status();
+        return AdmitClient(head).status();
       case Access::kEitherKey:
-        return access.AdmitObserver(header);
+        if (AdmitClient(head).ok()) return absl::OkStatus();
+        return access.AdmitObserver(head.Header("Authorization"));
       case Access::kOperator:
         break;
     }
@@ -174,30 +208,10 @@ class Api final : public HttpHandler {
     return capacity.ok() ? absl::StrCat(capacity->context_tokens()) : "null";
   }
 
-  template <absl::StatusOr<CompletionCall> (*Parse)(const std::string&)>
-  absl::Status Complete(const HttpRequest& request, const Client& client) {
-    ASSIGN_OR_RETURN(
-        const frontend::Tenant tenant,
-        frontend_.access().AdmitClient(request.Header("Authorization")));
-    ASSIGN_OR_RETURN(CompletionCall call, Parse(request.body));
-    std::string id = request.id;
-    if (const std::string& own = call.settings.request_id(); !own.empty()) {
-      id = ChooseRequestId(own);
-      client->SetRequestId(id);
-    }
-    ASSIGN_OR_RETURN(const std::string adapter,
-                     frontend_.AdapterNamed(call.model));
-    call.model =
-        adapter.empty() ? frontend_.options().model_names.front() : adapter;
-    call.settings.set_request_id(id);
-    call.settings.set_model(adapter);
-    if (!call.shape.chat && !call.settings.has_max_tokens()) {
-      call.settings.set_max_tokens(std::min(
-          kDefaultCompletionTokens,
-          frontend_.model().generation.max_new_tokens.value_or(INT32_MAX)));
-    }
-    StartCompletion(frontend_, std::move(call), tenant, client);
-    return absl::OkStatus();
+  template <absl::Status (InferenceRoutes::*Serve)(const Admitted&)>
+  absl::Status Infer(const HttpRequest& request, const Client& client) {
+    ASSIGN_OR_RETURN(const frontend::Tenant tenant, AdmitClient(request));
+    return (inference_.*Serve)({request, client, tenant});
   }
 
   absl::Status Models(const HttpRequest& request, const Client& client) {
@@ -300,19 +314,34 @@ class Api final : public HttpHandler {
     return absl::OkStatus();
   }
 
-  static const std::array<Route, 14> kRoutes;
+  static const std::array<Route, 21> kRoutes;
 
   frontend::Frontend& frontend_;
   engine::Engine& engine_;
   frontend::Admin& admin_;
+  InferenceRoutes inference_;
   const int64_t created_ = absl::ToUnixSeconds(absl::Now());
 };
 
-const std::array<Api::Route, 14> Api::kRoutes = {{
+const std::array<Api::Route, 21> Api::kRoutes = {{
     {"POST", "/v1/chat/completions", Access::kKeyed, Pace::kQuick,
-     &Api::Complete<ParseChatCompletion>},
+     &Api::Infer<&InferenceRoutes::Chat>},
     {"POST", "/v1/completions", Access::kKeyed, Pace::kQuick,
-     &Api::Complete<ParseCompletion>},
+     &Api::Infer<&InferenceRoutes::Complete>},
+    {"POST", "/v1/embeddings", Access::kKeyed, Pace::kQuick,
+     &Api::Infer<&InferenceRoutes::Embed>},
+    {"POST", "/v1/responses", Access::kKeyed, Pace::kSlow,
+     &Api::Infer<&InferenceRoutes::CreateResponse>},
+    {"POST", "/v1/responses/input_tokens", Access::kKeyed, Pace::kSlow,
+     &Api::Infer<&InferenceRoutes::CountResponseTokens>},
+    {"GET", kStoredResponse, Access::kKeyed, Pace::kSlow,
+     &Api::Infer<&InferenceRoutes::GetResponse>},
+    {"DELETE", kStoredResponse, Access::kKeyed, Pace::kQuick,
+     &Api::Infer<&InferenceRoutes::DeleteResponse>},
+    {"POST", "/v1/messages", Access::kKeyed, Pace::kSlow,
+     &Api::Infer<&InferenceRoutes::CreateMessage>},
+    {"POST", "/v1/messages/count_tokens", Access::kKeyed, Pace::kSlow,
+     &Api::Infer<&InferenceRoutes::CountMessageTokens>},
     {"GET", "/v1/models", Access::kKeyed, Pace::kQuick, &Api::Models},
     {"GET", "/v1/cluster", Access::kEitherKey, Pace::kSlow, &Api::Cluster},
     {"POST", "/tokenize", Access::kKeyed, Pace::kSlow, &Api::Tokenize},
@@ -342,22 +371,29 @@ std::string ExampleCurlCommand(const frontend::Frontend& frontend,
                                const std::string& url) {
   const v1::ModelInfo info = frontend.Info();
   const bool has_text = frontend.model().tokenizer.ok();
-  const bool chat = has_text && info.has_chat_template();
-  const char* input =
-      chat       ? R"("messages": [{"role": "user", "content": "Hello!"}])"
-      : has_text ? R"("prompt": "Once upon a time")"
-                 : R"("prompt": [0], "return_token_ids": true)";
+  const char* path = "/v1/completions";
+  std::string input = has_text ? R"("prompt": "Once upon a time")"
+                               : R"("prompt": [0], "return_token_ids": true)";
+  if (info.embedding_dimensions() > 0) {
+    path = "/v1/embeddings";
+    input = has_text ? R"("input": "Hello!")" : R"("input": [0])";
+  } else {
+    if (has_text && info.has_chat_template()) {
+      path = "/v1/chat/completions";
+      input = R"("messages": [{"role": "user", "content": "Hello!"}])";
+    }
+    absl::StrAppend(&input, R"(, "max_tokens": )",
+                    std::min(64, info.max_model_len() / 4));
+  }
   return absl::StrCat(
-      "curl ",
-      ShellQuoted(url + (chat ? "/v1/chat/completions" : "/v1/completions")),
+      "curl ", ShellQuoted(url + path),
       frontend.access().admits_any_client()
           ? ""
           : R"( -H "Authorization: Bearer $ANYSHARD_API_KEY")",
       " -H 'Content-Type: application/json' -d ",
-      ShellQuoted(
-          absl::StrFormat(R"({"model": %s, %s, "max_tokens": %d})",
-                          Quoted(frontend.options().model_names.front()), input,
-                          std::min(64, info.max_model_len() / 4))));
+      ShellQuoted(absl::StrFormat(
+          R"({"model": %s, %s})",
+          Quoted(frontend.options().model_names.front()), input)));
 }
 
 }  // namespace anyshard::api

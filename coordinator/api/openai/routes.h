@@ -17,8 +17,8 @@ std::unique_ptr<HttpHandler> MakeHttpApi(frontend::Frontend& frontend,
                                          engine::Engine& engine,
                                          frontend::Admin& admin);
 
-// A shell command that gets a completion from the server at `url`. It holds no
-// API key, but reads one, if needed, from the environment.
+// A shell command that gets a completion or an embedding from the server at
+// `url`. It holds no API key, but reads one, if needed, from the environment.
 std::string ExampleCurlCommand(const frontend::Frontend& frontend,
                                const std::string& url);
 

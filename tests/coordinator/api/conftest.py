@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.coordinator.api import mirror
 from tests.support.http_client import web_client
 from tests.support.processes import Server
 
@@ -22,6 +23,8 @@ SCRIPT = [
     "<end>",
 ]
 TEMPLATE = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }};{% endfor %}"
+FLAGS = ["--served-model-name", "scripted", "--threads", 1]
+FLAGS += ["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 
 
 @pytest.fixture(scope="session")
@@ -65,13 +68,29 @@ def scripted_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def scripted_server(scripted_model):
-    flags = ["--served-model-name", "scripted", "--threads", 1]
-    parsers = ["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-    with Server(scripted_model, *flags, *parsers) as server:
+    with Server(scripted_model, *FLAGS) as server:
         yield server.ready()
 
 
 @pytest.fixture
 def web(scripted_server):
     with web_client(scripted_server) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def mirror_server(scripted_model, tmp_path_factory):
+    """Has two API keys, a short context, and a template that can show what it is given."""
+    folder = tmp_path_factory.mktemp("mirror")
+    (folder / "template.jinja").write_text(mirror.TEMPLATE + TEMPLATE)
+    (folder / "keys").write_text("first\nsecond\n")
+    flags = ["--chat-template", folder / "template.jinja", "--api-key-file", folder / "keys"]
+    with Server(scripted_model, *FLAGS, *flags, "--max-model-len", 1024) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def keyed(mirror_server):
+    with web_client(mirror_server) as client:
+        client.headers["Authorization"] = "Bearer first"
         yield client

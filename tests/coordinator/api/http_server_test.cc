@@ -46,7 +46,8 @@ class Relay final : public HttpHandler {
               std::shared_ptr<HttpExchange> exchange) override {
     exchanges_.Push(std::move(exchange));
   }
-  HttpResponse Refusal(int status, absl::string_view message) override {
+  HttpResponse Refusal(const HttpRequest& /*head*/, int status,
+                       absl::string_view message) override {
     return {.status = status, .body = std::string(message)};
   }
   void OnReply(const HttpRequest& /*head*/,

@@ -54,7 +54,7 @@ def test_another_name_means_the_same(web, path, common, theirs, ours):
         ({"enable_thinking": True, "thinking": {"type": "disabled"}}, "contradicts"),
         ({"thinking": {"type": "enabled", "budget_tokens": 99}}, "thinking.budget_tokens"),
         ({"thinking": {"type": "sometimes"}}, "thinking.type"),
-        ({"extra_body": {"guided_regex": "a+"}}, "guided_regex"),
+        ({"extra_body": {"stop_regex": "a+"}}, "stop_regex"),
         ({"extra_body": {"image_data": "x"}}, "image_data"),
         ({"extra_body": '{"max_tokens": 3}'}, "extra_body"),
         ({"system": "Be brief."}, "role system"),

@@ -65,15 +65,20 @@ def test_each_choice_is_parsed_by_itself_and_gets_the_prompt(web):
     assert [choice["prompt_token_ids"] for choice in choices] == [[1, 2]] * 3
 
 
-def test_tools_that_the_template_would_drop(scripted_model, tmp_path):
+def test_tools_that_the_template_would_drop_are_described_to_the_model(scripted_model, tmp_path):
     template = tmp_path / "plain.jinja"
     template.write_text("{{ messages[0].content }}")
     flags = ["--chat-template", template, "--threads", 1]
     with Server(scripted_model, *flags) as server, web_client(server.ready()) as web:
-        request = {"messages": MESSAGES, "tools": TOOLS}
-        assert refusal(web.post(CHAT, json=request)).startswith("tools is not supported")
-        for harmless in [{"tool_choice": "none"}, {"tools": []}]:
-            assert web.post(CHAT, json=request | harmless).status_code == 200
+        request = {"messages": MESSAGES, "tools": TOOLS, "return_token_ids": True}
+
+        def prompt(fields):
+            tokens = web.post(CHAT, json=request | fields).json()["prompt_token_ids"]
+            return web.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
+        described = prompt({"temperature": 0})
+        assert all(json.dumps(tool["function"]) in described for tool in TOOLS)
+        assert prompt({"temperature": 0, "tools": []}) == "Hi"
 
 
 @pytest.mark.parametrize("given", ["from-the-body", "a\r\nInjected: 1"])
@@ -151,17 +156,13 @@ def test_null_unknown_and_neutral_fields_change_nothing(web, path):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("response_format", {"type": "json_object"}),
-        ("structured_outputs", {"choice": ["a"]}),
-        ("guided_regex", "a+"),
-        ("tool_choice", "required"),
-        ("tool_choice", {"type": "function", "function": {"name": "clock"}}),
+        ("response_format", {"type": "structural_tag"}),
+        ("structured_outputs", {"whitespace_pattern": " *"}),
+        ("structural_tag", "{}"),
         ("functions", [{"name": "clock"}]),
         ("best_of", 2),
         ("use_beam_search", True),
         ("suffix", "end"),
-        ("bad_words", ["a"]),
-        ("allowed_token_ids", [1]),
         ("chat_template", "{{ 1 }}"),
         ("modalities", ["text", "audio"]),
         ("typical_p", 0.5),
@@ -206,6 +207,7 @@ def test_what_is_not_implemented_is_refused_by_name(web, field, value):
         (COMPLETIONS, {"stream_options": 1}, "stream_options must be an object"),
         (COMPLETIONS, {"stop": [1]}, "stop[0] must be a string"),
         (COMPLETIONS, {"logit_bias": {"x" + "é" * 99: 1}}, "logit_bias must have token ids"),
+        (COMPLETIONS, {"tool_choice": "required"}, "only a chat calls tools"),
         (CHAT, {"messages": "Hi"}, "messages must be a list"),
         (CHAT, {"messages": [7]}, "messages[0]"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
@@ -232,14 +234,15 @@ def test_bad_fields(web, path, fields, words):
     ],
 )
 def test_bad_json(web, body, words):
-    for path in [CHAT, COMPLETIONS, "/tokenize", "/detokenize"]:
+    for path in [CHAT, COMPLETIONS, "/tokenize", "/detokenize", "/v1/responses", "/v1/embeddings"]:
         assert words in refusal(web.post(path, content=body))
 
 
 def test_wrong_route_or_method(web):
     assert "/v1/chat/completions" in refusal(web.post("/v2/chat", json={}), 404)
-    for path in ["/v1/responses", "/v1/messages", "/v1/embeddings"]:
-        assert refusal(web.post(path, json={}), 404).startswith(f"{path} is not supported")
+    for path in ["/v1/responses/compact", "/v1/responses/resp_1/cancel"]:
+        assert refusal(web.post(path, json={}), 404).startswith(f"there is no route {path}")
+    assert web.put("/v1/responses/resp_1").headers["allow"] == "GET, HEAD, DELETE"
     assert "does not exist" in refusal(web.get("/v1/models/%ff"), 404)
     response = web.get(COMPLETIONS)
     assert "POST" in refusal(response, 405)

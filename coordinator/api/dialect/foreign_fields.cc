@@ -1,4 +1,4 @@
-#include "coordinator/api/openai/foreign_fields.h"
+#include "coordinator/api/dialect/foreign_fields.h"
 
 #include <algorithm>
 #include <optional>
@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "coordinator/frontend/media.h"
 
 namespace anyshard::api {
 namespace {
@@ -36,25 +37,13 @@ constexpr std::pair<const char*, const char*> kSynonyms[] = {
     {"extra_key", "cache_salt"},
 };
 
-constexpr const char* kNoConstraints =
-    "constrained decoding is not implemented";
 constexpr const char* kLeaveOut = "leave it out";
 
 // Parameters of OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama and Anthropic,
 // with a hint for each.
 constexpr std::pair<const char*, const char*> kUnimplementedFields[] = {
-    {"structured_outputs", kNoConstraints},
-    {"structural_tag", kNoConstraints},
-    {"guided_choice", kNoConstraints},
-    {"guided_grammar", kNoConstraints},
-    {"guided_json", kNoConstraints},
-    {"guided_regex", kNoConstraints},
-    {"ebnf", kNoConstraints},
-    {"grammar", kNoConstraints},
-    {"json_schema", kNoConstraints},
-    {"regex", kNoConstraints},
-    {"allowed_token_ids", "use logit_bias"},
-    {"bad_words", "use logit_bias"},
+    {"structural_tag", "use tools, or a grammar"},
+    {"guided_whitespace_pattern", kLeaveOut},
     {"logits_processors", "use logit_bias"},
     {"custom_logit_processor", "use logit_bias"},
     {"use_beam_search", "sample with n instead"},
@@ -101,8 +90,8 @@ struct Translation {
   }
 
   jinja::Arena& arena;
+  absl::Status& error;
   jinja::Dict& fields = arena.NewDict();
-  absl::Status error;
 };
 
 // One spelling for those that the readers of fields take as the same.
@@ -201,7 +190,8 @@ void TranslateChat(Translation& body) {
     body.Set("chat_template_kwargs", kwargs);
   }
   // The template is stricter about types than the API.
-  for (const char* name : {"add_generation_prompt", "continue_final_message"}) {
+  for (const char* name : {"add_generation_prompt", "continue_final_message",
+                           "parallel_tool_calls"}) {
     if (const std::optional<bool> flag = body[name].AsBool())
       body.Set(name, Value::Bool(*flag));
   }
@@ -211,13 +201,6 @@ void RefuseUnimplemented(Translation& body) {
   for (const auto& [name, hint] : kUnimplementedFields) {
     if (body[name].AsksForSomething()) body[name].Refuse(hint);
   }
-  if (const RequestField type = body["response_format"]["type"];
-      type.present() && type.String() != "text")
-    type.Refuse(kNoConstraints);
-  if (const RequestField choice = body["tool_choice"];
-      choice.present() && (!choice.is_string() || (choice.String() != "auto" &&
-                                                   choice.String() != "none")))
-    choice.Refuse(absl::StrCat(kNoConstraints, ", so use auto or none"));
   if (body["best_of"].AsInt() > body["n"].AsInt().value_or(1))
     body["best_of"].Refuse("ask for n choices with logprobs, and pick one");
   if (body["num_beams"].AsInt() > 1)
@@ -242,10 +225,9 @@ void RefuseUnimplemented(Translation& body) {
 
 }  // namespace
 
-absl::StatusOr<Value> TranslateForeignFields(Value request,
-                                             jinja::Arena& arena) {
-  Translation body = {arena};
-  body.SetAll(request);
+RequestBody Translated(const RequestBody& request) {
+  Translation body = {*request.arena, request.error};
+  body.SetAll(request.value());
   for (const char* name : kWrappers) {
     const RequestField wrapper = body[name];
     if (!wrapper.is_object()) continue;
@@ -255,8 +237,9 @@ absl::StatusOr<Value> TranslateForeignFields(Value request,
   TranslateSampling(body);
   if (body["messages"].present()) TranslateChat(body);
   RefuseUnimplemented(body);
-  RETURN_IF_ERROR(body.error);
-  return Value::Object(body.fields);
+  const Value fields = Value::Object(body.fields);
+  request.error.Update(frontend::RefuseMedia(fields));
+  return {{fields, request.error}, request.arena, request.bytes, request.error};
 }
 
 }  // namespace anyshard::api

@@ -1,12 +1,10 @@
-#include "coordinator/api/openai/completion.h"
+#include "coordinator/api/dialect/completion.h"
 
 #include <mutex>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "coordinator/api/openai/openai_reply.h"
 
 namespace anyshard::api {
 namespace {
@@ -24,17 +22,14 @@ constexpr int64_t kBytesPerToken = 64;
 // the pool, turns it into the reply.
 class Completion : public std::enable_shared_from_this<Completion> {
  public:
-  Completion(const frontend::Frontend& frontend, absl::string_view model,
-             ReplyShape shape, int prompts,
+  Completion(std::unique_ptr<ReplyWriter> writer, int prompts,
              std::shared_ptr<HttpExchange> exchange)
       : exchange_(std::move(exchange)),
-        stream_(shape.stream),
+        stream_(writer->streamed()),
         unstarted_(prompts),
         unfinished_(prompts),
-        writer_(std::move(shape), model,
-                frontend.model().tokenizer.ok()
-                    ? frontend.model().tokenizer->get()
-                    : nullptr) {}
+        writer_(std::move(writer)),
+        events_(stream_ ? writer_->Begin() : "") {}
 
   // These five are thread-safe.
   void Started() {
@@ -103,11 +98,11 @@ class Completion : public std::enable_shared_from_this<Completion> {
     News news = std::exchange(news_, {});
     lock.unlock();
     const bool ends_long_reply =
-        news.finished == unfinished_ && writer_.held_bytes() > 64 * kKiB;
+        news.finished == unfinished_ && writer_->held_bytes() > 64 * kKiB;
     if (news.tokens <= kMaxTokensOnLoop && !ends_long_reply)
       return Process(news);
     const int64_t bytes = news.tokens * kBytesPerToken +
-                          (ends_long_reply ? writer_.held_bytes() : 0);
+                          (ends_long_reply ? writer_->held_bytes() : 0);
     exchange_->RunOnPool(bytes,
                          [self = shared_from_this(), news = std::move(news)] {
                            self->Process(news);
@@ -119,12 +114,13 @@ class Completion : public std::enable_shared_from_this<Completion> {
     unstarted_ -= news.started;
     unfinished_ -= news.finished;
     for (const auto& [prompt, response] : news.responses) {
-      writer_.Add(prompt, response, events_);
-      if (writer_.held_bytes() <= kMaxWholeReplyBytes) continue;
-      return Fail(ErrorResponse(
-          400, absl::StrFormat("the reply exceeds the limit of %d bytes: "
-                               "stream it, or ask for less",
-                               kMaxWholeReplyBytes)));
+      writer_->Add(prompt, response, events_);
+      if (writer_->held_bytes() <= kMaxWholeReplyBytes) continue;
+      return Fail(absl::InvalidArgumentError(absl::StrFormat(
+                      "the reply exceeds the limit of %d bytes: "
+                      "stream it, or ask for less",
+                      kMaxWholeReplyBytes)),
+                  /*on_record=*/false);
     }
     // Until every prompt is accepted, a refusal can have its status code.
     if (stream_ && unstarted_ == 0 && !std::exchange(streaming_, true)) {
@@ -133,15 +129,11 @@ class Completion : public std::enable_shared_from_this<Completion> {
                                           {"X-Accel-Buffering", "no"}}},
                              ": keep-alive\n\n");
     }
-    if (!news.status.ok()) {
-      HttpResponse error = ErrorResponse(news.status);
-      error.refusal.clear();  // The frontend has counted and logged it.
-      return Fail(std::move(error));
-    }
+    if (!news.status.ok()) return Fail(news.status, /*on_record=*/true);
     if (unfinished_ == 0) {
       TakeCancel();  // It may own the sinks, which own this.
-      return stream_ ? exchange_->EndStream(events_ + writer_.Finish())
-                     : exchange_->Reply({.body = writer_.Finish()});
+      return stream_ ? exchange_->EndStream(events_ + writer_->Finish())
+                     : exchange_->Reply({.body = writer_->Finish()});
     }
     if (streaming_ && !events_.empty())
       exchange_->Send(std::exchange(events_, {}));
@@ -153,11 +145,14 @@ class Completion : public std::enable_shared_from_this<Completion> {
     exchange_->RunOnLoop([self = shared_from_this()] { self->Drain(); });
   }
 
-  void Fail(HttpResponse response) {
+  // The frontend counts and logs the failures that it reports.
+  void Fail(const absl::Status& error, bool on_record) {
     Cancel();
-    if (!streaming_) return exchange_->Reply(std::move(response));
-    exchange_->EndStream(
-        absl::StrCat(events_, "data: ", response.body, "\n\ndata: [DONE]\n\n"));
+    if (streaming_)
+      return exchange_->EndStream(events_ + writer_->Abort(error));
+    HttpResponse response = ErrorResponse(error, writer_->error_shape());
+    if (on_record) response.refusal.clear();
+    exchange_->Reply(std::move(response));
   }
 
   const std::shared_ptr<HttpExchange> exchange_;
@@ -173,7 +168,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   int unstarted_;
   int unfinished_;
   bool streaming_ = false;
-  ReplyWriter writer_;
+  const std::unique_ptr<ReplyWriter> writer_;
   std::string events_;
 };
 
@@ -195,14 +190,14 @@ class PromptSink final : public frontend::ResponseSink {
 
 }  // namespace
 
-void StartCompletion(frontend::Frontend& frontend, CompletionCall call,
+void StartCompletion(frontend::Frontend& frontend, GenerateCall call,
                      frontend::Tenant tenant,
+                     std::unique_ptr<ReplyWriter> writer,
                      std::shared_ptr<HttpExchange> exchange) {
   HttpExchange& client = *exchange;
   const int prompts = static_cast<int>(call.prompts.size());
-  const auto completion =
-      std::make_shared<Completion>(frontend, call.model, std::move(call.shape),
-                                   prompts, std::move(exchange));
+  const auto completion = std::make_shared<Completion>(
+      std::move(writer), prompts, std::move(exchange));
   client.OnAbandon([completion] { completion->Cancel(); });
   std::vector<std::shared_ptr<frontend::ResponseSink>> sinks(prompts);
   for (int i = 0; i < prompts; ++i)
