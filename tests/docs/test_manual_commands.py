@@ -22,6 +22,7 @@ GPU = "needs a GPU"
 BENCHMARK = "a benchmark, which takes minutes and wants a quiet machine"
 CLUSTER = "needs a Kubernetes cluster; the chart takes its values in test_chart_values"
 ENGINE = "needs a container engine; replayed by tests/deploy/packaging/test_images.py"
+LIBRARY = "by test_the_manuals_examples"
 LARGE = "needs GPUs and a huge download; on a small twin, by "
 
 # Each key is a page and some text that only one of its blocks has. A reason that names a
@@ -33,6 +34,11 @@ NOT_RUN_HERE = {
     ("cases.md", "PARO"): LARGE + "test_r3_qwen3_5_in_paroquant_on_2_ranks",
     ("cases.md", "AntAngelMed"): LARGE + "test_r4_arguments",
     ("cases.md", "DeepSeek"): LARGE + "test_r5_lora_on_deepseek_v32",
+    ("clients.md", "responses.parse"): LIBRARY,
+    ("clients.md", "anthropic.Anthropic"): LIBRARY,
+    ("clients.md", "ChatOpenAI"): LIBRARY,
+    ("clients.md", "pydantic_ai"): LIBRARY,
+    ("clients.md", "Runner"): LIBRARY,
     ("gpu.md", "scripts/run serve"): GPU,
     ("gpu-check.md", "scripts/gpu-check"): GPU + "; emulated by test_stage_runs_to_its_end",
     ("gpu-check.md", "--rebuild"): GPU + "; emulated by test_a_mistake_fails_its_stage",
