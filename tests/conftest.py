@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite(
+    "tests.coordinator.api.mirror",
+    "tests.coordinator.grammar.babbler",
     "tests.coordinator.weights.running",
     "tests.e2e.clients",
     "tests.e2e.logits",

@@ -22,8 +22,13 @@
 #include "coordinator/frontend/size_class.h"
 #include "coordinator/metrics/metrics.h"
 
+namespace anyshard::grammar {
+class GrammarCache;
+}
+
 namespace anyshard::frontend {
 
+class Embedding;
 class Generation;
 class PromptEncoder;
 
@@ -31,6 +36,9 @@ class PromptEncoder;
 // finished already. Thread-safe, and a sink may call it too. Not to be called
 // once the engine is destroyed.
 using CancelFunction = std::function<void()>;
+
+// Gets the outcome of Frontend::Embed, once and on any thread. Must not block.
+using EmbedCallback = std::function<void(absl::StatusOr<v1::EmbedResponse>)>;
 
 // The one path from a request in text to the engine and back, whichever API it
 // came by. Thread-safe.
@@ -50,18 +58,26 @@ class Frontend {
 
   // Returns at once, though `sink` may have been finished by then. The prompt
   // is rendered and tokenized on the frontend's own threads, and the output
-  // detokenized and parsed.
+  // detokenized and parsed. A constraint is compiled before the sink starts, so
+  // one that is refused goes straight to Finish.
   CancelFunction Generate(v1::GenerateRequest request,
                           std::shared_ptr<ResponseSink> sink,
                           Tenant tenant = Tenant::kAnonymous);
 
   // The same for each of `prompts`, at least one, in place of the prompt of
   // `settings`. They must fit an empty queue together, and run with the same
-  // weights. A refusal is logged once, and finishes all sinks.
+  // weights. A chat comes alone. A refusal is logged once, and finishes all
+  // sinks.
   CancelFunction GenerateAll(v1::GenerateRequest settings,
                              std::vector<Prompt> prompts,
                              std::vector<std::shared_ptr<ResponseSink>> sinks,
                              Tenant tenant);
+
+  // Returns at once, though `done` may have been called by then. It gets
+  // Cancelled if the request is stopped first. The frontend logs the request,
+  // and counts it in the metrics.
+  CancelFunction Embed(v1::EmbedRequest request, EmbedCallback done,
+                       Tenant tenant = Tenant::kAnonymous);
 
   // These two take time in proportion to their input, on the caller's thread.
   // They need no workers, and the context length does not bound them.
@@ -90,7 +106,13 @@ class Frontend {
            AccessPolicy access, std::unique_ptr<PromptEncoder> encoder);
 
   uint64_t SeedOf(const v1::GenerateRequest& request);
+  std::string IdOf(const std::string& request_id);
+  // Each of these goes on to the next, on another thread if it has to wait.
+  absl::Status Encode(const std::shared_ptr<Batch>& batch);
+  absl::Status Compile(Batch& batch);
   absl::Status Submit(Batch& batch);
+  absl::Status SubmitInputs(const v1::EmbedRequest& request, Tenant tenant,
+                            Embedding& embedding);
 
   const weights::ServedModel& model_;
   engine::Engine& engine_;
@@ -98,12 +120,14 @@ class Frontend {
   const FrontendOptions options_;
   const AccessPolicy access_;
   const std::unique_ptr<const PromptEncoder> encoder_;
+  std::unique_ptr<grammar::GrammarCache> grammars_;
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> next_id_;
   // Declared last, since they run their remaining tasks when destroyed.
   // Prompts are encoded on the pools. All output of a request passes one of the
   // output threads, and so keeps its order.
   std::array<Executor, kSizeClasses> output_threads_;
+  Executor compilers_;  // Where requests wait for new grammars.
   std::array<Executor, kSizeClasses> pools_;
 };
 

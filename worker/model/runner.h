@@ -36,9 +36,11 @@ class Runner {
 
   // Every rank of the plan must run the same steps in the same order. If this
   // rank is to reply, `sink` gets its messages. It waits for the device once,
-  // unless logits or traces are wanted or there are n-gram tables. After an
-  // error the runner is of no further use.
-  absl::Status Run(const Step& step, const ResultSink& sink);
+  // unless logits, traces or pooled states are wanted or there are n-gram
+  // tables. Only a step with masked chunks needs `masks`. After an error the
+  // runner is of no further use.
+  absl::Status Run(const Step& step, const ResultSink& sink,
+                   const MaskSource& masks = nullptr);
 
   // May change between steps.
   lora::AdapterBank& adapters() { return *adapters_; }
