@@ -25,7 +25,7 @@ source "$root/scripts/xgrammar.sh"
 # For Debian 12 and 13, and Ubuntu 24.04. Of "a|b", either will do, and the
 # first that apt has is installed.
 product_packages=(
-  ca-certificates ccache cmake curl g++ mold ninja-build 'pkg-config|pkgconf'
+  ca-certificates ccache cmake g++ mold ninja-build 'pkg-config|pkgconf'
   libabsl-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev'
   libgrpc++-dev libhwloc-dev libhwy-dev libpcre2-dev libprotobuf-dev
   libssl-dev libucx-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev
@@ -34,7 +34,7 @@ product_packages=(
 )
 packaging_packages=(dpkg-dev file patchelf)
 test_packages=(
-  git iproute2 nftables openssl libbenchmark-dev libgmock-dev libgtest-dev python3-venv
+  curl git iproute2 nftables openssl libbenchmark-dev libgmock-dev libgtest-dev python3-venv
   "${packaging_packages[@]}"
 )
 

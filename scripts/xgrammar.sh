@@ -8,7 +8,6 @@
 
 xgrammar_version=0.2.9
 xgrammar_sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
-xgrammar_site=https://files.pythonhosted.org/packages/3a/2f/5bf8e8fa6619cff534932f79b0abc81a417d354bc5093252c1a6081d0a93
 
 # build_xgrammar FOLDER: all or nothing.
 build_xgrammar() {
@@ -17,15 +16,16 @@ build_xgrammar() {
   say "Building XGrammar $xgrammar_version in $1"
   rm -rf "$work"
   mkdir -p "$work"/{source,build,prefix/share/doc/xgrammar}
-  curl -fsSL --retry 3 -o "$work/archive" "$xgrammar_site/xgrammar-$xgrammar_version.tar.gz" ||
+  python3 -m pip --version &>/dev/null || install_packages python3-pip
+  # pip runs the package's own code to read its metadata, but checks the hash first.
+  python3 -m pip download --quiet --disable-pip-version-check --no-deps --no-binary xgrammar --dest "$work" \
+    --requirement <(echo "xgrammar==$xgrammar_version --hash=sha256:$xgrammar_sha256") ||
     die "could not download XGrammar. $advice"
-  sha256sum --check --status <<<"$xgrammar_sha256  $work/archive" ||
-    die "XGrammar's source package has the wrong checksum. $advice"
   # Its own settings would build the Python bindings, whatever the command line says.
   echo 'set(XGRAMMAR_BUILD_PYTHON_BINDINGS OFF CACHE BOOL "")' >"$work/build/config.cmake"
   # Without link-time optimization, the library suits any compiler and linker.
   {
-    tar -xzf "$work/archive" -C "$work/source" --strip-components 1 --no-same-owner &&
+    tar -xzf "$work"/xgrammar-*.tar.gz -C "$work/source" --strip-components 1 --no-same-owner &&
       cmake -S "$work/source" -B "$work/build" -G Ninja -DCMAKE_BUILD_TYPE=None \
         -DCMAKE_CXX_FLAGS='-O2 -DNDEBUG -fno-lto -w' \
         -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" \
