@@ -142,7 +142,7 @@ class CallWriter {
     const auto& [open, open_inner] = markers_.open;
     const auto& [close, close_inner] = markers_.close;
     const chat::TagLayout& tags = markers_.tags;
-    const Expression gap = TagRules::Gap();
+    const Expression gap = TagRules::Gap(tags);
     const Expression before_arguments = Mark(markers_.before_arguments);
     const auto section = [&](const Expression& call) {
       return Mark(open) + gap +

@@ -1,6 +1,7 @@
 #include "coordinator/grammar/pattern.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -54,22 +55,51 @@ void Lengthen(std::span<Pattern> pieces, int64_t missing) {
   }
 }
 
-void Shorten(std::span<Pattern> pieces, int64_t most) {
-  std::vector<Pattern*> elastic;
-  for (Pattern& piece : pieces) {
-    most -= Saturated(UnitLength(piece).most * piece.repeats.least);
-    if (piece.repeats.most > piece.repeats.least) elastic.push_back(&piece);
+// Leaves it longer if it finds no way.
+void ShortenPiece(Pattern& piece, int64_t most) {
+  if (LengthOf(piece).most <= most) return;
+  Count& repeats = piece.repeats;
+  const Count unit = UnitLength(piece);
+  // Repetitions within a repetition get as much room as it does.
+  const int64_t times = unit.is_bounded()
+                            ? most / unit.most
+                            : std::min(static_cast<int64_t>(std::sqrt(most)),
+                                       most / std::max<int64_t>(1, unit.least));
+  repeats.most = std::clamp(times, repeats.least, repeats.most);
+  if (repeats.most == 0 || piece.kind == Pattern::Kind::kCharacter) return;
+  const Count room = {0, most / repeats.most};
+  const auto shorten = [&](const Pattern& part) {
+    return part.WithLength(room);
+  };
+  if (piece.kind == Pattern::Kind::kSequence) {
+    if (const std::optional<Pattern> kept =
+            shorten(Pattern::Sequence(piece.parts)))
+      piece.parts = {*kept};
+    return;
   }
-  // What the short ones leave over goes to the others.
-  std::ranges::stable_sort(
-      elastic, {}, [](const Pattern* piece) { return LengthOf(*piece).most; });
-  int64_t left = std::ssize(elastic);
-  for (Pattern* piece : elastic) {
-    const int64_t unit = std::max<int64_t>(1, UnitLength(*piece).most);
-    const int64_t more = std::clamp<int64_t>(
-        most / left-- / unit, 0, piece->repeats.most - piece->repeats.least);
-    piece->repeats.most = piece->repeats.least + more;
-    most -= more * unit;
+  std::vector<Pattern> branches;
+  for (const Pattern& branch : piece.parts) {
+    if (std::optional<Pattern> kept = shorten(branch))
+      branches.push_back(*std::move(kept));
+  }
+  if (!branches.empty()) piece.parts = std::move(branches);
+}
+
+void Shorten(std::span<Pattern> pieces, int64_t most) {
+  std::vector<Pattern*> order;
+  for (Pattern& piece : pieces) {
+    most -= LengthOf(piece).least;
+    order.push_back(&piece);
+  }
+  // What the more rigid ones leave over goes to the others.
+  std::ranges::stable_sort(order, {}, [](const Pattern* piece) {
+    return LengthOf(*piece).most - LengthOf(*piece).least;
+  });
+  int64_t left = std::ssize(order);
+  for (Pattern* piece : order) {
+    const int64_t least = LengthOf(*piece).least;
+    ShortenPiece(*piece, least + std::max<int64_t>(0, most) / left--);
+    most -= LengthOf(*piece).most - least;
   }
 }
 

@@ -111,7 +111,7 @@ Expression HarmonyReply(const Form& form, const Bodies& bodies, Rules& rules) {
 
 Expression PlainReply(const Form& form, const chat::ReasoningMarkers& think,
                       const Bodies& bodies, Rules& rules) {
-  const Expression lines = Repeat(Text("\n"), {0, 2});
+  const Expression lines = Repeat(Text("\n"), {0, 4});
   const Expression close_answer = rules.Marker(think.close_answer);
   const Expression end = rules.Marker(absl::StrCat(think.close_message, kEnd));
   std::vector<Expression> options;
@@ -126,7 +126,11 @@ Expression PlainReply(const Form& form, const chat::ReasoningMarkers& think,
   if (form.start() == Form::IN_HEADING) body = Optional(Text("\n")) + body;
   if (think.open.empty() || form.start() == Form::IN_ANSWER) return body;
 
-  const absl::string_view closers[] = {think.close, think.open_answer};
+  // The token that a format's tags are made of could join the closing marker.
+  const absl::string_view closers[] = {
+      think.close, think.open_answer,
+      chat::MarkersOf(static_cast<chat::ToolCallFormat>(form.call_format()))
+          .token};
   const Expression reasoning =
       rules.FreeText(closers) + rules.Marker(think.close) + lines;
   const Expression rest = rules.Marker(think.open_answer) + body;

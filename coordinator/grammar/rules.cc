@@ -13,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
+#include "coordinator/grammar/regex_parser.h"
 #include "coordinator/grammar/user_grammar.h"
 #include "coordinator/text/unicode.h"
 
@@ -21,6 +22,11 @@ namespace {
 
 // Each position of a shorter repetition costs a pass over the vocabulary.
 constexpr int64_t kLongRepetition = 32;
+
+// XGrammar 0.2.9 joins automata wrongly unless each has one final state, from
+// which nothing leads on: to it `0(\.\d{1,3})?` matches 00, and `a|a{1,2}`
+// matches aaa. An empty group gives an automaton such a state.
+constexpr absl::string_view kJoint = "()";
 
 constexpr std::pair<char32_t, char> kShortEscapes[] = {
     {'"', '"'},  {'\\', '\\'}, {'\b', 'b'}, {'\f', 'f'},
@@ -61,10 +67,12 @@ std::string RegexOf(const Pattern& pattern, Rules::Escapes escapes) {
     if (!plain.empty()) parts.push_back(RegexOf(plain));
     if (!letters.empty()) parts.push_back(R"(\\)" + RegexOf(letters));
   }
-  return absl::StrCat(
+  const std::string unit = absl::StrCat(
       "(",
       absl::StrJoin(parts, pattern.kind == Pattern::Kind::kSequence ? "" : "|"),
-      ")", Suffix(pattern.repeats));
+      ")");
+  if (pattern.repeats == Pattern::kOnce) return unit;
+  return absl::StrCat("(", kJoint, unit, kJoint, ")", Suffix(pattern.repeats));
 }
 
 // The negated class that XGrammar counts quickly.
@@ -151,7 +159,11 @@ Expression Rules::FreeText(std::span<const absl::string_view> markers) {
 }
 
 Expression Rules::Regex(absl::string_view regex) {
-  return Add(absl::StrCat("Regex(", Text(regex), ")"));
+  return Automaton(RegexOf(ParseRegex(regex).value(), Escapes::kNone));
+}
+
+Expression Rules::Automaton(absl::string_view regex) {
+  return Add(absl::StrCat("Regex(", Text(absl::StrCat(regex, kJoint)), ")"));
 }
 
 Expression Rules::Digits(const Number& number) {
@@ -205,11 +217,11 @@ std::optional<Expression> Rules::Matches(const Pattern& pattern,
     }
   }
   const std::string regex = RegexOf(*head, escapes);
-  if (!tail.empty()) return Regex(regex) + tail + Marker(end);
+  if (!tail.empty()) return Automaton(regex) + tail + Marker(end);
   // With its end in the automaton, fewer tokens are left to be tried each time.
   if (is_json)
-    return Regex(regex + RegexOf(Pattern::Literal(end), Escapes::kNone));
-  return Regex(regex) + Marker(end);
+    return Automaton(regex + RegexOf(Pattern::Literal(end), Escapes::kNone));
+  return Automaton(regex) + Marker(end);
 }
 
 absl::StatusOr<Expression> Rules::Include(const std::string& grammar) {

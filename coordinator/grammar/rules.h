@@ -53,7 +53,7 @@ class Rules {
   bool StartsWithToken(absl::string_view marker) const;
   // Any text without these markers, as tokens or spelled out.
   Expression FreeText(std::span<const absl::string_view> markers);
-  // As XGrammar's own syntax has it.
+  // One of this program's own, which is valid.
   Expression Regex(absl::string_view regex);
   Expression Digits(const Number& number);
 
@@ -72,6 +72,8 @@ class Rules {
   std::string Finish(const Expression& body) &&;
 
  private:
+  // From a regex in XGrammar's syntax.
+  Expression Automaton(absl::string_view regex);
   std::string WithTokens(absl::string_view text) const;
 
   const std::vector<std::string> tokens_;

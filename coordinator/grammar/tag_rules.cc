@@ -78,7 +78,10 @@ TagRules::TagRules(Rules& rules, ValueRules& json,
                    const chat::CallMarkers& markers)
     : rules_(rules), json_(json), markers_(markers), banned_(markers.All()) {}
 
-Expression TagRules::Gap() { return Repeat(Text("\n"), {0, 2}); }
+// Where values stand on lines, the parser takes tags on one line for text.
+Expression TagRules::Gap(const chat::TagLayout& tags) {
+  return Repeat(Text("\n"), {tags.values_on_lines ? 1 : 0, 2});
+}
 
 Expression TagRules::Arguments(const Shape& shape,
                                const chat::ToolParameters& parameters) {
@@ -102,7 +105,8 @@ Expression TagRules::Entries(const Shape& shape, const Object& object,
         parameters != nullptr ? parameters->TypeOf(name) : KindsOf(*value);
     const Expression entry = elements ? Element(name, *value, read_as)
                                       : Argument(Text(name), *value, read_as);
-    entries.push_back(Repeat(entry + Gap(), {required ? 1 : 0, 1}));
+    entries.push_back(
+        Repeat(entry + Gap(markers_.tags), {required ? 1 : 0, 1}));
   }
   // An element's name comes twice, which no grammar can enforce of a free one.
   if (object.other_value != nullptr && object.properties.empty() && !elements &&
@@ -110,7 +114,7 @@ Expression TagRules::Entries(const Shape& shape, const Object& object,
     entries.push_back(
         Repeat(Argument(rules_.Regex(kPlainKeyRegex), *object.other_value,
                         parameters->other_type) +
-                   Gap(),
+                   Gap(markers_.tags),
                object.others));
   } else if (object.others.least > 0) {
     return json_.Refuse(
@@ -125,9 +129,10 @@ Expression TagRules::Argument(const Expression& key, const Shape& value,
   const absl::string_view line = tags.values_on_lines ? "\n" : "";
   const Expression quote = Text(tags.quotes_names ? "\"" : "");
   const Expression open_value =
-      tags.names_in_tags ? rules_.Marker(absl::StrCat(tags.end, line))
-                         : rules_.Marker(markers_.close_key) + Gap() +
-                               rules_.Marker(markers_.open_value);
+      tags.names_in_tags
+          ? rules_.Marker(absl::StrCat(tags.end, line))
+          : rules_.Marker(markers_.close_key) + Gap(markers_.tags) +
+                rules_.Marker(markers_.open_value);
   std::vector<Expression> options;
   for (const Alternative& alternative : value.alternatives) {
     const Kind kind = KindOf(alternative);

@@ -24,7 +24,7 @@ class TagRules {
   Expression Arguments(const Shape& shape,
                        const chat::ToolParameters& parameters);
   // What may stand between two tags.
-  static Expression Gap();
+  static Expression Gap(const chat::TagLayout& tags);
 
  private:
   Expression Entries(const Shape& shape, const Object& object,

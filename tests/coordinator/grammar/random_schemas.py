@@ -36,6 +36,7 @@ PATTERNS = [
     r"^-?(0|[1-9]\d*)(\.\d+)?$",
     r"^a$|^(b|)c{2}$",
 ]
+STRETCHY = [r"^[a-z]+$", r"^\d*x\w*$", r"^(a+b)+$", r"^[a-z]+(-[a-z]+)*$", r"^x(yy|z+)?.$"]
 FORMATS = ["date", "time", "date-time", "duration", "uuid", "email", "hostname", "uri"]
 FORMATS += ["ipv4", "ipv6"]
 
@@ -89,9 +90,7 @@ class Schemas:
         least = rng.choice([0, 1, 3])
         length = self.some(minLength=least, maxLength=least + rng.choice([0, 2, 9, 40, 200]))
         more = [length, length, {"pattern": rng.choice(PATTERNS)}, {"format": rng.choice(FORMATS)}]
-        more.append(
-            {"pattern": rng.choice([r"^[a-z]+$", r"^\d*x\w*$"]), "minLength": 2, "maxLength": 6}
-        )
+        more.append({"pattern": rng.choice(STRETCHY), "minLength": 2, "maxLength": 6})
         return {"type": "string", **rng.choice(more)}
 
     def listed(self, _):

@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import json
+import random
 import re
 import uuid
 
@@ -72,9 +73,28 @@ def test_regex(babbler, regex):
         assert re.fullmatch(regex, text, re.ASCII)
 
 
+def random_regex(rng, depth):
+    if depth == 0 or rng.random() < 0.3:
+        unit = rng.choice(["a", "b", "[ab]", "[bc]"])
+    else:
+        parts = [random_regex(rng, depth - 1) for _ in range(rng.randint(1, 3))]
+        unit = "(" + rng.choice(["", "|"]).join(parts) + ")"
+    return unit + rng.choice(["", "", "?", "*", "+", "{2,}", "{0,2}", "{1,2}", "{2}"])
+
+
+def test_random_regexes(babbler):
+    """The first two are ones that XGrammar gets wrong when it is given them as they are."""
+    rng = random.Random(0)
+    eager = {"logit_bias": {str(babbler.end): 1}}
+    for regex in ["a|a{1,2}", "a(bc{1,3})?", *(random_regex(rng, 2) for _ in range(60))]:
+        for text in texts(babbler, constraint={"regex": regex}, sampling=eager):
+            assert re.fullmatch(regex, text), regex
+
+
 def test_choice(babbler):
     choices = ["yes", "yes, but", "", 'a "b"\n', "日本"]
-    assert set(texts(babbler, 128, constraint={"choice": {"texts": choices}})) == set(choices)
+    fields = {"constraint": {"choice": {"texts": choices}}, "sampling": {"logit_bias": {}}}
+    assert set(texts(babbler, 128, **fields)) == set(choices)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +134,7 @@ ADA = {
     "home": "https://a.example/b?c=%20#d",
     "tags": ["", "x y"],
 }
-ADA |= {"mood": 0.000001, "code": "x-any thing", "parent": {"name": "B", "parent": None}}
+ADA |= {"mood": 0.25, "code": "x-any thing", "parent": {"name": "B", "parent": None}}
 ADA |= {"pair": [-5, {"k": [1]}], "names": True, "nam": False}
 
 

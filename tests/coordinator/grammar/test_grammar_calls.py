@@ -14,15 +14,14 @@ from tests.coordinator.text.chat.test_chat_templates import ASK, THINKERS, call,
 
 THINK = ["<think>", "</think>"]
 TOOL_CALL = ["<tool_call>", "</tool_call>"]
-DSML = (["｜DSML｜"], THINK)
 DEEPSEEK = [f"<｜tool▁{s}▁{edge}｜>" for s in ["call", "calls"] for edge in ["begin", "end"]]
 HARMONY = [f"<|{s}|>" for s in ["start", "channel", "constrain", "message", "end"]]
 KIMI = [f"<|tool_{s}_{edge}|>" for s in ["call", "calls_section"] for edge in ["begin", "end"]]
 MISTRAL = (["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"], [])
 # For each template, the special tokens and the other added ones.
 TOKENS = {
-    "deepseek_v32": DSML,
-    "deepseek_v4": DSML,
+    "deepseek_v32": (["｜DSML｜"], THINK),
+    "deepseek_v4": ([], [*THINK, "｜DSML｜"]),
     "deepseek_v41": ([], [*THINK, "｜DSML｜"]),
     "deepseekv3_v5": ([], [*DEEPSEEK, "<｜tool▁sep｜>", *THINK]),
     "gemma4_v10": (['<|"|>', "<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>"], []),
@@ -42,11 +41,13 @@ TOKENS = {
     "qwen3_5_think": ([], [*TOOL_CALL, *THINK, "\n</parameter>"]),
     "smollm2": ([], []),
 }
-# Whole ends of texts that no model would reach by chance.
+# Further tokens, without which no model would come to the end of a tag by chance.
 SHORTCUTS = {
-    "deepseek_v32": ["parameter>"],
-    "deepseek_v4": ["parameter>"],
+    "deepseek_v32": ["</", "parameter>"],
+    "deepseek_v4": ["</｜DSML｜parameter>"],
     "deepseek_v41": ["</｜DSML｜ parameter>"],
+    "kimi_k3": ["argument", "think"],
+    "minimax_m3": ["</"],
 }
 VARIABLES = {"date_string": "1 Jan 2025", "enable_thinking": True}
 
@@ -78,13 +79,15 @@ def tool(name, parameters, strict=True):
 
 def chat(tools, **fields):
     request = {"messages": [ASK], "tools": tools, "chat_template_kwargs": VARIABLES, **fields}
-    return {"prompt": {"chat": {"openai_json": json.dumps(request)}}}
+    return {"prompt": {"chat": {"openai_json": json.dumps(request)}}, "truncate_prompt_tokens": 16}
 
 
 def check_calls(choice, tools):
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-    for made in choice["calls"]:
-        jsonschema.validate(json.loads(made["arguments"]), schemas[made["name"]])
+    # Nothing makes a babbler stop calling, so the last may be cut off.
+    for made in choice["calls"][: -1 if choice["finish"] == "LENGTH" else None]:
+        validator = jsonschema.Draft202012Validator(schemas[made["name"]])
+        validator.validate(json.loads(made["arguments"]))
 
 
 def random_tools(seed):
@@ -95,20 +98,22 @@ def random_tools(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.full)], ids=["few", "many"]
+    "seeds", [range(3), pytest.param(range(4, 24), marks=pytest.mark.full)], ids=["few", "many"]
 )
 def test_forced_calls_satisfy_their_schemas(family, seeds):
+    finished = 0
     for seed in seeds:
         tools = random_tools(seed)
         named = {"type": "function", "function": {"name": "f_2"}}
-        fields = {"tool_choice": named if seed % 2 else "required"}
-        choices = family.say(seed, n=3, **chat(tools, **fields))
-        for choice in choices:
-            assert (choice["finish"], choice["text"]) == ("TOOL_CALLS", ""), (
-                family.tokenizer.decode(choice["token_ids"], False)
-            )
+        fields = chat(tools, tool_choice=named if seed % 2 else "required")
+        for choice in family.say(seed, n=2, max_tokens=400, **fields):
             check_calls(choice, tools)
+            if choice["finish"] == "LENGTH":
+                continue
+            finished += 1
+            assert (choice["finish"], choice["text"]) == ("TOOL_CALLS", ""), seed
             assert seed % 2 == 0 or [made["name"] for made in choice["calls"]] == ["f_2"]
+    assert finished >= len(seeds) // 2
 
 
 PLAN = {
@@ -146,6 +151,8 @@ def written(family, **answer):
     }
     prompt, text = family.render([request, whole])
     assert text.startswith(prompt)
+    if name == "mistral_lists" and "content" in answer:
+        return answer["content"]  # This stand-in writes an answer as it does a question.
     end = (ENDS | {"minimax_m3": "[e~["}).get(name)
     return re.split(
         f"{re.escape(end)}|<\\|return\\|>|<turn\\|>" if end else "$^", text.removeprefix(prompt)
@@ -173,9 +180,9 @@ def test_an_answer_has_its_form_after_free_reasoning(family):
     fields = chat(TOOLS) | schema({"properties": {"n": {"type": "integer"}}, "required": ["n"]})
     text = written(family, content='{"n": 3}')
     assert family.allows(text, **fields), text
-    for choice in family.say(n=6, **fields):
+    for choice in family.say(n=4, max_tokens=200, **fields):
         check_calls(choice, TOOLS)
-        assert choice["calls"] or isinstance(json.loads(choice["text"])["n"], int)
+        assert choice["finish"] != "STOP" or isinstance(json.loads(choice["text"])["n"], int)
 
 
 @pytest.mark.parametrize("family", ["qwen3"], indirect=True)

@@ -45,7 +45,7 @@ def check_refused_at_once(babbler, why, **fields):
         ("pattern", {"pattern": "^(?!x)"}),
         ("pattern", {"pattern": r"^\x00$"}),
         ("pattern", {"pattern": "a", "enum": ["a", "b"]}),
-        ("maxLength", {"pattern": "^(a+b)+$", "maxLength": 5}),
+        ("maxLength", {"pattern": "^(aa)+$", "minLength": 3, "maxLength": 3}),
         ("propertyNames", OBJECT | {"propertyNames": {"maxLength": 0}}),
         ("patternProperties", OBJECT | {"patternProperties": {"^a": False}}),
         ("minProperties", {"minProperties": 2}),

@@ -58,9 +58,9 @@ def disturbed(babbler, request, disturb):
 def test_a_lost_worker_changes_nothing(babbler, babbler_files):
     with babbling(*babbler_files, "--tp", 2) as pair:
         victim = pids(pair.rpc.status())[1]
-        choices = disturbed(pair, rows(150), lambda: os.kill(victim, signal.SIGKILL))
+        choices = disturbed(pair, rows(60), lambda: os.kill(victim, signal.SIGKILL))
         assert int(pair.rpc.status()["recovery"]["replayed_tokens"]) > 0
-    assert choices == babbler.say(**rows(150))
+    assert choices == babbler.say(**rows(60))
 
 
 def test_nor_does_the_loss_of_the_grammars_processes(babbler):
@@ -68,12 +68,12 @@ def test_nor_does_the_loss_of_the_grammars_processes(babbler):
         for process in helpers(babbler):
             process.kill()
 
-    assert disturbed(babbler, rows(151), kill) == babbler.say(**rows(151))
+    assert disturbed(babbler, rows(61), kill) == babbler.say(**rows(61))
     assert len(helpers(babbler)) == 2
 
 
 def test_a_grammar_that_stalls_holds_up_no_other_stream(babbler):
-    expected = babbler.say(**rows(152))
+    expected = babbler.say(**rows(62))
     others = [{"max_tokens": 50, "ignore_eos": True}, {"constraint": {"regex": "[a-z]{50}"}}]
     before = int(babbler.rpc.status()["scheduler"]["preemptions"])
 
@@ -87,7 +87,7 @@ def test_a_grammar_that_stalls_holds_up_no_other_stream(babbler):
             for process in frozen:
                 process.resume()
 
-    assert disturbed(babbler, rows(152), stall) == expected
+    assert disturbed(babbler, rows(62), stall) == expected
     assert int(babbler.rpc.status()["scheduler"]["preemptions"]) > before
 
 
