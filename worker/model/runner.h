@@ -36,8 +36,9 @@ class Runner {
 
   // Every rank of the plan must run the same steps in the same order. If this
   // rank is to reply, `sink` gets its messages. It waits for the device once,
-  // unless logits, traces or pooled states are wanted. Only a step with masked
-  // chunks needs `masks`. After an error the runner is of no further use.
+  // unless logits, traces or pooled states are wanted or there are n-gram
+  // tables. Only a step with masked chunks needs `masks`. After an error the
+  // runner is of no further use.
   absl::Status Run(const Step& step, const ResultSink& sink,
                    const MaskSource& masks = nullptr);
 
