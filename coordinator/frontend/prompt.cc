@@ -63,10 +63,6 @@ absl::StatusOr<Prompt> PromptOfChat(jinja::Value request,
                                     std::shared_ptr<const jinja::Arena> arena) {
   Prompt prompt;
   ASSIGN_OR_RETURN(prompt.tool_choice, ReadToolChoice(request));
-  // The conversation keeps only the request's members, which `arena` owns.
-  jinja::Arena scratch;
-  if (!IsWord(request["tool_choice"], "none"))
-    request = jinja::WithEntry(request, "tool_choice", {}, scratch);
   ASSIGN_OR_RETURN(prompt.conversation,
                    chat::ConversationOf(request, std::move(arena)));
   return prompt;

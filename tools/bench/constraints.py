@@ -108,7 +108,7 @@ def main() -> None:
     end = {"eos_token_id": min(tokenizer.get_added_tokens_decoder())}
     (model / "generation_config.json").write_text(json.dumps(end))
     # Random weights would stay in the first string. With this, one has about ten tokens.
-    bias = {tokenizer.token_to_id('"'): 10.0}
+    bias = {tokenizer.get_vocab()['"']: 10.0}
     with serving(model, *FLAGS) as port:
         first_token_ms(port, {})
         start = first_token_ms(port, constrained(bias)) - first_token_ms(port, {})

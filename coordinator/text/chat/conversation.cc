@@ -48,15 +48,8 @@ absl::StatusOr<Conversation> ConversationOf(
                        .messages = request["messages"],
                        .tools = request["tools"],
                        .template_variables = request["chat_template_kwargs"]};
-  if (const Value choice = request["tool_choice"]; !choice.is_nothing()) {
-    if (!choice.is_string() ||
-        (choice.text() != "auto" && choice.text() != "none")) {
-      return MustBe("tool_choice",
-                    "\"auto\" or \"none\": forcing a call needs constrained "
-                    "decoding, which is not implemented");
-    }
-    chat.may_call_tools = choice.text() == "auto";
-  }
+  const Value choice = request["tool_choice"];
+  chat.may_call_tools = !choice.is_string() || choice.text() != "none";
   ASSIGN_OR_RETURN(chat.continue_final_message,
                    ReadFlag(request, "continue_final_message", false));
   ASSIGN_OR_RETURN(
