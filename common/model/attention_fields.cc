@@ -193,8 +193,7 @@ Indexer ReadIndexer(const ModelBuilder& model, const LatentAttention& latent,
   if (latent.rope == nullptr) return indexer;
   if (!latent.rope->interleaved)
     config.Refuse("rope_interleave", "this architecture's rope is interleaved");
-  ReadLayerTypes(model, "layer_types",
-                 {"indexed_attention", "deepseek_sparse_attention"});
+  ReadLayerTypes(model, "layer_types", {"indexed_attention"});
   return indexer;
 }
 

@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/base/status.h"
+#include "common/checkpoint/finite.h"
 #include "common/model/slicing.h"
 #include "common/model/table_binding.h"
 #include "common/quant/layout_finder.h"
@@ -343,8 +344,10 @@ absl::Status AssumeScheme(const quant::Scheme& scheme, ModelSpec& model) {
   for (BlockSpec& block : model.blocks) {
     for (WeightSpec& weight : block.weights)
       RETURN_IF_ERROR(AssumeLayouts(scheme, block, weight, stacks));
+    // Configs seldom say so, but quantized checkpoints have their tables in
+    // FP8.
     auto* table = std::get_if<NgramTable>(&block.parameters);
-    if (table != nullptr && scheme.method == "fp8" &&
+    if (table != nullptr &&
         table->width % std::max<int64_t>(1, table->scale_group) == 0)
       table->stored = DType::kE4M3;
   }
@@ -386,6 +389,15 @@ absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
   absl::flat_hash_set<const quant::StoredLayout*> seen = {nullptr};
   std::vector<const quant::StoredLayout*> layouts;
   for (const BlockSpec& block : model.blocks) {
+    if (const NgramTable* table = block.table();
+        table && table->stored == DType::kE4M3) {
+      RETURN_IF_ERROR(
+          table->scale_group == 0
+              ? checkpoint::CheckFinite(checkpoint, {table->scales})
+              : quant::CheckExponents(
+                    checkpoint, {table->scales, quant::Element::kE8M0,
+                                 block.owned.units, table->scales_in_row()}));
+    }
     for (const WeightSpec& weight : block.weights) {
       for (const Segment& segment : weight.segments) {
         const quant::StoredLayout* layout = segment.encoding.layout.get();

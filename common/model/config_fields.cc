@@ -62,6 +62,12 @@ std::vector<std::string> ReadLayerTypes(const ModelBuilder& model,
   const ConfigReader& config = model.config;
   std::vector<std::string> types = config.TextList(key);
   if (types.empty() || config.WasRefused("num_hidden_layers")) return {};
+  // transformers had a name for each family's before it had this one.
+  for (std::string& type : types) {
+    if (type == "deepseek_sparse_attention" ||
+        type == "qwen_sparse_attention" || type == "minimax_m3_sparse")
+      type = "indexed_attention";
+  }
   const auto known = [&](const std::string& type) {
     return absl::c_linear_search(names, type);
   };

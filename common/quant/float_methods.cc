@@ -29,6 +29,18 @@ void AddUnderEachName(const Selector& targets, const Coding& coding,
     scheme.rules.push_back({targets, WithScaleName(coding, name)});
 }
 
+// ModelOpt may have quantized the experts anew, and left the rest as it was.
+void ReadExpertAlgorithm(const ConfigReader& config, Scheme& scheme) {
+  if (!config.Has("moe_quant_algo")) return;
+  if (absl::AsciiStrToUpper(config.Text("moe_quant_algo", "")) != "NVFP4")
+    config.Refuse("moe_quant_algo", "only NVFP4 is implemented");
+  if (config.Has("moe_quant_format"))
+    config.Refuse("moe_quant_format",
+                  "only ModelOpt's own tensors are implemented");
+  RequireGroupSize(config, kNvFp4Coding);
+  scheme.rules.push_back({{.experts = true}, kNvFp4Coding});
+}
+
 void ReadE4M3(const ConfigReader& config, Coding coding, Scheme& scheme) {
   const std::string name = absl::AsciiStrToLower(config.Text("fmt", "e4m3"));
   absl::string_view format = name;
@@ -36,8 +48,6 @@ void ReadE4M3(const ConfigReader& config, Coding coding, Scheme& scheme) {
     absl::ConsumePrefix(&format, prefix);
   if (format != "e4m3" && format != "e4m3fn")
     config.Refuse("fmt", "only e4m3 is implemented");
-  if (config.Has("moe_quant_algo"))
-    config.Refuse("moe_quant_algo", "that is not implemented");
   if (config.Has("weight_block_size"))
     ReadBlockSize(config, "weight_block_size", coding);
 
@@ -51,6 +61,7 @@ void ReadE4M3(const ConfigReader& config, Coding coding, Scheme& scheme) {
   // No block size means one scale to vLLM, and blocks to transformers.
   if (coding.group == 0 && !config.IsNull("weight_block_size"))
     AddUnderEachName(linears, kFp8ByBlock, scheme);
+  ReadExpertAlgorithm(config, scheme);
   ReadExpertType(config, scheme);
   ReadNotConverted(config, scheme);
 }

@@ -19,9 +19,10 @@ struct Algorithm {
 };
 
 constexpr Algorithm kAlgorithms[] = {
-    {"FP8", kFp8ByTensor},      {"FP8_PER_CHANNEL_PER_TOKEN", kFp8ByRow},
-    {"FP8_PB_WO", kFp8ByBlock}, {"MXFP8", kMxFp8Coding},
-    {"NVFP4", kNvFp4Coding},    {"W4A16_NVFP4", kNvFp4Coding}};
+    {"FP8", kFp8ByTensor},        {"FP8_PER_CHANNEL_PER_TOKEN", kFp8ByRow},
+    {"FP8_PB_WO", kFp8ByBlock},   {"FP8_BLOCK_SCALES", kFp8ByBlock},
+    {"MXFP8", kMxFp8Coding},      {"NVFP4", kNvFp4Coding},
+    {"W4A16_NVFP4", kNvFp4Coding}};
 
 // The codings that a module of that algorithm may have. None if it is refused.
 std::vector<Coding> ReadAlgorithm(const ConfigReader& config) {
@@ -31,8 +32,8 @@ std::vector<Coding> ReadAlgorithm(const ConfigReader& config) {
     known.push_back(other);
     if (other != name) continue;
     RequireGroupSize(config, coding);
-    // Layers that came in MXFP8 keep the names that their publisher gave them.
-    if (coding == kMxFp8Coding)
+    // Layers that came quantized keep the names that their publisher gave them.
+    if (coding == kMxFp8Coding || name == "FP8_BLOCK_SCALES")
       return {coding, WithScaleName(coding, "weight_scale_inv")};
     return {coding};
   }

@@ -22,6 +22,19 @@ absl::Status BadScale(const checkpoint::Checkpoint& checkpoint,
                       checkpoint.tensors().at(part.tensor).file, what));
 }
 
+absl::Status CheckDivisors(const checkpoint::Checkpoint& checkpoint,
+                           const StoredPart& part) {
+  ASSIGN_OR_RETURN(const std::vector<float> divisors,
+                   part.ReadFloats(checkpoint, {0, part.width}));
+  for (const float divisor : divisors) {
+    if (std::isinf(1 / divisor))
+      return BadScale(checkpoint, part, "zero, by which weights are divided");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
 // Files mostly call these U8, so CheckFinite cannot know them.
 absl::Status CheckExponents(const checkpoint::Checkpoint& checkpoint,
                             const StoredPart& part) {
@@ -37,19 +50,6 @@ absl::Status CheckExponents(const checkpoint::Checkpoint& checkpoint,
   }
   return absl::OkStatus();
 }
-
-absl::Status CheckDivisors(const checkpoint::Checkpoint& checkpoint,
-                           const StoredPart& part) {
-  ASSIGN_OR_RETURN(const std::vector<float> divisors,
-                   part.ReadFloats(checkpoint, {0, part.width}));
-  for (const float divisor : divisors) {
-    if (std::isinf(1 / divisor))
-      return BadScale(checkpoint, part, "zero, by which weights are divided");
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
                          std::span<const StoredLayout* const> layouts) {

@@ -15,6 +15,10 @@ namespace anyshard::quant {
 absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
                          std::span<const StoredLayout* const> layouts);
 
+// The same for one tensor of E8M0 scales.
+absl::Status CheckExponents(const checkpoint::Checkpoint& checkpoint,
+                            const StoredPart& part);
+
 }  // namespace anyshard::quant
 
 #endif  // ANYSHARD_COMMON_QUANT_SCALE_CHECK_H_

@@ -15,18 +15,6 @@
 namespace anyshard::frontend {
 namespace {
 
-absl::Status CheckTools(const chat::Conversation& conversation,
-                        const chat::ChatTemplate& chat_template) {
-  if (!conversation.may_call_tools || !conversation.tools.is_list() ||
-      conversation.tools.size() == 0 ||
-      absl::StrContains(chat_template.source(), "tools"))
-    return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      "tools is not supported by this model's chat template, which never "
-      "reads it: leave it out, set tool_choice to \"none\", or start the "
-      "server with another --chat-template");
-}
-
 // A chat of the gRPC API. It is parsed here, since gRPC's threads must not
 // wait.
 absl::StatusOr<Prompt> ParseChat(const v1::Chat& chat) {
@@ -135,7 +123,6 @@ absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
       encoded.conversation = std::move(parsed.conversation);
       encoded.tool_choice = std::move(parsed.tool_choice);
     }
-    RETURN_IF_ERROR(CheckTools(*encoded.conversation, *template_));
     mark = chat::ControlTokens::NewMark();
     jinja::Arena arena;
     ASSIGN_OR_RETURN(marked_text, template_->Render(AsRendered(encoded, arena),

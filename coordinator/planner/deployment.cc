@@ -22,10 +22,21 @@
 namespace anyshard::planner {
 namespace {
 
+int64_t HostBytesMissing(const Attempt& attempt) {
+  int64_t missing = 0;
+  for (const RankPlan& rank : attempt.plan.ranks) {
+    const std::optional<int64_t> room =
+        attempt.request.ranks[rank.rank].host_bytes;
+    missing += std::max<int64_t>(
+        0, rank.table_bytes - room.value_or(rank.table_bytes));
+  }
+  return missing;
+}
+
 // For the weights, and for one sequence of --max-model-len or else of a page.
 int64_t BytesMissing(const Attempt& attempt) {
   const DeploymentOptions& options = attempt.options;
-  int64_t missing = 0;
+  int64_t missing = HostBytesMissing(attempt);
   for (const RankPlan& rank : attempt.plan.ranks) {
     const int64_t cache = rank.CacheBytes(options.max_model_len);
     missing += std::max(MissingBytes(rank, options.max_model_len),
@@ -151,12 +162,13 @@ absl::StatusOr<PlanRequest> PlanRequestFor(const model::ModelSpec& model,
                                            const std::vector<Share>& shares) {
   ANYSHARD_CHECK(std::ssize(shares) == options.ranks());
   ASSIGN_OR_RETURN(PlanRequest request, BasePlanRequest(model, options));
-  request.tables_apart = shares.front().host_bytes.has_value();
+  request.tables_apart = shares.front().has_gpu;
   const std::vector<int64_t> reserves = ReservedBytes(model, options);
   for (size_t rank = 0; rank < shares.size(); ++rank) {
     request.ranks[rank] = {.memory_bytes = std::max<int64_t>(
                                0, shares[rank].memory_bytes - reserves[rank]),
-                           .speed = shares[rank].speed};
+                           .speed = shares[rank].speed,
+                           .host_bytes = shares[rank].host_bytes};
   }
   return request;
 }
@@ -166,8 +178,12 @@ absl::StatusOr<Attempt> AttemptPlan(const model::ModelSpec& model,
                                     PlanRequest request) {
   Attempt attempt = {.options = options, .request = request};
   ASSIGN_OR_RETURN(attempt.plan, PlanWithAdapters(model, options, request));
-  if (attempt.plan.fits())
-    attempt.capacity = SizeCapacity(model, options, attempt.plan);
+  if (!attempt.plan.fits()) return attempt;
+  attempt.capacity =
+      HostBytesMissing(attempt) > 0
+          ? absl::ResourceExhaustedError(
+                "the hosts' own memory has no room for the n-gram tables")
+          : SizeCapacity(model, options, attempt.plan);
   return attempt;
 }
 
@@ -181,14 +197,6 @@ absl::StatusOr<Deployment> FinishDeployment(
                            .capacity = *attempt.capacity};
   const std::vector<bool> kept = KeptGroups(model, deployment.plan);
   for (const RankPlan& rank : deployment.plan.ranks) {
-    if (const int64_t room =
-            shares[rank.rank].host_bytes.value_or(rank.table_bytes);
-        room < rank.table_bytes) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "the model does not fit: rank %d keeps %s of n-gram tables in host "
-          "memory, and has %s there. Add memory or machines.",
-          rank.rank, FormatBytes(rank.table_bytes), FormatBytes(room)));
-    }
     v1::ShardPlan& out = deployment.shard_plans.emplace_back();
     *out.mutable_model() = source;
     *out.mutable_capacity() = deployment.capacity;

@@ -104,7 +104,12 @@ std::vector<Share> ShareMachines(const DeploymentOptions& options,
     const v1::Registration& worker = workers[index];
     Share& share = shares.emplace_back(ShareHost(options, worker, neighbours));
     if (!worker.has_gpu()) continue;
-    share.host_bytes = share.memory_bytes;
+    share.has_gpu = true;
+    if (const auto [free, sharers] =
+            neighbours.machines.at(worker.machine_id());
+        free > 0)
+      share.host_bytes =
+          Part(DeploymentOptions().memory_utilization, free) / sharers;
     share.memory_bytes = GpuMemory(options, worker.gpu());
     share.speed =
         speeds_are_known

@@ -23,7 +23,8 @@ struct Share {
   bool may_spin;
   double speed;  // Relative to the other workers'.
   double cpus;   // That its threads keep busy.
-  // Beside a GPU: for n-gram tables.
+  bool has_gpu = false;
+  // For n-gram tables beside a GPU, if the host's memory is known.
   std::optional<int64_t> host_bytes;
 };
 

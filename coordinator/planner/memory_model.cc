@@ -45,9 +45,10 @@ int64_t StepBytes(const model::ModelSpec& model,
          SizeOf(DType::kF32);
 }
 
-// The same for sampling: rows of logits, and each slot's counts for penalties.
+// The same for sampling: rows of logits, their masks, and each slot's counts
+// for penalties.
 int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
-  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots) *
+  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots + 2) *
          SizeOf(DType::kF32);
 }
 

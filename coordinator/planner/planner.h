@@ -19,6 +19,8 @@ struct RankResources {
   // For weights and KV cache together. Empty means no limit.
   std::optional<int64_t> memory_bytes;
   double speed = 1;  // Only ratios matter.
+  // For tables that are apart. Empty means no limit.
+  std::optional<int64_t> host_bytes;
 };
 
 struct PlanRequest {

@@ -111,6 +111,10 @@ absl::Status CheckWeightsAreFinite(const ServedModel& model) {
   // What is never loaded, such as a mask, may hold anything.
   std::set<std::string> tensors;
   for (const model::BlockSpec& block : model.spec.blocks) {
+    if (const model::NgramTable* table = block.table()) {
+      for (const model::NgramTable::Part& part : table->parts)
+        tensors.insert(part.tensor);
+    }
     for (const model::WeightSpec& weight : block.weights) {
       for (const model::Segment& segment : weight.segments) {
         tensors.insert(segment.tensor);

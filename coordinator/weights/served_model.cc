@@ -142,7 +142,9 @@ absl::StatusOr<ServedModel> OpenServedModel(
                  MakeManifest, model.folder, std::cref(cancelled));
   const absl::Cleanup cancel = [&] { cancelled = true; };
   if (needs == Needs::kText) RETURN_IF_ERROR(ReadText(model));
-  if (accept) RETURN_IF_ERROR(accept(model));
+  // The tensors' headers say more than the config, if they are at hand.
+  const bool judge_config = options.dummy_weights || !files.has_weights();
+  if (accept && judge_config) RETURN_IF_ERROR(accept(model));
   if (options.dummy_weights || (needs == Needs::kShape && !files.has_weights()))
     return model;
 
@@ -155,6 +157,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
       net::OpenedModel bound,
       net::BindModel(model.source, std::move(headers), model.folder));
   model.spec = std::move(bound.spec);
+  if (accept && !judge_config) RETURN_IF_ERROR(accept(model));
   if (options.fp8_cache)
     RETURN_IF_ERROR(
         Annotate(model::ReadCacheScales(stored, model.spec), model.folder));

@@ -46,8 +46,7 @@ enum class Needs {
 };
 
 // Finds or fetches the model, and checks its files against each other.
-// `accept`, if given, sees what the config says before any weights are
-// downloaded.
+// `accept`, if given, sees the model before any weights are downloaded or read.
 absl::StatusOr<ServedModel> OpenServedModel(
     const ModelOptions& options, Needs needs,
     const std::function<absl::Status(const ServedModel&)>& accept = nullptr);

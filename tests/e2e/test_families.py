@@ -96,6 +96,9 @@ VARIANTS = {f"{name}-saved-again": saved_again(name) for name in PUBLISHED} | {
         "nemotron_h", moe_latent_size=None, use_bias=True, use_conv_bias=False, n_groups=5
     ),
     "minimax_m3-text-only": dataclasses.replace(FAMILIES["minimax_m3_vl"], wrapper=None),
+    "qwen4_exp-older-layer-types": changed(
+        "qwen4_exp", layer_types=2 * ["linear_attention", "qwen_sparse_attention"]
+    ),
     "kimi_linear-query-latent": changed("kimi_linear", q_lora_rank=45),
     "ministral": Recipe("ministral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 9}),
     "mistral3-around-mistral": Recipe(

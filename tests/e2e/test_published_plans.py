@@ -99,6 +99,12 @@ def test_output_groups_are_cut_only_where_they_would_leave_a_rank_idle(plan):
     assert heads(16) == [4] * 16
 
 
+@pytest.mark.parametrize("most", [float("inf"), 1e308, None, {"__float__": "Infinity"}])
+def test_spellings_of_a_step_without_a_limit(tmp_path, most):
+    folder = write_published("nemotron-3-super", tmp_path, time_step_limit=[0.0, most])
+    assert "Mamba heads" in run("plan", folder).stdout
+
+
 def test_a_shared_cache_is_held_once_in_each_stage(plan):
     windows, pairs, singles = 512 * 2, (512 + 128) // 2 * 2, (512 + 128) * 2
     [alone] = column(plan("deepseek-v4.1-flash"), "kv_bytes_per_token")
@@ -129,7 +135,10 @@ FLOATS = ["lm_head", "*embed_tokens", "*.self_attn*", "*.mlp.gate", "*.mlp.share
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": FLOATS}
 AS_PUBLISHED = {
     "glm-5.3-flash": {"quantization_config": NVFP4},
-    "deepseek-v4-flash": {"quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"},
+    "deepseek-v4-flash": {
+        "quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"},
+        "expert_dtype": "fp4",
+    },
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from tests.common.quant.float_quantizers import DeepSeekV4
 from tests.common.quant.quantized import quantize
 from tests.common.quant.test_published_formats import V4_LINEARS, Only
+from tests.coordinator.weights.running import Running, fails
 from tests.e2e import llama_cpp_reference
 from tests.e2e.checkpoints import write_checkpoint
 from tests.e2e.families import rewrite_tensors
@@ -75,6 +76,27 @@ def test_damaged_tables_are_named(family, tensor, change, message, tmp_path):
         folder, lambda old: {k: change(v) if k.endswith(tensor) else v for k, v in old.items()}
     )
     assert message in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor"),
+    [
+        ("qwen4_exp", "shard_2.weight"),
+        ("deepseek_v41", "embed.weight"),
+        ("deepseek_v41", "embed.scale"),
+    ],
+)
+def test_an_update_with_nan_in_a_table_is_refused(family, tensor, tmp_path):
+    old = write_checkpoint((PUBLISHED | UNPORTED)[family], tmp_path / "old")
+
+    def spoil(tensors):
+        name = next(name for name in tensors if name.endswith(tensor))
+        tensors[name].view(torch.uint8)[-1] = 0xFF
+        return tensors
+
+    rewrite_tensors(shutil.copytree(old, tmp_path / "new"), spoil)
+    with Running(old, root=tmp_path) as running, fails("INVALID_ARGUMENT", f"{tensor} in .* NaN"):
+        running.update("new")
 
 
 def test_a_table_in_fp8_has_the_bits_of_its_floats(subject_of, tmp_path):

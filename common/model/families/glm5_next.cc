@@ -31,10 +31,9 @@ void BuildGlm5Next(ModelBuilder& model) {
   model.spec.streams = ReadHyperStreams(config);
   const bool as_held = model.Stores(0, "attn_hc.fn");
 
-  const std::vector<std::string> types =
-      ReadLayerTypes(model, "layer_types",
-                     {"linear_attention", "deepseek_sparse_attention",
-                      "indexed_attention", "full_attention"});
+  const std::vector<std::string> types = ReadLayerTypes(
+      model, "layer_types",
+      {"linear_attention", "indexed_attention", "full_attention"});
   KimiDelta delta =
       ReadKimiDelta(model, {.norm = norm, .heads = 64, .decay_floor = -5});
   if (as_held) delta.decay_module = "forget_gate.";

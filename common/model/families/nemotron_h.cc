@@ -2,6 +2,7 @@
 // rope, or an MLP or experts without gates.
 
 #include <algorithm>
+#include <cfloat>
 #include <map>
 
 #include "common/model/families/families.h"
@@ -36,13 +37,19 @@ int CountNemotronLayers(const ConfigReader& config) {
   return std::max(1, static_cast<int>(ReadPattern(config).size()));
 }
 
+// Writers of JSON have several ways to put infinity.
+bool IsUnlimited(const Json& range) {
+  if (!range.is_array() || range.size() != 2 || range[0] != 0) return false;
+  const Json& most = range[1];
+  return most.is_null() || (most.is_number() && most >= FLT_MAX) ||
+         most == Json::object({{"__float__", "Infinity"}});
+}
+
 Mamba ReadMamba(const ModelBuilder& model, const Norm& norm) {
   const ConfigReader& config = model.config;
   RequireText(config, "mamba_hidden_act", "silu");
-  const Json unlimited =
-      Json::array({0, Json::object({{"__float__", "Infinity"}})});
   for (const char* key : {"time_step_limit", "mamba_dt_limit"}) {
-    if (config.Has(key) && model.json.at(key) != unlimited)
+    if (config.Has(key) && !IsUnlimited(model.json.at(key)))
       config.Refuse(key, "only [0, Infinity] is implemented");
   }
   const char* groups_key = FirstKey(config, {"mamba_n_groups", "n_groups"});

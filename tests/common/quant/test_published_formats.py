@@ -82,6 +82,19 @@ def test_agrees_with_its_float_twin_on_every_layout(name, tmp_path):
     subject.check_same_bits("auto", "--tp 3,2 --max-num-batched-tokens 7")
 
 
+def test_deepseek_v4_with_experts_from_model_opt(tmp_path, monkeypatch):
+    sizes, published = CASES["deepseek_v4"]
+
+    class Requantized:
+        config = published.config | {"moe_quant_algo": "NVFP4", "group_size": 16}
+
+        def __call__(self, module, weight):
+            return (ModelOpt("NVFP4") if ".experts." in module else published)(module, weight)
+
+    monkeypatch.setitem(CASES, "deepseek_v4", (sizes, Requantized()))
+    quantized("deepseek_v4", tmp_path).check_accuracy("float32")
+
+
 def test_gpt_oss_on_emulated_gpus(tmp_path):
     subject = quantized("gpt_oss", tmp_path)
     on_gpus = GpuSubject(subject.folder, subject.tokens[:24])

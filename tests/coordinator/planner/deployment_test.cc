@@ -44,6 +44,29 @@ TEST(DeploymentTest, RanksShareTheCoresOfTheirMachine) {
               ElementsAre(3, 3));
 }
 
+TEST(DeploymentTest, TablesBesideAGpuNeedRoomOnItsHost) {
+  model::ModelSpec model = TestModel();
+  model.blocks.insert(model.blocks.end() - 1,
+                      {.kind = model::BlockKind::kNgramTable,
+                       .parameters = model::NgramTable{.width = 512},
+                       .layer = model.layers - 1,
+                       .owned = {"rows", 8 << 20},
+                       .use = 0});
+  const auto deploy = [&](int64_t host_bytes) {
+    std::vector workers = {WorkerOn("a"), WorkerOn("b")};
+    for (v1::Registration& worker : workers) {
+      worker.set_memory_bytes(host_bytes);
+      worker.mutable_gpu()->set_total_bytes(int64_t{3} << 30);
+      worker.mutable_gpu()->set_free_bytes(int64_t{3} << 30);
+    }
+    return PlanDeployment(model, {}, {.stage_widths = {2}}, workers);
+  };
+  EXPECT_EQ(deploy(int64_t{5} << 30).value().plan.ranks[0].table_bytes,
+            int64_t{4} << 30);
+  EXPECT_THAT(deploy(int64_t{4} << 30),
+              FailsWith("no room for the n-gram tables"));
+}
+
 TEST(DeploymentTest, RecurrentStateSharesMemoryWithTheCache) {
   model::ModelSpec model = TestModel();
   model::BlockSpec& block = model.blocks[2];
