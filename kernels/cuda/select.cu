@@ -52,12 +52,11 @@ __device__ __forceinline__ float Relu(const ops::Select& args, float x) {
 // A thread for each position, which adds the heads in order.
 template <typename T>
 __global__ void __launch_bounds__(kScoreThreads, 1)
-    ExactScoresKernel(ops::Select args, int first_row) {
+    ExactScoresKernel(ops::Select args, int dim, int first_row) {
   constexpr int kHeadsAtOnce = kMaxQuads * kQuadRows;
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
   if (token.keeps_all() || first >= token.scored()) return;
-  const int dim = static_cast<int>(args.dim());
   const int heads = static_cast<int>(args.queries.columns) / dim;
   float* scores = Row(args.scores, blockIdx.x);
   Quad* queries = DynamicShared<Quad>();
@@ -110,14 +109,13 @@ __device__ __forceinline__ uint4 LoadPiece(const CachedE4M3* key, int piece) {
 // keys go straight from the cache to registers.
 template <typename T>
 __global__ void __launch_bounds__(kScoreThreads, 2)
-    TensorScoresKernel(ops::Select args, int first_row) {
+    TensorScoresKernel(ops::Select args, int dim, int first_row) {
   constexpr int kPages = kLanes / model::kPageTokens;  // Of a warp.
   constexpr int kLoads = kTensorDim / 32;
   static_assert(model::kPageTokens == 16);
   const Token token(args, first_row);
   const int first = blockIdx.y * kScoreThreads;
   if (token.keeps_all() || first >= token.scored()) return;
-  const int dim = static_cast<int>(args.dim());
   const int heads = static_cast<int>(args.queries.columns) / dim,
             padded = (heads + 7) / 8 * 8;
   uint32_t* queries = DynamicShared<uint32_t>();
@@ -326,7 +324,7 @@ cudaError_t Enqueue(const Queue& queue, const ops::Select& args) {
                          tokens));
     error = Launch(
         score, {{Extent(tokens), Extent(ways)}, kScoreThreads, shared_bytes},
-        queue.stream, args, static_cast<int>(first));
+        queue.stream, args, static_cast<int>(dim), static_cast<int>(first));
     if (error == cudaSuccess)
       error = Launch(ListBestKernel, {Extent(tokens), list_threads},
                      queue.stream, args, static_cast<int>(first));
