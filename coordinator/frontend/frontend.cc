@@ -246,7 +246,13 @@ absl::Status Frontend::Submit(Batch& batch) {
   const std::vector<Batch::Item>& all = batch.items;
   const int64_t n = std::max(1, request.n());
   const int64_t count = n * std::ssize(all);
-  const StopMatcher stops({request.stop().begin(), request.stop().end()},
+  // JSON and calls end by themselves. Cut short, they would pass for whole
+  // ones.
+  std::vector<std::string> stop_strings(request.stop().begin(),
+                                        request.stop().end());
+  if (batch.form && (batch.form->has_json_schema() || batch.form->must_call()))
+    stop_strings.clear();
+  const StopMatcher stops(std::move(stop_strings),
                           request.include_stop_in_output());
   // Each choice may return the prompt's ids and scores.
   Executor& output = output_threads_[SizeClassOf(count * kOverheadBytes +

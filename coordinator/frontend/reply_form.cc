@@ -1,6 +1,7 @@
 #include "coordinator/frontend/reply_form.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 #include <vector>
@@ -59,8 +60,10 @@ void SetAnswer(const v1::Constraint& constraint, Form& form) {
 }
 
 bool IsStrict(jinja::Value tool) {
-  const jinja::Value strict = tool["function"]["strict"];
-  return strict.is_bool() && strict.integer() != 0;
+  // Some clients put the flag beside the function.
+  return std::ranges::any_of(
+      std::array{tool["function"]["strict"], tool["strict"]},
+      [](jinja::Value flag) { return flag.is_bool() && flag.integer() != 0; });
 }
 
 // Those that the choice allows, each with a name.

@@ -26,6 +26,7 @@ class CallWriter {
       : format_(static_cast<ToolCallFormat>(form.call_format())),
         markers_(chat::MarkersOf(format_)),
         single_(form.single_call()),
+        forced_(form.must_call()),
         rules_(rules) {}
 
   // A tool that is not strict gets as much of its schema as can be enforced.
@@ -36,7 +37,8 @@ class CallWriter {
         function["strict"].is_bool() && !IsFalse(function["strict"]);
     absl::StatusOr<Expression> arguments =
         Arguments(function["parameters"], !strict, parameters);
-    if (!arguments.ok() && !strict)
+    // Nothing was promised of such a call.
+    if (!arguments.ok() && !strict && !forced_)
       arguments = Arguments(jinja::Value::Bool(true), true, parameters);
     RETURN_IF_ERROR(Annotate(
         arguments.status(), absl::StrCat("the parameters of the tool ", name)));
@@ -214,6 +216,7 @@ class CallWriter {
   const ToolCallFormat format_;
   const chat::CallMarkers markers_;
   const bool single_;
+  const bool forced_;
   Rules& rules_;
   std::vector<Tool> tools_;
 };

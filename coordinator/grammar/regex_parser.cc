@@ -90,9 +90,9 @@ class RegexParser {
     do {
       Piece branch = ReadSequence(depth, at_start);
       if (depth == 0 && anchoring_ == Anchoring::kAsWritten &&
-          branch.has_begin != branch.has_end) {
+          !(branch.has_begin && branch.has_end)) {
         std::vector<Pattern>& parts = branch.pattern.parts;
-        parts.insert(branch.has_begin ? parts.end() : parts.begin(),
+        parts.insert(branch.has_end ? parts.begin() : parts.end(),
                      Pattern::Of(CharSet::All(), {}));
       }
       choice.has_begin |= branch.has_begin;

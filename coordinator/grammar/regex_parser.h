@@ -10,7 +10,8 @@ namespace anyshard::grammar {
 enum class Anchoring {
   kWhole,
   // As a schema's patterns are: one that has only ^ or only $ lets any text
-  // follow or precede it. One that has neither is taken as if it had both.
+  // follow or precede it. One that has neither is taken as if it had ^, since
+  // an answer could run on for ever before it matches.
   kAsWritten,
 };
 

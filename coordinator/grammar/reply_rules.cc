@@ -59,7 +59,7 @@ absl::StatusOr<Expression> ConstrainedAnswer(const Form& form,
                                              absl::string_view end,
                                              Rules& rules) {
   const auto about = [](absl::string_view what,
-                        absl::StatusOr<Expression> answer) {
+                        const absl::StatusOr<Expression>& answer) {
     return answer.ok() ? answer : Annotate(answer.status(), what);
   };
   if (form.has_json_schema())

@@ -85,6 +85,10 @@ Expression ClassOf(const CharSet& set) {
   return expression + "]";
 }
 
+Expression Counted(const CharSet& set, Count count) {
+  return absl::StrCat(ClassOf(set), Suffix(count), " ");
+}
+
 // The part with which every match ends.
 Pattern& LastPiece(Pattern& pattern) {
   if (pattern.kind != Pattern::Kind::kSequence || pattern.parts.empty() ||
@@ -195,6 +199,30 @@ Expression Rules::Digits(const Number& number) {
   return name;
 }
 
+// Characters are counted quickly up to the first escape, and slowly after it.
+// The two counts know nothing of each other, so each gets half of what is
+// allowed.
+Expression Rules::LongJsonRun(const Pattern& run, const CharSet& plain,
+                              absl::string_view end) {
+  const auto [least, most] = run.repeats;
+  const CharSet escaped = run.characters - plain;
+  if (escaped.empty()) return Counted(plain, run.repeats) + Marker(end);
+  const auto of = [&](const CharSet& set, Count count) {
+    return Automaton(RegexOf(Pattern::Of(set, count), Escapes::kJson));
+  };
+  const bool bounded = run.repeats.is_bounded();
+  const int64_t before = bounded ? std::min(most / 2, most - least) : least - 1;
+  const Count after = {std::max<int64_t>(0, least - 1),
+                       bounded ? most - before - 1 : most};
+  const Expression unbroken =
+      bounded ? Counted(plain, run.repeats)
+              : Counted(plain, {least, least}) + of(run.characters, {});
+  return Add(AnyOf({unbroken + Marker(end),
+                    Counted(plain, {0, before}) + of(escaped, Pattern::kOnce) +
+                        Repeat(of(run.characters, Pattern::kOnce), after) +
+                        Marker(end)}));
+}
+
 std::optional<Expression> Rules::Matches(const Pattern& pattern,
                                          Escapes escapes,
                                          absl::string_view end) {
@@ -212,12 +240,13 @@ std::optional<Expression> Rules::Matches(const Pattern& pattern,
     CharSet plain = last.characters - (is_json ? NeedingEscapes() : CharSet());
     if (!end.empty()) plain = plain - CharSet::Of(WithTokens(end)[0]);
     if (!plain.empty()) {
-      tail = absl::StrCat(ClassOf(plain), Suffix(last.repeats), " ");
+      tail = is_json ? LongJsonRun(last, plain, end)
+                     : Counted(plain, last.repeats) + Marker(end);
       last = {};
     }
   }
   const std::string regex = RegexOf(*head, escapes);
-  if (!tail.empty()) return Automaton(regex) + tail + Marker(end);
+  if (!tail.empty()) return Automaton(regex) + tail;
   // With its end in the automaton, fewer tokens are left to be tried each time.
   if (is_json)
     return Automaton(regex + RegexOf(Pattern::Literal(end), Escapes::kNone));

@@ -59,8 +59,8 @@ class Rules {
 
   // The matches of a pattern, followed by `end`. Nothing if none can be
   // written. XGrammar can count many characters only in a plain class, so a
-  // long repetition at the end leaves out the first character of `end` and
-  // whatever needs an escape.
+  // long repetition at the end leaves out the first character of `end`, unless
+  // JSON can escape it.
   enum class Escapes { kNone, kJson };
   std::optional<Expression> Matches(const Pattern& pattern, Escapes escapes,
                                     absl::string_view end);
@@ -74,6 +74,8 @@ class Rules {
  private:
   // From a regex in XGrammar's syntax.
   Expression Automaton(absl::string_view regex);
+  Expression LongJsonRun(const Pattern& run, const CharSet& plain,
+                         absl::string_view end);
   std::string WithTokens(absl::string_view text) const;
 
   const std::vector<std::string> tokens_;

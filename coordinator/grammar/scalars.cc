@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "coordinator/grammar/keywords.h"
@@ -32,8 +33,10 @@ double Limit(Schemas schemas, int sign) {
   double limit = -kInfinity;
   for (const jinja::Value schema : schemas) {
     const jinja::Value closed = schema[sign > 0 ? "minimum" : "maximum"];
-    const jinja::Value open =
+    jinja::Value open =
         schema[sign > 0 ? "exclusiveMinimum" : "exclusiveMaximum"];
+    // In OpenAPI 3.0, it is a flag about the other bound.
+    if (open.is_bool()) open = IsFalse(open) ? jinja::Value() : closed;
     if (closed.is_number()) limit = std::max(limit, sign * closed.number());
     if (open.is_number())
       limit = std::max(limit, std::nextafter(sign * open.number(), kInfinity));
@@ -54,11 +57,11 @@ absl::Status NotWith(absl::string_view keyword, absl::string_view reason) {
       absl::StrCat(keyword, " cannot be enforced ", reason));
 }
 
-// Empty if the schema has none that says anything. OpenAPI's "password" only
-// tells a form to hide the text.
+// Empty if the schema has none that says anything about the text.
 absl::string_view FormatOf(jinja::Value schema) {
   const jinja::Value format = schema["format"];
-  return format.is_string() && format.text() != "password" ? format.text() : "";
+  return format.is_string() && !TakesAnyText(format.text()) ? format.text()
+                                                            : "";
 }
 
 // Keeps the first.
@@ -68,7 +71,7 @@ absl::Status ReadPattern(jinja::Value schema, std::optional<Pattern>& pattern) {
   if (format.empty() && !regex.is_string()) return absl::OkStatus();
   if (pattern) return NotWith("pattern or format", "together with another");
   const std::optional<std::string> known = RegexOfFormat(format);
-  if (!regex.is_string()) {
+  if (!regex.is_string() || IsImpliedByFormat(regex.text(), format)) {
     if (!known)
       return NotWith(absl::StrCat("format ", format.substr(0, 64)),
                      "since it is unknown");
@@ -81,8 +84,12 @@ absl::Status ReadPattern(jinja::Value schema, std::optional<Pattern>& pattern) {
     return NotWith("pattern",
                    absl::StrCat("since ", parsed.status().message()));
   pattern = *std::move(parsed);
-  return format.empty() ? absl::OkStatus()
-                        : NotWith("format", "together with pattern");
+  // A pattern for the whole text says what its writer means by the format.
+  const bool is_whole =
+      absl::StartsWith(regex.text(), "^") && absl::EndsWith(regex.text(), "$");
+  return format.empty() || is_whole
+             ? absl::OkStatus()
+             : NotWith("format", "together with a pattern that lacks ^ or $");
 }
 
 }  // namespace

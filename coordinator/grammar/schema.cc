@@ -134,6 +134,10 @@ class SchemaReader {
   }
 
   std::vector<Branch> Expand(Value schema) {
+    // That is how some writers spell false.
+    if (const Value other = schema["not"];
+        other.is_dict() && EntriesOf(other).empty())
+      return {};
     Note(CheckKeywords(schema));
     if (!status_.ok() || IsFalse(schema)) return {};
     std::vector<Branch> branches(1);
@@ -266,7 +270,7 @@ class SchemaReader {
       first = std::max(first, PrefixOf(schema).size());
       if (schema["uniqueItems"].is_bool() && !IsFalse(schema["uniqueItems"]) &&
           array.size.most > 1)
-        Refuse("uniqueItems", "by a grammar");
+        Refuse("uniqueItems", "by a grammar: use a list in place of a set");
     }
     for (size_t i = 0; i <= first; ++i) {
       const Shape* item = ShapeOf(

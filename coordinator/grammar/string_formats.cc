@@ -1,5 +1,6 @@
 #include "coordinator/grammar/string_formats.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 namespace anyshard::grammar {
@@ -16,7 +17,8 @@ std::optional<std::string> RegexOfFormat(absl::string_view format) {
   const std::string time =
       StrCat(minutes, R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])", minutes, ")");
   const std::string label = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*";
-  const std::string uri_character = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2}))";
+  const std::string uri_character =
+      R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2}))";
   if (format == "date") return date;
   if (format == "time") return time;
   if (format == "date-time") return StrCat(date, "T", time);
@@ -26,6 +28,15 @@ std::optional<std::string> RegexOfFormat(absl::string_view format) {
                   hours, R"(|\d+W))");
   }
   if (format == "uuid") return "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}";
+  if (format.size() == 5 && absl::StartsWith(format, "uuid") &&
+      format[4] >= '1' && format[4] <= '8') {
+    return StrCat("[0-9a-f]{8}-[0-9a-f]{4}-", format.substr(4),
+                  "[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}");
+  }
+  if (format == "base64")
+    return "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?";
+  if (format == "ipvanyaddress")
+    return StrCat(*RegexOfFormat("ipv4"), "|", *RegexOfFormat("ipv6"));
   if (format == "hostname") return StrCat(label, R"((\.)", label, ")*");
   if (format == "email")
     return StrCat(R"([\w+-]+(\.[\w+-]+)*@()", label, R"(\.)+[a-zA-Z]{2,24})");
@@ -46,9 +57,21 @@ std::optional<std::string> RegexOfFormat(absl::string_view format) {
   }
   if (format == "uri") {
     return StrCat(R"([a-z][a-z0-9+.-]{0,15}://[a-zA-Z0-9.-]{1,100}(:\d{1,4})?)",
-                  "(/", uri_character, "*)?(#", uri_character, "*)?");
+                  "([/?]", uri_character, "*)?(#", uri_character, "*)?");
   }
   return std::nullopt;
+}
+
+bool TakesAnyText(absl::string_view format) {
+  return format == "password" || format == "binary" || format == "path" ||
+         format == "file-path" || format == "directory-path";
+}
+
+// Zod's pattern for addresses has lookahead, which no automaton takes.
+bool IsImpliedByFormat(absl::string_view pattern, absl::string_view format) {
+  return format == "email" &&
+         pattern == R"(^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@)"
+                    R"(([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$)";
 }
 
 }  // namespace anyshard::grammar

@@ -68,7 +68,8 @@ TEST_P(LatentTest, AQuarterTurnShowsWhichChannelsArePaired) {
                            interleaved ? Table::Row({-2, 1, -4, 3, 5})
                                        : Table::Row({-3, -4, 1, 2, 5})));
       const View y = device->Put(Table::Row({1, 2, 3, 4, 5}));
-      (*device)->Run(ops::Rotate{y, 5, device->Put(Table::Row({0, 1})), interleaved, /*first=*/3});
+      (*device)->Run(ops::Rotate{y, 5, device->Put(Table::Row({0, 1})),
+                                 interleaved, /*first=*/3});
       EXPECT_TRUE(SameBits(device->Get(y), Table::Row({1, 2, 3, -5, 4})));
     }
   }
@@ -153,20 +154,24 @@ TEST_P(LatentTest, PoolKeysAgreesWithTheReferenceInAnyChunks) {
                 gates = random_.Uniform(93, dim, 3);
     const Table bias = random_.Uniform(pool, dim);
     for (const Kind kind : {kMean, kGated, kOverlapping}) {
-    const auto run = [&](Device& device, int32_t chunk) {
-      const Steps steps(device, {75, 1, 17}, chunk);
-      const View pooled = steps.Put(keys), logits = steps.Put(gates);
-      const View state = device.Blank(steps.state_slots(), model::kPoolState * keys.columns);
-      const View biases = kind == kMean ? View() : device.Put(bias);
-      for (const auto& [rows, chunks] : steps)
-        device->Run(ops::PoolKeys{pooled.Rows(rows), kind == kMean ? View() : logits.Rows(rows),
-                                  biases, chunks, state, bias.rows, kind == kOverlapping});
-      return steps.Get(pooled).Columns({kind == kOverlapping ? keys.columns / 2 : 0, keys.columns});
-    };
-    const Table whole = run(baseline_, 75);
-    EXPECT_TRUE(Within(whole, run(twin_, 5), Table(93, whole.columns, 64 * kUnit)));
-    for (const int32_t chunk : {1, 3})
-      EXPECT_TRUE(SameBits(run(tested_, chunk), whole));
+      const auto run = [&](Device& device, int32_t chunk) {
+        const Steps steps(device, {75, 1, 17}, chunk);
+        const View pooled = steps.Put(keys), logits = steps.Put(gates);
+        const View state =
+            device.Blank(steps.state_slots(), model::kPoolState * keys.columns);
+        const View biases = kind == kMean ? View() : device.Put(bias);
+        for (const auto& [rows, chunks] : steps)
+          device->Run(ops::PoolKeys{
+              pooled.Rows(rows), kind == kMean ? View() : logits.Rows(rows),
+              biases, chunks, state, bias.rows, kind == kOverlapping});
+        return steps.Get(pooled).Columns(
+            {kind == kOverlapping ? keys.columns / 2 : 0, keys.columns});
+      };
+      const Table whole = run(baseline_, 75);
+      EXPECT_TRUE(
+          Within(whole, run(twin_, 5), Table(93, whole.columns, 64 * kUnit)));
+      for (const int32_t chunk : {1, 3})
+        EXPECT_TRUE(SameBits(run(tested_, chunk), whole));
     }
   }
 }

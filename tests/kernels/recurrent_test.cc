@@ -23,9 +23,12 @@ Table Convolve(Device& device, const Table& x, const Table& weights,
   const View taps = device.PutDense(weights);
   const View state =
       device.Blank(steps.state_slots(), (weights.columns - 1) * x.columns);
-  const View bias = weights.columns == 2 ? device.Put(Random(2).Uniform(1, x.columns, 0.25F)) : View();
+  const View bias = weights.columns == 2
+                        ? device.Put(Random(2).Uniform(1, x.columns, 0.25F))
+                        : View();
   for (const auto& step : steps)
-    device->Run(ops::Convolve{rows.Rows(step.rows), taps, step.chunks, state, bias});
+    device->Run(
+        ops::Convolve{rows.Rows(step.rows), taps, step.chunks, state, bias});
   return steps.Get(rows);
 }
 
@@ -72,7 +75,9 @@ Table DeltaRule(Device& device, const Problem& problem, Range held,
       problem.decays.columns > 0
           ? steps.Put(problem.decays.Columns(held.Scaled(heads.dim)))
           : View();
-  const View skip = problem.skip.columns > 0 ? device.Put(problem.skip.Columns(held)) : View();
+  const View skip = problem.skip.columns > 0
+                        ? device.Put(problem.skip.Columns(held))
+                        : View();
   const View out = device.Blank(qkv.rows, held.size() * problem.value_dim);
   const View state = device.Blank(steps.state_slots(), out.columns * heads.dim);
   for (const auto& [rows, chunks] : steps) {
@@ -141,22 +146,28 @@ TEST_P(RecurrentTest, DeltaRuleAgreesWithTheReference) {
   }
 }
 
-// With positive inputs nothing cancels. Each token adds some 30 roundings to the
-// state, and the last sum one for each channel.
+// With positive inputs nothing cancels. Each token adds some 30 roundings to
+// the state, and the last sum one for each channel.
 TEST_P(RecurrentTest, MambasRuleAgreesWithTheReferenceInAnyChunks) {
   Device baseline = Baseline();
-  for (const Geometry& geometry : {Geometry{1, 1, 1, 1}, {22, 14, 10, 5}, {128, 64, 2, 2}}) {
+  for (const Geometry& geometry :
+       {Geometry{1, 1, 1, 1}, {22, 14, 10, 5}, {128, 64, 2, 2}}) {
     Problem problem(geometry);
     problem.skip = random_.Uniform(1, geometry.heads);
-    for (Table* table : {&problem.queries, &problem.keys, &problem.values, &problem.skip})
+    for (Table* table :
+         {&problem.queries, &problem.keys, &problem.values, &problem.skip})
       *table = table->Magnitudes();
-    const Range all = {0, geometry.heads}, last = {geometry.heads / 2, geometry.heads};
+    const Range all = {0, geometry.heads},
+                last = {geometry.heads / 2, geometry.heads};
     const Table whole = DeltaRule(baseline, problem, all, kTokens);
     const Table expected = DeltaRule(twin_, problem, all, 4);
-    EXPECT_TRUE(Within(whole, expected,
-                       expected.Magnitudes(static_cast<double>(30 * kTokens + geometry.dim) * kUnit)));
+    EXPECT_TRUE(Within(
+        whole, expected,
+        expected.Magnitudes(static_cast<double>(30 * kTokens + geometry.dim) *
+                            kUnit)));
     for (const int32_t chunk : {1, 7})
-      EXPECT_TRUE(SameBits(DeltaRule(tested_, problem, last, chunk), whole.Columns(last.Scaled(geometry.value_dim))));
+      EXPECT_TRUE(SameBits(DeltaRule(tested_, problem, last, chunk),
+                           whole.Columns(last.Scaled(geometry.value_dim))));
   }
 }
 

@@ -118,15 +118,19 @@ TEST_P(RoutingTest, ATableChoosesByTokenAndTheScoresOnlyWeigh) {
     const View experts = device->Blank(2, 2, DType::kI32);
     const View weights = device->Blank(2, 2);
     (*device)->Run(ops::Route{
-        .router = {.chosen = 2, .scoring = model::Scoring::kSigmoid, .normalize = false},
+        .router = {.chosen = 2,
+                   .scoring = model::Scoring::kSigmoid,
+                   .normalize = false},
         .logits = device->Put(Table::Row({0, kInf, -kInf})).Repeated(2),
         .experts = experts,
         .weights = weights,
-        .table = device->PutRecords<std::array<int32_t, 2>>({{1, 1}, {2, 0}, {0, 1}}),
+        .table = device->PutRecords<std::array<int32_t, 2>>(
+            {{1, 1}, {2, 0}, {0, 1}}),
         .tokens = device->PutRecords<int32_t>({1, -2}),
         .last_tokens = device->PutRecords<int32_t>({0, 2})});
     EXPECT_EQ(device->Get(experts).values, (std::vector<double>{2, 0, 0, 1}));
-    EXPECT_EQ(device->Get(weights).values, (std::vector<double>{0, 0.5, 0.5, 1}));
+    EXPECT_EQ(device->Get(weights).values,
+              (std::vector<double>{0, 0.5, 0.5, 1}));
   }
 }
 

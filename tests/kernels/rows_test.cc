@@ -273,7 +273,8 @@ TEST_P(RowsTest, MatchStreamsAgreesWithTheReference) {
       const View out = device.Blank(x.rows, 3);
       const Table weight = Random(2).Uniform(1, x.columns);
       device->Run(ops::MatchStreams{x, x, device.Put(weight.Magnitudes()),
-                                    device.Put(weight.Magnitudes(sign)), 0.25F, out});
+                                    device.Put(weight.Magnitudes(sign)), 0.25F,
+                                    out});
       return out;
     });
   }
@@ -288,7 +289,8 @@ TEST_P(RowsTest, AttendToStreamsAgreesWithTheReference) {
       Random random(2);
       const View out = device.Blank(x.rows, width);
       const View weight = device.Put(random.Uniform(1, width));
-      const View query = device.Put(random.Uniform(1, width, 3 / std::sqrt(static_cast<float>(width))));
+      const View query = device.Put(
+          random.Uniform(1, width, 3 / std::sqrt(static_cast<float>(width))));
       device->Run(ops::AttendToStreams{x, weight, query, 0.25F, out});
       return out;
     });
@@ -316,9 +318,13 @@ TEST_P(RowsTest, ANormByRunsHasTheBitsOfANormOfEach) {
         (*device)->Run(ops::RmsNorm{rows, norm, 1e-2F, rows, run});
         return device->Get(rows).Columns({2 * run, 3 * run});
       };
-      EXPECT_TRUE(SameBits(normalize(device->Put(weight)), Norm(*device, last)));
-      EXPECT_TRUE(SameBits(normalize(device->Put(Table(1, 2 * run).Beside(weight))), Norm(*device, last)));
-      EXPECT_TRUE(SameBits(normalize({}), normalize(device->Put(Table(1, run, 1)))));
+      EXPECT_TRUE(
+          SameBits(normalize(device->Put(weight)), Norm(*device, last)));
+      EXPECT_TRUE(
+          SameBits(normalize(device->Put(Table(1, 2 * run).Beside(weight))),
+                   Norm(*device, last)));
+      EXPECT_TRUE(
+          SameBits(normalize({}), normalize(device->Put(Table(1, run, 1)))));
     }
   }
 }

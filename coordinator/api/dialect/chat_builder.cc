@@ -11,6 +11,7 @@ absl::string_view ReadTextPart(const RequestField& part) {
   const absl::string_view type = part["type"].String();
   if (type == "text" || type == "input_text" || type == "output_text")
     return part["text"].String();
+  if (type == "tool_reference") return part["tool_name"].String();
   if (type == "refusal") return part["refusal"].String();
   part["type"].Refuse(
       "this server takes only text, and no images, audio, files or hosted "

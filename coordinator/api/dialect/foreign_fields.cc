@@ -43,6 +43,7 @@ constexpr const char* kLeaveOut = "leave it out";
 // with a hint for each.
 constexpr std::pair<const char*, const char*> kUnimplementedFields[] = {
     {"structural_tag", "use tools, or a grammar"},
+    {"format", "use response_format"},
     {"guided_whitespace_pattern", kLeaveOut},
     {"logits_processors", "use logit_bias"},
     {"custom_logit_processor", "use logit_bias"},

@@ -19,7 +19,8 @@ struct HttpRequest {
   absl::string_view Header(absl::string_view name) const;
 
   std::string method;
-  std::string path;  // Percent-decoded, and without the query.
+  std::string path;   // Percent-decoded, and without the query.
+  std::string query;  // As it was sent, with its question mark.
   HttpHeaders headers;
   std::string id;  // What the reply gives as X-Request-Id.
   std::string body;

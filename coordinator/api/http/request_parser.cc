@@ -86,7 +86,9 @@ HttpRequest RequestParser::Head() const {
   const auto& head = state_->parser->get();
   HttpRequest request;
   request.method = std::string(head.method_string());
-  request.path = PathOfTarget(std::string(head.target()));
+  const std::string target(head.target());
+  request.path = PathOfTarget(target);
+  request.query = target.substr(std::min(target.find('?'), target.size()));
   for (const auto& field : head)
     request.headers.emplace_back(field.name_string(), field.value());
   return request;

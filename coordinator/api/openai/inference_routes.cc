@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
@@ -109,6 +110,9 @@ absl::Status InferenceRoutes::CreateResponse(const Admitted& caller) {
 }
 
 absl::Status InferenceRoutes::GetResponse(const Admitted& caller) {
+  if (absl::StrContains(caller.request.query, "stream=true"))
+    return absl::InvalidArgumentError(
+        "stream is not supported for a stored response: leave it out");
   ASSIGN_OR_RETURN(
       const auto response,
       store_->Find(caller.tenant, LastSegment(caller.request.path)));

@@ -208,8 +208,10 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       "hidden_size_per_layer_input": 0, "rope_parameters": {
           "full_attention": {"rope_type": "proportional", "rope_theta": 1e6},
           "sliding_attention": {"rope_theta": 100}}, )";
-  const std::string v4 = R"("model_type": "deepseek_v4", "num_key_value_heads": 1, "o_groups": 3, )";
-  const std::string v41 = v4 + R"("model_type": "deepseek_v41", "compress_ratios": [0, 2, 2],
+  const std::string v4 =
+      R"("model_type": "deepseek_v4", "num_key_value_heads": 1, "o_groups": 3, )";
+  const std::string v41 =
+      v4 + R"("model_type": "deepseek_v41", "compress_ratios": [0, 2, 2],
       "kv_source_layer_ids": [1], "index_source_layer_ids": [1], )";
   const std::string qwen4 = R"("model_type": "qwen4_exp", "indexer_budget": 8,
       "indexer_n_heads": 2, "indexer_head_dim": 256, )";
@@ -262,14 +264,18 @@ TEST(DescribeModelTest, RefusesWhatRelativesOfAFamilyHave) {
       {"compress_ratios", v4 + R"("compress_ratios": [0, 4, 7])"},
       {"o_groups", v4 + R"("o_groups": 5)"},
       {"scoring_func", v4 + R"("scoring_func": "softmax")"},
-      {"kv_source_layer_ids", v41 + R"("kv_source_layer_ids": [], "index_source_layer_ids": [1])"},
+      {"kv_source_layer_ids",
+       v41 + R"("kv_source_layer_ids": [], "index_source_layer_ids": [1])"},
       {"engram_layer_ids", v41 + R"("engram_layer_ids": [2, 1])"},
       {"ple_layer_ids", qwen4 + R"("ple_layer_ids": [0])"},
       {"indexer_budget", qwen4 + R"("indexer_budget": 7)"},
-      {"hybrid_override_pattern", R"("model_type": "nemotron_h", "hybrid_override_pattern": "MX*")"},
-      {"time_step_limit", R"("model_type": "nemotron_h", "hybrid_override_pattern": "M",
+      {"hybrid_override_pattern",
+       R"("model_type": "nemotron_h", "hybrid_override_pattern": "MX*")"},
+      {"time_step_limit",
+       R"("model_type": "nemotron_h", "hybrid_override_pattern": "M",
           "time_step_limit": [0, 1])"},
-      {"attention_output_gate", R"("model_type": "minimax_m3_vl", "attention_output_gate": true)"},
+      {"attention_output_gate",
+       R"("model_type": "minimax_m3_vl", "attention_output_gate": true)"},
       {"mla_use_nope", R"("model_type": "kimi_linear", "mla_use_nope": false)"},
       {"dsa_config", R"("model_type": "kimi_linear", "dsa_config": {})"},
       {"attn_type_list",

@@ -93,6 +93,7 @@ def test_the_events_of_a_stream(web, tools):
         text = item.get("arguments") or item["content"][0]["text"]
         assert "".join(event.get("delta", "") for event in middle) == text
     assert web.get(f"{RESPONSES}/{last['id']}").json() == last
+    assert web.get(f"{RESPONSES}/{last['id']}?stream=true").status_code == 400
 
 
 def test_a_response_that_is_cut_off_can_be_continued(web):

@@ -167,3 +167,38 @@ def test_a_discriminator_is_written_though_it_has_a_default(babbler):
     union = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in pets], "$defs": pets}
     union["discriminator"] = {"propertyName": "kind"}
     assert {json.loads(text)["kind"] for text in texts(babbler, 32, **schema(union))} == {"a", "b"}
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "allowed", "barred"),
+    [
+        ({"pattern": r"\S"}, "Paris", " "),
+        ({"pattern": "[0-9]", "minLength": 8}, "1 and more", "1 more"),
+        ({"maxLength": 100}, 'a "b"\n' + 40 * "c", 45 * "a" + "\n" + 55 * "b"),
+        ({"maxLength": 100}, 100 * "a", 101 * "a"),
+        ({"minLength": 40}, 45 * "a" + "\n", "\n" + 38 * "a"),
+        ({"minLength": 40}, "a\n" + 40 * "b", 39 * "a"),
+        ({"minLength": 40, "maxLength": 40}, "\n" + 39 * "a", "\n" + 40 * "a"),
+        ({"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        ({"minimum": 0, "exclusiveMinimum": False}, 0, -1),
+        ({"anyOf": [{"not": {}}, {"type": "null"}]}, None, 1),
+        ({"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
+        ({"format": "cuid", "pattern": "^c[0-9]$"}, "c1", "c12"),
+        ({"format": "uuid4"}, str(uuid.UUID(int=1, version=4)), str(uuid.UUID(int=1, version=1))),
+        ({"format": "base64"}, "YWJjZA==", "YWJjZA"),
+        ({"format": "ipvanyaddress"}, "::1", "1.2.3"),
+        ({"format": "path"}, "a/b", 1),
+        ({"format": "uri"}, "https://a.b?x=%2f", "a.b"),
+    ],
+)
+def test_what_schemas_of_libraries_mean(babbler, wanted, allowed, barred):
+    assert babbler.allows(json.dumps(allowed), **schema(wanted))
+    assert not babbler.allows(json.dumps(barred), **schema(wanted))
+
+
+def test_a_stop_string_does_not_cut_json_short(babbler):
+    assert texts(babbler, 1, stop=["Par"], **schema({"const": "Paris"})) == ['"Paris"']

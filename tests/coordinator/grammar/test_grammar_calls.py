@@ -197,7 +197,9 @@ def test_choices_and_their_refusals(family):
     assert {made["name"] for choice in choices for made in choice["calls"]} == {"now"}
 
     begun = {"messages": [ASK, say("assistant", "So")], "continue_final_message": True}
+    broken = tool("f", {"properties": {"a": {"$ref": "#/missing"}}}, strict=False)
     for why, fields in {
+        "is not a JSON pointer": chat([broken], tool_choice="required"),
         "the tool f: at \\$.a, uniqueItems": chat([tool("f", unique)]),
         "there are no tools": chat([], tool_choice="required"),
         "not among the tools": chat(TOOLS, tool_choice={"function": {"name": "other"}}),

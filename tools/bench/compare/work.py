@@ -51,7 +51,7 @@ GLM_FLASH = RECENT["glm-5.3-flash"] | FEW_EXPERTS | {"first_k_dense_replace": 0,
 V4_FLASH = (
     FEW_EXPERTS | RECENT["deepseek-v4-flash"] | {"n_routed_experts": 32, "num_hash_layers": 0}
 )
-V4_FLASH["compress_ratios"] = V4_FLASH["compress_ratios"][2:]
+V4_FLASH |= {"compress_ratios": RECENT["deepseek-v4-flash"]["compress_ratios"][2:]}
 
 
 def cut(config: Config, layers: int) -> Config:
