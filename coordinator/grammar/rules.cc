@@ -199,28 +199,35 @@ Expression Rules::Digits(const Number& number) {
   return name;
 }
 
-// Characters are counted quickly up to the first escape, and slowly after it.
-// The two counts know nothing of each other, so each gets half of what is
-// allowed.
+// Only the plain parts between escapes can be counted quickly, and each by
+// itself. So what is allowed is shared out equally, among few parts or among
+// many.
 Expression Rules::LongJsonRun(const Pattern& run, const CharSet& plain,
                               absl::string_view end) {
+  constexpr int64_t kShortestPart = 15;
   const auto [least, most] = run.repeats;
-  const CharSet escaped = run.characters - plain;
-  if (escaped.empty()) return Counted(plain, run.repeats) + Marker(end);
-  const auto of = [&](const CharSet& set, Count count) {
-    return Automaton(RegexOf(Pattern::Of(set, count), Escapes::kJson));
-  };
-  const bool bounded = run.repeats.is_bounded();
-  const int64_t before = bounded ? std::min(most / 2, most - least) : least - 1;
-  const Count after = {std::max<int64_t>(0, least - 1),
-                       bounded ? most - before - 1 : most};
-  const Expression unbroken =
-      bounded ? Counted(plain, run.repeats)
-              : Counted(plain, {least, least}) + of(run.characters, {});
-  return Add(AnyOf({unbroken + Marker(end),
-                    Counted(plain, {0, before}) + of(escaped, Pattern::kOnce) +
-                        Repeat(of(run.characters, Pattern::kOnce), after) +
-                        Marker(end)}));
+  std::vector<Expression> options = {Counted(plain, run.repeats) + Marker(end)};
+  std::vector<Expression> letters;
+  for (const auto& [c, letter] : kShortEscapes) {
+    if (run.characters.Contains(c)) letters.push_back(Text({&letter, 1}));
+  }
+  if (letters.empty()) return options.front();
+  const Expression escape = Text("\\") + AnyOf(letters);
+  if (!run.repeats.is_bounded()) {
+    options.push_back(
+        Counted(plain, run.repeats) + escape +
+        Automaton(RegexOf(Pattern::Of(run.characters, {}), Escapes::kJson) +
+                  RegexOf(Pattern::Literal(end), Escapes::kNone)));
+  }
+  for (const int64_t parts : {3, 24, 192}) {
+    const int64_t each = (most - least + 1) / parts - 1;
+    if (!run.repeats.is_bounded() || each < kShortestPart) break;
+    const Expression part = Counted(plain, {0, each});
+    options.push_back(Counted(plain, {least, least + each}) + escape +
+                      Repeat(Add(part + escape), {0, parts - 2}) + part +
+                      Marker(end));
+  }
+  return Add(AnyOf(options));
 }
 
 std::optional<Expression> Rules::Matches(const Pattern& pattern,
