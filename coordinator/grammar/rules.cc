@@ -219,7 +219,7 @@ Expression Rules::LongJsonRun(const Pattern& run, const CharSet& plain,
         Automaton(RegexOf(Pattern::Of(run.characters, {}), Escapes::kJson) +
                   RegexOf(Pattern::Literal(end), Escapes::kNone)));
   }
-  for (const int64_t parts : {3, 24, 192}) {
+  for (const int64_t parts : {3, 12, 48, 192}) {
     const int64_t each = (most - least + 1) / parts - 1;
     if (!run.repeats.is_bounded() || each < kShortestPart) break;
     const Expression part = Counted(plain, {0, each});

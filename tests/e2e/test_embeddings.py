@@ -110,12 +110,15 @@ def test_the_bits_depend_on_no_layout_chunk_or_cache_hit(base, tmp_path, mode):
 def test_a_lost_worker_changes_no_bit(base, tmp_path):
     folder = embedder(base, tmp_path / "model", "mean")
     inputs = np.random.default_rng(0).integers(256, size=(3, 1500)).tolist()
-    flags = [*FLAGS, "--tp", 2, "--max-num-batched-tokens", 5]
+    flags = [*FLAGS, "--tp", 2, "--max-num-batched-tokens", 2]
     with serving("serve", folder, *flags) as rpc, ThreadPoolExecutor() as pool:
         expected, _ = embed(rpc, inputs)
+        victim = pids(rpc.status())[1]
+        # The status lags, and the first pages are taken before any token is computed.
+        eventually(lambda: rpc.status()["scheduler"]["pages_in_use"] == 0)
         disturbed = pool.submit(embed, rpc, inputs)
-        eventually(lambda: rpc.status()["scheduler"]["pages_in_use"] > 0)
-        os.kill(pids(rpc.status())[1], signal.SIGKILL)
+        eventually(lambda: rpc.status()["scheduler"]["pages_in_use"] > 8)
+        os.kill(victim, signal.SIGKILL)
         assert disturbed.result()[0].tobytes() == expected.tobytes()
         assert int(rpc.status()["recovery"]["replayed_tokens"]) > 0
 

@@ -367,9 +367,10 @@ def test_streams_go_on_from_within_a_pool_when_a_worker_is_killed(subjects, name
         for n in range(125, 129)
     ]
     with Running(subject.folder, "--tp", "2,1", "--max-model-len", 512) as running:
+        victim = pids(running.rpc.status())[0]
         streams = [running.rpc.start("Inference/Generate", each) for each in requests]
         firsts = [next(stream) for stream in streams]
-        os.kill(pids(running.rpc.status())[0], signal.SIGKILL)
+        os.kill(victim, signal.SIGKILL)
         disturbed = [
             scored(map(as_dict, [first, *rest]))
             for first, rest in zip(firsts, streams, strict=True)

@@ -21,6 +21,7 @@ PROGRAMS = {
         case "$*" in *system/bin/nvcc*) [ -z "$LACKS" ] || { echo "no $LACKS" >&2; exit 1; };; esac
         echo "$*" | tr ' ' '\\n' | sed -n 's/^-D//p' >"$4/CMakeCache.txt" """,
     "python3": """
+        case "$*" in *download*) shift $(($# - 1)); cat "$1" >>"$HOME/calls"; exit 1;; esac
         while [ $# -gt 1 ] && [ "$1" != --target ]; do shift; done
         [ $# -gt 1 ] || exit 0
         [ -z "$OFFLINE" ] || exit 1
@@ -69,7 +70,8 @@ def build(tmp_path):
 def test_xgrammar_is_built_only_from_the_pinned_package(build):
     result, calls = build([], XGRAMMAR_ROOT="")
     assert result.returncode == 1
-    assert "XGrammar's source package has the wrong checksum" in result.stderr
+    assert re.search(r"xgrammar==[\d.]+ --hash=sha256:\w{64}\n", calls)
+    assert "could not download XGrammar" in result.stderr
     assert "cmake" not in calls
 
 

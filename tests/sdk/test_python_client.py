@@ -193,8 +193,9 @@ def test_params_cover_the_request_message(anyshard):
     fields = {
         *pb.GenerateRequest.DESCRIPTOR.fields_by_name,
         *pb.SamplingParams.DESCRIPTOR.fields_by_name,
+        *pb.Constraint.DESCRIPTOR.fields_by_name,
     }
-    expected = fields - {"prompt", "sampling", "n", "resume"} | {"add_special_tokens"}
+    expected = fields - {"prompt", "sampling", "constraint", "n", "resume"} | {"add_special_tokens"}
     assert set(anyshard.Params.__annotations__) == expected
 
 

@@ -19,7 +19,16 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tools.bench.serving import DECODE, FLAGS, PROMPT, STREAMS, print_medians, serving
+from tools.bench.serving import (
+    DECODE,
+    FLAGS,
+    PROMPT,
+    STREAMS,
+    print_medians,
+    rate_of,
+    serving,
+    time_stream,
+)
 from tools.bench.shape import write_config
 
 NUMBERS = itertools.count()
@@ -49,28 +58,15 @@ def new_schema() -> dict[str, Any]:
 
 
 async def arrival_times(port: int, tokens: int, fields: dict[str, Any]) -> list[float]:
-    prompt = random.choices(range(1000), k=PROMPT)
-    request = {"prompt": prompt, "max_tokens": tokens, "stream": True, "return_token_ids": True}
-    body = json.dumps(request | fields)
-    head = "POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\n"
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    times: list[float] = []
-    async for line in reader:
-        if line.startswith(b"data: {"):
-            ids = json.loads(line[6:])["choices"][0].get("token_ids") or []
-            times += [time.perf_counter()] * len(ids)
-    writer.close()
-    if len(times) != tokens:
-        raise SystemExit(f"a stream had {len(times)} tokens, not {tokens}")
-    return times
+    return await time_stream(
+        port, tokens, {"prompt": random.choices(range(1000), k=PROMPT)} | fields
+    )
 
 
 async def decode_rate(port: int, requests: list[dict[str, Any]]) -> float:
-    runs = await asyncio.gather(*(arrival_times(port, DECODE + 1, fields) for fields in requests))
-    start = max(run[0] for run in runs)
-    later = [moment for run in runs for moment in run if moment > start]
-    return len(later) / (max(later) - start)
+    return rate_of(
+        await asyncio.gather(*(arrival_times(port, DECODE + 1, each) for each in requests))
+    )
 
 
 def first_token_ms(port: int, fields: dict[str, Any]) -> float:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tools.bench.shape import ANYSHARD, QWEN3_0_6B, WIDTHS, bench, write_config
 
@@ -48,11 +49,13 @@ def random_ids(count: int) -> list[int]:
 
 
 async def arrival_times(port: int, prompt: list[int], tokens: int, model: str = "") -> list[float]:
+    request = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+    return await time_stream(port, tokens, request | ({"model": model} if model else {}))
+
+
+async def time_stream(port: int, tokens: int, request: dict[str, Any]) -> list[float]:
     """Streams a completion. The client is a bare socket, since it shares the server's cores."""
-    request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    if model:
-        request["model"] = model
-    body = json.dumps({**request, "stream": True, "return_token_ids": True})
+    body = json.dumps(request | {"max_tokens": tokens, "stream": True, "return_token_ids": True})
     head = "POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -68,13 +71,17 @@ async def arrival_times(port: int, prompt: list[int], tokens: int, model: str = 
 
 
 async def decode_rate(port: int, streams: int, models: Sequence[str] = ("",)) -> float:
-    """From the last stream's first token to the end, as `anyshard bench` counts."""
     runs = await asyncio.gather(
         *(
             arrival_times(port, random_ids(PROMPT), DECODE + 1, models[i % len(models)])
             for i in range(streams)
         )
     )
+    return rate_of(runs)
+
+
+def rate_of(runs: Sequence[list[float]]) -> float:
+    """From the last stream's first token to the end, as `anyshard bench` counts."""
     start = max(run[0] for run in runs)
     later = [moment for run in runs for moment in run if moment > start]
     return len(later) / (max(later) - start)

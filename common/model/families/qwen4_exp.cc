@@ -156,7 +156,7 @@ void BuildQwen4Exp(ModelBuilder& model) {
   DeltaNet delta_net = ReadDeltaNet(config, norm);
   const std::string gate = config.Text("output_gate_type", "silu");
   delta_net.sigmoid_gate = gate == "sigmoid";
-  if (!delta_net.sigmoid_gate && gate != "silu")
+  if (!delta_net.sigmoid_gate && gate != "silu" && gate != "swish")
     config.Refuse("output_gate_type", "only sigmoid and silu are implemented");
 
   Experts experts = ReadExperts(model, norm, "num_experts");

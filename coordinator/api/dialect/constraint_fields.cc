@@ -99,9 +99,9 @@ void ReadStructuredOutputs(const RequestField& outputs,
     if (known == std::end(kStructuredOutputs)) {
       // There is no second engine to fall back on.
       if (key != "disable_fallback" && field.AsksForSomething())
-        outputs.Fail(
-            absl::StrCat("does not support ", Quoted(key),
-                         ": use json, json_object, regex, choice or grammar"));
+        outputs.Fail(absl::StrCat("has the key ", Quoted(key),
+                                  ", which is not supported: use json, "
+                                  "json_object, regex, choice or grammar"));
     } else if (known->second == v1::Constraint::kJsonObject
                    ? field.AsBool().value_or(false)
                    : field.present()) {

@@ -123,7 +123,7 @@ def test_a_call_that_is_strict_or_forced_keeps_to_its_schema(web, strict, tool_c
             {"response_format": {"type": "json_object"}, "regex": "a"},
             "regex and response_format both constrain the answer",
         ),
-        ({"structured_outputs": {"other": 1}}, 'structured_outputs does not support "other"'),
+        ({"structured_outputs": {"other": 1}}, 'structured_outputs has the key "other"'),
         ({"format": SCHEMA}, "use response_format"),
         ({"bad_words": "a"}, "bad_words must be a list"),
         ({"allowed_token_ids": [9999]}, "allowed_token_ids"),

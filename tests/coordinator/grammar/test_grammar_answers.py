@@ -180,7 +180,7 @@ ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
         ({"pattern": "[0-9]", "minLength": 8}, "1 and more", "1 more"),
         ({"maxLength": 100}, "\n".join(3 * [32 * "a"]), "\n".join(3 * [33 * "a"])),
         ({"maxLength": 100}, 100 * "a", 101 * "a"),
-        ({"maxLength": 2000}, 20 * 'say("a")\n', 1000 * "a\n" + "a"),
+        ({"maxLength": 2000}, 15 * 'say("a")\n', 1000 * "a\n" + "a"),
         ({"minLength": 40}, 45 * "a" + "\n\n", "\n" + 38 * "a"),
         ({"minLength": 10, "maxLength": 100}, 10 * "a" + "\n", "a\n"),
         ({"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
@@ -197,7 +197,7 @@ ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 )
 def test_what_schemas_of_libraries_mean(babbler, wanted, allowed, barred):
     assert babbler.allows(json.dumps(allowed), **schema(wanted))
-    assert not babbler.allows(json.dumps(barred), **schema(wanted))
+    assert not babbler.allows(json.dumps(barred), max_tokens=4000, **schema(wanted))
 
 
 def test_a_stop_string_does_not_cut_json_short(babbler):

@@ -56,8 +56,8 @@ TEST(DeploymentTest, TablesBesideAGpuNeedRoomOnItsHost) {
     std::vector workers = {WorkerOn("a"), WorkerOn("b")};
     for (v1::Registration& worker : workers) {
       worker.set_memory_bytes(host_bytes);
-      worker.mutable_gpu()->set_total_bytes(int64_t{3} << 30);
-      worker.mutable_gpu()->set_free_bytes(int64_t{3} << 30);
+      worker.mutable_gpu()->set_total_bytes(int64_t{7} << 30);
+      worker.mutable_gpu()->set_free_bytes(int64_t{7} << 30);
     }
     return PlanDeployment(model, {}, {.stage_widths = {2}}, workers);
   };
