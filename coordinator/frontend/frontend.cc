@@ -252,8 +252,7 @@ absl::Status Frontend::Submit(Batch& batch) {
                                         request.stop().end());
   if (batch.form && (batch.form->has_json_schema() || batch.form->must_call()))
     stop_strings.clear();
-  const StopMatcher stops(std::move(stop_strings),
-                          request.include_stop_in_output());
+  const StopMatcher stops(stop_strings, request.include_stop_in_output());
   // Each choice may return the prompt's ids and scores.
   Executor& output = output_threads_[SizeClassOf(count * kOverheadBytes +
                                                  n * batch.prompt_tokens *
