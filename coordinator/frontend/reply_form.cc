@@ -13,41 +13,13 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
 #include "coordinator/grammar/limits.h"
-#include "coordinator/text/chat/literal.h"
 #include "coordinator/text/chat/markers.h"
-#include "coordinator/text/jinja/from_json.h"
+#include "coordinator/text/jinja/json_writer.h"
 
 namespace anyshard::frontend {
 namespace {
 
 using grammar::Form;
-
-// The parser has bounded the depth.
-void AppendAsJson(jinja::Value value, std::string& out) {
-  if (value.is_string()) {
-    out += '"';
-    chat::AppendJsonEscaped(value.text(), out);
-    out += '"';
-  } else if (value.is_list()) {
-    out += '[';
-    for (const jinja::Value item : value.items()) {
-      if (out.back() != '[') out += ',';
-      AppendAsJson(item, out);
-    }
-    out += ']';
-  } else if (value.is_dict()) {
-    out += '{';
-    for (const auto& [key, item] : value.dict().entries()) {
-      if (out.back() != '{') out += ',';
-      AppendAsJson(key, out);
-      out += ':';
-      AppendAsJson(item, out);
-    }
-    out += '}';
-  } else {
-    out += jinja::Spelling(value);
-  }
-}
 
 void SetAnswer(const v1::Constraint& constraint, Form& form) {
   if (constraint.json_object()) form.set_json_schema(R"({"type":"object"})");
@@ -108,15 +80,14 @@ absl::Status SetTools(std::span<const jinja::Value> tools, Form& form) {
           "to %d bytes, without spaces, quotes, brackets or &",
           name, kMaxNameBytes));
     }
-    absl::StrAppend(&json, json.empty() ? "[" : ",", R"({"function":{"name":)");
-    AppendAsJson(tool["function"]["name"], json);
-    absl::StrAppend(&json, R"(,"strict":)", IsStrict(tool) ? "true" : "false",
-                    R"(,"parameters":)");
+    absl::StrAppend(&json, json.empty() ? "[" : ",", R"({"function":{"name":)",
+                    jinja::Quoted(name), R"(,"strict":)",
+                    IsStrict(tool) ? "true" : "false", R"(,"parameters":)");
     if (const jinja::Value parameters = tool["function"]["parameters"];
         parameters.is_nothing()) {
       json += R"({"properties":{}})";
     } else {
-      AppendAsJson(parameters, json);
+      json += jinja::JsonText(parameters);
     }
     json += "}}";
   }

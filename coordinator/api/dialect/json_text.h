@@ -8,18 +8,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "coordinator/text/jinja/value.h"
+#include "coordinator/text/jinja/json_writer.h"
 
 namespace anyshard::api {
 
-// Returns a JSON string. Bytes that are not UTF-8 become U+FFFD.
-std::string Quoted(absl::string_view text);
+using jinja::JsonText;
+using jinja::Quoted;
 
 // A finite number, which is read back as the same double and as no integer.
 std::string ExactNumber(double number);
-
-// Writes a value that was parsed from JSON, with its keys in their order.
-std::string JsonText(jinja::Value value);
 
 // Appends one list item or object member, made of `pieces`, after a comma
 // unless `out` is empty or has just opened a bracket.
