@@ -6,6 +6,7 @@ add_subdirectory(membership)
 add_subdirectory(metrics)
 add_subdirectory(planner)
 add_subdirectory(scheduler)
+add_subdirectory(speculation)
 add_subdirectory(text)
 add_subdirectory(weights)
 

@@ -329,9 +329,9 @@ struct FindCandidates {
   Signature signature() const { return {"FindCandidates", logits.values}; }
 };
 
-// Writes each draw's winner to `drawn` and to its slot of `last_tokens`, and
-// counts it in `seen`, which has the ids `held`. Token 0 wins if no logit is
-// above minus infinity.
+// Writes each draw's winner to `drawn`. If the draw stands, it also goes to its
+// slot of `last_tokens`, and is counted in `seen`, which has the ids `held`.
+// Token 0 wins if no logit is above minus infinity.
 struct PickTokens {
   View gathered, draws, drawn, last_tokens;
   Range held;

@@ -70,6 +70,8 @@ struct Bias {
   float value;
 };
 
+inline constexpr int kMaxDrafted = 15;
+
 // Makes row `to` from row `from`: first the biases, then the penalties, and
 // then the mask.
 struct Adjustment {
@@ -82,6 +84,9 @@ struct Adjustment {
   float frequency;   // Subtracted for each time that a token was drawn.
   float presence;    // Subtracted if it ever was.
   int32_t masked;    // If not zero, row `from` of the masks applies.
+  // Columns that count as drawn once more than `seen` says. They may repeat.
+  int32_t drafted = 0;
+  int32_t draft[kMaxDrafted] = {};
 };
 
 // Asks for a list: a row of TokenKeys, with that of `token` and then the
@@ -143,6 +148,9 @@ struct Draw {
   int32_t row;
   int32_t filter = -1;  // Negative: none.
   int32_t counted = 0;  // Whether the result is added to `seen`.
+  // Unless this is negative, the draw stands only if the one before it stands
+  // and gave this token. Both then have the same `slot` and `counted`.
+  int32_t follows = -1;
 };
 
 // A rank's best token for one draw.

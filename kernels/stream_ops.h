@@ -42,7 +42,6 @@ struct WriteStreams {
 };
 
 // out = the sum over i of weights[i] * stream i. Without weights, their mean.
-// `out` may be the first stream.
 struct SumStreams {
   View weights, streams, out;
 

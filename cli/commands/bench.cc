@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iostream>
+#include <optional>
 #include <set>
 #include <string>
 #include <thread>
@@ -117,6 +118,10 @@ absl::Status BenchCommand(const Options& options) {
   Options roomy = options;
   int& slots = roomy.coordinator.engine.deployment.max_num_seqs;
   slots = std::max(slots, options.batch);
+  // Random prompts and weights repeat themselves, which would flatter it.
+  std::optional<bool>& speculates =
+      roomy.coordinator.engine.speculation.enabled;
+  speculates = speculates.value_or(false);
   ASSIGN_OR_RETURN(const weights::ServedModel model,
                    OpenForLocalUse(roomy, weights::Needs::kWeights));
   const TimePoint start = Clock::now();
@@ -131,14 +136,20 @@ absl::Status BenchCommand(const Options& options) {
                    MeasureBoth(*cluster, model.spec, options));
   if (options.prefill > 0) report["prefill_tokens_per_s"] = rates.prefill;
   if (options.decode > 0) report["decode_tokens_per_s"] = rates.decode;
+  if (*speculates) {
+    const v1::SpeculationStatus counts =
+        cluster->coordinator().engine().Report().status.speculation();
+    report["tokens_per_step"] = static_cast<double>(counts.tokens()) /
+                                static_cast<double>(counts.passes());
+  }
 
   if (options.json) {
     report["ranks"] = DescribeRanks(cluster->coordinator().engine());
     std::cout << DumpJson(report) << '\n';
     return absl::OkStatus();
   }
-  for (const char* name :
-       {"prefill_tokens_per_s", "decode_tokens_per_s", "load_s"}) {
+  for (const char* name : {"prefill_tokens_per_s", "decode_tokens_per_s",
+                           "tokens_per_step", "load_s"}) {
     if (!report[name].is_null())
       std::cout << absl::StrFormat("%-21s %.2f\n", name,
                                    report[name].get<double>());

@@ -88,6 +88,17 @@ std::string Recovery(const v1::RecoveryStatus& recovery) {
   return text;
 }
 
+std::string Speculation(const v1::SpeculationStatus& speculation) {
+  if (speculation.drafters().empty()) return "off";
+  std::string text = absl::StrJoin(speculation.drafters(), " and ");
+  if (speculation.passes() == 0) return text;
+  return absl::StrFormat(
+      "%s: %.2f tokens a step for each stream; %d of %d guesses accepted", text,
+      static_cast<double>(speculation.tokens()) /
+          static_cast<double>(speculation.passes()),
+      speculation.accepted_tokens(), speculation.draft_tokens());
+}
+
 std::string Report(const v1::ClusterStatus& status) {
   std::string text;
   const auto line = [&text](absl::string_view label, const auto&... value) {
@@ -116,6 +127,7 @@ std::string Report(const v1::ClusterStatus& status) {
     line("KV pages", scheduler.pages_in_use(), " of ",
          status.capacity().pages(), " in use, ", scheduler.pages_cached(),
          " more hold prefixes");
+    line("Drafting", Speculation(status.speculation()));
   }
   const v1::RecoveryStatus& recovery = status.recovery();
   line("Recovery", Recovery(recovery));

@@ -28,7 +28,7 @@ struct Results {
 absl::StatusOr<Trace> TraceOf(const weights::ServedModel& model,
                               LocalCluster& cluster,
                               const std::vector<int32_t>& tokens) {
-  const int head = static_cast<int>(model.spec.blocks.size()) - 1;
+  const int head = model.spec.head();
   const size_t vocabulary = model.spec.vocabulary;
   Trace trace;
   RETURN_IF_ERROR(cluster.Run(

@@ -104,6 +104,32 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
   AddDevice(app, options);
 }
 
+void AddSpeculation(CLI::App& app, SpeculationFlags& flags) {
+  CLI::Option* const config =
+      app.add_option("--speculative-config", flags.config,
+                     R"(none, {"method": "mtp"} or {"model": DRAFT}. Default: )"
+                     "look-up, under exact numerics")
+          ->type_name("JSON");
+  constexpr char kSglang[] = "The same in SGLang's flags";
+  CLI::Option* const algorithm =
+      app.add_option("--speculative-algorithm,--speculative-algo",
+                     flags.algorithm, "NGRAM, NEXTN or STANDALONE")
+          ->excludes(config)
+          ->group(kSglang);
+  const auto add = [&](const char* names, auto& value, const char* help) {
+    return app.add_option(names, value, help)->needs(algorithm)->group(kSglang);
+  };
+  add("--speculative-draft-model-path,--speculative-draft-model",
+      flags.draft_model, "A folder or a Hugging Face id");
+  add("--speculative-draft-model-revision", flags.draft_revision,
+      "Its branch, tag or commit");
+  add("--speculative-num-steps", flags.steps, "The most guesses at once")
+      ->check(Within(1, 1024));
+  add("--speculative-num-draft-tokens", flags.draft_tokens,
+      "One more than that")
+      ->check(Within(2, 1024));
+}
+
 void AddEngine(CLI::App& app, Options& options) {
   engine::EngineOptions& engine = options.coordinator.engine;
   planner::DeploymentOptions& deployment = engine.deployment;

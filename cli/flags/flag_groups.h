@@ -9,6 +9,7 @@
 
 #include "CLI/App.hpp"
 #include "cli/flags/layout_flags.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/options.h"
 #include "common/base/range.h"
 
@@ -20,6 +21,7 @@ inline constexpr Range kWidths = {1, kMaxRanks + 1};
 void AddLogging(CLI::App& app, Options& options);
 // All that a plan depends on, AddDevice included.
 void AddModelAndLayout(CLI::App& app, Options& options);
+void AddSpeculation(CLI::App& app, SpeculationFlags& flags);
 // How a plan is run, AddCpuKernels included.
 void AddEngine(CLI::App& app, Options& options);
 void AddDevice(CLI::App& app, Options& options);

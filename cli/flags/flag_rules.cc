@@ -156,6 +156,7 @@ absl::Status ResolveFlags(const LooseFlags& loose, Options& options) {
   RETURN_IF_ERROR(ResolveSpeedsAndHosts(options));
   RETURN_IF_ERROR(ResolveDevice(loose, options));
   ResolveNumerics(options);
+  RETURN_IF_ERROR(ResolveSpeculation(loose.speculation, options));
   options.model.fp8_cache = options.coordinator.engine.deployment.fp8_cache;
   RETURN_IF_ERROR(ResolveServing(loose, options));
   if (options.command == GenerateCommand) {

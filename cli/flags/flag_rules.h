@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/options.h"
 
 namespace anyshard::cli {
@@ -17,6 +18,7 @@ struct LooseFlags {
   int gpu = -1;  // Negative if not given.
   int gpu_part = 0;
   std::vector<std::string> adapters;
+  SpeculationFlags speculation;
   bool takes_device = false;  // The command does.
   bool has_log_level = false;
 };

@@ -95,6 +95,7 @@ class Parser {
                          const std::string& help) {
     CLI::App& app = AddCommand(name, command, help);
     AddModelAndLayout(app, options_);
+    AddSpeculation(app, loose_.speculation);
     return app;
   }
 

@@ -118,7 +118,7 @@ int64_t AdapterStepBytes(const model::ModelSpec& model,
   if (capacity.adapters() == 0) return 0;
   int64_t products = 0;
   int64_t chosen = 0;
-  for (const model::BlockSpec& block : model.blocks) {
+  for (const model::BlockSpec& block : model.own_blocks()) {
     int64_t own = 0;
     for (const model::WeightSpec& weight : block.weights)
       own += ProductsOf(block, weight);

@@ -101,7 +101,7 @@ class Binder {
   }
 
   AdapterBinding Run(std::vector<std::string>& problems) && {
-    for (size_t index = 0; index < model_.blocks.size(); ++index) {
+    for (size_t index = 0; index < model_.own_blocks().size(); ++index) {
       for (const model::WeightSpec& weight : model_.blocks[index].weights) {
         if (weight.is_adaptable()) BindWeight(index, weight);
       }

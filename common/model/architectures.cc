@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/base/status.h"
 #include "common/model/families/families.h"
 #include "nlohmann/json.hpp"
 
@@ -152,6 +153,63 @@ absl::Status Refusal(const std::vector<std::string>& problems) {
       absl::StrCat("config.json: ", absl::StrJoin(problems, "; ")));
 }
 
+absl::Status CheckHasPredictor(const ModelBuilder& builder) {
+  if (!builder.predictor) {
+    return absl::UnimplementedError(absl::StrCat(
+        "multi-token prediction is not implemented for ",
+        builder.spec.architecture,
+        ": leave the speculative method out, or name a draft model"));
+  }
+  const std::string& tensor =
+      builder.predictor->blocks[1].Find(Role::kInput)->segments.front().tensor;
+  if (!builder.is_stored || builder.is_stored(tensor)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint has no multi-token-prediction layer, since ", tensor,
+      " is missing: leave the speculative method out, or name a draft model"));
+}
+
+absl::StatusOr<ModelSpec> DescribePart(const Json& config,
+                                       const IsStored& is_stored,
+                                       bool predictor) {
+  std::vector<std::string> problems;
+  const ConfigReader outer(config, problems);
+  const Family* family = FindFamily(outer);
+  if (family == nullptr) return Refusal(problems);
+
+  const std::optional<ConfigReader> nested = outer.Object("text_config");
+  const ConfigReader& text = nested ? *nested : outer;
+  ModelBuilder builder{.config = text,
+                       .json = nested ? config.at("text_config") : config,
+                       .is_stored = is_stored,
+                       .spec = ReadSizes(text, *family),
+                       .wants_predictor = predictor};
+  LocateTextModel(*family, nested.has_value(), builder);
+  ListSkippedTensors(builder);
+  RefuseUnimplemented(text, *family);
+  family->build(builder);
+  const bool headless = family->ties_if_headless && is_stored &&
+                        !is_stored(builder.head + ".weight");
+  const bool tied =
+      (outer.Has("tie_word_embeddings") || headless ? outer : text)
+          .Flag("tie_word_embeddings", family->ties_by_default || headless);
+  const DType dtype = ReadDType(outer, text);
+  if (!problems.empty()) return Refusal(problems);
+
+  if (predictor) {
+    RETURN_IF_ERROR(CheckHasPredictor(builder));
+    builder.spec = *std::move(builder.predictor);
+  }
+  if (tied) builder.spec.blocks.back().tied_to = 0;
+  ForEachEncoding(builder.spec, [&](const WeightSpec&, Encoding& encoding) {
+    encoding = Encoding::Floats(dtype);
+  });
+  for (BlockSpec& block : builder.spec.blocks) {
+    if (auto* table = std::get_if<NgramTable>(&block.parameters))
+      table->stored = dtype;
+  }
+  return std::move(builder.spec);
+}
+
 }  // namespace
 
 void BuildTextModel(ModelBuilder& model,
@@ -169,38 +227,12 @@ void BuildTextModel(ModelBuilder& model,
 
 absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                                         const IsStored& is_stored) {
-  std::vector<std::string> problems;
-  const ConfigReader outer(config, problems);
-  const Family* family = FindFamily(outer);
-  if (family == nullptr) return Refusal(problems);
+  return DescribePart(config, is_stored, /*predictor=*/false);
+}
 
-  const std::optional<ConfigReader> nested = outer.Object("text_config");
-  const ConfigReader& text = nested ? *nested : outer;
-  ModelBuilder builder{.config = text,
-                       .json = nested ? config.at("text_config") : config,
-                       .is_stored = is_stored,
-                       .spec = ReadSizes(text, *family)};
-  LocateTextModel(*family, nested.has_value(), builder);
-  ListSkippedTensors(builder);
-  RefuseUnimplemented(text, *family);
-  family->build(builder);
-  const bool headless = family->ties_if_headless && is_stored &&
-                        !is_stored(builder.head + ".weight");
-  const bool tied =
-      (outer.Has("tie_word_embeddings") || headless ? outer : text)
-          .Flag("tie_word_embeddings", family->ties_by_default || headless);
-  const DType dtype = ReadDType(outer, text);
-  if (!problems.empty()) return Refusal(problems);
-
-  if (tied) builder.spec.blocks.back().tied_to = 0;
-  ForEachEncoding(builder.spec, [&](const WeightSpec&, Encoding& encoding) {
-    encoding = Encoding::Floats(dtype);
-  });
-  for (BlockSpec& block : builder.spec.blocks) {
-    if (auto* table = std::get_if<NgramTable>(&block.parameters))
-      table->stored = dtype;
-  }
-  return std::move(builder.spec);
+absl::StatusOr<ModelSpec> DescribePredictionLayer(const Json& config,
+                                                  const IsStored& is_stored) {
+  return DescribePart(config, is_stored, /*predictor=*/true);
 }
 
 void Quantize(ModelSpec& model, quant::WeightFormat format,

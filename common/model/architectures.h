@@ -21,6 +21,11 @@ using IsStored = std::function<bool(const std::string& tensor)>;
 absl::StatusOr<ModelSpec> DescribeModel(const Json& config,
                                         const IsStored& is_stored = {});
 
+// Likewise for its multi-token-prediction layer, as a model of one layer whose
+// embedding and head are the checkpoint's. Also fails if it has none.
+absl::StatusOr<ModelSpec> DescribePredictionLayer(
+    const Json& config, const IsStored& is_stored = {});
+
 // Makes the float matrices of `model` take `format` while it loads. Only a
 // coded format needs a scaling.
 void Quantize(ModelSpec& model, quant::WeightFormat format,

@@ -388,7 +388,7 @@ absl::Status CheckScales(const checkpoint::Checkpoint& checkpoint,
                          const ModelSpec& model) {
   absl::flat_hash_set<const quant::StoredLayout*> seen = {nullptr};
   std::vector<const quant::StoredLayout*> layouts;
-  for (const BlockSpec& block : model.blocks) {
+  for (const BlockSpec& block : model.own_blocks()) {
     if (const NgramTable* table = block.table();
         table && table->stored == DType::kE4M3) {
       RETURN_IF_ERROR(

@@ -355,6 +355,26 @@ struct Ngrams {
   int64_t reach() const { return taps > 0 ? (taps - 1) * dilation + 1 : 0; }
 };
 
+// A multi-token-prediction layer guesses the token after next. It normalizes
+// the next token's embedding and the model's last state, and projects both to
+// its residual. An ordinary layer and the model's head follow. For further
+// tokens it runs again, on its own state.
+struct Predictor {
+  Norm norm;
+  // The start of all its names. Null: that of a layer after the last.
+  const char* at = nullptr;
+  const char* layer = "";
+  const char* embedding_norm = "enorm";
+  const char* state_norm = "hnorm";
+  const char* projection = "eh_proj";  // Of [embedding | state].
+  const char* last_norm = "shared_head.norm";
+  // With this, it has the model's streams. They are then the state, which is
+  // otherwise the head's normalized input. Each stream is projected by itself,
+  // and `projection` is for the embedding alone.
+  const char* stream_projection = nullptr;
+  bool norm_for_each_stream = false;  // Or else they share their weights.
+};
+
 }  // namespace anyshard::model
 
 #endif  // ANYSHARD_COMMON_MODEL_BLOCKS_H_

@@ -2,10 +2,12 @@
 #define ANYSHARD_COMMON_MODEL_BUILDER_H_
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "common/base/config_reader.h"
 #include "common/model/architectures.h"
 
@@ -21,6 +23,9 @@ struct ModelBuilder {
   std::string head = "lm_head";
   ModelSpec spec;           // The family finds all of it set but the blocks.
   bool input_norms = true;  // False where connections normalize instead.
+  bool wants_predictor = false;
+  std::optional<ModelSpec> predictor;
+  std::string only_layer;  // In a predictor's builder: what At returns.
 
   // The start of the names of a layer's tensors.
   std::string At(int layer) const;
@@ -45,10 +50,14 @@ struct ModelBuilder {
   void Add(int layer, const DepthAttention& connection);
   void Add(int layer, const Ngrams& ngrams);
   void AddHead(const Norm& norm, float cap = 0);
+  // After the head. If it is wanted, `add_layer` adds its blocks as layer 0.
+  void AddPredictor(const Predictor& names,
+                    absl::FunctionRef<void(ModelBuilder& next)> add_layer);
 
   // Replaces parts of the names of all tensors so far, in one pass in which the
   // longest match wins.
-  void Rename(const std::vector<std::pair<std::string, std::string>>& parts);
+  using Renamings = std::vector<std::pair<std::string, std::string>>;
+  void Rename(const Renamings& parts);
 };
 
 }  // namespace anyshard::model

@@ -45,8 +45,11 @@ Distribution DistributionOf(const WeightSpec& weight, bool tied) {
 class DummyWeights final : public checkpoint::TensorSource {
  public:
   explicit DummyWeights(const ModelSpec& model) {
-    const bool tied = model.blocks.back().tied_to.has_value();
-    for (const BlockSpec& block : model.blocks) {
+    const bool tied = model.own_blocks().back().tied_to.has_value();
+    // A draft model has weights of its own, under the same names.
+    const bool predicts = model.drafter && model.drafter->is_prediction_layer();
+    for (const BlockSpec& block :
+         predicts ? std::span(model.blocks) : model.own_blocks()) {
       if (const NgramTable* table = block.table()) AddTable(*table);
       for (const WeightSpec& weight : block.weights) {
         if (weight.form == Form::kIndices) AddIndices(weight);

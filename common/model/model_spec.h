@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -132,6 +133,10 @@ enum class Role {
   kStreamScales,
   kStreamBases,
   kStreamQuery,
+
+  // See Predictor.
+  kStateNorm,
+  kStateInput,
 };
 
 // What a weight becomes on the device.
@@ -190,6 +195,7 @@ enum class BlockKind {
   kLatentOutput,
   kSharedExpert,
   kHead,
+  kFusion,  // Follows the embedding of a prediction layer. See Predictor.
 };
 
 // What a block keeps of the tokens that it has seen.
@@ -245,6 +251,7 @@ struct BlockSpec {
   std::optional<int> tied_to;
   float norm_epsilon = 0;
   bool waits_for_next = false;  // See Junction.
+  bool drafts = false;          // See ModelSpec::drafter.
 
   // Whether only some tokens run it.
   bool is_sparse() const { return kind == BlockKind::kExpert; }
@@ -295,12 +302,24 @@ struct ModelSpec {
   // that read alike. The tokenizer gives the class of each token.
   int64_t token_class_count = 0;
   std::vector<int32_t> token_classes;
-  // In order of execution: the embedding, each layer's blocks, the head.
+  // In order of execution: the embedding, each layer's blocks, the head, and
+  // then those of the drafter.
   std::vector<BlockSpec> blocks;
   // Stored tensors that start or end so are known and not needed.
   std::vector<std::string> skipped_prefixes;
   std::vector<std::string> skipped_suffixes;
+  // A model that guesses the next tokens, if there is one. See drafter.h.
+  std::shared_ptr<const ModelSpec> drafter;
 
+  // Without the drafter's. The head is the last of them.
+  std::span<const BlockSpec> own_blocks() const {
+    return std::span(blocks).first(
+        blocks.size() - (drafter != nullptr ? drafter->blocks.size() : 0));
+  }
+  int head() const { return static_cast<int>(own_blocks().size()) - 1; }
+  bool is_prediction_layer() const {
+    return blocks.size() > 1 && blocks[1].kind == BlockKind::kFusion;
+  }
   int64_t residual_width() const { return streams.count * hidden; }
 };
 

@@ -18,7 +18,7 @@ bool HasCandidates(const Summaries& summaries, StepLimits limits) {
 }
 
 CarriedLayout::CarriedLayout(const ModelSpec& model, StepLimits limits) {
-  for (const BlockSpec& block : model.blocks) {
+  for (const BlockSpec& block : model.own_blocks()) {
     const auto* latent = std::get_if<LatentAttention>(&block.parameters);
     if (latent != nullptr && latent->indexer.carried &&
         latent->indexer.most_positions() < limits.context)
@@ -80,6 +80,7 @@ ScratchLayout::ScratchLayout(const ModelSpec& model, int first,
     case BlockKind::kLatentOutput:
     case BlockKind::kSharedExpert:
     case BlockKind::kHead:
+    case BlockKind::kFusion:
       return;
   }
   if (const WeightSpec* up = block.Find(Role::kDecayUp))

@@ -40,6 +40,44 @@ int64_t TransformBytes(const BlockSpec& block, const WeightSpec& weight,
   return bytes;
 }
 
+std::string NameOf(const BlockSpec& block) {
+  switch (block.kind) {
+    case BlockKind::kEmbedding:
+      return "embedding";
+    case BlockKind::kAttention:
+    case BlockKind::kLatentAttention:
+    case BlockKind::kCompressedAttention:
+      return "attention";
+    case BlockKind::kIndexer:
+      return "indexer";
+    case BlockKind::kMamba:
+      return "Mamba";
+    case BlockKind::kConnection:
+      return "connection";
+    case BlockKind::kNgrams:
+      return "n-grams";
+    case BlockKind::kNgramTable:
+      return "n-gram table";
+    case BlockKind::kLatentOutput:
+      return "latent output";
+    case BlockKind::kMlp:
+      return "MLP";
+    case BlockKind::kDeltaNet:
+      return "DeltaNet";
+    case BlockKind::kRouter:
+      return "mixture of experts";
+    case BlockKind::kExpert:
+      return absl::StrCat("expert ", block.expert);
+    case BlockKind::kSharedExpert:
+      return "shared expert";
+    case BlockKind::kFusion:
+      return "fusion";
+    case BlockKind::kHead:
+      break;
+  }
+  return "output head";
+}
+
 }  // namespace
 
 const quant::StoredLayout* OrderOfUnits(const BlockSpec& block) {
@@ -172,7 +210,7 @@ int64_t StateBytes(const BlockSpec& block, Range owned) {
 }
 
 bool IsStoredQuantized(const ModelSpec& model) {
-  for (const BlockSpec& block : model.blocks) {
+  for (const BlockSpec& block : model.own_blocks()) {
     for (const WeightSpec& weight : block.weights) {
       for (const Segment& segment : weight.segments) {
         if (segment.encoding.layout != nullptr) return true;
@@ -184,7 +222,7 @@ bool IsStoredQuantized(const ModelSpec& model) {
 
 int64_t ParameterCount(const ModelSpec& model) {
   int64_t count = 0;
-  for (const BlockSpec& block : model.blocks) {
+  for (const BlockSpec& block : model.own_blocks()) {
     if (const NgramTable* table = block.table())
       count += block.owned.units * table->width;
     for (const WeightSpec& weight : block.weights) {
@@ -199,39 +237,10 @@ int64_t ParameterCount(const ModelSpec& model) {
 }
 
 std::string Describe(const BlockSpec& block) {
-  switch (block.kind) {
-    case BlockKind::kEmbedding:
-      return "embedding";
-    case BlockKind::kAttention:
-    case BlockKind::kLatentAttention:
-    case BlockKind::kCompressedAttention:
-      return absl::StrCat("layer ", block.layer, " attention");
-    case BlockKind::kIndexer:
-      return absl::StrCat("layer ", block.layer, " indexer");
-    case BlockKind::kMamba:
-      return absl::StrCat("layer ", block.layer, " Mamba");
-    case BlockKind::kConnection:
-      return absl::StrCat("layer ", block.layer, " connection");
-    case BlockKind::kNgrams:
-      return absl::StrCat("layer ", block.layer, " n-grams");
-    case BlockKind::kNgramTable:
-      return absl::StrCat("layer ", block.layer, " n-gram table");
-    case BlockKind::kLatentOutput:
-      return absl::StrCat("layer ", block.layer, " latent output");
-    case BlockKind::kMlp:
-      return absl::StrCat("layer ", block.layer, " MLP");
-    case BlockKind::kDeltaNet:
-      return absl::StrCat("layer ", block.layer, " DeltaNet");
-    case BlockKind::kRouter:
-      return absl::StrCat("layer ", block.layer, " mixture of experts");
-    case BlockKind::kExpert:
-      return absl::StrCat("layer ", block.layer, " expert ", block.expert);
-    case BlockKind::kSharedExpert:
-      return absl::StrCat("layer ", block.layer, " shared expert");
-    case BlockKind::kHead:
-      break;
-  }
-  return "output head";
+  if (block.drafts) return absl::StrCat("drafter's ", NameOf(block));
+  if (block.kind == BlockKind::kEmbedding || block.kind == BlockKind::kHead)
+    return NameOf(block);
+  return absl::StrCat("layer ", block.layer, " ", NameOf(block));
 }
 
 }  // namespace anyshard::model

@@ -69,6 +69,16 @@ Json EstimateJson(const v1::LayoutEstimate& estimate) {
           {"seconds", estimate.seconds()}};
 }
 
+Json SpeculationJson(const v1::SpeculationStatus& speculation) {
+  const auto& drafters = speculation.drafters();
+  return {{"drafters", std::vector(drafters.begin(), drafters.end())},
+          {"passes", speculation.passes()},
+          {"tokens", speculation.tokens()},
+          {"drafts", speculation.drafts()},
+          {"draft_tokens", speculation.draft_tokens()},
+          {"accepted_tokens", speculation.accepted_tokens()}};
+}
+
 Json RecoveryJson(const v1::RecoveryStatus& recovery) {
   return {{"workers_lost", recovery.workers_lost()},
           {"recoveries", recovery.recoveries()},
@@ -150,6 +160,7 @@ std::string ClusterJson(const v1::ClusterStatus& status) {
         {"pages_in_use", scheduler.pages_in_use()},
         {"pages_cached", scheduler.pages_cached()},
         {"preemptions", scheduler.preemptions()}}},
+      {"speculation", SpeculationJson(status.speculation())},
       {"layout", status.has_layout() ? LayoutJson(status.layout()) : Json()},
       {"recovery", RecoveryJson(status.recovery())},
       {"workers", std::move(workers)}};

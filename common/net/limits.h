@@ -13,6 +13,9 @@ inline constexpr int64_t kLogitRows = 64;
 // Alternatives that can go with a token's score.
 inline constexpr int kMaxAlternatives = 20;
 
+// Guesses that one chunk checks, or that a drafter proposes at once.
+inline constexpr int kMaxDraftTokens = 15;
+
 }  // namespace anyshard::net
 
 #endif  // ANYSHARD_COMMON_NET_LIMITS_H_

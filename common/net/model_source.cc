@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -15,6 +16,7 @@
 #include "common/checkpoint/weight_files.h"
 #include "common/model/architectures.h"
 #include "common/model/binding.h"
+#include "common/model/drafter.h"
 #include "common/model/dummy_weights.h"
 #include "common/net/manifest.h"
 #include "common/quant/fp8_rounding.h"
@@ -49,6 +51,34 @@ void ApplyQuantization(const v1::ModelSource& source, model::ModelSpec& model) {
     model::Quantize(model, quant::WeightFormat::kFp8, quant::kFp8OnLoad);
 }
 
+// `bind` gives a model's weights the encodings that they are stored in.
+absl::StatusOr<model::ModelSpec> DescribeAndBind(
+    const v1::ModelSource& source, const model::IsStored& is_stored,
+    absl::FunctionRef<absl::Status(model::ModelSpec&)> bind) {
+  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
+  ASSIGN_OR_RETURN(model::ModelSpec model,
+                   model::DescribeModel(config, is_stored));
+  RETURN_IF_ERROR(bind(model));
+  ApplyQuantization(source, model);
+  if (!source.prediction_layer()) return model;
+  ASSIGN_OR_RETURN(model::ModelSpec layer,
+                   model::DescribePredictionLayer(config, is_stored));
+  RETURN_IF_ERROR(bind(layer));
+  ApplyQuantization(source, layer);
+  model::AttachDrafter(std::move(layer), model);
+  return model;
+}
+
+void ForgetWhereabouts(v1::ModelSource& source) {
+  source.clear_location();
+  source.clear_alias();
+  source.clear_revision();
+  for (v1::WeightsFile& file : *source.mutable_files()) {
+    file.clear_stamp();
+    file.clear_modified_ns();
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<quant::Scheme> SchemeOf(const v1::ModelSource& source) {
@@ -71,13 +101,12 @@ absl::StatusOr<quant::Scheme> SchemeOf(const v1::ModelSource& source) {
 }
 
 absl::StatusOr<model::ModelSpec> EstimateModel(const v1::ModelSource& source) {
-  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
-  ASSIGN_OR_RETURN(model::ModelSpec model, model::DescribeModel(config));
-  ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
-  model::BindTies(model);
-  RETURN_IF_ERROR(model::AssumeScheme(scheme, model));
-  ApplyQuantization(source, model);
-  return model;
+  return DescribeAndBind(
+      source, {}, [&](model::ModelSpec& model) -> absl::Status {
+        ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
+        model::BindTies(model);
+        return model::AssumeScheme(scheme, model);
+      });
 }
 
 absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAsListed(
@@ -112,31 +141,32 @@ absl::StatusOr<OpenedModel> BindModel(
     const v1::ModelSource& source,
     std::unique_ptr<checkpoint::Checkpoint> checkpoint,
     const std::string& folder) {
-  ASSIGN_OR_RETURN(const Json config, ConfigOf(source));
   ASSIGN_OR_RETURN(const quant::Scheme scheme, SchemeOf(source));
   OpenedModel model;
   const auto is_stored = [&](const std::string& name) {
     return checkpoint->tensors().contains(name) ||
            !quant::CodesOf(*checkpoint, scheme, name).empty();
   };
-  ASSIGN_OR_RETURN(model.spec, model::DescribeModel(config, is_stored));
+  const auto bind = [&](model::ModelSpec& spec) {
+    return Annotate(model::BindCheckpoint(*checkpoint, spec, scheme), folder);
+  };
+  ASSIGN_OR_RETURN(model.spec, DescribeAndBind(source, is_stored, bind));
   model.spec.token_classes.assign(source.token_classes().begin(),
                                   source.token_classes().end());
-  RETURN_IF_ERROR(
-      Annotate(model::BindCheckpoint(*checkpoint, model.spec, scheme), folder));
-  ApplyQuantization(source, model.spec);
   model.weights = std::move(checkpoint);
   return model;
 }
 
+v1::ModelSource WithoutDrafter(v1::ModelSource source) {
+  source.clear_prediction_layer();
+  source.clear_draft_model();
+  return source;
+}
+
 uint64_t ContentHash(v1::ModelSource source) {
-  source.clear_location();
-  source.clear_alias();
-  source.clear_revision();
-  for (v1::WeightsFile& file : *source.mutable_files()) {
-    file.clear_stamp();
-    file.clear_modified_ns();
-  }
+  ForgetWhereabouts(source);
+  if (source.has_draft_model())
+    ForgetWhereabouts(*source.mutable_draft_model());
   // Without maps, equal messages give equal bytes.
   const std::string bytes = source.SerializeAsString();
   return XXH3_64bits(bytes.data(), bytes.size());

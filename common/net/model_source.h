@@ -1,4 +1,6 @@
 // Coordinator and workers derive the model from a ModelSource by the same code.
+// It comes with its prediction layer, if that is asked for. A draft model has
+// files of its own, so the caller opens and attaches it.
 
 #ifndef ANYSHARD_COMMON_NET_MODEL_SOURCE_H_
 #define ANYSHARD_COMMON_NET_MODEL_SOURCE_H_
@@ -29,6 +31,7 @@ absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> OpenAsListed(
 struct OpenedModel {
   model::ModelSpec spec;
   std::unique_ptr<checkpoint::TensorSource> weights;
+  std::unique_ptr<checkpoint::TensorSource> draft_weights;  // Of a draft model.
 };
 
 // The model as those files hold it. Also fails if they do not match the config.
@@ -45,6 +48,9 @@ absl::StatusOr<OpenedModel> BindModel(
 // Equal for sources from which workers load the same values, wherever their
 // files lie and whenever those were written.
 uint64_t ContentHash(v1::ModelSource source);
+
+// All of `source` that results depend on.
+v1::ModelSource WithoutDrafter(v1::ModelSource source);
 
 }  // namespace anyshard::net
 

@@ -258,13 +258,17 @@ void Controller::BeginEpoch(TimePoint now) {
   if (limits_.OnEpochBegin(deployment.capacity)) catalog_.OnLimitsChanged();
 
   const model::ModelSpec& spec = versions_.planned()->spec;
-  const scheduler::SchedulerOptions scheduling = {
+  scheduler::SchedulerOptions scheduling = {
       .capacity = deployment.capacity,
       .stages = static_cast<int>(deployment.plan.stages.size()),
       .ranks = static_cast<int>(deployment.plan.ranks.size()),
       .vocabulary = spec.vocabulary,
       .prefix_caching = options_.prefix_caching,
-      .recurrent = IsRecurrent(spec)};
+      .recurrent = IsRecurrent(spec),
+      .has_drafter = spec.drafter != nullptr};
+  if (options_.speculation.enabled.value_or(
+          deployment.shard_plans.front().numerics().exact()))
+    scheduling.speculation = options_.speculation.options;
   const scheduler::Versions versions = {
       .model = versions_.planned()->version,
       .fingerprint = weights::FingerprintOf(
@@ -329,6 +333,13 @@ ClusterReport Controller::Report(TimePoint now) const {
   sequences_.Describe(report);
   v1::ClusterStatus& status = report.status;
   pauses_.Describe(*status.mutable_recovery());
+  if (options_.speculation.enabled.value_or(status.numerics().exact())) {
+    v1::SpeculationStatus& speculation = *status.mutable_speculation();
+    speculation.add_drafters("lookup");
+    if (const auto& drafter = model()->spec.drafter)
+      speculation.add_drafters(drafter->is_prediction_layer() ? "mtp"
+                                                              : "draft_model");
+  }
   status.set_model(model()->source.location());
   status.set_weight_version(model()->version);
   if (switch_change_) {

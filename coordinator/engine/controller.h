@@ -27,6 +27,12 @@
 
 namespace anyshard::engine {
 
+struct SpeculationChoice {
+  // By default it is on under exact numerics, where it changes no result.
+  std::optional<bool> enabled;
+  speculation::Options options;
+};
+
 class Controller {
  public:
   struct Options {
@@ -37,6 +43,7 @@ class Controller {
     ModelVersions::Planner plan;
     uint64_t settings = 0;  // As for FingerprintOf.
     std::string flags;      // Stands for those that `plan` goes by.
+    SpeculationChoice speculation;
   };
 
   struct Output {
@@ -59,9 +66,9 @@ class Controller {
     sequences_.Submit(id, std::move(request), adapter);
   }
   void Cancel(scheduler::SequenceId id) { sequences_.Cancel(id); }
-  void OnMask(scheduler::SequenceId id, int output_size,
-              absl::StatusOr<scheduler::TokenMask> mask, TimePoint now) {
-    sequences_.OnMask(id, output_size, std::move(mask), now);
+  void OnMasks(const scheduler::MaskQuery& query,
+               absl::StatusOr<scheduler::MaskAnswer> answer, TimePoint now) {
+    sequences_.OnMasks(query, std::move(answer), now);
   }
   void Apply(weights::ChangeId id, const weights::Change& change,
              TimePoint now);

@@ -56,7 +56,8 @@ Controller::Options ControllerOptions(const EngineOptions& options) {
                                                  deployment, pool);
               },
           .settings = options.settings,
-          .flags = FlagsThatSizeTheCache(deployment)};
+          .flags = FlagsThatSizeTheCache(deployment),
+          .speculation = options.speculation};
 }
 
 absl::Status QueueFull(const std::string& excess) {
@@ -475,27 +476,29 @@ void Engine::Announce() const {
 
 void Engine::Dispatch() {
   const membership::Membership& membership = controller_.membership();
-  while (std::optional<v1::Step> step = controller_.PlanStep(Clock::now())) {
-    v1::CoordinatorMessage message;
-    message.set_epoch(membership.epoch());
-    *message.mutable_step() = *std::move(step);
-    for (const membership::WorkerId rank : membership.ranks())
-      links_.at(rank)->Send(message);
-    if (options_.on_step) options_.on_step(message.step());
-  }
-  DispatchMasks();
+  // A step may have waited for the masks of the one before.
+  do {
+    while (std::optional<v1::Step> step = controller_.PlanStep(Clock::now())) {
+      v1::CoordinatorMessage message;
+      message.set_epoch(membership.epoch());
+      *message.mutable_step() = *std::move(step);
+      for (const membership::WorkerId rank : membership.ranks())
+        links_.at(rank)->Send(message);
+      if (options_.on_step) options_.on_step(message.step());
+    }
+  } while (DispatchMasks());
 }
 
-void Engine::DispatchMasks() {
+bool Engine::DispatchMasks() {
   scheduler::MaskWork work = controller_.PlanMasks(Clock::now());
-  for (scheduler::MaskQuery& query : work.queries) {
-    MaskSource& source = *sinks_.at(query.id).masks;
-    auto done = [this, id = query.id, size = query.output_size()](
-                    const absl::StatusOr<scheduler::TokenMask>& mask) {
-      Post(
-          [this, id, size, mask] { controller_.OnMask(id, size, mask, now_); });
-    };
-    source.Ask(std::move(query), std::move(done));
+  for (const scheduler::MaskQuery& query : work.queries) {
+    sinks_.at(query.id).masks->Ask(
+        query,
+        [this, query](const absl::StatusOr<scheduler::MaskAnswer>& answer) {
+          Post([this, query, answer] {
+            controller_.OnMasks(query, answer, now_);
+          });
+        });
   }
   const membership::Membership& membership = controller_.membership();
   for (const scheduler::StepMasks& masks : work.masks) {
@@ -504,12 +507,15 @@ void Engine::DispatchMasks() {
     for (int64_t rank = last_stage.begin; rank < last_stage.end; ++rank) {
       v1::CoordinatorMessage message;
       message.set_epoch(membership.epoch());
-      // The head is the last block.
+      // The head is the last block, but for those of a drafter.
+      const std::vector<planner::Shard>& shards = plan.ranks[rank].shards;
+      const int head = controller_.model()->spec.head();
       *message.mutable_masks() =
-          masks.PartFor(plan.ranks[rank].shards.back().owned);
+          masks.PartFor(shards[head - shards.front().block].owned);
       links_.at(membership.ranks()[rank])->Send(message);
     }
   }
+  return !work.masks.empty();
 }
 
 }  // namespace anyshard::engine

@@ -34,6 +34,7 @@ class WorkerLink {
 struct EngineOptions {
   planner::DeploymentOptions deployment;
   bool prefix_caching = true;
+  SpeculationChoice speculation;
   Clock::duration worker_timeout = std::chrono::seconds(5);
   // For how long requests wait when no plan can be made.
   Clock::duration recovery_timeout = std::chrono::seconds(120);
@@ -155,7 +156,8 @@ class Engine {
   void Publish();
   void Announce() const;
   void Dispatch();
-  void DispatchMasks();
+  // Whether it has sent any.
+  bool DispatchMasks();
 
   EngineOptions options_;  // Constant once the thread runs.
   std::atomic<int64_t> pending_events_ = 0;

@@ -9,11 +9,11 @@
 namespace anyshard::engine {
 
 // Says which tokens one sequence may draw. A mask must be a function of the
-// output alone, so that it is the same whenever and however often it is asked
-// for.
+// output and the guesses before it, so that it is the same whenever and however
+// often it is asked for.
 class MaskSource {
  public:
-  using Callback = std::function<void(absl::StatusOr<scheduler::TokenMask>)>;
+  using Callback = std::function<void(absl::StatusOr<scheduler::MaskAnswer>)>;
 
   virtual ~MaskSource() = default;
 

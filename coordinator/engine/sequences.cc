@@ -85,12 +85,12 @@ void Sequences::Cancel(scheduler::SequenceId id) {
     Fail(id, absl::CancelledError("the request was cancelled"));
 }
 
-void Sequences::OnMask(scheduler::SequenceId id, int output_size,
-                       absl::StatusOr<scheduler::TokenMask> mask,
-                       TimePoint now) {
-  if (!sequences_.contains(id)) return;
-  if (!mask.ok()) return Fail(id, mask.status());
-  if (epoch_) epoch_->scheduler.OnMask(id, output_size, *std::move(mask), now);
+void Sequences::OnMasks(const scheduler::MaskQuery& query,
+                        absl::StatusOr<scheduler::MaskAnswer> answer,
+                        TimePoint now) {
+  if (!sequences_.contains(query.id)) return;
+  if (!answer.ok()) return Fail(query.id, answer.status());
+  if (epoch_) epoch_->scheduler.OnMasks(query, *std::move(answer), now);
 }
 
 std::vector<weights::AdapterRef> Sequences::BeginEpoch(
@@ -120,7 +120,9 @@ absl::Status Sequences::EndEpoch(membership::Ending ending,
     if (lost && paused.started) ++sequence.losses;
     present.push_back({id, paused.computed, paused.on_new_ground});
   }
-  earlier_preemptions_ += epoch_->scheduler.stats().preemptions;
+  const scheduler::SchedulerStats stats = epoch_->scheduler.stats();
+  earlier_preemptions_ += stats.preemptions;
+  scheduler::AddUp(stats.speculation, earlier_speculation_);
   epoch_.reset();
 
   const std::optional<scheduler::SequenceId> guilty =
@@ -145,7 +147,7 @@ scheduler::MaskWork Sequences::PlanMasks(TimePoint now) {
 
 absl::Status Sequences::OnResult(v1::StepResult result, TimePoint now) {
   ASSIGN_OR_RETURN(std::vector<scheduler::SequenceUpdate> updates,
-                   epoch_->scheduler.OnResult(std::move(result)));
+                   epoch_->scheduler.OnResult(std::move(result), now));
   std::vector<scheduler::SequenceId> ids;
   for (scheduler::SequenceUpdate& update : updates) {
     const scheduler::SequenceId id = ids.emplace_back(update.id);
@@ -406,6 +408,8 @@ void Sequences::Describe(ClusterReport& report) const {
   status.set_pages_in_use(stats.pages_in_use);
   status.set_pages_cached(stats.pages_cached);
   status.set_preemptions(earlier_preemptions_ + stats.preemptions);
+  scheduler::AddUp(stats.speculation,
+                   *report.status.mutable_speculation() = earlier_speculation_);
 }
 
 }  // namespace anyshard::engine

@@ -49,8 +49,8 @@ class Sequences {
               const std::string& adapter);
   void Cancel(scheduler::SequenceId id);
   // An error fails the sequence.
-  void OnMask(scheduler::SequenceId id, int output_size,
-              absl::StatusOr<scheduler::TokenMask> mask, TimePoint now);
+  void OnMasks(const scheduler::MaskQuery& query,
+               absl::StatusOr<scheduler::MaskAnswer> answer, TimePoint now);
   Updates TakeUpdates() { return std::exchange(updates_, {}); }
 
   // `versions` are those of a sequence without an adapter. Returns the adapters
@@ -146,6 +146,7 @@ class Sequences {
   int64_t replayed_tokens_ = 0;
   int64_t poison_requests_ = 0;
   int64_t earlier_preemptions_ = 0;
+  v1::SpeculationStatus earlier_speculation_;
 };
 
 }  // namespace anyshard::engine

@@ -45,17 +45,26 @@ class SequenceMasks final : public engine::MaskSource,
   void Ask(scheduler::MaskQuery query, Callback done) override {
     output_.resize(query.kept);
     output_.insert(output_.end(), query.tokens.begin(), query.tokens.end());
-    if (matcher_ == nullptr) return done(Finish(rules_->allowed, Banned()));
-    rules_->grammar->Ask(
-        matcher_, query.kept, std::move(query.tokens),
-        [self = shared_from_this(), banned = Banned(), done = std::move(done)](
-            const absl::StatusOr<const grammar::Continuations*>& next) {
-          if (!next.ok()) return done(next.status());
-          done(self->Finish(self->Allowed(**next), banned));
-        });
+    std::vector<Tokens> banned = {Banned()};
+    for (const int32_t guess : query.draft) {
+      output_.push_back(guess);
+      banned.push_back(Banned());
+    }
+    if (matcher_ == nullptr) return done(Answer(nullptr, banned));
+    rules_->grammar->Ask(matcher_,
+                         {query.kept, std::move(query.tokens),
+                          std::move(query.draft), query.wants_forced},
+                         [self = shared_from_this(), banned = std::move(banned),
+                          done = std::move(done)](
+                             const absl::StatusOr<grammar::Outlook>& outlook) {
+                           if (!outlook.ok()) return done(outlook.status());
+                           done(self->Answer(&*outlook, banned));
+                         });
   }
 
  private:
+  using Tokens = std::vector<int32_t>;
+
   // After the present output.
   std::vector<int32_t> Banned() const {
     std::vector<int32_t> banned;
@@ -72,7 +81,7 @@ class SequenceMasks final : public engine::MaskSource,
   }
 
   Mask Allowed(const grammar::Continuations& next) const {
-    Mask mask = next.tokens;
+    Mask mask = *next.tokens;
     ClearFrom(rules_->vocabulary, mask);
     for (const int32_t id : rules_->stop_ids) SetBit(mask, id, next.complete);
     for (size_t i = 0; i < rules_->allowed.size(); ++i)
@@ -80,24 +89,35 @@ class SequenceMasks final : public engine::MaskSource,
     return mask;
   }
 
-  absl::StatusOr<scheduler::TokenMask> Finish(Mask mask,
-                                              std::span<const int32_t> banned) {
-    for (const int32_t id : banned) SetBit(mask, id, false);
-    if (AllowsNone(mask)) {
+  // `outlook` is null without a grammar.
+  absl::StatusOr<scheduler::MaskAnswer> Answer(
+      const grammar::Outlook* outlook, const std::vector<Tokens>& banned) {
+    scheduler::MaskAnswer answer;
+    const size_t places =
+        outlook != nullptr ? outlook->places.size() : banned.size();
+    for (size_t i = 0; i < places; ++i) {
+      Mask mask =
+          outlook != nullptr ? Allowed(outlook->places[i]) : rules_->allowed;
+      for (const int32_t id : banned[i]) SetBit(mask, id, false);
+      if (AllowsNone(mask)) break;
+      if (!std::equal(mask.begin(), mask.end(), last_.begin(), last_.end()))
+        last_ = scheduler::TokenMask(std::move(mask));
+      answer.masks.push_back(last_);
+    }
+    if (answer.masks.empty()) {
       return absl::InvalidArgumentError(
           "no token can come next: the constraint, bad_words, "
           "allowed_token_ids, stop_token_ids and min_tokens together rule out "
           "all");
     }
-    if (!std::equal(mask.begin(), mask.end(), last_.begin(), last_.end()))
-      last_ = scheduler::TokenMask(std::move(mask));
-    return last_;
+    if (outlook != nullptr) answer.forced = outlook->forced;
+    return answer;
   }
 
   const std::shared_ptr<const TokenRules> rules_;
   std::shared_ptr<grammar::Grammar::Matcher> matcher_;
-  std::vector<int32_t> output_;  // The engine's thread's.
-  scheduler::TokenMask last_;    // The grammar's thread's, if there is one.
+  Tokens output_;              // With the last draft. The engine's thread's.
+  scheduler::TokenMask last_;  // The grammar's thread's, if there is one.
 };
 
 }  // namespace

@@ -26,6 +26,13 @@ absl::Status StatusOf(const Answer& answer) {
              : absl::InvalidArgumentError(ToValidUtf8(answer.error()));
 }
 
+std::shared_ptr<const std::vector<uint32_t>> WordsOf(const std::string& bytes) {
+  const auto words =
+      std::make_shared<std::vector<uint32_t>>(bytes.size() / sizeof(uint32_t));
+  std::memcpy(words->data(), bytes.data(), bytes.size());
+  return words;
+}
+
 }  // namespace
 
 // All but the id are the grammar's thread's.
@@ -38,7 +45,7 @@ class Grammar::Matcher {
   int incarnation = 0;      // Of the process that has taken
   int taken = 0;            // so many of them.
   bool is_suspect = false;  // A process has died over its last query.
-  Continuations next;
+  std::shared_ptr<const std::vector<uint32_t>> words;  // The last that came.
 };
 
 absl::Status Grammar::Compile() {
@@ -71,11 +78,11 @@ std::shared_ptr<Grammar::Matcher> Grammar::NewMatcher() {
   return std::make_shared<Matcher>(++matchers_);
 }
 
-void Grammar::Ask(std::shared_ptr<Matcher> matcher, int kept,
-                  std::vector<int32_t> tokens, Callback done) {
+void Grammar::Ask(std::shared_ptr<Matcher> matcher, Inquiry inquiry,
+                  Callback done) {
   const std::lock_guard lock(mutex_);
   questions_.push_back(
-      {std::move(matcher), kept, std::move(tokens), std::move(done)});
+      {std::move(matcher), std::move(inquiry), std::move(done)});
   if (questions_.size() == 1) thread_->Post([this] { AnswerAll(); });
 }
 
@@ -101,15 +108,16 @@ void Grammar::AnswerAll() {
          waiting.pop_front()) {
       const Question& question = batch.emplace_back(std::move(waiting.front()));
       Matcher& matcher = *question.matcher;
+      const Inquiry& inquiry = question.inquiry;
       // After a recovery the whole output comes again.
       const auto same = std::ranges::mismatch(
-          std::span(matcher.tokens).subspan(question.kept), question.tokens);
+          std::span(matcher.tokens).subspan(inquiry.kept), inquiry.tokens);
       matcher.taken = std::min(
           matcher.taken,
-          question.kept + static_cast<int>(same.in2 - question.tokens.begin()));
-      matcher.tokens.resize(question.kept);
-      matcher.tokens.insert(matcher.tokens.end(), question.tokens.begin(),
-                            question.tokens.end());
+          inquiry.kept + static_cast<int>(same.in2 - inquiry.tokens.begin()));
+      matcher.tokens.resize(inquiry.kept);
+      matcher.tokens.insert(matcher.tokens.end(), inquiry.tokens.begin(),
+                            inquiry.tokens.end());
     }
     for (std::span<const Question> rest = batch; !rest.empty();) {
       absl::Status status = process_ ? absl::OkStatus() : StartProcess();
@@ -142,6 +150,10 @@ size_t Grammar::Exchange(std::span<const Question> questions) {
     query.set_kept(matcher.taken);
     query.mutable_tokens()->Add(matcher.tokens.begin() + matcher.taken,
                                 matcher.tokens.end());
+    if (matcher.is_suspect) continue;  // No stream is to fail over a guess.
+    const Inquiry& inquiry = question.inquiry;
+    query.mutable_draft()->Add(inquiry.draft.begin(), inquiry.draft.end());
+    query.set_wants_forced(inquiry.wants_forced);
   }
   if (!process_->Send(queries)) return 0;
   size_t answered = 0;
@@ -156,13 +168,13 @@ size_t Grammar::Exchange(std::span<const Question> questions) {
       continue;
     }
     matcher.taken = static_cast<int>(matcher.tokens.size());
-    matcher.next.complete = answer.complete();
-    if (answer.has_words()) {
-      matcher.next.tokens.resize(answer.words().size() / sizeof(uint32_t));
-      std::memcpy(matcher.next.tokens.data(), answer.words().data(),
-                  answer.words().size());
+    Outlook outlook = {
+        .forced = {answer.forced().begin(), answer.forced().end()}};
+    for (const Answer::Place& place : answer.places()) {
+      if (place.has_words()) matcher.words = WordsOf(place.words());
+      outlook.places.push_back({matcher.words, place.complete()});
     }
-    question.done(&matcher.next);
+    question.done(std::move(outlook));
   }
   return answered;
 }

@@ -23,8 +23,23 @@ namespace anyshard::grammar {
 struct Continuations {
   // As common/net/token_mask.h lays them out. Stop tokens are left to the
   // caller, and the bits after the last token may be set.
-  std::vector<uint32_t> tokens;
+  std::shared_ptr<const std::vector<uint32_t>> tokens;
   bool complete = false;  // The text may also end here.
+};
+
+// A stream's text: the first `kept` tokens of its last, and then `tokens`.
+struct Inquiry {
+  int kept = 0;
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> draft;  // Guesses at what follows.
+  bool wants_forced = false;
+};
+
+struct Outlook {
+  // After the text, and then after each guess, as far as those are allowed.
+  std::vector<Continuations> places;
+  // If all are: tokens that spell what must come next.
+  std::vector<int32_t> forced;
 };
 
 // A form, compiled in a process of its own. A thread of its own waits for that
@@ -32,9 +47,8 @@ struct Continuations {
 // takes over, and only a stream that kills it twice fails. Thread-safe.
 class Grammar {
  public:
-  // Runs on the grammar's thread, and may keep nothing of its argument.
-  using Callback =
-      std::function<void(const absl::StatusOr<const Continuations*>&)>;
+  // Runs on the grammar's thread.
+  using Callback = std::function<void(absl::StatusOr<Outlook>)>;
 
   // One stream's place in the grammar.
   class Matcher;
@@ -52,10 +66,7 @@ class Grammar {
   // The rest is for a grammar that is compiled, and never blocks.
 
   std::shared_ptr<Matcher> NewMatcher();
-  // Keeps the first `kept` tokens of the matcher, adds `tokens`, and says what
-  // may follow. So it takes several tokens at once, and takes them back.
-  void Ask(std::shared_ptr<Matcher> matcher, int kept,
-           std::vector<int32_t> tokens, Callback done);
+  void Ask(std::shared_ptr<Matcher> matcher, Inquiry inquiry, Callback done);
   // Frees what the process keeps for it.
   void Close(const Matcher& matcher);
 
@@ -65,8 +76,7 @@ class Grammar {
  private:
   struct Question {
     std::shared_ptr<Matcher> matcher;
-    int kept;
-    std::vector<int32_t> tokens;
+    Inquiry inquiry;
     Callback done;
   };
 

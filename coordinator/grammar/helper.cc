@@ -222,11 +222,33 @@ class GrammarServer {
       ++stream.tokens;
       ++tokens_;
     }
+    AddPlace(stream, answer);
+    int guessed = 0;
+    for (; guessed < query.draft_size(); ++guessed) {
+      const int32_t token = query.draft(guessed);
+      if (!Allows(stream.mask, token) || !stream.matcher.AcceptToken(token))
+        break;
+      AddPlace(stream, answer);
+    }
+    if (query.wants_forced() && guessed == query.draft_size()) {
+      const std::vector<int32_t> forced =
+          stream.matcher.FindJumpForwardTokens();
+      answer.mutable_forced()->Add(forced.begin(), forced.end());
+    }
+    if (guessed > 0) stream.matcher.Rollback(guessed);
+    return absl::OkStatus();
+  }
+
+  void AddPlace(Stream& stream, Answer& answer) const {
+    Answer::Place& place = *answer.add_places();
     if (std::string mask = compiler_.MaskOf(stream.matcher);
         mask != stream.mask)
-      answer.set_words(stream.mask = std::move(mask));
-    answer.set_complete(IsComplete(stream.matcher));
-    return absl::OkStatus();
+      place.set_words(stream.mask = std::move(mask));
+    place.set_complete(IsComplete(stream.matcher));
+  }
+
+  static bool Allows(const std::string& mask, int32_t token) {
+    return (static_cast<uint8_t>(mask.at(token / 8)) >> token % 8 & 1) != 0;
   }
 
   static bool IsComplete(xgrammar::GrammarMatcher& matcher) {

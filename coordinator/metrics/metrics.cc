@@ -123,7 +123,9 @@ void Metrics::OnStep(const v1::Step& step) {
   for (const v1::Chunk& chunk : step.chunks()) {
     tokens += std::max(1, chunk.tokens_size());
     if (chunk.has_save_snapshot()) series_->snapshot_saves.Increment();
-    if (chunk.has_restore_snapshot()) series_->snapshot_restores.Increment();
+    // Otherwise it goes back to before a wrong guess.
+    if (chunk.has_restore_snapshot() && chunk.has_setup())
+      series_->snapshot_restores.Increment();
   }
   series_->step_size.Observe(tokens);
 }

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "common/model/slicing.h"
 #include "common/net/cluster_json.h"
+#include "common/net/limits.h"
 #include "common/net/machine.h"
 #include "coordinator/metrics/catalog.h"
 
@@ -50,6 +51,25 @@ void AddScheduler(const engine::ClusterReport& report, bool prefix_caching,
         "Snapshots of recurrent state for which there is room.");
   Level(out, "state_snapshots_cached", report.snapshots_cached,
         "Snapshots that hold a prefix's state.");
+}
+
+void AddSpeculation(const v1::SpeculationStatus& counts, SeriesCatalog& out) {
+  Total(out, "spec_decode_num_drafts_total", counts.drafts(),
+        "Times that a step checked guesses for a sequence.");
+  Total(out, "spec_decode_num_draft_tokens_total", counts.draft_tokens(),
+        "Guesses that were checked.");
+  Total(out, "spec_decode_num_accepted_tokens_total", counts.accepted_tokens(),
+        "Guesses that were right.");
+  for (int i = 0; i < net::kMaxDraftTokens; ++i) {
+    Total(out, "spec_decode_num_accepted_tokens_per_pos_total",
+          i < counts.accepted_by_position_size()
+              ? counts.accepted_by_position(i)
+              : 0,
+          "Guesses that were right, by their place in the draft.",
+          {{"position", absl::StrCat(i)}});
+  }
+  Total(out, "decode_passes_total", counts.passes(),
+        "Times that a step drew for a sequence, with guesses or without.");
 }
 
 void AddWeights(const engine::ClusterReport& report, const WorkLedger& ledger,
@@ -171,6 +191,7 @@ std::vector<prometheus::MetricFamily> ReportSeries(
     const MetricsOptions& options) {
   SeriesCatalog out(options.model_name);
   AddScheduler(report, options.prefix_caching, out);
+  AddSpeculation(report.status.speculation(), out);
   AddWeights(report, ledger, out);
   AddMembership(report, out);
   AddRecovery(report.status.recovery(), out);

@@ -38,6 +38,10 @@ constexpr Shared kShared[] = {
     {"request_prompt_tokens"},
     {"request_generation_tokens"},
     {"iteration_tokens_total"},
+    {"spec_decode_num_drafts_total"},
+    {"spec_decode_num_draft_tokens_total"},
+    {"spec_decode_num_accepted_tokens_total"},
+    {"spec_decode_num_accepted_tokens_per_pos_total"},
 };
 
 }  // namespace

@@ -79,15 +79,15 @@ struct Kind {
 };
 
 std::vector<Kind> KindsOf(const model::ModelSpec& model) {
-  std::map<
-      std::tuple<model::BlockKind, int64_t, double, double, int64_t, int64_t>,
-      Kind>
+  std::map<std::tuple<model::BlockKind, int64_t, double, double, int64_t,
+                      int64_t, bool>,
+           Kind>
       found;
   for (const model::BlockSpec& block : model.blocks) {
-    Kind& kind = found[{block.kind, block.owned.units,
-                        Bytes(block, {0, block.owned.units}), block.use,
-                        block.cache.window,
-                        block.cache.shared_with ? 0 : block.cache.width}];
+    Kind& kind = found[{
+        block.kind, block.owned.units, Bytes(block, {0, block.owned.units}),
+        block.use, block.cache.window,
+        block.cache.shared_with ? 0 : block.cache.width, block.drafts}];
     kind = {&block, kind.count + 1};
   }
   std::vector<Kind> kinds;
@@ -110,7 +110,7 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
     const model::BlockSpec& block = *pointer;
     if (options.tables_apart && block.table() != nullptr) continue;
     const Range all = {0, block.owned.units};
-    if (block.is_sparse()) {
+    if (block.is_sparse() && !block.drafts) {
       // They run several at a time, so no single one holds a rank up.
       experts_[block.use].bytes += count * Bytes(block, all);
       experts_[block.use].products += count * Products(block, all);
@@ -128,12 +128,13 @@ CostModel::CostModel(const model::ModelSpec& model, const Options& options)
       cut.footprint.weight_bytes +=
           count *
           (holders * Bytes(block, most) + (width - holders) * Bytes(block, {}));
-      cut.reductions += count * Reductions(block, most);
       cut.footprint.cache_bytes +=
           (block.cache.shared_with ? 0 : count) * holders *
           model::CacheGroup{block.cache.window}.ShareHeld(options.wanted) *
           static_cast<double>(
               model::CacheBytesPerToken(block, most, options.cache_dtype));
+      if (block.drafts) continue;  // It runs only as far as that pays.
+      cut.reductions += count * Reductions(block, most);
       if (block.is_sparse()) continue;
       Work& work =
           block.kind == model::BlockKind::kHead ? cut.head : cut.layers;

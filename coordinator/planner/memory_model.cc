@@ -29,7 +29,7 @@ int64_t StepBytes(const model::ModelSpec& model,
   };
   int64_t widest = 0;
   int64_t looked_up = 0;
-  for (int block = 0; block < std::ssize(model.blocks); ++block) {
+  for (int block = 0; block <= model.head(); ++block) {
     // The host has a copy.
     if (const model::NgramTable* table = model.blocks[block].table())
       looked_up += 2 * table->hash.heads() * table->width;
@@ -52,6 +52,20 @@ int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
          SizeOf(DType::kF32);
 }
 
+// The same for the drafter, which also has its embedding, the state that it is
+// given, and both of them normalized.
+int64_t DrafterBytes(const model::ModelSpec& model,
+                     const DeploymentOptions& options, int ranks) {
+  if (model.drafter == nullptr) return 0;
+  const model::ModelSpec& drafter = *model.drafter;
+  DeploymentOptions own = options;
+  own.max_model_len = static_cast<int>(options.WantedContext(model));
+  return StepBytes(drafter, own, ranks) + SamplerBytes(drafter, 1, ranks) +
+         options.max_num_batched_tokens *
+             (2 * drafter.residual_width() + 5 * drafter.hidden) *
+             SizeOf(DType::kF32);
+}
+
 // Each further round sets aside this share more, so that there are few.
 constexpr double kMarginPerRound = 0.02;
 
@@ -59,6 +73,7 @@ int64_t RoomOn(const RankPlan& rank, const model::ModelSpec& model,
                const DeploymentOptions& options) {
   int64_t one = 0;
   for (const Shard& shard : rank.shards) {
+    if (model.blocks[shard.block].drafts) continue;
     one += adapter::AdapterBytes(model.blocks[shard.block], shard.owned,
                                  options.max_lora_rank, options.float32);
   }
@@ -163,11 +178,12 @@ std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
   for (const int& width : options.stage_widths) {
     if (!step_bytes.contains(width))
       step_bytes[width] = StepBytes(model, options, width);
-    const bool samples = &width == &options.stage_widths.back();
-    reserves.insert(
-        reserves.end(), width,
-        kProcessBytes + step_bytes[width] +
-            (samples ? SamplerBytes(model, options.max_num_seqs, width) : 0));
+    int64_t bytes = kProcessBytes + step_bytes[width];
+    if (&width == &options.stage_widths.back()) {
+      bytes += SamplerBytes(model, options.max_num_seqs, width) +
+               DrafterBytes(model, options, width);
+    }
+    reserves.insert(reserves.end(), width, bytes);
   }
   return reserves;
 }

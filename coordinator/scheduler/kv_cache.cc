@@ -77,6 +77,18 @@ bool KvCache::Grow(int64_t tokens, PageTables& tables) {
   return true;
 }
 
+int64_t KvCache::Reach(int64_t tokens, int64_t spare, PageTables& tables) {
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    Group& group = groups_[i];
+    std::vector<PageId>& pages = tables[i].pages;
+    while (std::ssize(pages) < group.End(tables[i].first, tokens) &&
+           group.pool.available() > spare)
+      pages.push_back(group.pool.Take());
+    tokens = std::min<int64_t>(tokens, std::ssize(pages) * model::kPageTokens);
+  }
+  return tokens;
+}
+
 void KvCache::AddChanges(int64_t end, PageTables& tables, v1::Chunk& chunk) {
   const int64_t needed = CeilDiv(end, model::kPageTokens);
   for (int group = 0; group < std::ssize(tables); ++group) {

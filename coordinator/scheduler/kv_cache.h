@@ -46,6 +46,9 @@ class KvCache {
   // Takes the pages for any next chunk within `tokens`. If a pool runs out, it
   // keeps what it got and returns false.
   bool Grow(int64_t tokens, PageTables& tables);
+  // Takes pages towards `tokens` while more than `spare` are left, and returns
+  // how far they reach.
+  int64_t Reach(int64_t tokens, int64_t spare, PageTables& tables);
   // Tells the workers of the entries that they lack for a chunk up to `end`.
   static void AddChanges(int64_t end, PageTables& tables, v1::Chunk& chunk);
   // Lets others find entry `page`, which a planned step fills.

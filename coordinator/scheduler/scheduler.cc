@@ -1,106 +1,8 @@
 #include "coordinator/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <cstring>
-
-#include "absl/strings/str_cat.h"
-#include "common/base/status.h"
 
 namespace anyshard::scheduler {
-
-struct Scheduler::Sequence {
-  SequenceId id;
-  SequenceRequest request;      // Without its prompt, which starts `tokens`.
-  std::vector<int32_t> tokens;  // All that the coordinator has heard of.
-  int prompt_size;
-  std::vector<Prefix> named;  // The start of what prefixes() returns.
-  // Prompt tokens whose scores, logits, traces or states are delivered.
-  int reported = 0;
-  std::optional<TimePoint> started;
-  int cached_tokens = 0;
-  int computed = 0;  // As in PausedSequence.
-  bool ended = false;
-  MaskTracker masks;
-
-  // While it runs.
-  int slot = -1;
-  bool slot_set_up = false;
-  PageTables tables;
-  int planned = 0;    // Positions that are computed or in flight.
-  int published = 0;  // Pages.
-  int steps_in_flight = 0;
-  int draws_in_flight = 0;
-  TokenMask slot_mask;   // The last that the workers were sent.
-  bool overdue = false;  // Its draws in flight do not count.
-
-  // While it runs, with recurrent state.
-  struct Saved {
-    SnapshotId snapshot;
-    int position;
-  };
-  std::optional<SnapshotId> restore;  // Before its first chunk.
-  std::vector<int> snapshot_points;   // In the prompt.
-  int last_snapshot_at = 0;
-  std::optional<Saved> unpublished;  // Until its last token is known.
-  std::optional<Prefix> answer_snapshot;
-
-  std::pair<int, SequenceId> urgency() const { return {request.priority, id}; }
-  int known() const { return static_cast<int>(tokens.size()); }
-  int generated() const { return known() - prompt_size; }
-  int drawn() const { return generated() + draws_in_flight; }
-  // The pooled positions that are not yet delivered.
-  Range unpooled() const {
-    return {std::max<int64_t>(request.pooled.begin, reported),
-            request.pooled.end};
-  }
-  bool inspects() const {
-    return (request.prompt_logprobs || request.logits || request.trace) &&
-           reported < prompt_size;
-  }
-  // Through the last page that `tokens` fill.
-  Prefixes prefixes() {
-    while (named.size() * model::kPageTokens <= tokens.size()) {
-      const auto page =
-          std::span(tokens).subspan((named.size() - 1) * model::kPageTokens);
-      named.push_back(Extend(named.back(), page.first<model::kPageTokens>()));
-    }
-    return named;
-  }
-  void SetUpSlot(v1::SlotSetup& setup) const;
-};
-
-void Scheduler::Sequence::SetUpSlot(v1::SlotSetup& setup) const {
-  if (request.adapter) setup.set_adapter(request.adapter->slot);
-  if (request.max_tokens == 0) return;
-  v1::Sampler& sampler = *setup.mutable_sampler() = request.sampler;
-  sampler.mutable_bias()->insert(request.bias.begin(), request.bias.end());
-  if (drawn() < request.min_tokens) {
-    sampler.mutable_stop_ids()->Add(request.stop_ids.begin(),
-                                    request.stop_ids.end());
-    sampler.set_min_length(prompt_size + request.min_tokens);
-  }
-  if (sampler.has_penalties()) {
-    const auto prompt_end = tokens.begin() + prompt_size;
-    v1::History& history = *sampler.mutable_history();
-    history.mutable_prompt()->Add(tokens.begin(), prompt_end);
-    history.mutable_output()->Add(prompt_end, tokens.end());
-  }
-}
-
-struct Scheduler::StepInFlight {
-  struct Entry {
-    Sequence* sequence;
-    Range positions;
-    bool draws;
-    bool pools;
-    std::optional<int> mask;  // The size of the output that its draw follows.
-    v1::ChunkResult result;
-  };
-  uint64_t id;
-  bool lacks_masks = false;
-  int replies_awaited = 1;
-  std::vector<Entry> entries;  // One for each chunk.
-};
 
 struct Scheduler::CacheHit {
   int pages = 0;
@@ -115,43 +17,13 @@ namespace {
 // all, but none so small that reading the weights outweighs the arithmetic.
 constexpr int kMinPipelineTokens = 128;
 
-// Puts the ranks' columns together, leaving out the first `skipped` rows.
-absl::StatusOr<std::vector<float>> JoinLogits(const v1::ChunkResult& result,
-                                              int64_t rows, int64_t skipped,
-                                              int64_t vocabulary) {
-  std::vector<float> logits(rows * vocabulary);
-  int64_t filled = 0;
-  for (const v1::LogitsPart& part : result.logits()) {
-    if (part.columns() <= 0) continue;
-    const size_t row_bytes = part.columns() * sizeof(float);
-    const auto part_rows =
-        static_cast<int64_t>(part.values().size() / row_bytes);
-    if (part.first_row() < 0 || part.first_row() + part_rows > rows ||
-        part.first_id() < 0 ||
-        int64_t{part.first_id()} + part.columns() > vocabulary)
-      break;
-    for (int64_t row = 0; row < part_rows; ++row) {
-      std::memcpy(
-          &logits[(part.first_row() + row) * vocabulary + part.first_id()],
-          part.values().data() + row * row_bytes, row_bytes);
-    }
-    filled += part_rows * part.columns();
-  }
-  if (filled != std::ssize(logits))
-    return absl::InternalError(
-        "the workers' logits do not cover the vocabulary");
-  logits.erase(logits.begin(), logits.begin() + skipped * vocabulary);
-  return logits;
-}
-
 }  // namespace
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
       cache_(options.capacity, options.prefix_caching),
-      snapshots_(options.recurrent && options.prefix_caching
-                     ? options.capacity.snapshots()
-                     : 0) {
+      snapshots_(options.recurrent ? options.capacity.snapshots() : 0),
+      speculator_(options_, running_, cache_, snapshots_) {
   for (int slot = options.capacity.slots(); slot-- > 0;)
     free_slots_.push_back(slot);
 }
@@ -160,7 +32,7 @@ Scheduler::~Scheduler() = default;
 
 void Scheduler::Resume(SequenceId id, PausedSequence paused) {
   SequenceRequest& request = paused.request;
-  auto sequence = std::make_unique<Sequence>();
+  auto sequence = std::make_unique<SequenceState>();
   sequence->id = id;
   sequence->tokens = std::exchange(request.prompt, {});
   sequence->prompt_size = sequence->known();
@@ -178,7 +50,7 @@ void Scheduler::Resume(SequenceId id, PausedSequence paused) {
 }
 
 PausedSequence Scheduler::Pause(SequenceId id) {
-  Sequence& sequence = *sequences_.at(id);
+  SequenceState& sequence = *sequences_.at(id);
   PausedSequence paused{.request = sequence.request,
                         .started = sequence.started,
                         .cached_tokens = sequence.cached_tokens,
@@ -202,7 +74,7 @@ void Scheduler::Cancel(SequenceId id) {
     End(*found->second);
 }
 
-void Scheduler::End(Sequence& sequence) {
+void Scheduler::End(SequenceState& sequence) {
   sequence.ended = true;
   waiting_.erase(sequence.urgency());
   running_.erase(sequence.urgency());
@@ -211,8 +83,9 @@ void Scheduler::End(Sequence& sequence) {
   sequences_.erase(SequenceId{sequence.id});
 }
 
-void Scheduler::Unload(Sequence& sequence) {
+void Scheduler::Unload(SequenceState& sequence) {
   cache_.Release(sequence.tables);
+  speculator_.Forget(sequence);
   sequence.slot_mask = {};
   sequence.overdue = false;
   if (const auto saved = std::exchange(sequence.unpublished, std::nullopt))
@@ -221,9 +94,9 @@ void Scheduler::Unload(Sequence& sequence) {
     free_slots_.push_back(std::exchange(sequence.slot, -1));
 }
 
-bool Scheduler::IsReady(const Sequence& sequence) const {
+bool Scheduler::IsReady(const SequenceState& sequence) const {
   if (sequence.overdue || (!sequence.masks.is_quick() &&
-                           sequence.masks.Find(sequence.drawn()) == nullptr))
+                           sequence.masks.Find(sequence.drawn()).empty()))
     return false;
   if (sequence.planned < sequence.known()) return true;
   // With one stage every rank learns each drawn token, so the next step need
@@ -238,7 +111,7 @@ bool Scheduler::IsReady(const Sequence& sequence) const {
 // flight.
 bool Scheduler::GrowRunning() {
   for (auto next = running_.begin(); next != running_.end();) {
-    Sequence& sequence = *next->second;
+    SequenceState& sequence = *next->second;
     if (!IsReady(sequence) ||
         cache_.Grow(std::max(sequence.known(), sequence.planned + 1),
                     sequence.tables)) {
@@ -254,13 +127,13 @@ bool Scheduler::GrowRunning() {
   return true;
 }
 
-void Scheduler::Preempt(Sequence& sequence) {
+void Scheduler::Preempt(SequenceState& sequence) {
   Unload(sequence);
   waiting_.insert(running_.extract(sequence.urgency()));
   ++preemptions_;
 }
 
-Scheduler::CacheHit Scheduler::LookUp(Sequence& sequence) const {
+Scheduler::CacheHit Scheduler::LookUp(SequenceState& sequence) const {
   if (!options_.prefix_caching || sequence.inspects()) return {};
   const Prefixes prefixes = sequence.prefixes();
   // The last token is computed even if it is cached: its logits are needed.
@@ -281,7 +154,7 @@ Scheduler::CacheHit Scheduler::LookUp(Sequence& sequence) const {
 }
 
 // How many tokens a waiting sequence has in common with the one behind it.
-int Scheduler::SharedWithNextInLine(const Sequence& sequence) const {
+int Scheduler::SharedWithNextInLine(const SequenceState& sequence) const {
   const auto next = waiting_.upper_bound(sequence.urgency());
   if (next == waiting_.end() || next->second->named[0] != sequence.named[0])
     return 0;
@@ -292,7 +165,7 @@ int Scheduler::SharedWithNextInLine(const Sequence& sequence) const {
       own.begin());
 }
 
-bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
+bool Scheduler::Admit(SequenceState& sequence, TimePoint now) {
   if (free_slots_.empty()) return false;
   const CacheHit hit = LookUp(sequence);
   // The step that is being planned saves it: the next one can start from there.
@@ -312,7 +185,7 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
   sequence.last_snapshot_at = sequence.planned;
   // Prompts that are scored come with others that are, and none of them can
   // hit.
-  if (snapshots_.capacity() > 0 && !sequence.inspects()) {
+  if (options_.caches_state() && !sequence.inspects()) {
     sequence.snapshot_points = PromptSnapshotPoints(
         options_.spacing, sequence.planned, sequence.prompt_size,
         {hit.fork, SharedWithNextInLine(sequence)});
@@ -328,10 +201,11 @@ bool Scheduler::Admit(Sequence& sequence, TimePoint now) {
   return true;
 }
 
-void Scheduler::Publish(Sequence& sequence) {
+void Scheduler::Publish(SequenceState& sequence) {
   if (!options_.prefix_caching) return;
   for (int& page = sequence.published;
-       page < std::min(sequence.planned, sequence.known()) / model::kPageTokens;
+       page <
+       std::min(sequence.settled(), sequence.known()) / model::kPageTokens;
        ++page) {
     const Prefixes prefixes = sequence.prefixes();
     cache_.Publish(prefixes, page, sequence.tables);
@@ -347,7 +221,9 @@ void Scheduler::Publish(Sequence& sequence) {
 
 // Has a chunk that could go on to `end` save a snapshot, if one is due. Returns
 // where the chunk ends: state can be copied only there.
-int Scheduler::PlanSnapshot(Sequence& sequence, int end, v1::Chunk& chunk) {
+int Scheduler::PlanSnapshot(SequenceState& sequence, int end,
+                            v1::Chunk& chunk) {
+  if (!options_.caches_state()) return end;
   const auto save = [&](int position, std::optional<Prefix> outdated) {
     if (position <= sequence.known() &&
         snapshots_.Find(sequence.prefixes()[position / model::kPageTokens]))
@@ -374,7 +250,7 @@ int Scheduler::PlanSnapshot(Sequence& sequence, int end, v1::Chunk& chunk) {
 }
 
 // Returns the number of tokens added.
-int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
+int Scheduler::AddChunk(SequenceState& sequence, int budget, v1::Step& step,
                         StepInFlight& flight) {
   const SequenceRequest& request = sequence.request;
   const auto tokens = sequence.tokens.begin();
@@ -382,6 +258,10 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
   v1::Chunk& chunk = *step.add_chunks();
   if (const auto snapshot = std::exchange(sequence.restore, std::nullopt))
     chunk.set_restore_snapshot(*snapshot);
+  if (const auto checkpoint = std::exchange(sequence.rewind, std::nullopt)) {
+    chunk.set_restore_snapshot(*checkpoint);
+    snapshots_.Release(*checkpoint);
+  }
   const int end = PlanSnapshot(
       sequence, begin + std::clamp(sequence.known() - begin, 1, budget), chunk);
   chunk.set_slot(sequence.slot);
@@ -390,6 +270,8 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
     sequence.SetUpSlot(*chunk.mutable_setup());
   if (begin < sequence.known())
     chunk.mutable_tokens()->Add(tokens + begin, tokens + end);
+  if (options_.has_drafter && end < sequence.known())
+    chunk.set_next_token(tokens[end]);
   KvCache::AddChanges(end, sequence.tables, chunk);
 
   if (sequence.inspects() && sequence.reported < end &&
@@ -419,8 +301,12 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
     ++sequence.draws_in_flight;
   }
 
-  flight.entries.push_back(
-      {&sequence, {begin, end}, chunk.draws(), chunk.has_pooling(), mask});
+  flight.entries.push_back({&sequence,
+                            {begin, end},
+                            sequence.cuts,
+                            chunk.draws(),
+                            chunk.has_pooling(),
+                            mask});
   ++sequence.steps_in_flight;
   sequence.planned = end;
   Publish(sequence);
@@ -429,28 +315,33 @@ int Scheduler::AddChunk(Sequence& sequence, int budget, v1::Step& step,
 
 std::optional<v1::Step> Scheduler::PlanStep(TimePoint now) {
   const int stages = options_.stages;
-  if (std::ssize(in_flight_) > stages || !GrowRunning()) return std::nullopt;
+  const auto in_flight = static_cast<int>(in_flight_.size());
+  if (in_flight > stages ||
+      (in_flight > 0 && speculator_.ShouldWaitFor(*in_flight_.back())) ||
+      !GrowRunning())
+    return std::nullopt;
 
   const int step_tokens = options_.capacity.step_tokens();
   int budget =
       std::min(step_tokens, std::max(kMinPipelineTokens, step_tokens / stages));
   v1::Step step;
-  auto flight = std::make_unique<StepInFlight>();
+  auto flight = std::make_unique<StepInFlight>(StepInFlight{
+      .id = last_step_ + 1, .planned = now, .overlaps = in_flight > 0});
 
   // Decoding goes first, so that no prompt delays a stream by more than a step.
   // Equal groups of streams take turns, one for each stage to work on.
   int64_t streams = CeilDiv(std::ssize(running_), stages);
-  std::vector<Sequence*> prefilling;
+  std::vector<SequenceState*> prefilling;
   for (const auto& [urgency, sequence] : running_) {
     if (!IsReady(*sequence)) continue;
-    if (sequence->planned + 1 < sequence->known()) {
+    if (sequence->planned + 1 < sequence->known() && !sequence->rewind) {
       prefilling.push_back(sequence);
     } else if (budget > 0 && streams-- > 0) {
       budget -= AddChunk(*sequence, budget, step, *flight);
     }
   }
   for (auto next = prefilling.begin(); budget > 0;) {
-    Sequence* first_waiting =
+    SequenceState* first_waiting =
         waiting_.empty() ? nullptr : waiting_.begin()->second;
     const bool its_turn = first_waiting != nullptr &&
                           (next == prefilling.end() ||
@@ -463,12 +354,17 @@ std::optional<v1::Step> Scheduler::PlanStep(TimePoint now) {
       break;
     }
   }
-  if (flight->entries.empty()) return std::nullopt;
+  if (flight->entries.empty()) {
+    speculator_.RunAhead(in_flight, budget, step, *flight);
+    if (flight->entries.empty()) return std::nullopt;
+  } else {
+    speculator_.AddGuesses(budget, step, *flight);
+  }
   // No sooner, or a chunk could overwrite what another of this step reads.
   for (const StepInFlight::Entry& entry : flight->entries)
-    cache_.Slide(entry.positions.end, entry.sequence->tables);
+    cache_.Slide(entry.sequence->settled(), entry.sequence->tables);
 
-  step.set_id(flight->id = ++last_step_);
+  step.set_id(last_step_ = flight->id);
   if (step.all_ranks_reply()) flight->replies_awaited = options_.ranks;
   in_flight_.push_back(std::move(flight));
   return step;
@@ -478,10 +374,16 @@ MaskWork Scheduler::PlanMasks(TimePoint now) {
   MaskWork work;
   for (const auto& [urgency, sequence] : running_) {
     if (!sequence->request.masked) continue;
-    if (std::optional<MaskQuery> query = sequence->masks.Ask(
-            sequence->id,
-            std::span(sequence->tokens).subspan(sequence->prompt_size), now))
-      work.queries.push_back(*std::move(query));
+    const Drafts& drafts = sequence->drafts;
+    std::optional<MaskQuery> query = sequence->masks.Ask(
+        sequence->id,
+        std::span(sequence->tokens).subspan(sequence->prompt_size),
+        drafts.guessed, now);
+    if (!query) continue;
+    query->wants_forced =
+        options_.speculation &&
+        drafts.forced.end() <= sequence->known() + std::ssize(drafts.guessed);
+    work.queries.push_back(*std::move(query));
   }
   for (const std::unique_ptr<StepInFlight>& flight : in_flight_) {
     if (!flight->lacks_masks) continue;
@@ -500,7 +402,7 @@ std::optional<StepMasks> Scheduler::TakeMasks(StepInFlight& flight,
   };
   for (const StepInFlight::Entry& entry : flight.entries) {
     const MaskTracker& tracker = entry.sequence->masks;
-    if (needs_mask(entry) && tracker.Find(*entry.mask) == nullptr &&
+    if (needs_mask(entry) && tracker.Find(*entry.mask).empty() &&
         !tracker.IsOverdue(now))
       return std::nullopt;
   }
@@ -509,132 +411,43 @@ std::optional<StepMasks> Scheduler::TakeMasks(StepInFlight& flight,
   for (int chunk = 0; chunk < std::ssize(flight.entries); ++chunk) {
     const StepInFlight::Entry& entry = flight.entries[chunk];
     if (!entry.mask) continue;
-    masks.entries.push_back({chunk});
-    if (!needs_mask(entry)) continue;
-    Sequence& sequence = *entry.sequence;
-    const TokenMask* mask = sequence.masks.Find(*entry.mask);
-    if (mask == nullptr) {
-      sequence.overdue = true;
-    } else if (mask->begin() != sequence.slot_mask.begin()) {
-      masks.entries.back().mask = sequence.slot_mask = *mask;
+    SequenceState& sequence = *entry.sequence;
+    const std::span found = sequence.masks.Find(*entry.mask);
+    if (needs_mask(entry) && found.empty()) sequence.overdue = true;
+    if (!needs_mask(entry)) {
+      masks.entries.push_back({chunk});
+      continue;
+    }
+    for (const TokenMask& mask :
+         found.first(std::min<size_t>(found.size(), 1 + entry.draft))) {
+      masks.entries.push_back({chunk});
+      if (mask.begin() != sequence.slot_mask.begin())
+        masks.entries.back().mask = sequence.slot_mask = mask;
     }
   }
   return masks;
 }
 
-void Scheduler::OnMask(SequenceId id, int output_size, TokenMask mask,
-                       TimePoint now) {
-  const auto found = sequences_.find(id);
+void Scheduler::OnMasks(const MaskQuery& query, MaskAnswer answer,
+                        TimePoint now) {
+  const auto found = sequences_.find(query.id);
   if (found == sequences_.end() || found->second->ended) return;
-  found->second->masks.Take(output_size, std::move(mask), now);
-  RestartIfAble(*found->second);
+  SequenceState& sequence = *found->second;
+  if (!sequence.masks.Take(query, std::move(answer.masks), now)) return;
+  if (!answer.forced.empty()) {
+    sequence.drafts.forced.Offer(sequence.tokens,
+                                 sequence.prompt_size + query.output_size() +
+                                     static_cast<int>(query.draft.size()),
+                                 std::move(answer.forced));
+  }
+  RestartIfAble(sequence);
 }
 
 // Its slot has taken in a token that was drawn without its mask.
-void Scheduler::RestartIfAble(Sequence& sequence) {
+void Scheduler::RestartIfAble(SequenceState& sequence) {
   if (sequence.overdue && sequence.steps_in_flight == 0 &&
-      sequence.masks.Find(sequence.generated()) != nullptr)
+      !sequence.masks.Find(sequence.generated()).empty())
     Preempt(sequence);
-}
-
-absl::StatusOr<std::vector<SequenceUpdate>> Scheduler::OnResult(
-    v1::StepResult result) {
-  const uint64_t place =
-      in_flight_.empty() ? 0 : result.step_id() - in_flight_.front()->id;
-  if (place >= in_flight_.size())
-    return absl::InternalError(absl::StrCat("a worker answered step ",
-                                            result.step_id(),
-                                            ", which is not in flight"));
-  StepInFlight& flight = *in_flight_[place];
-  for (v1::ChunkResult& chunk : *result.mutable_chunks()) {
-    if (!Range{0, std::ssize(flight.entries)}.Contains(chunk.chunk()))
-      return absl::InternalError(
-          "a worker answered a chunk that does not exist");
-    flight.entries[chunk.chunk()].result.MergeFrom(chunk);
-  }
-  if (!result.more()) --flight.replies_awaited;
-
-  std::vector<SequenceUpdate> updates;
-  for (; !in_flight_.empty() && in_flight_.front()->replies_awaited <= 0;
-       in_flight_.pop_front()) {
-    RETURN_IF_ERROR(Retire(*in_flight_.front(), updates));
-  }
-  return updates;
-}
-
-absl::Status Scheduler::Retire(StepInFlight& flight,
-                               std::vector<SequenceUpdate>& updates) {
-  for (StepInFlight::Entry& entry : flight.entries) {
-    Sequence& sequence = *entry.sequence;
-    const SequenceRequest& request = sequence.request;
-    v1::ChunkResult& result = entry.result;
-    --sequence.steps_in_flight;
-    if (sequence.ended) {
-      End(sequence);
-      continue;
-    }
-
-    sequence.computed =
-        std::max(sequence.computed, static_cast<int>(entry.positions.end));
-    SequenceUpdate update{.id = sequence.id,
-                          .started = *sequence.started,
-                          .cached_tokens = sequence.cached_tokens};
-    update.not_finite = result.not_finite();
-    const bool inspected =
-        sequence.inspects() && sequence.reported < entry.positions.end;
-    if (inspected) {
-      const int64_t seen = sequence.reported - entry.positions.begin;
-      for (int64_t i = seen; i < result.target_scores_size(); ++i)
-        update.prompt_scores.push_back(
-            std::move(*result.mutable_target_scores(static_cast<int>(i))));
-      for (const v1::BlockTrace& trace : result.traces()) {
-        if (seen < trace.hashes_size())
-          update.traces[trace.block()].assign(trace.hashes().begin() + seen,
-                                              trace.hashes().end());
-      }
-      if (request.logits) {
-        ASSIGN_OR_RETURN(update.logits,
-                         JoinLogits(result, entry.positions.size(), seen,
-                                    options_.vocabulary));
-      }
-      sequence.reported = static_cast<int>(entry.positions.end);
-    }
-
-    if (entry.pools) {
-      update.state_sum.assign(result.state_sum().begin(),
-                              result.state_sum().end());
-      sequence.reported = static_cast<int>(entry.positions.end);
-    }
-
-    if (entry.draws) --sequence.draws_in_flight;
-    if (entry.draws && !sequence.overdue) {
-      if (!result.has_token() ||
-          !Range{0, options_.vocabulary}.Contains(result.token()))
-        return absl::InternalError("a worker drew no valid token");
-      update.token = result.token();
-      if (result.has_token_score())
-        update.token_score = std::move(*result.mutable_token_score());
-      sequence.tokens.push_back(result.token());
-      Publish(sequence);
-    }
-    if (update.token && std::count(request.stop_ids.begin(),
-                                   request.stop_ids.end(), *update.token) > 0) {
-      update.finish = v1::FINISH_REASON_STOP;
-    } else if (entry.positions.end >= sequence.prompt_size &&
-               sequence.generated() == request.max_tokens) {
-      update.finish = v1::FINISH_REASON_LENGTH;
-    }
-
-    const bool finished = update.finish != v1::FINISH_REASON_UNSPECIFIED;
-    if (inspected || entry.pools || update.token || finished)
-      updates.push_back(std::move(update));
-    if (finished) {
-      End(sequence);
-    } else {
-      RestartIfAble(sequence);
-    }
-  }
-  return absl::OkStatus();
 }
 
 SchedulerStats Scheduler::stats() const {
@@ -644,7 +457,9 @@ SchedulerStats Scheduler::stats() const {
           .pages_cached = cache_.cached(),
           .cache_usage = cache_.usage(),
           .snapshots_cached = snapshots_.cached(),
-          .preemptions = preemptions_};
+          .snapshots_lent = snapshots_.lent(),
+          .preemptions = preemptions_,
+          .speculation = speculator_.counts()};
 }
 
 }  // namespace anyshard::scheduler

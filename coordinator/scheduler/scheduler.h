@@ -11,7 +11,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -19,24 +18,11 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "anyshard/v1/cluster.pb.h"
-#include "coordinator/scheduler/kv_cache.h"
-#include "coordinator/scheduler/sequence.h"
-#include "coordinator/scheduler/snapshot_pool.h"
-#include "coordinator/scheduler/token_masks.h"
+#include "coordinator/scheduler/options.h"
+#include "coordinator/scheduler/sequence_state.h"
+#include "coordinator/scheduler/speculator.h"
 
 namespace anyshard::scheduler {
-
-struct SchedulerOptions {
-  v1::Capacity capacity;  // Each pool has room for the longest sequence.
-  int stages = 1;
-  int ranks = 1;
-  int64_t vocabulary = 0;
-  bool prefix_caching = true;
-  // A sequence also has state in its slot, which only a snapshot brings back.
-  bool recurrent = false;
-  SnapshotSpacing spacing;
-};
 
 struct SchedulerStats {
   int running = 0;
@@ -45,7 +31,9 @@ struct SchedulerStats {
   int pages_cached = 0;
   double cache_usage = 0;  // Of the fullest pool, from 0 to 1.
   int snapshots_cached = 0;
+  int snapshots_lent = 0;
   int64_t preemptions = 0;
+  v1::SpeculationStatus speculation;  // Its counts.
 };
 
 // A sequence on its way from one scheduler to another.
@@ -90,48 +78,46 @@ class Scheduler {
   // A step does not wait long. If a mask is overdue, its draw is thrown away,
   // and its sequence is preempted once the mask has come.
   MaskWork PlanMasks(TimePoint now);
-  // Answers the query with this output_size(), if its sequence still wants it.
-  void OnMask(SequenceId id, int output_size, TokenMask mask, TimePoint now);
+  // Does nothing unless its sequence still wants the answer.
+  void OnMasks(const MaskQuery& query, MaskAnswer answer, TimePoint now);
 
   // Takes one rank's message, and returns the updates of the steps that it
   // retires. Fails if the message does not answer a step in flight.
-  absl::StatusOr<std::vector<SequenceUpdate>> OnResult(v1::StepResult result);
+  absl::StatusOr<std::vector<SequenceUpdate>> OnResult(v1::StepResult result,
+                                                       TimePoint now);
 
   SchedulerStats stats() const;
   // No sequence is left, and no step is in flight.
   bool idle() const { return sequences_.empty(); }
 
  private:
-  struct Sequence;
-  struct StepInFlight;
   struct CacheHit;
-  // Most urgent first.
-  using Line = std::map<std::pair<int, SequenceId>, Sequence*>;
 
-  bool IsReady(const Sequence& sequence) const;
+  bool IsReady(const SequenceState& sequence) const;
   bool GrowRunning();
-  void Preempt(Sequence& sequence);
-  void RestartIfAble(Sequence& sequence);
+  void Preempt(SequenceState& sequence);
+  void RestartIfAble(SequenceState& sequence);
   std::optional<StepMasks> TakeMasks(StepInFlight& flight, TimePoint now);
-  CacheHit LookUp(Sequence& sequence) const;
-  int SharedWithNextInLine(const Sequence& sequence) const;
-  bool Admit(Sequence& sequence, TimePoint now);
-  int PlanSnapshot(Sequence& sequence, int end, v1::Chunk& chunk);
-  int AddChunk(Sequence& sequence, int budget, v1::Step& step,
+  CacheHit LookUp(SequenceState& sequence) const;
+  int SharedWithNextInLine(const SequenceState& sequence) const;
+  bool Admit(SequenceState& sequence, TimePoint now);
+  int PlanSnapshot(SequenceState& sequence, int end, v1::Chunk& chunk);
+  int AddChunk(SequenceState& sequence, int budget, v1::Step& step,
                StepInFlight& flight);
-  void Publish(Sequence& sequence);
-  void Unload(Sequence& sequence);
-  void End(Sequence& sequence);
-  absl::Status Retire(StepInFlight& flight,
+  void Publish(SequenceState& sequence);
+  void Unload(SequenceState& sequence);
+  void End(SequenceState& sequence);
+  absl::Status Retire(StepInFlight::Entry& entry,
                       std::vector<SequenceUpdate>& updates);
 
   const SchedulerOptions options_;
   KvCache cache_;
   SnapshotPool snapshots_;
   std::vector<int> free_slots_;
-  absl::flat_hash_map<SequenceId, std::unique_ptr<Sequence>> sequences_;
+  absl::flat_hash_map<SequenceId, std::unique_ptr<SequenceState>> sequences_;
   Line waiting_;
   Line running_;
+  Speculator speculator_;
   std::deque<std::unique_ptr<StepInFlight>> in_flight_;
   uint64_t last_step_ = 0;
   int64_t preemptions_ = 0;

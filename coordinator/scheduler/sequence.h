@@ -66,8 +66,8 @@ struct SequenceRequest {
   std::optional<AdapterInSlot> adapter;  // The controller's to set.
 };
 
-// What one step added to a sequence. Nothing is delivered twice, even if it had
-// to be computed twice.
+// What a step added to a sequence, with one token at most. Nothing is delivered
+// twice, even if it had to be computed twice.
 struct SequenceUpdate {
   SequenceId id{};
   std::optional<int32_t> token;

@@ -41,6 +41,10 @@ class SnapshotPool {
 
   int capacity() const { return static_cast<int>(snapshots_.size()); }
   int cached() const { return static_cast<int>(published_.size()); }
+  // Those that have been taken, and neither published nor released.
+  int lent() const {
+    return capacity() - cached() - static_cast<int>(empty_.size());
+  }
 
   struct Hit {
     SnapshotId snapshot;

@@ -35,30 +35,40 @@ v1::StepMasks StepMasks::PartFor(Range tokens) const {
 
 std::optional<MaskQuery> MaskTracker::Ask(SequenceId id,
                                           std::span<const int32_t> output,
+                                          std::span<const int32_t> draft,
                                           TimePoint now) {
-  if (output_size_ == std::ssize(output)) return std::nullopt;
+  if (output_size_ == std::ssize(output) &&
+      std::ranges::mismatch(draft, draft_).in1 == draft.end())
+    return std::nullopt;
   const int kept = output_size_.value_or(0);
   output_size_ = static_cast<int>(output.size());
+  draft_.assign(draft.begin(), draft.end());
   asked_ = now;
-  mask_ = {};
-  return MaskQuery{id, kept, {output.begin() + kept, output.end()}};
+  masks_.clear();
+  return MaskQuery{id, kept, {output.begin() + kept, output.end()}, draft_};
 }
 
-void MaskTracker::Take(int output_size, TokenMask mask, TimePoint now) {
-  if (output_size_ != output_size || !mask_.empty()) return;
-  mask_ = std::move(mask);
+bool MaskTracker::Take(const MaskQuery& query, std::vector<TokenMask> masks,
+                       TimePoint now) {
+  if (output_size_ != query.output_size() || draft_ != query.draft ||
+      !masks_.empty())
+    return false;
+  masks_ = std::move(masks);
   debt_ = std::clamp<Clock::duration>(debt_ + (now - asked_) - kMaskAllowance,
                                       {}, kMostDebt);
+  return true;
 }
 
-const TokenMask* MaskTracker::Find(int output_size) const {
-  return output_size_ == output_size && !mask_.empty() ? &mask_ : nullptr;
+std::span<const TokenMask> MaskTracker::Find(int output_size) const {
+  if (output_size_ != output_size) return {};
+  return masks_;
 }
 
 bool MaskTracker::is_quick() const { return debt_ <= kMostDebtWhileQuick; }
 
 bool MaskTracker::IsOverdue(TimePoint now) const {
-  return output_size_ && mask_.empty() && debt_ + (now - asked_) > kOverdueDebt;
+  return output_size_ && masks_.empty() &&
+         debt_ + (now - asked_) > kOverdueDebt;
 }
 
 }  // namespace anyshard::scheduler

@@ -29,11 +29,21 @@ struct MaskQuery {
   SequenceId id{};
   int kept = 0;
   std::vector<int32_t> tokens;
+  std::vector<int32_t> draft;  // Guesses, each with a further mask after it.
+  bool wants_forced = false;
 
   int output_size() const { return kept + static_cast<int>(tokens.size()); }
 };
 
-// The masks of a step, for its masked chunks.
+struct MaskAnswer {
+  // At least one. They may end early, as they do at a guess that is not
+  // allowed.
+  std::vector<TokenMask> masks;
+  // If they do not: tokens that spell what must come after the draft.
+  std::vector<int32_t> forced;
+};
+
+// The masks of a step, for the draws of its masked chunks.
 struct StepMasks {
   struct Entry {
     int chunk;
@@ -52,17 +62,18 @@ struct MaskWork {
   std::vector<StepMasks> masks;  // To be sent in this order.
 };
 
-// Keeps one sequence's next mask, and an account of how slow its masks are. The
-// whole step waits for a mask, so a slow sequence must not keep that up.
+// Keeps one sequence's next masks, and an account of how slow its masks are.
+// The whole step waits for a mask, so a slow sequence must not keep that up.
 class MaskTracker {
  public:
-  // Nothing if the mask for `output` has been asked for already.
+  // Nothing if these masks have been asked for already.
   std::optional<MaskQuery> Ask(SequenceId id, std::span<const int32_t> output,
-                               TimePoint now);
-  // Passes over a mask that is no longer wanted.
-  void Take(int output_size, TokenMask mask, TimePoint now);
-  // Null until it has come.
-  const TokenMask* Find(int output_size) const;
+                               std::span<const int32_t> draft, TimePoint now);
+  // False if they are no longer wanted.
+  bool Take(const MaskQuery& query, std::vector<TokenMask> masks,
+            TimePoint now);
+  // Empty until they have come.
+  std::span<const TokenMask> Find(int output_size) const;
 
   // Whether a draw may be planned before its mask has come.
   bool is_quick() const;
@@ -71,8 +82,9 @@ class MaskTracker {
 
  private:
   std::optional<int> output_size_;  // Of the last query.
+  std::vector<int32_t> draft_;      // Likewise.
   TimePoint asked_;
-  TokenMask mask_;
+  std::vector<TokenMask> masks_;
   Clock::duration debt_{};  // What recent masks took beyond their allowance.
 };
 

@@ -19,7 +19,7 @@ uint64_t HashOf(const std::string& text) {
 
 std::string DigestOf(const v1::ModelSource& source) {
   if (source.dummy_weights()) return "dummy";
-  v1::ModelSource stored = source;
+  v1::ModelSource stored = net::WithoutDrafter(source);
   stored.clear_quantization();
   return absl::StrFormat("%016x", net::ContentHash(std::move(stored)));
 }
@@ -30,9 +30,10 @@ uint64_t FingerprintOf(const v1::ShardPlan& plan,
   // Only in exact mode are all GPUs of a plan known to compute alike.
   const std::string device =
       worker.device() + (numerics.exact() ? worker.gpu().arithmetic() : "");
-  return HashOf(absl::StrCat(net::ContentHash(plan.model()), " ",
-                             numerics.exact(), " ", numerics.float32(), " ",
-                             numerics.fp8_cache(), " ", device, " ", settings));
+  return HashOf(
+      absl::StrCat(net::ContentHash(net::WithoutDrafter(plan.model())), " ",
+                   numerics.exact(), " ", numerics.float32(), " ",
+                   numerics.fp8_cache(), " ", device, " ", settings));
 }
 
 uint64_t FingerprintOf(const Adapter& adapter, uint64_t of_model) {

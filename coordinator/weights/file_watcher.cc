@@ -42,6 +42,11 @@ ChangedFiles FileWatcher::Look() {
   ChangedFiles changed = {.model = callbacks_.model()};
   changed.model_file =
       first_changed(changed.model->folder, changed.model->source.files());
+  if (changed.model_file.empty()) {
+    changed.model_file =
+        first_changed(changed.model->draft_folder,
+                      changed.model->source.draft_model().files());
+  }
   // Copies, since a reference would keep an adapter on the workers.
   std::vector<Adapter> adapters;
   for (const auto all = callbacks_.adapters(); const auto& entry : *all)

@@ -94,15 +94,23 @@ ModelRef WeightsOf(const ServedModel& model, std::string version, int updates) {
   if (version.empty()) version = MadeUpVersion(updates, DigestOf(model.source));
   return std::make_shared<ModelWeights>(
       ModelWeights{std::move(version), model.folder, model.source, model.spec,
-                   model.fp8_cache});
+                   model.fp8_cache, model.draft_folder});
 }
 
 absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
                                               const ModelWeights& current) {
-  return OpenServedModel({.model = folder,
-                          .quantization = current.source.quantization(),
-                          .fp8_cache = current.fp8_cache},
-                         Needs::kWeights, [&](const ServedModel& model) {
+  ModelOptions options = {
+      .model = folder,
+      .quantization = current.source.quantization(),
+      .fp8_cache = current.fp8_cache,
+      .prediction_layer = current.source.prediction_layer()};
+  if (current.source.has_draft_model()) {
+    options.draft_model = std::make_shared<ModelOptions>(ModelOptions{
+        .model = current.draft_folder,
+        .quantization = current.source.draft_model().quantization()});
+  }
+  return OpenServedModel(options, Needs::kWeights,
+                         [&](const ServedModel& model) {
                            return CheckSameShape(model.spec, current.spec);
                          });
 }
@@ -110,7 +118,7 @@ absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
 absl::Status CheckWeightsAreFinite(const ServedModel& model) {
   // What is never loaded, such as a mask, may hold anything.
   std::set<std::string> tensors;
-  for (const model::BlockSpec& block : model.spec.blocks) {
+  for (const model::BlockSpec& block : model.spec.own_blocks()) {
     if (const model::NgramTable* table = block.table()) {
       for (const model::NgramTable::Part& part : table->parts)
         tensors.insert(part.tensor);

@@ -9,12 +9,14 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/checkpoint/weight_files.h"
 #include "common/hub/model_files.h"
 #include "common/model/binding.h"
 #include "common/model/cache_scales.h"
+#include "common/model/drafter.h"
 #include "common/net/manifest.h"
 #include "common/net/model_source.h"
 #include "common/quant/scheme_files.h"
@@ -102,6 +104,45 @@ absl::StatusOr<std::vector<v1::WeightsFile>> MakeManifest(
   return manifest;
 }
 
+// Either model may pad its vocabulary, or add tokens at the end.
+absl::Status CheckSameTokens(const ServedModel& draft,
+                             const ServedModel& model) {
+  if (!draft.tokenizer.ok() || !model.tokenizer.ok()) {
+    if (draft.spec.vocabulary == model.spec.vocabulary) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "it must have the model's vocabulary, but it has %d tokens, not %d",
+        draft.spec.vocabulary, model.spec.vocabulary));
+  }
+  const text::Tokenizer& own = **draft.tokenizer;
+  const text::Tokenizer& wanted = **model.tokenizer;
+  for (int32_t id = 0; id < std::min(own.size(), wanted.size()); ++id) {
+    if (own.Bytes(id) == wanted.Bytes(id) ||
+        (own.IsSpecial(id) && wanted.IsSpecial(id)))
+      continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "it must have the model's vocabulary, but their tokenizers differ at "
+        "token %d",
+        id));
+  }
+  return absl::OkStatus();
+}
+
+// Attaches it to the model as that is known so far, and returns it.
+absl::StatusOr<model::ModelSpec> AddDraftModel(const ModelOptions& options,
+                                               Needs needs,
+                                               ServedModel& model) {
+  ModelOptions own = *options.draft_model;
+  own.dummy_weights = options.dummy_weights;
+  ASSIGN_OR_RETURN(ServedModel draft, OpenServedModel(own, needs));
+  if (draft.pooling)
+    return absl::InvalidArgumentError("it is an embedding model");
+  if (needs == Needs::kText) RETURN_IF_ERROR(CheckSameTokens(draft, model));
+  model.draft_folder = std::move(draft.folder);
+  *model.source.mutable_draft_model() = std::move(draft.source);
+  model::AttachDrafter(draft.spec, model.spec);
+  return std::move(draft.spec);
+}
+
 }  // namespace
 
 absl::StatusOr<ServedModel> OpenServedModel(
@@ -126,6 +167,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
   model.source.set_config_json(DumpJson(config));
   model.source.set_quantization(options.quantization);
   model.source.set_dummy_weights(options.dummy_weights);
+  model.source.set_prediction_layer(options.prediction_layer);
   ASSIGN_OR_RETURN(model.pooling, ReadPooling(model.folder));
   model.source.set_embeds(model.pooling.has_value());
   RETURN_IF_ERROR(ReadQuantizeConfig(model));
@@ -142,6 +184,11 @@ absl::StatusOr<ServedModel> OpenServedModel(
                  MakeManifest, model.folder, std::cref(cancelled));
   const absl::Cleanup cancel = [&] { cancelled = true; };
   if (needs == Needs::kText) RETURN_IF_ERROR(ReadText(model));
+  absl::StatusOr<model::ModelSpec> draft;
+  if (options.draft_model != nullptr) {
+    draft = AddDraftModel(options, needs, model);
+    RETURN_IF_ERROR(Annotate(draft.status(), "the draft model"));
+  }
   // The tensors' headers say more than the config, if they are at hand.
   const bool judge_config = options.dummy_weights || !files.has_weights();
   if (accept && judge_config) RETURN_IF_ERROR(accept(model));
@@ -157,6 +204,7 @@ absl::StatusOr<ServedModel> OpenServedModel(
       net::OpenedModel bound,
       net::BindModel(model.source, std::move(headers), model.folder));
   model.spec = std::move(bound.spec);
+  if (draft.ok()) model::AttachDrafter(*std::move(draft), model.spec);
   if (accept && !judge_config) RETURN_IF_ERROR(accept(model));
   if (options.fp8_cache)
     RETURN_IF_ERROR(

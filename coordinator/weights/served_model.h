@@ -24,6 +24,9 @@ struct ModelOptions {
   // with. For a float checkpoint, "fp8" stands for that `quantization`.
   std::string scheme;
   bool fp8_cache = false;  // Then the checkpoint's scales must suit one.
+  // The drafter, if any.
+  bool prediction_layer = false;
+  std::shared_ptr<const ModelOptions> draft_model;
 };
 
 // What the coordinator knows of its model. It holds no weights.
@@ -36,6 +39,7 @@ struct ServedModel {
   absl::StatusOr<std::unique_ptr<text::Tokenizer>> tokenizer;
   text::GenerationConfig generation;  // Its stop ids lie within the vocabulary.
   std::optional<Pooling> pooling;     // If it is an embedding model.
+  std::string draft_folder;           // If it has a draft model.
 };
 
 // What a command needs of a model.

@@ -90,6 +90,8 @@ class SharedFiles::File {
 void SharedFiles::Add(const ModelRef& model) {
   for (const v1::WeightsFile& entry : model->source.files())
     Add(model, model->folder, entry);
+  for (const v1::WeightsFile& entry : model->source.draft_model().files())
+    Add(model, model->draft_folder, entry);
 }
 
 void SharedFiles::Add(const AdapterRef& adapter) {

@@ -23,6 +23,7 @@ struct ModelWeights {
   v1::ModelSource source;
   model::ModelSpec spec;
   bool fp8_cache = false;  // As in ModelOptions.
+  std::string draft_folder;
 };
 using ModelRef = std::shared_ptr<const ModelWeights>;
 

@@ -76,6 +76,20 @@ void ApplyMask(const uint32_t* mask, int64_t first_bit, std::span<float> row) {
   }
 }
 
+void Penalize(const KernelSet& kernels, const Adjustment& adjustment,
+              const int32_t* seen, std::span<float> row) {
+  const std::span draft(adjustment.draft, adjustment.drafted);
+  float drafted[kMaxDrafted];
+  for (size_t i = 0; i < draft.size(); ++i) {
+    const auto mark = static_cast<int32_t>(
+        seen[draft[i]] + kInOutput * std::ranges::count(draft, draft[i]));
+    drafted[i] = row[draft[i]];
+    kernels.penalize(adjustment, &mark, 1, &drafted[i]);
+  }
+  kernels.penalize(adjustment, seen, std::ssize(row), row.data());
+  for (size_t i = 0; i < draft.size(); ++i) row[draft[i]] = drafted[i];
+}
+
 }  // namespace
 
 void Sampling::Run(const ops::Adjust& args) {
@@ -88,9 +102,10 @@ void Sampling::Run(const ops::Adjust& args) {
       const auto& bias = args.biases.Record<Bias>(adjustment.first_bias + j);
       row[bias.column] += bias.value;
     }
-    if (adjustment.slot >= 0)
-      kernels_.penalize(adjustment, args.seen.Row<int32_t>(adjustment.slot),
-                        args.logits.columns, row);
+    if (adjustment.slot >= 0) {
+      Penalize(kernels_, adjustment, args.seen.Row<int32_t>(adjustment.slot),
+               {row, static_cast<size_t>(args.logits.columns)});
+    }
     if (adjustment.masked != 0) {
       ApplyMask(args.masks.Row<uint32_t>(adjustment.from), args.first_bit,
                 {row, static_cast<size_t>(args.logits.columns)});
@@ -230,13 +245,19 @@ void Sampling::Run(const ops::PickTokens& args) {
            (next.score == best.score && next.token < best.token)))
         best = next;
     }
-    const auto& draw = args.draws.Record<Draw>(i);
     args.drawn.Record<int32_t>(i) = best.token;
-    args.last_tokens.Record<int32_t>(draw.slot) = best.token;
-    if (draw.counted != 0 && args.held.Contains(best.token))
-      args.seen.Row<int32_t>(draw.slot)[best.token - args.held.begin] +=
-          kInOutput;
   });
+  int32_t standing = -1;  // What the draw before gave, if it stands.
+  for (int64_t i = 0; i < args.draws.rows; ++i) {
+    const auto& draw = args.draws.Record<Draw>(i);
+    const bool stands = draw.follows < 0 || draw.follows == standing;
+    standing = stands ? args.drawn.Record<int32_t>(i) : -1;
+    if (!stands) continue;
+    args.last_tokens.Record<int32_t>(draw.slot) = standing;
+    if (draw.counted != 0 && args.held.Contains(standing))
+      args.seen.Row<int32_t>(draw.slot)[standing - args.held.begin] +=
+          kInOutput;
+  }
 }
 
 }  // namespace anyshard::cpu

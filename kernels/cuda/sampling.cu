@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
     float values[kStrip];
   };
   float* values = StaticShared<Strip>().values;
-  const Adjustment how = Record<Adjustment>(adjustments, blockIdx.x);
+  const Adjustment& how = Record<Adjustment>(adjustments, blockIdx.x);
   const int first = blockIdx.y * kStrip;
   const int count = min(static_cast<int>(logits.columns) - first, int{kStrip});
   ForTokens({logits}, how.from, blockIdx.y,
@@ -91,8 +91,13 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += kThreads) {
-    const int32_t mark =
-        how.slot < 0 ? 0 : Row<int32_t>(seen, how.slot)[first + i];
+    int32_t mark = 0;
+    if (how.slot >= 0) {
+      mark = Row<int32_t>(seen, how.slot)[first + i];
+      for (int j = 0; j < how.drafted; ++j) {
+        if (how.draft[j] == first + i) mark += kInOutput;
+      }
+    }
     const int32_t times = mark / kInOutput;
     float x = values[i];
     if (mark != 0) x = x < 0 ? x * how.repetition : x / how.repetition;
@@ -366,10 +371,11 @@ __device__ __forceinline__ Candidate CandidateOf(Claim claim) {
 }
 
 // By one warp.
-__device__ __forceinline__ Candidate BestOf(const View& gathered) {
+__device__ __forceinline__ Candidate BestOf(const View& gathered,
+                                            int64_t draw) {
   Claim best = 0;
-  for (int64_t row = int64_t{Lane()} * gridDim.x + blockIdx.x;
-       row < gathered.rows; row += int64_t{kLanes} * gridDim.x)
+  for (int64_t row = int64_t{Lane()} * gridDim.x + draw; row < gathered.rows;
+       row += int64_t{kLanes} * gridDim.x)
     best = max(best, ClaimOf(Record<Candidate>(gathered, row)));
   return CandidateOf(WarpReduce(best, Larger()));
 }
@@ -399,19 +405,26 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void MergeCandidatesKernel(View gathered, View candidates) {
-  const Candidate best = BestOf(gathered);
+  const Candidate best = BestOf(gathered, blockIdx.x);
   if (Lane() == 0) Record<Candidate>(candidates, blockIdx.x) = best;
 }
 
+// A block for each draw. That of the first also goes through those that follow
+// it, as far as they stand.
 __global__ void PickTokensKernel(View gathered, View draws, View drawn,
                                  View last_tokens, Range held, View seen) {
-  const int32_t token = max(BestOf(gathered).token, 0);
-  if (Lane() != 0) return;
-  const Draw draw = Record<Draw>(draws, blockIdx.x);
-  Record<int32_t>(drawn, blockIdx.x) = token;
-  Record<int32_t>(last_tokens, draw.slot) = token;
-  if (draw.counted != 0 && held.Contains(token))
-    Row<int32_t>(seen, draw.slot)[token - held.begin] += kInOutput;
+  int64_t i = blockIdx.x;
+  int32_t token = max(BestOf(gathered, i).token, 0);
+  if (Lane() == 0) Record<int32_t>(drawn, i) = token;
+  const Draw draw = Record<Draw>(draws, i);
+  if (draw.follows >= 0) return;
+  while (true) {
+    if (Lane() == 0 && draw.counted != 0 && held.Contains(token))
+      Row<int32_t>(seen, draw.slot)[token - held.begin] += kInOutput;
+    if (++i == draws.rows || Record<Draw>(draws, i).follows != token) break;
+    token = max(BestOf(gathered, i).token, 0);
+  }
+  if (Lane() == 0) Record<int32_t>(last_tokens, draw.slot) = token;
 }
 
 cudaError_t ClearRecords(const Queue& queue, View records) {

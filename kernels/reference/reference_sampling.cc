@@ -68,9 +68,12 @@ void Execute(const ops::Adjust& args) {
       row[args.biases.Record<Bias>(j).column] +=
           args.biases.Record<Bias>(j).value;
     for (int64_t j = 0; j < args.logits.columns; ++j) {
-      const int32_t mark =
-          how.slot < 0 ? 0 : args.seen.Row<int32_t>(how.slot)[j];
-      const int32_t times = mark / kInOutput;
+      const int64_t mark =
+          how.slot < 0 ? 0
+                       : args.seen.Row<int32_t>(how.slot)[j] +
+                             kInOutput * std::count(how.draft,
+                                                    how.draft + how.drafted, j);
+      const auto times = static_cast<int32_t>(mark / kInOutput);
       double x = row[j];
       if (mark != 0) x = x < 0 ? x * how.repetition : x / how.repetition;
       if (times > 0) x -= double{how.frequency} * times + how.presence;
@@ -210,6 +213,7 @@ void Execute(const ops::FindCandidates& args) {
 }
 
 void Execute(const ops::PickTokens& args) {
+  bool stands = false;
   for (int64_t i = 0; i < args.draws.rows; ++i) {
     Candidate best = kNoCandidate;
     for (int64_t row = i; row < args.gathered.rows; row += args.draws.rows) {
@@ -219,6 +223,9 @@ void Execute(const ops::PickTokens& args) {
     const int32_t token = std::max(best.token, 0);
     const auto& draw = args.draws.Record<Draw>(i);
     args.drawn.Record<int32_t>(i) = token;
+    stands = draw.follows < 0 ||
+             (stands && args.drawn.Record<int32_t>(i - 1) == draw.follows);
+    if (!stands) continue;
     args.last_tokens.Record<int32_t>(draw.slot) = token;
     if (draw.counted != 0 && args.held.Contains(token))
       args.seen.Row<int32_t>(draw.slot)[token - args.held.begin] += kInOutput;

@@ -122,6 +122,18 @@ Transcript RunAlone(const scheduler::SequenceRequest& request,
   return out;
 }
 
+speculation::Draft Oracle::Continue(std::span<const int32_t> tokens, int most) {
+  speculation::Draft draft;
+  for (size_t at = tokens.size(); std::ssize(draft) < most; ++at) {
+    const uint64_t luck = Fold(text_.size(), at);
+    const int32_t right = at < text_.size() ? text_[at] : 0;
+    const bool wrong = static_cast<int>(luck % 100) < percent_wrong_;
+    draft.push_back({wrong ? (right + 1) % vocabulary_ : right,
+                     luck / 100 % 8 == 0 ? 0.6 : 1});
+  }
+  return draft;
+}
+
 FakeWorkers::FakeWorkers(const scheduler::SchedulerOptions& options,
                          std::string weights)
     : options_(options),
@@ -141,7 +153,10 @@ void FakeWorkers::Check(const v1::Step& step) const {
   for (const v1::Chunk& chunk : step.chunks()) {
     const int end = chunk.position() + Length(chunk);
     tokens += Length(chunk);
-    ASSERT_LE(end, capacity.context_tokens());
+    ASSERT_LE(end + chunk.proposals(), capacity.context_tokens());
+    ASSERT_LE(chunk.draft(), chunk.tokens_size());
+    ASSERT_LE(std::min(chunk.draft(), Length(chunk) - 1), net::kMaxDraftTokens);
+    ASSERT_TRUE(chunk.draws() || chunk.draft() + chunk.proposals() == 0);
     for (const v1::PageRun& run : chunk.pages()) {
       ASSERT_LT(run.group(), capacity.groups_size());
       for (const int page : run.pages())
@@ -157,6 +172,10 @@ void FakeWorkers::Check(const v1::Step& step) const {
       ASSERT_TRUE(snapshots.Contains(chunk.save_snapshot()));
       ASSERT_TRUE(saves.insert(chunk.save_snapshot()).second)
           << "a wasted copy";
+    }
+    if (chunk.has_checkpoint()) {
+      ASSERT_TRUE(snapshots.Contains(chunk.checkpoint()));
+      ASSERT_TRUE(saves.insert(chunk.checkpoint()).second);
     }
     ASSERT_LE(chunk.scoring().targets_size(), Length(chunk));
     ASSERT_TRUE(step.all_ranks_reply() || !(chunk.logits() || chunk.trace()));
@@ -190,7 +209,8 @@ void FakeWorkers::Update(const v1::Chunk& chunk, Pages& read) {
     table.resize(run.first(), -1);
     table.insert(table.end(), run.pages().begin(), run.pages().end());
   }
-  const int last = (chunk.position() + Length(chunk) - 1) / model::kPageTokens;
+  const int last = (chunk.position() + Length(chunk) + chunk.proposals() - 1) /
+                   model::kPageTokens;
   for (int group = 0; group < capacity.groups_size(); ++group) {
     const std::vector<int>& table = slot.tables[group];
     const int first = FirstSeen(capacity.groups(group), chunk.position());
@@ -204,20 +224,27 @@ void FakeWorkers::Update(const v1::Chunk& chunk, Pages& read) {
   }
 }
 
+uint64_t& FakeWorkers::Cell(int slot, int group, int position) {
+  const int page = slots_[slot].tables[group][position / model::kPageTokens];
+  return caches_[group]
+                [page * model::kPageTokens + position % model::kPageTokens];
+}
+
 std::vector<uint64_t> FakeWorkers::Forward(const v1::Chunk& chunk) {
   Slot& slot = slots_[chunk.slot()];
   const uint64_t start = FirstContext(
       weights_,
       slot.setup->has_adapter() ? Adapter(slot.setup->adapter()) : "");
   const auto cell = [&](int group, int at) -> uint64_t& {
-    const int page = slot.tables[group][at / model::kPageTokens];
-    return caches_[group][page * model::kPageTokens + at % model::kPageTokens];
+    return Cell(chunk.slot(), group, at);
   };
   if (chunk.position() == 0) slot.memory = 0;
   std::vector<uint64_t> states;
   for (int i = 0; i < Length(chunk); ++i) {
     const int32_t token =
         chunk.tokens().empty() ? slot.last_drawn.value() : chunk.tokens(i);
+    if (chunk.has_checkpoint() && i == Length(chunk) - chunk.draft())
+      snapshots_[chunk.checkpoint()] = slot.memory;
     if (options_.recurrent) slot.memory = Fold(slot.memory, token);
     states.push_back(Feed(options_.capacity, start + slot.memory,
                           chunk.position() + i, token, cell));
@@ -225,21 +252,42 @@ std::vector<uint64_t> FakeWorkers::Forward(const v1::Chunk& chunk) {
   return states;
 }
 
-void FakeWorkers::Sample(const v1::Chunk& chunk, uint64_t state,
+void FakeWorkers::Sample(const v1::Chunk& chunk,
+                         const std::vector<uint64_t>& states, int most_draws,
                          v1::ChunkResult& result) {
   Slot& slot = slots_[chunk.slot()];
   const v1::Sampler& sampler = slot.setup->sampler();
-  std::set<int32_t> banned;
-  if (chunk.position() + Length(chunk) < sampler.min_length())
-    banned.insert(sampler.stop_ids().begin(), sampler.stop_ids().end());
-  const int32_t token =
-      Draw(state, sampler, slot.history, banned, options_.vocabulary);
-  slot.last_drawn = token;
-  slot.history.push_back(token);
-  result.set_token(token);
-  if (sampler.has_logprobs())
-    result.mutable_token_score()->mutable_token()->set_rank(
-        Score(state, token));
+  const int certain = Length(chunk) - chunk.draft();
+  for (int i = std::max(0, certain - 1);
+       i < Length(chunk) && result.tokens_size() < most_draws; ++i) {
+    const int at = chunk.position() + i;
+    if (i >= certain &&
+        (slot.drawn_at != at || slot.last_drawn != chunk.tokens(i)))
+      return;
+    std::set<int32_t> banned;
+    if (at + 1 < sampler.min_length())
+      banned.insert(sampler.stop_ids().begin(), sampler.stop_ids().end());
+    const int32_t token =
+        Draw(states[i], sampler, slot.history, banned, options_.vocabulary);
+    slot.last_drawn = token;
+    slot.drawn_at = at + 1;
+    slot.history.push_back(token);
+    result.add_tokens(token);
+    if (sampler.has_logprobs())
+      result.add_token_scores()->mutable_token()->set_rank(
+          Score(states[i], token));
+  }
+}
+
+void FakeWorkers::Propose(const v1::Chunk& chunk, v1::ChunkResult& result) {
+  for (int i = 0; i < chunk.proposals(); ++i) {
+    const int at = slots_[chunk.slot()].drawn_at + i;
+    for (int group = 0; group < std::ssize(caches_); ++group)
+      ++Cell(chunk.slot(), group, at);
+    // Its vocabulary is longer.
+    result.add_proposal(
+        static_cast<int32_t>(Mix64(at) % (options_.vocabulary + 1)));
+  }
 }
 
 // Each rank of the last stage sends its columns, a row to a message.
@@ -268,7 +316,7 @@ void FakeWorkers::SendLogits(uint64_t step, int chunk,
   }
 }
 
-void FakeWorkers::Run(const v1::Step& step) {
+void FakeWorkers::Run(const v1::Step& step, const std::map<int, int>& masks) {
   ASSERT_NO_FATAL_FAILURE(Check(step));
   const int leader = options_.stages - 1;
   std::vector<v1::StepResult> results(options_.ranks);
@@ -288,7 +336,12 @@ void FakeWorkers::Run(const v1::Step& step) {
     const std::vector<uint64_t> states = Forward(chunk);
     if (chunk.has_save_snapshot())
       snapshots_[chunk.save_snapshot()] = slots_[chunk.slot()].memory;
-    if (chunk.draws()) Sample(chunk, states.back(), entry(leader));
+    if (chunk.draws()) {
+      v1::ChunkResult& result = entry(leader);
+      Sample(chunk, states,
+             masks.contains(index) ? masks.at(index) : Length(chunk), result);
+      Propose(chunk, result);
+    }
     for (int i = 0; i < chunk.scoring().targets_size(); ++i)
       entry(leader).add_target_scores()->mutable_token()->set_rank(
           Score(states[i], chunk.scoring().targets(i)));

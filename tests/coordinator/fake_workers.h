@@ -11,6 +11,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,6 +38,25 @@ Transcript RunAlone(const scheduler::SequenceRequest& request,
                     const scheduler::SchedulerOptions& options,
                     const std::string& weights = "");
 
+// Knows how a sequence goes on, and is wrong about so many of its guesses. It
+// claims any chance, so that drafts have all lengths.
+class Oracle final : public speculation::Drafter {
+ public:
+  // `text` is the prompt and the output.
+  Oracle(std::vector<int32_t> text, int percent_wrong, int vocabulary)
+      : text_(std::move(text)),
+        percent_wrong_(percent_wrong),
+        vocabulary_(vocabulary) {}
+
+  speculation::Draft Continue(std::span<const int32_t> tokens,
+                              int most) override;
+
+ private:
+  const std::vector<int32_t> text_;
+  const int percent_wrong_;
+  const int vocabulary_;
+};
+
 // The last stage has the ranks that are left when each of the others has one.
 class FakeWorkers {
  public:
@@ -44,8 +64,8 @@ class FakeWorkers {
                        std::string weights = "");
 
   // Queues the ranks' replies. Fails the test if real workers could not run the
-  // step.
-  void Run(const v1::Step& step);
+  // step. `masks` has their number, for the chunks that have masks.
+  void Run(const v1::Step& step, const std::map<int, int>& masks = {});
 
   // What a slot holds: the digest of an adapter, or nothing.
   void SetAdapter(int slot, std::string digest) {
@@ -61,6 +81,7 @@ class FakeWorkers {
     std::optional<v1::SlotSetup> setup;
     std::vector<std::vector<int>> tables;  // By group. -1 was never sent.
     std::optional<int32_t> last_drawn;
+    int drawn_at = 0;  // Its position.
     std::vector<int32_t> history;
     uint64_t memory = 0;  // Recurrent state.
   };
@@ -72,7 +93,11 @@ class FakeWorkers {
   void Update(const v1::Chunk& chunk, Pages& read);
   // Returns the state of each of the chunk's tokens.
   std::vector<uint64_t> Forward(const v1::Chunk& chunk);
-  void Sample(const v1::Chunk& chunk, uint64_t state, v1::ChunkResult& result);
+  void Sample(const v1::Chunk& chunk, const std::vector<uint64_t>& states,
+              int most_draws, v1::ChunkResult& result);
+  // Guesses badly, and spoils the cells that a real drafter would write to.
+  void Propose(const v1::Chunk& chunk, v1::ChunkResult& result);
+  uint64_t& Cell(int slot, int group, int position);
   void SendLogits(uint64_t step, int chunk,
                   const std::vector<uint64_t>& states);
 

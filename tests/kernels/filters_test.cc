@@ -126,6 +126,30 @@ TEST_P(FiltersTest, AdjustedLogitsAgreeWithTheReference) {
   }
 }
 
+TEST_P(FiltersTest, ADraftIsPenalizedAsIfItHadBeenDrawn) {
+  constexpr int32_t kWidth = 9000;
+  const Table logits = random_.Uniform(2, kWidth, 2);
+  const auto adjust = [&](const std::vector<int32_t>& drawn,
+                          const std::vector<int32_t>& drafted) {
+    std::vector<int32_t> marks(kWidth);
+    marks[5] = kInPrompt;
+    for (const int32_t column : drawn) marks[column] += kInOutput;
+    Adjustment how = {0, 1, 0, 1, 0, 1.3F, 0.4F, -0.7F};
+    for (const int32_t column : drafted) how.draft[how.drafted++] = column;
+    const View rows = tested_.Put(logits);
+    const View seen = tested_.Blank(1, kWidth, DType::kI32);
+    tested_->Upload(marks.data(), seen);
+    tested_->Run(ops::Adjust{rows, tested_.PutRecords<Adjustment>({how}),
+                             tested_.PutRecords<Bias>({{0, 1.5F}}), seen});
+    return tested_.Get(rows);
+  };
+  const Table expected = adjust({7, 0, 5, 7, kWidth - 1, 7}, {});
+  const Table actual = adjust({7}, {0, 5, 7, kWidth - 1, 7});
+  for (int64_t column = 0; column < kWidth; ++column)
+    ASSERT_EQ(actual(1, column), expected(1, column)) << column;
+  EXPECT_NE(actual(1, kWidth - 1), actual(0, kWidth - 1));
+}
+
 TEST_P(FiltersTest, AMaskBansExactlyItsClearBits) {
   for (const int64_t width : kWidths) {
     const Table logits = random_.Uniform(3, width, 2);

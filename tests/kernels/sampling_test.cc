@@ -198,6 +198,34 @@ TEST_P(SamplingTest, WinnersGoToTheirSlotsAndAreCountedWhereAsked) {
   }
 }
 
+TEST_P(SamplingTest, DrawsAfterAWrongGuessDoNotStand) {
+  using Marks = std::array<int32_t, 4>;
+  for (Device* device : {&tested_, &twin_}) {
+    const View last = device->PutRecords<int32_t>({100, 101});
+    const View tokens = device->Blank(7, 1, DType::kI32);
+    const View seen = device->PutRecords(std::vector<Marks>(2));
+    const auto draw = [](int32_t slot, int32_t follows) {
+      return Draw{.slot = slot, .counted = 1, .follows = follows};
+    };
+    (*device)->Run(ops::PickTokens{
+        device->PutRecords<Candidate>(
+            {{0, 1}, {0, 1}, {0, 2}, {0, 3}, {0, 0}, {0, 3}, {0, 0}}),
+        device->PutRecords<Draw>({draw(0, -1), draw(0, 1), draw(0, 1),
+                                  draw(0, 0), draw(0, 3), draw(1, -1),
+                                  draw(1, 3)}),
+        tokens,
+        last,
+        {0, 4},
+        seen});
+    EXPECT_EQ(device->GetRecords<int32_t>(tokens),
+              (Tokens{1, 1, 2, 3, 0, 3, 0}));
+    EXPECT_EQ(device->GetRecords<int32_t>(last), (Tokens{2, 0}));
+    EXPECT_EQ(device->GetRecords<Marks>(seen),
+              (std::vector<Marks>{{0, 2 * kInOutput, kInOutput, 0},
+                                  {kInOutput, 0, 0, kInOutput}}));
+  }
+}
+
 TEST_P(SamplingTest, FrequenciesFollowTheSoftmax) {
   constexpr int64_t kVocabulary = 37, kBatch = 500, kDraws = 40000;
   // Chi-square with 36 degrees of freedom exceeds this once in a thousand.

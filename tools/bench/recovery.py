@@ -19,6 +19,7 @@ from typing import Any
 
 from tests.support.processes import Process, Server, eventually
 from tests.support.rpc import Rpc
+from tools.bench.shape import NO_SPECULATION
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The lighthouse keeper wrote down the weather, the ships and the state of the lamp. "
@@ -28,7 +29,7 @@ TEXT = "The lighthouse keeper wrote down the weather, the ships and the state of
 def cluster(model: str, flags: list[Any], workers: list[list[str]]) -> Iterator[Any]:
     """A client of a ready coordinator, with a worker under each command prefix."""
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(Server(model, *flags, command="coordinator"))
+        server = stack.enter_context(Server(model, *NO_SPECULATION, *flags, command="coordinator"))
         for prefix in workers:
             arguments = ["worker", "--coordinator", server.grpc_address]
             stack.enter_context(Process(*arguments, prefix=prefix))

@@ -36,13 +36,14 @@ from tools.bench.scaling_model import (
     fit,
     print_projection,
 )
-from tools.bench.shape import WIDTHS, write_config
+from tools.bench.shape import NO_SPECULATION, WIDTHS, write_config
 
 # The cost model's prompt. It leaves out attention, so decoding is measured after a short one.
 PROMPT, SHORT_PROMPT = 512, 16
 ONE_WORKER = "One worker"
 LAYOUTS = {ONE_WORKER: [1], "`--tp 2`": [2], "`--pp 2`": [1, 1]}
 WORKS = ["decode", "prefill"]
+WEIGHTS = ["--load-format", "dummy", *WIDTHS["int4"], *NO_SPECULATION]
 
 # Tokens a second in each round, by link and layout, and then by work.
 Results = dict[tuple[Link, str], dict[str, list[float]]]
@@ -52,7 +53,7 @@ Results = dict[tuple[Link, str], dict[str, list[float]]]
 def cluster(pair: Pair, model: Path, workers: int, *flags: str) -> Iterator[tuple[Any, Any]]:
     """A coordinator that need not be ready yet, and a client of it."""
     token = {"ANYSHARD_CLUSTER_TOKEN": secrets.token_hex()}
-    flags += ("--load-format", "dummy", *WIDTHS["int4"], "--max-model-len", "1024")
+    flags += ("--max-model-len", "1024")
     hub = pair.hub
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(
@@ -75,7 +76,7 @@ def cluster(pair: Pair, model: Path, workers: int, *flags: str) -> Iterator[tupl
 
 def probed_speed(pair: Pair, model: Path) -> Speed:
     """The mean of what the workers measure of themselves for an automatic layout."""
-    with cluster(pair, model, 2, "--workers", "2") as (server, rpc):
+    with cluster(pair, model, 2, *WEIGHTS, "--workers", "2") as (server, rpc):
         server.ready()
         speeds = [worker["registration"]["speed"] for worker in rpc.status()["workers"]]
     return Speed(
@@ -87,7 +88,8 @@ def probed_speed(pair: Pair, model: Path) -> Speed:
 def measure(pair: Pair, model: Path, widths: list[int], tokens: int) -> dict[str, float]:
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
     prompt = random.choices(range(vocabulary), k=PROMPT)
-    with cluster(pair, model, sum(widths), "--tp", ",".join(map(str, widths))) as (server, rpc):
+    layout = ["--tp", ",".join(map(str, widths))]
+    with cluster(pair, model, sum(widths), *WEIGHTS, *layout) as (server, rpc):
         server.ready()
         list(generate(rpc, prompt[:SHORT_PROMPT], 4))
         times = [arrival for _, arrival in generate(rpc, prompt[:SHORT_PROMPT], tokens + 1)]

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tools.bench.shape import ANYSHARD, QWEN3_0_6B, WIDTHS, bench, write_config
+from tools.bench.shape import ANYSHARD, NO_SPECULATION, QWEN3_0_6B, WIDTHS, bench, write_config
 
 FLAGS = ["--load-format", "dummy", *WIDTHS["int4"]]
 STREAMS, PROMPT, DECODE, PREFIX = 16, 16, 128, 2000
@@ -28,7 +28,9 @@ STREAMS, PROMPT, DECODE, PREFIX = 16, 16, 128, 2000
 def serving(model: Path, *flags: str) -> Iterator[int]:
     """Gives the HTTP port of a server that is ready."""
     command = [str(ANYSHARD), "serve", str(model), "--port", "0", "--grpc-port", "0"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [*command, *NO_SPECULATION, *flags], stderr=subprocess.PIPE, text=True
+    ) as server:
         assert server.stderr is not None
         try:
             log = ""

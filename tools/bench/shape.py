@@ -28,6 +28,8 @@ QWEN3_0_6B: dict[str, Any] = {
 
 # Flags that give each width of weights.
 WIDTHS = {"int4": ["-q", "int4"], "int8": ["-q", "int8"], "BF16": []}
+# Random weights repeat themselves, so speculation would flatter them.
+NO_SPECULATION = ["--speculative-config", "none"]
 
 
 def write_config(folder: Path) -> Path:

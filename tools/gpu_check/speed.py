@@ -79,7 +79,8 @@ def serve(job: Job, model: Path, *flags: object) -> Server:
     # The emulator's memory is the host's.
     cache = job.bundle.sized([], SMALL_CACHE)
     usual = ["--load-format", "dummy", "--device", "cuda", "--tp", 1, *cache]
-    return Server(job, model, *usual, *flags)
+    # Random weights repeat themselves, so speculation would flatter them.
+    return Server(job, model, *usual, "--speculative-config", "none", *flags)
 
 
 def make_prompts(config: Config, count: int, length: int, seed: int) -> list[list[int]]:

@@ -121,10 +121,9 @@ class Attention final : public Branch {
     const View queries = parts.Take(indexer.heads * indexer.dim);
     const View key = parts.Take(indexer.dim);
     if (indexer.pool > 1) {
-      backend_.Run(ops::PoolKeys{.keys = key,
-                                 .chunks = pass.batch.chunks,
-                                 .state = indexer_->state,
-                                 .pool = indexer.pool});
+      RunWithState(pass, ops::PoolKeys{.keys = key,
+                                       .state = indexer_->state,
+                                       .pool = indexer.pool});
     }
     const auto finish = [&](View x, model::Role norm, const model::Rope& rope) {
       Normalize(x, indexer_->vector(norm), spec_.norm.epsilon, indexer.dim);

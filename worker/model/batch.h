@@ -4,6 +4,7 @@
 #define ANYSHARD_WORKER_MODEL_BATCH_H_
 
 #include <map>
+#include <vector>
 
 #include "common/model/model_spec.h"
 #include "kernels/backend.h"
@@ -31,6 +32,19 @@ struct CachePlaces {
   View pages;  // As in ops::Attention.
 };
 
+// Where recurrent state is copied in the middle of chunks.
+struct Checkpoints {
+  struct Copy {
+    int32_t slot;
+    int32_t token;  // The row of the batch that the copy comes before.
+    int64_t to;     // A row of the state.
+  };
+  std::vector<Copy> copies;
+  // Rows of ChunkInfo: all that comes before a copy or has none, and the rest.
+  View before;
+  View after;
+};
+
 // One step's inputs, on the device.
 struct Batch {
   View tokens;
@@ -39,10 +53,12 @@ struct Batch {
   // For each rope of the stage, with rows to spare. See Pass::Angles.
   std::map<const model::RopeSpec*, View> angles;
   View chunks;
+  Checkpoints checkpoints;
   std::map<int64_t, CachePlaces> caches;  // By window.
   // [tokens, streams * hidden]: each branch adds to it, alike on every rank.
   View residual;
   View carried;  // See CarriedLayout. None if there are no such words.
+  View output;   // [tokens, hidden]: what the last stage leaves for the head.
   lora::AdapterProducts* adapters = nullptr;  // If any token has an adapter.
 };
 

@@ -74,6 +74,20 @@ class Branch {
   absl::Status ProjectOut(const Pass& pass, const loader::LoadedBlock& block,
                           View x) const;
 
+  // Runs an operation that has `state`, given all but its chunks.
+  template <typename Op>
+  void RunWithState(const Pass& pass, Op op) const {
+    const Checkpoints& checkpoints = pass.batch.checkpoints;
+    op.chunks = checkpoints.before;
+    if (op.chunks.rows > 0) backend_.Run(op);
+    for (const Checkpoints::Copy& copy : checkpoints.copies) {
+      backend_.Copy(op.state.Rows({copy.slot, copy.slot + 1}),
+                    op.state.Rows({copy.to, copy.to + 1}));
+    }
+    op.chunks = checkpoints.after;
+    if (op.chunks.rows > 0) backend_.Run(op);
+  }
+
   // Combines what kInput gives an MLP.
   void Activate(bool gated, const model::GluSpec& glu, View projected,
                 View out) const;

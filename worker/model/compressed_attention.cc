@@ -84,10 +84,13 @@ class CompressedAttention final : public Branch {
     const auto pool = [&](int64_t dim, model::Role bias) {
       const View values = inputs.Take(summaries_.overlaps ? 2 * dim : dim);
       if (summaries_.pool == 1) return values;
-      backend_.Run(ops::PoolKeys{values, inputs.Take(values.columns),
-                                 follower_->vector(bias), pass.batch.chunks,
-                                 state.Take(model::kPoolState * values.columns),
-                                 summaries_.pool, summaries_.overlaps});
+      RunWithState(pass, ops::PoolKeys{.keys = values,
+                                       .gates = inputs.Take(values.columns),
+                                       .bias = follower_->vector(bias),
+                                       .state = state.Take(model::kPoolState *
+                                                           values.columns),
+                                       .pool = summaries_.pool,
+                                       .overlaps = summaries_.overlaps});
       return values.Columns({values.columns - dim, values.columns});
     };
     const View summary = pool(spec_.dim, model::Role::kPoolBias);

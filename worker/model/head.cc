@@ -13,9 +13,9 @@ namespace anyshard::runner {
 
 absl::StatusOr<Head> Head::Create(const RankContext& rank,
                                   const loader::LoadedBlock& block,
-                                  Workspace& memory) {
+                                  int64_t slots, Workspace& memory) {
   ASSIGN_OR_RETURN(const Sampler sampler,
-                   Sampler::Create(rank, block.owned, memory));
+                   Sampler::Create(rank, block.owned, slots, memory));
   Head head(rank, block, sampler);
   ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(net::kLogitRows));
   ASSIGN_OR_RETURN(head.states_, memory.Make(DType::kF32, net::kLogitRows,
@@ -52,11 +52,15 @@ View Head::States(const std::vector<int32_t>& tokens, const Batch& batch) {
   const Range rows = {0, std::ssize(tokens)};
   const View states = states_.Rows(rows);
   const View indices = UploadRecords(backend, tokens, indices_);
-  backend.Run(ops::GatherRows{batch.residual.Columns({0, states.columns}),
-                              indices, states});
-  if (const View norm = block_->vector(model::Role::kInputNorm))
-    backend.Run(ops::RmsNorm{states, norm, block_->spec->norm_epsilon, states});
+  backend.Run(ops::GatherRows{batch.output, indices, states});
+  Normalize(states);
   return states;
+}
+
+void Head::Normalize(View states) const {
+  if (const View norm = block_->vector(model::Role::kInputNorm))
+    rank_.backend.Run(
+        ops::RmsNorm{states, norm, block_->spec->norm_epsilon, states});
 }
 
 View Head::Logits(const std::vector<int32_t>& tokens, const Batch& batch) {
@@ -80,71 +84,100 @@ absl::Status Head::Run(const Step& step, const SlotTable& slots,
   RETURN_IF_ERROR(SendLogits(step, batch, early));
   RETURN_IF_ERROR(Pool(step, batch, result));
 
-  std::vector<LogitRow> rows;
-  std::vector<int32_t> tokens;  // For each of them, its row in the batch.
+  Questions questions = QuestionsOf(step, slots, result);
+  std::deque<Sampler::Answers> answers;
+  absl::Status status = Ask(questions, batch, answers, [&] {
+    return AwaitMasks(step, masks, questions.rows);
+  });
+  // Even after a failure, since downloads into `answers` may be queued.
+  status.Update(rank_.backend.Synchronize());
+  RETURN_IF_ERROR(status);
+  for (const Sampler::Answers& some : answers) some.WriteResults();
+  for (const ChunkResult& drawn : result.chunks) {
+    if (drawn.tokens.empty()) continue;
+    const Chunk& chunk = step.chunks[drawn.chunk];
+    Slot& slot = slots_[chunk.slot];
+    slot.token = drawn.tokens.back();
+    slot.position =
+        chunk.position + chunk.first_draw() + std::ssize(drawn.tokens);
+  }
+  return absl::OkStatus();
+}
+
+bool Head::IsVoid(const Chunk& chunk) const {
+  const Slot& slot = slots_[chunk.slot];
+  return chunk.certain() == 0 &&
+         (chunk.position != slot.position || chunk.tokens[0] != slot.token);
+}
+
+Head::Questions Head::QuestionsOf(const Step& step, const SlotTable& slots,
+                                  StepResult& result) {
+  Questions questions;
   // The rows point to their results, which therefore must not move.
   result.chunks.reserve(result.chunks.size() + step.chunks.size());
   int32_t first_token = 0;
   for (int index = 0; index < std::ssize(step.chunks); ++index) {
     const Chunk& chunk = step.chunks[index];
     const SamplingParams& sampling = slots.settings(chunk.slot).sampling;
-    if (chunk.setup) masks_[chunk.slot].reset();
+    if (chunk.setup) slots_[chunk.slot] = {};
     if (chunk.setup && sampling.penalties)
       sampler_.SetHistory(chunk.slot, chunk.setup->history);
-    if (chunk.draws || !chunk.targets.empty())
+    const bool draws = chunk.draws && !IsVoid(chunk);
+    if (draws || !chunk.targets.empty())
       result.chunks.push_back({.chunk = index});
-    for (int i = 0; i < std::ssize(chunk.targets); ++i) {
-      rows.push_back({&chunk, i, nullptr, &result.chunks.back()});
-      tokens.push_back(first_token + i);
-    }
-    if (chunk.draws) {
-      rows.push_back(
-          {&chunk, chunk.size() - 1, &sampling, &result.chunks.back()});
-      tokens.push_back(first_token + chunk.size() - 1);
-    }
+    const auto add = [&](int token, const SamplingParams* how) -> LogitRow& {
+      questions.tokens.push_back(first_token + token);
+      return questions.rows.emplace_back(
+          LogitRow{&chunk, token, how, &result.chunks.back()});
+    };
+    for (int i = 0; i < std::ssize(chunk.targets); ++i) add(i, nullptr);
+    const int first = chunk.first_draw();
+    if (draws) add(first, &sampling);
+    for (int i = first + 1; draws && i < chunk.size(); ++i)
+      add(i, &sampling).draft =
+          std::span(chunk.tokens).subspan(first + 1, i - first);
     first_token += chunk.size();
   }
+  return questions;
+}
 
-  std::vector<Sampler::Answers> answers(
-      CeilDiv(std::ssize(rows), net::kLogitRows));
-  absl::Status status;
-  for (int64_t first = 0; first < std::ssize(rows) && status.ok();
-       first += net::kLogitRows) {
-    const int64_t end = std::min(std::ssize(rows), first + net::kLogitRows);
-    Logits({tokens.begin() + first, tokens.begin() + end}, batch);
-    if (first == 0) RETURN_IF_ERROR(AwaitMasks(step, masks, rows));
-    status =
-        sampler_.Queue(std::span(rows).subspan(first, end - first),
-                       batch.last_tokens, answers[first / net::kLogitRows]);
+absl::Status Head::Ask(const Questions& questions, const Batch& batch,
+                       std::deque<Sampler::Answers>& answers,
+                       const std::function<absl::Status()>& before_sampling) {
+  const std::span rows(questions.rows);
+  const auto tokens = questions.tokens.begin();
+  for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
+    end = std::min(std::ssize(rows), first + net::kLogitRows);
+    while (end < std::ssize(rows) && !rows[end].draft.empty()) --end;
+    Logits({tokens + first, tokens + end}, batch);
+    if (first == 0 && before_sampling) RETURN_IF_ERROR(before_sampling());
+    RETURN_IF_ERROR(sampler_.Queue(rows.subspan(first, end - first),
+                                   batch.last_tokens, answers.emplace_back()));
   }
-  // Even after a failure, since downloads into `answers` may be queued.
-  status.Update(rank_.backend.Synchronize());
-  RETURN_IF_ERROR(status);
-  for (const Sampler::Answers& some : answers) some.WriteResults();
   return absl::OkStatus();
 }
 
 absl::Status Head::AwaitMasks(const Step& step, const MaskSource& source,
                               std::span<LogitRow> rows) {
-  const int64_t count = std::ranges::count_if(step.chunks, &Chunk::masked);
-  if (count == 0) return absl::OkStatus();
+  if (std::ranges::none_of(step.chunks, &Chunk::masked))
+    return absl::OkStatus();
   ASSIGN_OR_RETURN(StepMasks given, source());
   const int64_t words = net::MaskWordsOf(block_->owned).size();
-  if (given.step_id != step.id || std::ssize(given.masks) != count ||
-      std::ranges::any_of(given.masks, [&](const auto& mask) {
-        return mask && std::ssize(*mask) != words;
-      })) {
-    return absl::InternalError(
-        absl::StrCat("the masks do not fit step ", step.id));
-  }
-  auto next = given.masks.begin();
+  bool fits = given.step_id == step.id;
   for (LogitRow& row : rows) {
     if (!row.draws() || !row.chunk->masked) continue;
-    std::optional<std::vector<uint32_t>>& mask = masks_[row.chunk->slot];
-    if (auto& changed = *next++) mask = std::move(changed);
-    if (mask) row.mask = &*mask;
+    const std::vector<Mask>& masks = given.masks[row.result->chunk];
+    fits &= !masks.empty();
+    row.abandoned = row.draft.size() >= masks.size();
+    if (row.abandoned) continue;
+    Mask& last = slots_[row.chunk->slot].mask;
+    if (const Mask& changed = masks[row.draft.size()]) last = changed;
+    fits &= last == nullptr || std::ssize(*last) == words;
+    row.mask = last;
   }
-  return absl::OkStatus();
+  if (fits) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("the masks do not fit step ", step.id));
 }
 
 absl::Status Head::Pool(const Step& step, const Batch& batch,

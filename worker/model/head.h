@@ -1,8 +1,8 @@
 #ifndef ANYSHARD_WORKER_MODEL_HEAD_H_
 #define ANYSHARD_WORKER_MODEL_HEAD_H_
 
+#include <deque>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,9 +22,10 @@ using MaskSource = std::function<absl::StatusOr<StepMasks>()>;
 // them into what it asks for.
 class Head {
  public:
+  // `slots` is as for Sampler::Create.
   static absl::StatusOr<Head> Create(const RankContext& rank,
                                      const loader::LoadedBlock& block,
-                                     Workspace& memory);
+                                     int64_t slots, Workspace& memory);
 
   // Adds to `result`, for which it waits until the device has done all that is
   // queued. Logits themselves are large, so they go to `early` as they are
@@ -33,22 +34,50 @@ class Head {
                    const MaskSource& masks, const ResultSink& early,
                    StepResult& result);
 
+  // Rows of logits, and the row of the batch that each comes from.
+  struct Questions {
+    std::vector<LogitRow> rows;
+    std::vector<int32_t> tokens;
+  };
+  // Queues the work, and adds to `answers`, which are ready after the next
+  // Synchronize. `before_sampling`, if any, is called once some logits are
+  // queued, and may still change the rows.
+  absl::Status Ask(const Questions& questions, const Batch& batch,
+                   std::deque<Sampler::Answers>& answers,
+                   const std::function<absl::Status()>& before_sampling = {});
+
+  // The last norm, in place.
+  void Normalize(View states) const;
+
  private:
+  // What it remembers of a slot.
+  struct Slot {
+    Mask mask;
+    // The last draw that stands, and its place in the sequence.
+    int32_t token = -1;
+    int64_t position = 0;
+  };
+
   Head(const RankContext& rank, const loader::LoadedBlock& block,
        const Sampler& sampler)
       : rank_(rank),
         block_(&block),
         sampler_(sampler),
-        masks_(rank.plan.capacity.slots) {}
+        slots_(rank.plan.capacity.slots) {}
 
   absl::Status CheckWeights();
-  // These rows of the residual, after the last norm.
+  // These rows of the output, after the last norm.
   View States(const std::vector<int32_t>& tokens, const Batch& batch);
   // Of those rows, in the sampler's buffer.
   View Logits(const std::vector<int32_t>& tokens, const Batch& batch);
   absl::Status SendLogits(const Step& step, const Batch& batch,
                           const ResultSink& sink);
   absl::Status Pool(const Step& step, const Batch& batch, StepResult& result);
+  // Adds a result for each chunk that has any.
+  Questions QuestionsOf(const Step& step, const SlotTable& slots,
+                        StepResult& result);
+  // Whether it starts with a guess that has turned out wrong.
+  bool IsVoid(const Chunk& chunk) const;
   absl::Status AwaitMasks(const Step& step, const MaskSource& source,
                           std::span<LogitRow> rows);
 
@@ -57,7 +86,7 @@ class Head {
   Sampler sampler_;
   View indices_;
   View states_;
-  std::vector<std::optional<std::vector<uint32_t>>> masks_;  // By slot.
+  std::vector<Slot> slots_;
 };
 
 }  // namespace anyshard::runner

@@ -148,9 +148,12 @@ class LatentAttention final : public Branch {
                                 /*epsilon=*/1e-6F, key});
     const int64_t pool = spec_.indexer.pool;
     if (pool > 1) {
-      backend_.Run(ops::PoolKeys{key, Gates(pass, key.columns),
-                                 block_.vector(model::Role::kPoolBias),
-                                 batch.chunks, block_.state, pool});
+      RunWithState(pass,
+                   ops::PoolKeys{.keys = key,
+                                 .gates = Gates(pass, key.columns),
+                                 .bias = block_.vector(model::Role::kPoolBias),
+                                 .state = block_.state,
+                                 .pool = pool});
     }
     for (const View turned : {key, queries}) {
       if (spec_.rope == nullptr) continue;

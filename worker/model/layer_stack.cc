@@ -32,6 +32,7 @@ std::unique_ptr<Branch> MakeBranch(const RankContext& rank, Blocks blocks) {
     case model::BlockKind::kLatentOutput:
     case model::BlockKind::kSharedExpert:
     case model::BlockKind::kHead:
+    case model::BlockKind::kFusion:
       break;
   }
   return nullptr;
@@ -134,13 +135,9 @@ absl::Status LayerStack::Run(const Batch& batch,
     if (observer && branch != nullptr)
       RETURN_IF_ERROR(observer(branch->block().index));
   }
-  if (!is_last_ || !has_streams()) return absl::OkStatus();
-  // The head looks in the first stream.
-  if (links_.back().branch == nullptr) {
-    rank_.backend.Copy(pass.input, Stream(batch, 0));
-  } else {
-    rank_.backend.Run(ops::SumStreams{{}, batch.residual, Stream(batch, 0)});
-  }
+  // Otherwise a last connection has made the output.
+  if (is_last_ && has_streams() && links_.back().branch != nullptr)
+    rank_.backend.Run(ops::SumStreams{{}, batch.residual, pass.input});
   return absl::OkStatus();
 }
 

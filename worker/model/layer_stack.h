@@ -31,6 +31,12 @@ class LayerStack {
   // The observer may be empty.
   absl::Status Run(const Batch& batch, const Observer& observer) const;
 
+  // For Batch::output. Run leaves the residual's streams as they are.
+  View OutputOf(const Batch& batch) const {
+    return has_streams() ? input_.Rows({0, batch.residual.rows})
+                         : batch.residual;
+  }
+
   // An I32: how many sums have left the exact range.
   View overflows() const { return overflows_; }
 

@@ -48,15 +48,27 @@ class Ngrams final : public Branch {
     RETURN_IF_ERROR(backend_.Synchronize());
 
     std::vector<int64_t> rows(tokens.size() * hash_.heads());
+    const auto history_in = [&](int64_t row) {
+      return std::span(histories).subspan(row * history.columns,
+                                          history.columns);
+    };
+    auto copy = batch.checkpoints.copies.begin();
     for (const ChunkInfo& chunk : chunks) {
-      const auto before = std::span(histories).subspan(
-          chunk.slot * history.columns, history.columns);
+      const std::span<int32_t> before = history_in(chunk.slot);
+      const auto advance = [&](Range some) {
+        for (int64_t i = some.begin; i < some.end; ++i) {
+          Advance(tokens[i] < 0 ? drawn[chunk.slot] : tokens[i], before,
+                  std::span(rows).subspan(i * hash_.heads(), hash_.heads()));
+        }
+      };
       if (chunk.position == 0) std::ranges::fill(before, hash_.padding);
-      for (int32_t i = chunk.first_token; i < chunk.first_token + chunk.tokens;
-           ++i) {
-        Advance(tokens[i] < 0 ? drawn[chunk.slot] : tokens[i], before,
-                std::span(rows).subspan(i * hash_.heads(), hash_.heads()));
+      Range left = Range{0, chunk.tokens}.Shifted(chunk.first_token);
+      if (copy != batch.checkpoints.copies.end() && copy->slot == chunk.slot) {
+        advance({left.begin, copy->token});
+        std::ranges::copy(before, history_in(copy->to).begin());
+        left.begin = copy++->token;
       }
+      advance(left);
     }
     backend_.Upload(histories.data(), history);
     backend_.Upload(table_.table->Read(rows).data(),
@@ -103,8 +115,7 @@ class Ngrams final : public Branch {
     return block_.state.columns - hash_.history();
   }
   View History() const {
-    View ids = block_.state.Rows({0, rank_.plan.capacity.slots})
-                   .Columns({ConvolvedColumns(), block_.state.columns});
+    View ids = block_.state.Columns({ConvolvedColumns(), block_.state.columns});
     ids.dtype = DType::kI32;
     return ids;
   }
@@ -139,8 +150,11 @@ class Ngrams final : public Branch {
         ops::AddToStreams{.logits = gates, .value = value, .streams = gated});
     backend_.Run(ops::RmsNorm{gated, block_.vector(model::Role::kValueNorm),
                               spec_.norm.epsilon, normed, rank_.model.hidden});
-    backend_.Run(ops::Convolve{normed, dilated_, pass.batch.chunks,
-                               block_.state.Columns({0, ConvolvedColumns()})});
+    RunWithState(
+        pass,
+        ops::Convolve{.x = normed,
+                      .weights = dilated_,
+                      .state = block_.state.Columns({0, ConvolvedColumns()})});
     backend_.Run(ops::AddToResidual{
         gated, normed, pass.batch.residual, pass.overflows, {}});
   }

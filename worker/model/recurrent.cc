@@ -36,16 +36,17 @@ class Recurrent : public Branch {
     const View qkv =
         projected.Take(2 * heads.kv().size() * key_dim + out.columns);
     const int64_t memory = out.columns * key_dim;
-    backend_.Run(ops::Convolve{
-        qkv, block_.vector(model::Role::kConvolution), pass.batch.chunks,
-        block_.state.Columns({memory, block_.state.columns}),
-        block_.vector(model::Role::kConvolutionBias)});
+    RunWithState(
+        pass, ops::Convolve{
+                  .x = qkv,
+                  .weights = block_.vector(model::Role::kConvolution),
+                  .state = block_.state.Columns({memory, block_.state.columns}),
+                  .bias = block_.vector(model::Role::kConvolutionBias)});
     return {.heads = heads,
             .value_dim = out.columns / block_.owned.size(),
             .qkv = qkv,
             .decay_log = block_.vector(model::Role::kDecayLog),
             .decay_bias = block_.vector(model::Role::kDecayBias),
-            .chunks = pass.batch.chunks,
             .state = block_.state.Columns({0, memory}),
             .out = out,
             .skip = block_.vector(model::Role::kSkip)};
@@ -64,7 +65,7 @@ class DeltaNet final : public Recurrent {
     const View gate = projected.Take(out.columns);
     rule.a = projected.Take(block_.owned.size());
     rule.b = projected.Take(block_.owned.size());
-    backend_.Run(rule);
+    RunWithState(pass, rule);
     Normalize(out, block_.vector(model::Role::kValueNorm), spec_.norm.epsilon,
               spec_.value_dim);
     backend_.Run(
@@ -90,7 +91,7 @@ class KimiDelta final : public Recurrent {
             rule.decays);
     backend_.Run(ops::Decay{rule.decays, rule.decay_log, rule.decay_bias,
                             spec_.decay_floor});
-    backend_.Run(rule);
+    RunWithState(pass, rule);
     Normalize(out, block_.vector(model::Role::kValueNorm), spec_.norm.epsilon,
               spec_.dim);
     // Gates of low rank take the place of the decays.
@@ -116,7 +117,7 @@ class Mamba final : public Recurrent {
     ops::DeltaRule rule = Convolve(pass, spec_.state_dim, projected, out);
     const View gate = projected.Take(out.columns);
     rule.a = projected.Take(block_.owned.size());
-    backend_.Run(rule);
+    RunWithState(pass, rule);
     backend_.Run(ops::Gate{Activation::kSilu, gate, out});
   }
 

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/clock.h"
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
 
@@ -38,15 +39,20 @@ std::vector<int> SinksOf(const ShardPlan& plan) {
 
 bool IsInRange(const Chunk& chunk, const RankContext& rank) {
   const Capacity& capacity = rank.plan.capacity;
-  for (const auto snapshot : {chunk.restore_snapshot, chunk.save_snapshot}) {
+  for (const auto snapshot :
+       {chunk.restore_snapshot, chunk.save_snapshot, chunk.checkpoint}) {
     if (snapshot && !Range{0, capacity.snapshots}.Contains(*snapshot))
       return false;
   }
   for (const int32_t token : chunk.tokens) {
     if (!Range{0, rank.model.vocabulary}.Contains(token)) return false;
   }
-  return chunk.pooled.begin >= 0 && chunk.pooled.end <= chunk.size() &&
-         chunk.position >= 0 && chunk.end() <= capacity.context_tokens &&
+  const int most_proposals = chunk.draws ? net::kMaxDraftTokens : 0;
+  return Range{0, most_proposals + 1}.Contains(chunk.proposals) &&
+         Range{0, rank.model.vocabulary}.Contains(chunk.next_token) &&
+         !(chunk.masked && chunk.certain() == 0) && chunk.pooled.begin >= 0 &&
+         chunk.pooled.end <= chunk.size() && chunk.position >= 0 &&
+         chunk.end() + chunk.proposals <= capacity.context_tokens &&
          Sampler::Accepts(chunk, rank.model.vocabulary);
 }
 
@@ -64,47 +70,27 @@ std::vector<int> PeersOf(const ShardPlan& plan) {
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
     const model::ModelSpec& model, const ShardPlan& plan,
-    const checkpoint::TensorSource& source, loader::WeightStore& store,
-    Backend& backend, Collective& collective, profile::Timeline* timeline) {
+    loader::Sources sources, loader::WeightStore& store, Backend& backend,
+    Collective& collective, profile::Timeline* timeline) {
   std::unique_ptr<Runner> runner(
       new Runner({model, plan, backend, collective, plan.stages[plan.stage]}));
   runner->timeline_ = timeline;
-  ASSIGN_OR_RETURN(
-      runner->blocks_,
-      loader::LoadBlocks(model, plan, source, backend, store, runner->memory_));
+  ASSIGN_OR_RETURN(runner->blocks_,
+                   loader::LoadBlocks(model, plan, sources, backend, store,
+                                      runner->memory_));
   RETURN_IF_ERROR(runner->Allocate());
   RETURN_IF_ERROR(backend.Synchronize());
   return runner;
 }
 
 absl::Status Runner::Allocate() {
-  const Capacity& capacity = rank_.plan.capacity;
-  const int64_t tokens = capacity.step_tokens;
-  for (const loader::LoadedBlock& block : blocks_) {
-    for (const model::RopeSpec* rope : block.spec->ropes()) {
-      if (frequencies_.contains(rope)) continue;
-      ASSIGN_OR_RETURN(
-          frequencies_[rope],
-          memory_.Make(DType::kF32, 1, std::ssize(rope->frequencies)));
-      rank_.backend.Upload(rope->frequencies.data(), frequencies_[rope]);
-      ASSIGN_OR_RETURN(room_.angles[rope],
-                       memory_.Make(DType::kF32, tokens, rope->channels()));
-    }
-  }
-  for (View* per_token : {&room_.positions, &room_.tokens}) {
-    ASSIGN_OR_RETURN(*per_token, memory_.MakeRecords<int32_t>(tokens));
-  }
-  ASSIGN_OR_RETURN(room_.last_tokens,
-                   memory_.MakeRecords<int32_t>(capacity.slots));
-  ASSIGN_OR_RETURN(room_.chunks,
-                   memory_.MakeRecords<ChunkInfo>(capacity.slots));
-  ASSIGN_OR_RETURN(room_.residual, memory_.Make(DType::kF32, tokens,
-                                                rank_.model.residual_width()));
-  if (const int64_t columns =
-          model::CarriedLayout(rank_.model, capacity.limits()).columns();
-      columns > 0) {
-    ASSIGN_OR_RETURN(room_.carried, memory_.Make(DType::kI32, tokens, columns));
-  }
+  const auto first_to_draft = std::ranges::find_if(
+      blocks_, [](const auto& block) { return block.spec->drafts; });
+  const std::vector drafting(first_to_draft, blocks_.end());
+  blocks_.erase(first_to_draft, blocks_.end());
+  ASSIGN_OR_RETURN(const Inputs inputs,
+                   Inputs::Create(rank_, blocks_, memory_));
+  inputs_.emplace(inputs);
   adapters_.emplace(rank_, blocks_);
   ASSIGN_OR_RETURN(adapter_products_,
                    lora::AdapterProducts::Create(*adapters_, memory_));
@@ -113,8 +99,13 @@ absl::Status Runner::Allocate() {
                                   adapter_products_->spare_words(), memory_));
   if (blocks_.back().spec->kind == model::BlockKind::kHead) {
     ASSIGN_OR_RETURN(const Head head,
-                     Head::Create(rank_, blocks_.back(), memory_));
+                     Head::Create(rank_, blocks_.back(),
+                                  rank_.plan.capacity.slots, memory_));
     head_.emplace(head);
+  }
+  if (!drafting.empty()) {
+    ASSIGN_OR_RETURN(drafter_,
+                     Drafter::Create(rank_, *head_, drafting, memory_));
   }
   ASSIGN_OR_RETURN(slots_, SlotTable::Create(rank_, memory_));
   return absl::OkStatus();
@@ -154,42 +145,16 @@ absl::StatusOr<Batch> Runner::Upload(const Step& step) {
   if (!UpdateSlots(step))
     return absl::InternalError(
         absl::StrCat("step ", step.id, " does not fit the plan"));
-  std::vector<int32_t> tokens, positions;
-  std::vector<ChunkInfo> chunks;
-  for (const Chunk& chunk : step.chunks) {
-    chunks.push_back({.first_token = static_cast<int32_t>(tokens.size()),
-                      .tokens = chunk.size(),
-                      .position = chunk.position,
-                      .page_table = slots_->TableStart(chunk.slot),
-                      .slot = chunk.slot});
-    for (int i = 0; i < chunk.size(); ++i) {
-      tokens.push_back(chunk.tokens.empty() ? -1 - chunk.slot
-                                            : chunk.tokens[i]);
-      positions.push_back(chunk.position + i);
-    }
-  }
-  Backend& backend = rank_.backend;
-  const Range rows = {0, std::ssize(tokens)};
-  return Batch{.tokens = UploadRecords(backend, tokens, room_.tokens),
-               .positions = UploadRecords(backend, positions, room_.positions),
-               .last_tokens = room_.last_tokens,
-               .angles = room_.angles,
-               .chunks = UploadRecords(backend, chunks, room_.chunks),
-               .caches = slots_->UploadPlaces(step),
-               .residual = room_.residual.Rows(rows),
-               .carried = room_.carried.Rows(rows),
-               .adapters = UploadAdapters(step)};
+  Batch batch = inputs_->Upload(step.chunks, *slots_);
+  batch.output = layers_->OutputOf(batch);
+  batch.adapters = UploadAdapters(step);
+  return batch;
 }
 
 absl::Status Runner::Forward(const Batch& batch,
                              const LayerStack::Observer& observer) {
   const ShardPlan& plan = rank_.plan;
-  const Range rows = {0, batch.residual.rows};
-  for (const auto& [rope, angles] : batch.angles) {
-    rank_.backend.Run(ops::RopeAngles{batch.positions, frequencies_.at(rope),
-                                      rope->magnitude, angles.Rows(rows),
-                                      rope->lag});
-  }
+  inputs_->MakeAngles(batch);
   const View passed[] = {batch.residual, batch.carried};
   for (const View view : passed) {
     if (plan.stage == 0 || !view) continue;
@@ -220,12 +185,22 @@ absl::Status Runner::RunLayers(const Batch& batch,
   });
 }
 
-void Runner::CopyState(int64_t from, int64_t to) {
-  for (const loader::LoadedBlock& block : blocks_) {
-    if (block.state)
-      rank_.backend.Copy(block.state.Rows({from, from + 1}),
-                         block.state.Rows({to, to + 1}));
+absl::Status Runner::RunHead(const Step& step, const Batch& batch,
+                             const MaskSource& masks, const ResultSink& sink,
+                             StepResult& result) {
+  constexpr auto kBlock = profile::Timeline::Kind::kBlock;
+  {
+    const profile::Timeline::Span span(
+        timeline_, kBlock, profile::SpanNameOf(model::BlockKind::kHead));
+    RETURN_IF_ERROR(head_->Run(step, *slots_, batch, masks, sink, result));
   }
+  if (drafter_ == nullptr) return absl::OkStatus();
+  const profile::Timeline::Span span(
+      timeline_, kBlock, profile::SpanNameOf(model::BlockKind::kFusion));
+  const TimePoint start = Clock::now();
+  RETURN_IF_ERROR(drafter_->Run(step, *slots_, batch, result));
+  result.drafter_seconds = Seconds(Clock::now() - start);
+  return absl::OkStatus();
 }
 
 absl::Status Runner::Run(const Step& step, const ResultSink& sink,
@@ -237,7 +212,8 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink,
 
   for (const Chunk& chunk : step.chunks) {
     if (chunk.restore_snapshot)
-      CopyState(first_snapshot + *chunk.restore_snapshot, chunk.slot);
+      CopyState(rank_.backend, blocks_,
+                first_snapshot + *chunk.restore_snapshot, chunk.slot);
   }
   RETURN_IF_ERROR(layers_->Fetch(batch));
   if (std::ranges::any_of(step.chunks, &Chunk::trace)) {
@@ -246,7 +222,8 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink,
                          : absl::OkStatus();
     }));
   } else if (batch.tokens.rows == batch.chunks.rows &&
-             batch.chunks.rows <= kMostRepeatedSequences) {
+             batch.chunks.rows <= kMostRepeatedSequences &&
+             batch.checkpoints.copies.empty()) {
     // Decoding, whose calls depend on the number of sequences, and on whether
     // any has an adapter.
     const uint64_t key =
@@ -258,20 +235,15 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink,
   }
   for (const Chunk& chunk : step.chunks) {
     if (chunk.save_snapshot)
-      CopyState(chunk.slot, first_snapshot + *chunk.save_snapshot);
+      CopyState(rank_.backend, blocks_, chunk.slot,
+                first_snapshot + *chunk.save_snapshot);
   }
 
   // The head's wait for the device also delivers this.
   rank_.backend.Download(layers_->overflows(), &sum_overflows_);
   rank_.backend.Zero(layers_->overflows());
-  if (head_) {
-    const profile::Timeline::Span span(
-        timeline_, profile::Timeline::Kind::kBlock,
-        profile::SpanNameOf(model::BlockKind::kHead));
-    RETURN_IF_ERROR(head_->Run(step, *slots_, batch, masks, sink, result));
-  } else {
-    RETURN_IF_ERROR(rank_.backend.Synchronize());
-  }
+  RETURN_IF_ERROR(head_ ? RunHead(step, batch, masks, sink, result)
+                        : rank_.backend.Synchronize());
 
   if (!leads_stage) result.chunks.clear();  // They would repeat the leader's.
   if (step.all_ranks_reply || (head_ && leads_stage)) sink(std::move(result));

@@ -1,15 +1,12 @@
 #ifndef ANYSHARD_WORKER_MODEL_RUNNER_H_
 #define ANYSHARD_WORKER_MODEL_RUNNER_H_
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/checkpoint/tensor_source.h"
-#include "worker/model/head.h"
-#include "worker/model/layer_stack.h"
+#include "worker/model/drafter.h"
 
 namespace anyshard::profile {
 class Timeline;
@@ -24,21 +21,20 @@ std::vector<int> PeersOf(const ShardPlan& plan);
 class Runner {
  public:
   // Loads the weights that `store` lacks, as LoadBlocks does. All arguments but
-  // `source` must outlive the result. `timeline`, if any, gets a span for each
+  // `sources` must outlive the result. `timeline`, if any, gets a span for each
   // block that runs.
   static absl::StatusOr<std::unique_ptr<Runner>> Load(
       const model::ModelSpec& model, const ShardPlan& plan,
-      const checkpoint::TensorSource& source, loader::WeightStore& store,
-      Backend& backend, Collective& collective,
-      profile::Timeline* timeline = nullptr);
+      loader::Sources sources, loader::WeightStore& store, Backend& backend,
+      Collective& collective, profile::Timeline* timeline = nullptr);
 
   ~Runner() { rank_.backend.ForgetRepeats(); }
 
   // Every rank of the plan must run the same steps in the same order. If this
   // rank is to reply, `sink` gets its messages. It waits for the device once,
-  // unless logits, traces or pooled states are wanted or there are n-gram
-  // tables. Only a step with masked chunks needs `masks`. After an error the
-  // runner is of no further use.
+  // unless logits, traces, pooled states or proposals are wanted or there are
+  // n-gram tables. Only a step with masked chunks needs `masks`. After an error
+  // the runner is of no further use.
   absl::Status Run(const Step& step, const ResultSink& sink,
                    const MaskSource& masks = nullptr);
 
@@ -62,21 +58,23 @@ class Runner {
                        const LayerStack::Observer& observer);
   absl::Status RunLayers(const Batch& batch,
                          const LayerStack::Observer& observer);
-  void CopyState(int64_t from, int64_t to);
+  absl::Status RunHead(const Step& step, const Batch& batch,
+                       const MaskSource& masks, const ResultSink& sink,
+                       StepResult& result);
   absl::Status Trace(const Step& step, int block, View residual,
                      StepResult& result);
 
   RankContext rank_;
   Workspace memory_;
   profile::Timeline* timeline_ = nullptr;
-  std::vector<loader::LoadedBlock> blocks_;
+  std::vector<loader::LoadedBlock> blocks_;  // Without the drafter's.
+  std::optional<Inputs> inputs_;
   std::optional<SlotTable> slots_;
   std::optional<lora::AdapterBank> adapters_;
   std::unique_ptr<lora::AdapterProducts> adapter_products_;
   std::unique_ptr<LayerStack> layers_;
-  std::optional<Head> head_;  // On the last stage.
-  Batch room_;                // Each view at its largest.
-  std::map<const model::RopeSpec*, View> frequencies_;
+  std::optional<Head> head_;          // On the last stage.
+  std::unique_ptr<Drafter> drafter_;  // Likewise, if the model has one.
   int32_t sum_overflows_ = 0;
 };
 

@@ -13,6 +13,7 @@ namespace anyshard::runner {
 namespace {
 
 static_assert(net::kMaxAlternatives <= kMaxListed);
+static_assert(net::kMaxDraftTokens <= kMaxDrafted);
 
 // Within these, kernels can divide by the temperature.
 constexpr float kMinTemperature = 1e-30F;
@@ -52,6 +53,12 @@ int AlternativesOf(const LogitRow& row) {
                      : row.chunk->alternatives;
 }
 
+// As in Draw::follows.
+int32_t FollowsOf(const LogitRow& row) {
+  if (row.draft.empty()) return -1;
+  return row.abandoned ? kMaxId + 1 : row.draft.back();
+}
+
 Draw MakeDraw(const LogitRow& row, int32_t index) {
   const SamplingParams& sampling = *row.sampling;
   const uint64_t key = Mix64(Mix64(sampling.seed) + row.position());
@@ -62,7 +69,8 @@ Draw MakeDraw(const LogitRow& row, int32_t index) {
           .slot = row.chunk->slot,
           .row = Adjusts(row) ? static_cast<int32_t>(net::kLogitRows + index)
                               : index,
-          .counted = sampling.penalties ? 1 : 0};
+          .counted = sampling.penalties ? 1 : 0,
+          .follows = FollowsOf(row)};
 }
 
 std::optional<Filter> MakeFilter(const SamplingParams& sampling,
@@ -104,7 +112,7 @@ ScoredToken ScoreOf(std::span<const TokenKey> list, Tally tally,
 }  // namespace
 
 absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
-                                        Workspace& memory) {
+                                        int64_t slots, Workspace& memory) {
   if (rank.model.vocabulary > kMaxId + 1)
     return absl::UnimplementedError(
         absl::StrCat("vocab_size is ", rank.model.vocabulary, ", but at most ",
@@ -133,7 +141,7 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
        kWordsIn<Histogram>},
       {sampler.biases_, held.size(), kWordsIn<Bias>},
       {sampler.masks_, net::kLogitRows, net::MaskWordsOf(held).size()},
-      {sampler.seen_, rank.plan.capacity.slots, held.size()}};
+      {sampler.seen_, slots, held.size()}};
   for (const auto& buffer : buffers) {
     ASSIGN_OR_RETURN(buffer.view,
                      memory.Make(DType::kI32, buffer.rows, buffer.words));
@@ -147,7 +155,9 @@ bool Sampler::Accepts(const Chunk& chunk, int64_t vocabulary) {
   if (std::ssize(chunk.targets) > chunk.size() ||
       !std::ranges::all_of(chunk.targets, known) ||
       !kAlternatives.Contains(chunk.alternatives) ||
-      (chunk.masked && !chunk.draws))
+      (!chunk.draws && (chunk.masked || chunk.draft != 0)) ||
+      !Range{0, std::ssize(chunk.tokens) + 1}.Contains(chunk.draft) ||
+      chunk.size() - chunk.first_draw() > 1 + net::kMaxDraftTokens)
     return false;
   if (!chunk.setup) return true;
   const SamplingParams& sampling = chunk.setup->settings.sampling;
@@ -227,16 +237,21 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
       rank_.backend.Upload(rows[i].mask->data(), masks_.Rows({i, i + 1}));
     const std::optional<Penalties>& given = rows[i].sampling->penalties;
     const Penalties penalties = given.value_or(Penalties());
-    adjustments.push_back(
-        {.from = i,
-         .to = static_cast<int32_t>(net::kLogitRows + i),
-         .first_bias = static_cast<int32_t>(biases.size()),
-         .biases = static_cast<int32_t>(own.size()),
-         .slot = given ? rows[i].chunk->slot : -1,
-         .repetition = penalties.repetition > 0 ? penalties.repetition : 1,
-         .frequency = penalties.frequency,
-         .presence = penalties.presence,
-         .masked = rows[i].mask != nullptr ? 1 : 0});
+    Adjustment& adjustment = adjustments.emplace_back(Adjustment{
+        .from = i,
+        .to = static_cast<int32_t>(net::kLogitRows + i),
+        .first_bias = static_cast<int32_t>(biases.size()),
+        .biases = static_cast<int32_t>(own.size()),
+        .slot = given ? rows[i].chunk->slot : -1,
+        .repetition = penalties.repetition > 0 ? penalties.repetition : 1,
+        .frequency = penalties.frequency,
+        .presence = penalties.presence,
+        .masked = rows[i].mask != nullptr ? 1 : 0});
+    for (const int32_t id : rows[i].draft) {
+      if (logits_.held().Contains(id))
+        adjustment.draft[adjustment.drafted++] =
+            static_cast<int32_t>(id - logits_.first_id);
+    }
     biases.insert(biases.end(), own.begin(), own.end());
   }
   flush();
@@ -323,33 +338,44 @@ absl::Status Sampler::Queue(std::span<const LogitRow> rows, View last_tokens,
   return absl::OkStatus();
 }
 
-void Sampler::Answers::WriteResults() const {
-  const int64_t count = std::ssize(scores);
-  size_t draw = 0;
-  for (const LogitRow& row : rows) {
-    if (!row.draws()) continue;
-    // NaN is never a candidate, and infinity always wins.
-    float best = -kMaxLogit;
-    for (size_t i = draw; i < candidates.size(); i += tokens.size()) {
-      if (candidates[i].token >= 0) best = std::max(best, candidates[i].score);
-    }
-    if (!IsFinite(best)) row.result->not_finite = true;
-    row.result->token = tokens[draw++];
+// NaN is never a candidate, and infinity always wins.
+bool Sampler::Answers::IsDrawFinite(size_t draw) const {
+  float best = -kMaxLogit;
+  for (size_t i = draw; i < candidates.size(); i += tokens.size()) {
+    if (candidates[i].token >= 0) best = std::max(best, candidates[i].score);
   }
-  for (int64_t i = 0; i < count; ++i) {
-    Tally sum = {};
-    for (int64_t part = i; part < std::ssize(tallies); part += count)
-      sum = {sum.mass + tallies[part].mass, sum.ahead + tallies[part].ahead};
-    const LogitRow& row = rows[scores[i].row];
-    const size_t length = lists.size() / count;
-    const std::span list = std::span(lists).subspan(i * length, length);
-    if (!IsFinite(LogitOf(list[1]))) row.result->not_finite = true;
-    ScoredToken score = ScoreOf(list, sum, AlternativesOf(row));
-    if (row.draws()) {
-      row.result->token_score = std::move(score);
-    } else {
-      row.result->target_scores.push_back(std::move(score));
+  return IsFinite(best);
+}
+
+ScoredToken Sampler::Answers::Score(int64_t query, ChunkResult& result) const {
+  const int64_t count = std::ssize(scores);
+  Tally sum = {};
+  for (int64_t part = query; part < std::ssize(tallies); part += count)
+    sum = {sum.mass + tallies[part].mass, sum.ahead + tallies[part].ahead};
+  const size_t length = lists.size() / count;
+  const std::span list = std::span(lists).subspan(query * length, length);
+  if (!IsFinite(LogitOf(list[1]))) result.not_finite = true;
+  return ScoreOf(list, sum, AlternativesOf(rows[scores[query].row]));
+}
+
+void Sampler::Answers::WriteResults() const {
+  size_t draws = 0;
+  int64_t queries = 0;
+  bool stands = false;
+  for (const LogitRow& row : rows) {
+    ChunkResult& result = *row.result;
+    const int64_t query = AlternativesOf(row) >= 0 ? queries++ : -1;
+    if (!row.draws()) {
+      result.target_scores.push_back(Score(query, result));
+      continue;
     }
+    const size_t draw = draws++;
+    stands = row.draft.empty() || (stands && !result.not_finite &&
+                                   tokens[draw - 1] == FollowsOf(row));
+    if (!stands) continue;
+    if (!IsDrawFinite(draw)) result.not_finite = true;
+    result.tokens.push_back(tokens[draw]);
+    if (query >= 0) result.token_scores.push_back(Score(query, result));
   }
 }
 

@@ -20,7 +20,11 @@ struct LogitRow {
   const SamplingParams* sampling;  // Null unless it draws.
   ChunkResult* result;
   // This rank's words of the tokens that it may draw. Null allows all.
-  const std::vector<uint32_t>* mask = nullptr;
+  Mask mask;
+  // The guesses that the row before it, and those before that, must draw for
+  // this draw to stand.
+  std::span<const int32_t> draft;
+  bool abandoned = false;  // It does not stand in any case.
 
   bool draws() const { return sampling != nullptr; }
   int64_t position() const { return int64_t{chunk->position} + token; }
@@ -32,9 +36,10 @@ struct LogitRow {
 // the rows alone, so the host need not wait for the device in between.
 class Sampler {
  public:
-  // `held` is this rank's part of the vocabulary.
+  // `held` is this rank's part of the vocabulary. Only the first `slots` can
+  // have penalties.
   static absl::StatusOr<Sampler> Create(const RankContext& rank, Range held,
-                                        Workspace& memory);
+                                        int64_t slots, Workspace& memory);
 
   // Whether the ids and counts in a chunk's setup and targets are in range.
   // Settings that are out of range are clamped instead.
@@ -57,10 +62,16 @@ class Sampler {
 
     // Adds to the results of the rows, in order.
     void WriteResults() const;
+
+   private:
+    bool IsDrawFinite(size_t draw) const;
+    // Notes in `result` if it is not finite.
+    ScoredToken Score(int64_t query, ChunkResult& result) const;
   };
 
   // Queues the work for `rows`, which notes drawn tokens in `last_tokens`.
-  // Their chunks must be accepted ones, and a slot has at most one draw.
+  // Their chunks must be accepted ones, and all draws of a slot must come
+  // together, as those of one draft.
   // Borrows `rows`, and the device will write to `answers`.
   absl::Status Queue(std::span<const LogitRow> rows, View last_tokens,
                      Answers& answers);

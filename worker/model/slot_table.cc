@@ -41,7 +41,8 @@ bool SlotTable::Update(const Chunk& chunk) {
          std::ranges::all_of(groups_, [&](const Group& group) {
            const Table& table = group.tables[slot];
            return table.first <= group.pool.group.FirstPage(chunk.position) &&
-                  chunk.end() <= std::ssize(table.pages) * model::kPageTokens;
+                  chunk.end() + chunk.proposals <=
+                      std::ssize(table.pages) * model::kPageTokens;
          });
 }
 
@@ -64,11 +65,12 @@ bool SlotTable::Apply(int32_t slot, const PageRun& run) {
   return true;
 }
 
-std::map<int64_t, CachePlaces> SlotTable::UploadPlaces(const Step& step) const {
+std::map<int64_t, CachePlaces> SlotTable::UploadPlaces(
+    std::span<const Chunk> chunks) const {
   std::map<int64_t, CachePlaces> places;
   for (const Group& group : groups_) {
     std::vector<int32_t> slots;
-    for (const Chunk& chunk : step.chunks) {
+    for (const Chunk& chunk : chunks) {
       const std::vector<int32_t>& pages = group.tables[chunk.slot].pages;
       for (int32_t at = chunk.position; at < chunk.end(); ++at) {
         slots.push_back(pages[at / model::kPageTokens] * model::kPageTokens +

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -30,7 +31,8 @@ class SlotTable {
   const SlotSettings& settings(int32_t slot) const { return *settings_[slot]; }
   // For ChunkInfo::page_table, in every group.
   int32_t TableStart(int32_t slot) const { return slot * table_size_; }
-  std::map<int64_t, CachePlaces> UploadPlaces(const Step& step) const;
+  std::map<int64_t, CachePlaces> UploadPlaces(
+      std::span<const Chunk> chunks) const;
 
  private:
   struct Table {

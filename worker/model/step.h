@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -59,7 +61,7 @@ struct PageRun {
 };
 
 // Consecutive tokens of one sequence. They may take the place of tokens that
-// the slot has had before, unless the model has recurrent state.
+// the slot has had before. Recurrent state must then be restored.
 struct Chunk {
   int32_t slot = 0;
   int32_t position = 0;         // Of the first token.
@@ -68,10 +70,14 @@ struct Chunk {
   std::vector<PageRun> pages;
   std::optional<int32_t> restore_snapshot;
   std::optional<int32_t> save_snapshot;
+  int32_t draft = 0;                  // So many of the last tokens are guesses.
+  std::optional<int32_t> checkpoint;  // Gets the state before those.
+  int32_t next_token = 0;             // Unless it draws.
 
   // What is wanted of it.
   bool draws = false;
-  bool masked = false;  // Its draw waits for StepMasks.
+  bool masked = false;  // Its draws wait for StepMasks.
+  int32_t proposals = 0;
   std::vector<int32_t>
       targets;           // To be scored, after each of its first tokens.
   int alternatives = 0;  // For each target.
@@ -83,6 +89,9 @@ struct Chunk {
     return std::max(1, static_cast<int32_t>(tokens.size()));
   }
   int64_t end() const { return int64_t{position} + size(); }
+  int32_t certain() const { return size() - draft; }
+  // If it draws, it does so after this token and after each that follows.
+  int32_t first_draw() const { return std::max(0, certain() - 1); }
 };
 
 struct Step {
@@ -91,11 +100,13 @@ struct Step {
   bool all_ranks_reply = false;
 };
 
-// This rank's words of the mask of each masked chunk, in order. None means that
-// the slot keeps its last mask.
+// This rank's words of a token mask.
+using Mask = std::shared_ptr<const std::vector<uint32_t>>;
+
 struct StepMasks {
   uint64_t step_id = 0;
-  std::vector<std::optional<std::vector<uint32_t>>> masks;
+  // By chunk, for its first draws. Null is the slot's last mask again.
+  std::map<int, std::vector<Mask>> masks;
 };
 
 struct TokenLogprob {
@@ -124,9 +135,10 @@ struct BlockTrace {
 
 // Some of what is wanted of a chunk.
 struct ChunkResult {
-  int chunk = 0;  // Index in the step.
-  std::optional<int32_t> token;
-  std::optional<ScoredToken> token_score;
+  int chunk = 0;                // Index in the step.
+  std::vector<int32_t> tokens;  // The draws that stand.
+  std::vector<ScoredToken> token_scores;
+  std::vector<int32_t> proposal;
   std::vector<ScoredToken> target_scores;
   std::optional<LogitsPart> logits;
   std::optional<BlockTrace> trace;
@@ -138,6 +150,7 @@ struct StepResult {
   uint64_t step_id = 0;
   std::vector<ChunkResult> chunks;
   bool more = false;  // This rank has another for the step.
+  double drafter_seconds = 0;
 };
 
 }  // namespace anyshard::runner

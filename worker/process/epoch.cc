@@ -206,8 +206,9 @@ absl::StatusOr<std::unique_ptr<runner::Runner>> Epoch::Load(
   loader::WeightStore& store = environment_.weights;
   const auto load = [&]() -> absl::StatusOr<std::unique_ptr<runner::Runner>> {
     RETURN_IF_ERROR(store.ForEachMatrix(session.adopt));
-    return runner::Runner::Load(model.spec, runner_plan_, *model.weights, store,
-                                backend, collective, environment_.timeline);
+    return runner::Runner::Load(
+        model.spec, runner_plan_, {*model.weights, model.draft_weights.get()},
+        store, backend, collective, environment_.timeline);
   };
   store.NarrowTo(model.spec, plan_);
   const bool kept = !store.empty();

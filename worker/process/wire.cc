@@ -79,8 +79,11 @@ runner::Chunk FromWire(const v1::Chunk& chunk) {
   runner::Chunk out = {.slot = chunk.slot(),
                        .position = chunk.position(),
                        .tokens = ListOf(chunk.tokens()),
+                       .draft = chunk.draft(),
+                       .next_token = chunk.next_token(),
                        .draws = chunk.draws(),
                        .masked = chunk.masked(),
+                       .proposals = chunk.proposals(),
                        .targets = ListOf(chunk.scoring().targets()),
                        .alternatives = chunk.scoring().alternatives(),
                        .logits = chunk.logits(),
@@ -93,6 +96,7 @@ runner::Chunk FromWire(const v1::Chunk& chunk) {
   if (chunk.has_restore_snapshot())
     out.restore_snapshot = chunk.restore_snapshot();
   if (chunk.has_save_snapshot()) out.save_snapshot = chunk.save_snapshot();
+  if (chunk.has_checkpoint()) out.checkpoint = chunk.checkpoint();
   return out;
 }
 
@@ -108,13 +112,14 @@ runner::Step FromWire(const v1::Step& step) {
 runner::StepMasks FromWire(const v1::StepMasks& masks) {
   runner::StepMasks out = {.step_id = masks.step_id()};
   for (const v1::TokenMask& mask : masks.masks()) {
-    auto& words = out.masks.emplace_back();
+    runner::Mask& changed = out.masks[mask.chunk()].emplace_back();
     if (!mask.has_words()) continue;
-    words.emplace(mask.words().size() / sizeof(uint32_t));
-    if (!words->empty()) {
-      std::memcpy(words->data(), mask.words().data(),
-                  words->size() * sizeof(uint32_t));
+    std::vector<uint32_t> words(mask.words().size() / sizeof(uint32_t));
+    if (!words.empty()) {
+      std::memcpy(words.data(), mask.words().data(),
+                  words.size() * sizeof(uint32_t));
     }
+    changed = std::make_shared<const std::vector<uint32_t>>(std::move(words));
   }
   return out;
 }
@@ -125,9 +130,10 @@ v1::ChunkResult ToWire(runner::ChunkResult result) {
   out.set_not_finite(result.not_finite);
   out.mutable_state_sum()->Add(result.state_sum.begin(),
                                result.state_sum.end());
-  if (result.token) out.set_token(*result.token);
-  if (result.token_score)
-    WriteScore(*result.token_score, *out.mutable_token_score());
+  out.mutable_tokens()->Add(result.tokens.begin(), result.tokens.end());
+  out.mutable_proposal()->Add(result.proposal.begin(), result.proposal.end());
+  for (const runner::ScoredToken& score : result.token_scores)
+    WriteScore(score, *out.add_token_scores());
   for (const runner::ScoredToken& score : result.target_scores)
     WriteScore(score, *out.add_target_scores());
   if (result.logits) {
@@ -150,6 +156,7 @@ v1::StepResult ToWire(runner::StepResult result) {
   v1::StepResult out;
   out.set_step_id(result.step_id);
   out.set_more(result.more);
+  out.set_drafter_seconds(result.drafter_seconds);
   for (runner::ChunkResult& chunk : result.chunks)
     *out.add_chunks() = ToWire(std::move(chunk));
   return out;

@@ -7,16 +7,19 @@ Timeline::Span StepTracer::Trace(const runner::Step& step) {
   int64_t tokens = 0;
   int64_t context = 0;
   bool continues = false;
+  bool speculates = false;
   for (const runner::Chunk& chunk : step.chunks) {
     int64_t& end = ends_[chunk.slot];
     continues |= end > 0 && end == chunk.position;
     end = chunk.end();
+    speculates |= chunk.draft > 0;
     tokens += chunk.size();
     context += end;
   }
+  const char* name = tokens == std::ssize(step.chunks) ? "decode" : "prefill";
   return {timeline_,
           Timeline::Kind::kStep,
-          tokens == std::ssize(step.chunks) ? "decode" : "prefill",
+          speculates ? "speculate" : name,
           {{{"tokens", tokens},
             {"sequences", std::ssize(step.chunks)},
             {"context", context},
@@ -48,6 +51,8 @@ const char* SpanNameOf(model::BlockKind kind) {
     case model::BlockKind::kLatentOutput:
     case model::BlockKind::kSharedExpert:
       return "experts";
+    case model::BlockKind::kFusion:
+      return "drafter";
     case model::BlockKind::kHead:
       break;
   }

@@ -147,7 +147,7 @@ class Loader {
     // Renumbered units come in the right order by themselves.
     if (!layout->transform.empty() && layout != model::OrderOfUnits(block)) {
       ASSIGN_OR_RETURN(matrix.transform,
-                       TransformOf(*layout, slice.columns(), order));
+                       TransformOf(*layout, block, slice.columns(), order));
     }
     return backend_.Load(matrix);
   }
@@ -159,10 +159,11 @@ class Loader {
   }
 
   absl::StatusOr<std::shared_ptr<const InputTransform>> TransformOf(
-      const quant::StoredLayout& layout, Range columns,
-      std::span<const int32_t> order) {
-    std::weak_ptr<const InputTransform>& known =
-        store_.transform(layout.transform, columns);
+      const quant::StoredLayout& layout, const model::BlockSpec& block,
+      Range columns, std::span<const int32_t> order) {
+    // A draft model's tensors have the same names as the model's.
+    std::weak_ptr<const InputTransform>& known = store_.transform(
+        (block.drafts ? "drafter " : "") + layout.transform, columns);
     if (std::shared_ptr held = known.lock()) return held;
     TransformSource transform = {.columns = columns.size()};
     if (layout.pairs) {
@@ -262,14 +263,16 @@ std::vector<int32_t> HeldIndices(const LoadedBlock& block,
 
 absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
     const model::ModelSpec& model, const runner::ShardPlan& plan,
-    const checkpoint::TensorSource& source, Backend& backend,
-    WeightStore& store, runner::Workspace& memory) {
+    Sources sources, Backend& backend, WeightStore& store,
+    runner::Workspace& memory) {
   std::vector<LoadedBlock> blocks;
   for (const runner::BlockShard& shard : plan.shards) {
     ASSIGN_OR_RETURN(LoadedBlock block, Locate(model, shard));
     if (!store.Fill(block)) {
-      RETURN_IF_ERROR(Loader(source, backend, store)
-                          .AddToStore(block, FindTwin(blocks, block)));
+      const bool apart = block.spec->drafts && sources.draft_model != nullptr;
+      RETURN_IF_ERROR(
+          Loader(apart ? *sources.draft_model : sources.model, backend, store)
+              .AddToStore(block, FindTwin(blocks, block)));
     }
     block.keeps_groups = shard.keeps_groups;
     blocks.push_back(std::move(block));

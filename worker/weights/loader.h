@@ -62,13 +62,19 @@ std::vector<int32_t> HeldIndices(const LoadedBlock& block,
 
 class WeightStore;
 
+struct Sources {
+  const checkpoint::TensorSource& model;
+  // If its drafter is a checkpoint of its own.
+  const checkpoint::TensorSource* draft_model = nullptr;
+};
+
 // Reads into `store` the slices that `plan` gives this rank and that it lacks,
 // and makes room for their KV cache and state. The store must have been
 // narrowed to this plan. The result borrows `model`, `store` and `memory`.
 absl::StatusOr<std::vector<LoadedBlock>> LoadBlocks(
     const model::ModelSpec& model, const runner::ShardPlan& plan,
-    const checkpoint::TensorSource& source, Backend& backend,
-    WeightStore& store, runner::Workspace& memory);
+    Sources sources, Backend& backend, WeightStore& store,
+    runner::Workspace& memory);
 
 }  // namespace anyshard::loader
 

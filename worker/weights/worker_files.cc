@@ -18,6 +18,7 @@
 #include "common/hub/cache.h"
 #include "common/hub/environment.h"
 #include "common/model/cache_scales.h"
+#include "common/model/drafter.h"
 #include "common/net/manifest.h"
 #include "worker/weights/file_stream.h"
 
@@ -183,26 +184,47 @@ absl::StatusOr<net::OpenedModel> OpenStoredModel(const v1::ModelSource& source,
 
 }  // namespace
 
-absl::StatusOr<net::OpenedModel> WorkerFiles::OpenModel(
-    const v1::ModelSource& source, bool fp8_cache) const {
-  net::OpenedModel model;
-  if (source.dummy_weights()) {
-    ASSIGN_OR_RETURN(model, anyshard::net::OpenModel(source, ""));
-  } else {
-    ASSIGN_OR_RETURN(const std::string folder,
-                     ModelFolder(source, model_path_));
-    ASSIGN_OR_RETURN(model, OpenStoredModel(source, folder, link_, fp8_cache));
-  }
+absl::StatusOr<std::string> WorkerFiles::FolderOf(const v1::ModelSource& source,
+                                                  Part part) const {
+  if (source.dummy_weights() || (part == Part::kDraft && !model_path_.empty()))
+    return std::string();
+  return ModelFolder(source, model_path_);
+}
+
+absl::StatusOr<net::OpenedModel> WorkerFiles::Open(
+    const v1::ModelSource& source, Part part, bool fp8_cache) const {
+  ASSIGN_OR_RETURN(const std::string folder, FolderOf(source, part));
+  ASSIGN_OR_RETURN(net::OpenedModel model,
+                   source.dummy_weights()
+                       ? net::OpenModel(source, folder)
+                       : OpenStoredModel(source, folder, link_, fp8_cache));
   model.weights = std::make_unique<AbortableSource>(std::move(model.weights),
                                                     link_.aborted);
   return model;
 }
 
+absl::StatusOr<net::OpenedModel> WorkerFiles::OpenModel(
+    const v1::ModelSource& source, bool fp8_cache) const {
+  ASSIGN_OR_RETURN(net::OpenedModel model,
+                   Open(source, Part::kModel, fp8_cache));
+  if (!source.has_draft_model()) return model;
+  ASSIGN_OR_RETURN(
+      net::OpenedModel draft,
+      Open(source.draft_model(), Part::kDraft, /*fp8_cache=*/false));
+  model::AttachDrafter(std::move(draft.spec), model.spec);
+  model.draft_weights = std::move(draft.weights);
+  return model;
+}
+
 absl::Status WorkerFiles::CheckUnchanged(const v1::ModelSource& source) const {
-  if (source.dummy_weights()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::string folder, ModelFolder(source, model_path_));
-  return Annotate(OpenOwnFiles(source, folder, link_).status(),
-                  "the model's files changed while they were loaded");
+  for (const auto& [own, part] : {std::pair(&source, Part::kModel),
+                                  {&source.draft_model(), Part::kDraft}}) {
+    ASSIGN_OR_RETURN(const std::string folder, FolderOf(*own, part));
+    RETURN_IF_ERROR(
+        Annotate(OpenOwnFiles(*own, folder, link_).status(),
+                 "the model's files changed while they were loaded"));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<adapter::OpenedAdapter> WorkerFiles::OpenAdapter(

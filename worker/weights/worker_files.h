@@ -22,7 +22,7 @@ namespace anyshard::loader {
 class WorkerFiles {
  public:
   // If `model_path` is not empty, no other folder of this host is looked in,
-  // for adapters either.
+  // for adapters or a draft model either.
   WorkerFiles(FilesLink link, std::string model_path)
       : link_(std::move(link)), model_path_(std::move(model_path)) {}
 
@@ -43,6 +43,14 @@ class WorkerFiles {
       const v1::AdapterSource& source, const model::ModelSpec& model) const;
 
  private:
+  enum class Part { kModel, kDraft };
+
+  // Where this host would have it. Empty if nowhere.
+  absl::StatusOr<std::string> FolderOf(const v1::ModelSource& source,
+                                       Part part) const;
+  absl::StatusOr<net::OpenedModel> Open(const v1::ModelSource& source,
+                                        Part part, bool fp8_cache) const;
+
   FilesLink link_;
   std::string model_path_;
 };

@@ -30,6 +30,10 @@ void BuildDeepSeekV3(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
+  model.AddPredictor({norm}, [&](ModelBuilder& next) {
+    next.Add(0, attention);
+    next.Add(0, experts);
+  });
 }
 
 void BuildKimiK25(ModelBuilder& model) {

@@ -111,19 +111,23 @@ Experts ReadV4Experts(const ModelBuilder& model, const Norm& norm) {
   return experts;
 }
 
+void AddHead(ModelBuilder& model, const Norm& norm) {
+  if (!model.is_stored || !model.is_stored("lm_head.weight"))
+    model.head = "head";
+  model.AddHead(norm);
+}
+
 // Blocks are built under the names that transformers has in memory. DeepSeek's
 // differ, and what transformers saves has some of each.
-void AddHeadAndSpell(ModelBuilder& model, const Norm& norm) {
+void Spell(ModelBuilder& model) {
   const auto has = [&](const std::string& tensor) {
     return model.is_stored && model.is_stored(tensor);
   };
-  if (!has("lm_head.weight")) model.head = "head";
-  model.AddHead(norm);
   model.Skip({"mtp", "vision", "aligner"});
   model.spec.skipped_prefixes.emplace_back("image_");
   model.spec.skipped_suffixes.emplace_back(".gate.bias_vl");
   if (model.Stores(0, "input_layernorm.weight")) return;
-  std::vector<std::pair<std::string, std::string>> parts = {
+  ModelBuilder::Renamings parts = {
       {".self_attn", ".attn"},
       {".mlp", ".ffn"},
       {".input_layernorm", ".attn_norm"},
@@ -225,10 +229,22 @@ void BuildDeepSeekV4(ModelBuilder& model) {
     if (by_id)
       model.spec.skipped_prefixes.push_back(model.At(layer) + "ffn.gate.bias");
   }
-  model.Add(
-      model.spec.layers - 1,
-      HyperConnection{.norm = norm, .module = "hc_head.hc_", .last = true});
-  AddHeadAndSpell(model, norm);
+  const HyperConnection last = {norm, "hc_head.hc_", /*last=*/true};
+  model.Add(model.spec.layers - 1, last);
+  AddHead(model, norm);
+  const Predictor predictor = {.norm = norm,
+                               .at = "mtp.0.",
+                               .projection = "e_proj",
+                               .last_norm = "norm",
+                               .stream_projection = "h_proj"};
+  model.AddPredictor(predictor, [&](ModelBuilder& next) {
+    next.Add(0, HyperConnection{norm, "attn_hc."});
+    next.Add(0, sliding);
+    next.Add(0, HyperConnection{norm, "ffn_hc."});
+    next.Add(0, routed);
+    next.Add(0, last);
+  });
+  Spell(model);
 }
 
 // The summaries of each layer of V4.1.
@@ -376,7 +392,8 @@ void BuildDeepSeekV41(ModelBuilder& model) {
   }
   model.Add(model.spec.layers - 1,
             HyperConnection{.module = nullptr, .last = true, .lags = true});
-  AddHeadAndSpell(model, norm);
+  AddHead(model, norm);
+  Spell(model);
 }
 
 }  // namespace

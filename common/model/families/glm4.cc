@@ -51,6 +51,10 @@ void BuildGlm4Moe(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
+  model.AddPredictor({norm}, [&](ModelBuilder& next) {
+    next.Add(0, attention);
+    next.Add(0, experts);
+  });
 }
 
 }  // namespace

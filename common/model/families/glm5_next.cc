@@ -65,6 +65,10 @@ void BuildGlm5Next(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
+  model.AddPredictor({norm}, [&](ModelBuilder& next) {
+    next.Add(0, latent);
+    next.Add(0, experts);
+  });
   model.Skip({"visual"});
 }
 

@@ -68,6 +68,11 @@ void BuildGlmMoeDsa(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
+  model.AddPredictor({norm}, [&](ModelBuilder& next) {
+    attention.indexer = indexer;  // Its own, which is not carried.
+    next.Add(0, attention);
+    next.Add(0, experts);
+  });
 }
 
 }  // namespace

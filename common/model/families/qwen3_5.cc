@@ -59,6 +59,17 @@ void BuildQwen35(ModelBuilder& model) {
     sparse[layer] ? model.Add(layer, experts) : model.Add(layer, mlp);
   }
   model.AddHead(norm);
+  const Predictor predictor = {.norm = norm,
+                               .at = "mtp.",
+                               .layer = "layers.0.",
+                               .embedding_norm = "pre_fc_norm_embedding",
+                               .state_norm = "pre_fc_norm_hidden",
+                               .projection = "fc",
+                               .last_norm = "norm"};
+  model.AddPredictor(predictor, [&](ModelBuilder& layer) {
+    layer.Add(0, attention);
+    moe ? layer.Add(0, experts) : layer.Add(0, mlp);
+  });
   model.Skip({"visual", "mtp"});
 }
 

@@ -177,10 +177,25 @@ void BuildQwen4Exp(ModelBuilder& model) {
     model.Add(layer, GatedConnection{norm, rank, "mlp_hyper_connection."});
     model.Add(layer, experts);
   }
-  model.Add(
-      model.spec.layers - 1,
-      GatedConnection{norm, rank, "hyper_connection_mixer.", /*last=*/true});
+  const GatedConnection last = {norm, rank, "hyper_connection_mixer.",
+                                /*last=*/true};
+  model.Add(model.spec.layers - 1, last);
   model.AddHead(norm);
+  const Predictor predictor = {.norm = norm,
+                               .at = "mtp.",
+                               .layer = "layers.0.",
+                               .embedding_norm = "pre_fc_norm_embedding",
+                               .state_norm = "pre_fc_norm_hidden",
+                               .projection = "fc_embedding",
+                               .stream_projection = "fc_hidden",
+                               .norm_for_each_stream = true};
+  model.AddPredictor(predictor, [&](ModelBuilder& next) {
+    next.Add(0, GatedConnection{norm, rank, "attn_hyper_connection."});
+    next.Add(0, attention);
+    next.Add(0, GatedConnection{norm, rank, "mlp_hyper_connection."});
+    next.Add(0, experts);
+    next.Add(0, last);
+  });
   model.Skip({"visual", "mtp"});
 }
 

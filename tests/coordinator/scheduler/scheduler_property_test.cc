@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <random>
 #include <set>
 #include <vector>
@@ -29,6 +30,11 @@ struct Coverage {
   int64_t preemptions_with_windows = 0;
   int hits_past_a_window = 0;
   int longer_than_a_pool = 0;
+  int64_t accepted_guesses = 0;
+  int64_t wrong_guesses = 0;
+  int ran_ahead = 0;
+  int rewinds = 0;
+  int proposals = 0;
 };
 
 template <typename T>
@@ -39,8 +45,8 @@ bool StartsWith(const std::vector<T>& whole, const std::vector<T>& part) {
 
 class Simulation {
  public:
-  Simulation(int seed, Coverage& coverage)
-      : random_(seed), coverage_(coverage) {
+  Simulation(int seed, bool speculates, Coverage& coverage)
+      : random_(seed), speculates_(speculates), coverage_(coverage) {
     workers_.SetAdapter(0, "one");
     workers_.SetAdapter(1, "other");
     for (std::vector<int32_t>& opening : openings_) {
@@ -117,7 +123,20 @@ class Simulation {
       capacity.set_snapshots(Between(0, Chance(50) ? 3 : 16));
     options.spacing = {.min_gain = model::kPageTokens * (Chance(75) ? 1 : 2),
                        .answer_interval = model::kPageTokens * Between(1, 2)};
+    if (speculates_) {
+      options.speculation = {
+          .most_guesses = Between(1, net::kMaxDraftTokens),
+          .make_drafter = [this](uint64_t id) { return OracleFor(id); }};
+      options.has_drafter = Chance(30);
+    }
     return options;
+  }
+
+  std::unique_ptr<speculation::Drafter> OracleFor(uint64_t id) {
+    constexpr int kPercentWrong[] = {0, 3, 15, 50, 100};
+    return std::make_unique<Oracle>(TextOf(clients_.at(SequenceId{id})),
+                                    kPercentWrong[Between(0, 4)],
+                                    static_cast<int>(options_.vocabulary));
   }
 
   // A fresh prompt, one with a popular opening, or a conversation's next turn.
@@ -191,7 +210,11 @@ class Simulation {
     if (!step) return false;
     for (const v1::Chunk& chunk : step->chunks()) {
       coverage_.planned_ahead += chunk.tokens().empty();
-      coverage_.restores += chunk.has_restore_snapshot();
+      (chunk.has_setup() ? coverage_.restores : coverage_.rewinds) +=
+          chunk.has_restore_snapshot();
+      coverage_.ran_ahead +=
+          chunk.draft() > 0 && chunk.draft() == chunk.tokens_size();
+      coverage_.proposals += chunk.proposals();
       coverage_.saves_planned_ahead +=
           chunk.tokens().empty() && chunk.has_save_snapshot();
       for (const v1::PageRun& run : chunk.pages()) {
@@ -207,7 +230,7 @@ class Simulation {
   bool Reply() {
     std::optional<v1::StepResult> reply = workers_.TakeReply(random_());
     if (!reply) return false;
-    const auto updates = scheduler_.OnResult(*std::move(reply));
+    const auto updates = scheduler_.OnResult(*std::move(reply), TimePoint());
     EXPECT_OK(updates);
     if (!updates.ok()) return false;
     for (const SequenceUpdate& update : *updates) {
@@ -269,6 +292,10 @@ class Simulation {
     EXPECT_EQ(stats.running, 0);
     EXPECT_EQ(stats.waiting, 0);
     EXPECT_EQ(stats.pages_in_use, 0);
+    EXPECT_EQ(stats.snapshots_lent, 0);
+    coverage_.accepted_guesses += stats.speculation.accepted_tokens();
+    coverage_.wrong_guesses +=
+        stats.speculation.draft_tokens() - stats.speculation.accepted_tokens();
 
     // Slots are not counted anywhere, so see how many sequences can start.
     Scheduler fresh(options_);
@@ -282,6 +309,7 @@ class Simulation {
   }
 
   std::mt19937_64 random_;
+  const bool speculates_;
   Coverage& coverage_;
   const SchedulerOptions options_ = RandomOptions();
   Scheduler scheduler_{options_};
@@ -291,13 +319,34 @@ class Simulation {
   std::set<SequenceId> open_;
 };
 
-TEST(SchedulerPropertyTest, EverySequenceGetsWhatItWouldGetAlone) {
+Coverage Simulate(bool speculates) {
   Coverage coverage;
-  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < kSeeds && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    Simulation(seed, coverage).Run();
+    Simulation(seed, speculates, coverage).Run();
   }
+  return coverage;
+}
+
+TEST(SchedulerPropertyTest, NoDrafterChangesATokenOrLeaksMemory) {
+  const Coverage coverage = Simulate(/*speculates=*/true);
   if (HasFailure()) return;
+  EXPECT_GT(coverage.accepted_guesses, 10'000);
+  EXPECT_GT(coverage.wrong_guesses, 10'000);
+  EXPECT_GT(coverage.ran_ahead, 1000);
+  EXPECT_GT(coverage.rewinds, 1000);
+  EXPECT_GT(coverage.proposals, 1000);
+  EXPECT_GT(coverage.preemptions_with_windows, 100);
+  EXPECT_GT(coverage.cache_hits, 100);
+  EXPECT_GT(coverage.restores, 100);
+  EXPECT_GT(coverage.cancelled_midway, 50);
+  EXPECT_GT(coverage.stopped, 100);
+}
+
+TEST(SchedulerPropertyTest, EverySequenceGetsWhatItWouldGetAlone) {
+  const Coverage coverage = Simulate(/*speculates=*/false);
+  if (HasFailure()) return;
+  EXPECT_EQ(coverage.accepted_guesses + coverage.wrong_guesses, 0);
   EXPECT_GT(coverage.preemptions, 100);
   EXPECT_GT(coverage.cache_hits, 100);
   EXPECT_GT(coverage.cancelled_midway, 50);

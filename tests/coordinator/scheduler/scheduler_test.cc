@@ -75,7 +75,8 @@ struct Rig {
 
   void Collect() {
     while (const auto reply = workers.TakeReply()) {
-      ASSERT_OK_AND_ASSIGN(const auto updates, scheduler.OnResult(*reply));
+      ASSERT_OK_AND_ASSIGN(const auto updates,
+                           scheduler.OnResult(*reply, TimePoint()));
       for (const SequenceUpdate& update : updates) {
         if (update.token) answer.push_back(*update.token);
         if (update.finish == v1::FINISH_REASON_UNSPECIFIED) continue;
@@ -209,9 +210,9 @@ TEST(SchedulerTest, DecodeStepOf256LongStreamsIsUnder16KiB) {
       for (int i = 0; i < step.chunks_size(); ++i) {
         v1::ChunkResult& result = *reply.add_chunks();
         result.set_chunk(i);
-        result.set_token(149'999);
+        result.add_tokens(149'999);
       }
-      ASSERT_OK(scheduler.OnResult(reply));
+      ASSERT_OK(scheduler.OnResult(reply, TimePoint()));
       if (round == 0) continue;
       ASSERT_EQ(step.chunks_size(), kStreams / stages);
       least = std::min(least, message.ByteSizeLong());
@@ -329,7 +330,7 @@ absl::Status Verdict(void (*spoil)(v1::StepResult&)) {
   rig.Plan();
   v1::StepResult reply = rig.workers.TakeReply().value();
   spoil(reply);
-  return rig.scheduler.OnResult(reply).status();
+  return rig.scheduler.OnResult(reply, TimePoint()).status();
 }
 
 TEST(SchedulerTest, RefusesRepliesThatDoNotAnswerTheStep) {
@@ -342,9 +343,10 @@ TEST(SchedulerTest, RefusesRepliesThatDoNotAnswerTheStep) {
               FailsWith("chunk that does not exist"));
   EXPECT_THAT(Verdict([](auto& reply) { reply.clear_chunks(); }),
               FailsWith("no valid token"));
-  EXPECT_THAT(
-      Verdict([](auto& reply) { reply.mutable_chunks(0)->set_token(10'000); }),
-      FailsWith("no valid token"));
+  EXPECT_THAT(Verdict([](auto& reply) {
+                reply.mutable_chunks(0)->set_tokens(0, 10'000);
+              }),
+              FailsWith("no valid token"));
 }
 
 }  // namespace

@@ -4,8 +4,11 @@
 
 #include <chrono>
 #include <deque>
+#include <iterator>
 #include <map>
+#include <memory>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "coordinator/scheduler/scheduler.h"
@@ -31,8 +34,8 @@ TEST(TokenMasksTest, ARankGetsOnlyTheWordsOfItsTokens) {
 // for, and a draw under any other is spoiled.
 class MaskedRig {
  public:
-  MaskedRig(int stages, bool recurrent)
-      : options_(Options(stages, recurrent)),
+  MaskedRig(int stages, bool recurrent, bool speculates = false)
+      : options_(Options(stages, recurrent, speculates)),
         scheduler_(options_),
         workers_(options_) {}
 
@@ -42,8 +45,10 @@ class MaskedRig {
         .max_tokens = 60,
         .masked = masked};
     request.sampler.mutable_penalties()->set_presence(1);
-    streams_[id] = {.prompt_size = prompt_size,
-                    .expected = RunAlone(request, options_)};
+    Stream& stream = streams_[id] = {.prompt_size = prompt_size,
+                                     .expected = RunAlone(request, options_),
+                                     .text = request.prompt};
+    std::ranges::copy(stream.expected.tokens, std::back_inserter(stream.text));
     scheduler_.Add(id, std::move(request));
   }
 
@@ -54,9 +59,7 @@ class MaskedRig {
       ASSERT_LT(now_ - TimePoint(), std::chrono::minutes(10));
       while (!due_.empty() && due_.begin()->first <= now_) {
         const MaskQuery query = due_.extract(due_.begin()).mapped();
-        const auto position = static_cast<uint32_t>(
-            streams_[query.id].prompt_size + query.output_size());
-        scheduler_.OnMask(query.id, query.output_size(), {position}, now_);
+        scheduler_.OnMasks(query, AnswerTo(query), now_);
       }
       while (std::optional<v1::Step> step = scheduler_.PlanStep(now_))
         steps_.push_back(*std::move(step));
@@ -80,16 +83,30 @@ class MaskedRig {
     return streams_.at(id).ended - TimePoint();
   }
   int64_t preemptions() const { return scheduler_.stats().preemptions; }
+  int64_t accepted() const {
+    return scheduler_.stats().speculation.accepted_tokens();
+  }
 
  private:
   struct Stream {
     int prompt_size = 0;
     Transcript expected, got;
-    std::vector<int32_t> told;
+    std::vector<int32_t> text, told;
     TimePoint ended;
   };
 
-  static SchedulerOptions Options(int stages, bool recurrent) {
+  // The masks of a draft sometimes end early, though it is right.
+  MaskAnswer AnswerTo(const MaskQuery& query) {
+    const int first = streams_[query.id].prompt_size + query.output_size();
+    MaskAnswer answer;
+    for (int at = first; at <= first + std::ssize(query.draft); ++at) {
+      if (at > first && at % 11 == 0) break;
+      answer.masks.push_back({static_cast<uint32_t>(at)});
+    }
+    return answer;
+  }
+
+  SchedulerOptions Options(int stages, bool recurrent, bool speculates) {
     SchedulerOptions options{.stages = stages,
                              .ranks = stages,
                              .vocabulary = 1000,
@@ -99,32 +116,44 @@ class MaskedRig {
     options.capacity.set_step_tokens(32);
     options.capacity.set_context_tokens(256);
     options.capacity.set_snapshots(recurrent ? 8 : 0);
+    if (speculates) {
+      options.speculation.emplace().make_drafter = [this](uint64_t id) {
+        return std::make_unique<Oracle>(streams_.at(SequenceId{id}).text, 10,
+                                        1000);
+      };
+    }
     return options;
   }
 
   void RunStep() {
     if (steps_.empty()) return;
     const v1::Step& step = steps_.front();
-    std::map<int, bool> spoiled;  // By chunk.
+    std::map<int, int> masks;               // By chunk.
+    std::set<std::pair<int, int>> spoiled;  // Chunks and their draws.
     if (std::ranges::any_of(step.chunks(), &v1::Chunk::masked)) {
       if (masks_.empty()) return;
       ASSERT_EQ(masks_.front().step_id, step.id());
       for (const auto& [index, mask] : masks_.front().entries) {
         const v1::Chunk& chunk = step.chunks(index);
-        spoiled[index] = mask.empty() ||
-                         *mask.begin() != static_cast<uint32_t>(
-                                              chunk.position() +
-                                              std::max(1, chunk.tokens_size()));
+        const int draw = masks[index]++;
+        const int at = chunk.position() + std::max(1, chunk.tokens_size()) -
+                       chunk.draft() + draw;
+        if (mask.empty() || *mask.begin() != static_cast<uint32_t>(at))
+          spoiled.emplace(index, draw);
       }
       masks_.pop_front();
     }
-    workers_.Run(step);
+    workers_.Run(step, masks);
     steps_.pop_front();
     while (std::optional<v1::StepResult> reply = workers_.TakeReply()) {
       for (v1::ChunkResult& chunk : *reply->mutable_chunks()) {
-        if (spoiled[chunk.chunk()]) chunk.set_token((chunk.token() + 1) % 1000);
+        for (int i = 0; i < chunk.tokens_size(); ++i) {
+          if (spoiled.contains({chunk.chunk(), i}))
+            chunk.set_tokens(i, (chunk.tokens(i) + 1) % 1000);
+        }
       }
-      ASSERT_OK_AND_ASSIGN(const auto updates, scheduler_.OnResult(*reply));
+      ASSERT_OK_AND_ASSIGN(const auto updates,
+                           scheduler_.OnResult(*reply, now_));
       for (const SequenceUpdate& update : updates) {
         streams_[update.id].got.Append(update);
         streams_[update.id].ended = now_;
@@ -144,16 +173,19 @@ class MaskedRig {
 
 TEST(TokenMasksTest, NoDelayChangesAToken) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < 12; ++seed) {
+  int64_t accepted = 0;
+  for (int seed = 0; seed < 36; ++seed) {
     std::mt19937 random(seed);
-    MaskedRig rig(1 + seed % 3, seed % 2 == 1);
+    MaskedRig rig(1 + seed % 3, seed % 2 == 1, /*speculates=*/seed >= 12);
     for (uint64_t id = 1; id <= 6; ++id)
       rig.Add(SequenceId{id}, 1 + static_cast<int>(random() % 90), id != 3);
     rig.Run([&](SequenceId) {
       return milliseconds(random() % 40 == 0 ? 300 : random() % 4);
     });
     preemptions += rig.preemptions();
+    accepted += rig.accepted();
   }
+  EXPECT_GT(accepted, 1000);
   EXPECT_GT(preemptions, 0);
 }
 

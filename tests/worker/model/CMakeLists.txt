@@ -1,5 +1,11 @@
+anyshard_library(test_thread_cluster
+  SOURCES thread_cluster.cc thread_collective.cc
+  PUBLIC anyshard_cpu_backend anyshard_planner anyshard_reference_backend anyshard_runner
+         anyshard_test_fake_workers anyshard_wire)
+
 anyshard_test(runner_test
-  SOURCES mixed_layers_test.cc sampler_test.cc stage.cc thread_collective.cc
-          whole_model_test.cc
-  DEPS anyshard_cpu_backend anyshard_planner anyshard_reference_backend anyshard_runner
-       anyshard_scheduler anyshard_wire)
+  SOURCES guesses_test.cc mixed_layers_test.cc sampler_test.cc stage.cc whole_model_test.cc
+  DEPS anyshard_test_thread_cluster)
+
+add_executable(proposal_driver proposal_driver.cc)
+target_link_libraries(proposal_driver PRIVATE anyshard_test_thread_cluster anyshard_weights)

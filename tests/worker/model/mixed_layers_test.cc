@@ -54,7 +54,7 @@ std::string LogitsOf(const std::vector<model::ModelSpec>& stages) {
     ThreadCollective collective(mail, stage);
     loader::WeightStore store;
     const std::unique_ptr<Runner> runner =
-        Runner::Load(spec, plan, *model::MakeDummyWeights(spec), store,
+        Runner::Load(spec, plan, {*model::MakeDummyWeights(spec)}, store,
                      *backend, collective)
             .value();
     EXPECT_OK(runner->Run({.chunks = {chunk}}, [&](const StepResult& result) {

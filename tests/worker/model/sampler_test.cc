@@ -89,7 +89,7 @@ std::vector<Question> Repeated(const Question& question, int count) {
 Ids Tokens(const std::vector<v1::ChunkResult>& results) {
   Ids tokens;
   for (const v1::ChunkResult& result : results)
-    tokens.push_back(result.token());
+    tokens.push_back(result.tokens(0));
   return tokens;
 }
 
@@ -347,11 +347,11 @@ TEST_P(SamplerTest, ADrawnTokenScoresAsItWouldAsATarget) {
   for (const Question& question : Medley(inputs_, 517, true)) {
     const v1::Sampler& sampler = question.chunk.setup().sampler();
     const v1::ChunkResult drawn = stage.Ask({question})[0];
-    ASSERT_EQ(drawn.has_token_score(), sampler.has_logprobs());
+    ASSERT_EQ(drawn.token_scores_size() == 1, sampler.has_logprobs());
     if (!sampler.has_logprobs()) continue;
     const v1::ChunkResult scored = stage.Ask(
-        {Scoring(question.logits, drawn.token(), sampler.logprobs())})[0];
-    EXPECT_EQ(drawn.token_score().SerializeAsString(),
+        {Scoring(question.logits, drawn.tokens(0), sampler.logprobs())})[0];
+    EXPECT_EQ(drawn.token_scores(0).SerializeAsString(),
               scored.target_scores(0).SerializeAsString());
   }
 }
@@ -359,9 +359,11 @@ TEST_P(SamplerTest, ADrawnTokenScoresAsItWouldAsATarget) {
 TEST_P(SamplerTest, AnyLogitsAndSettingsGiveATokenAndFiniteScores) {
   Stage stage = MakeStage(517);
   for (const v1::ChunkResult& result : stage.Ask(Medley(inputs_, 517, false))) {
-    EXPECT_TRUE(Range({0, 517}).Contains(result.token()));
-    const v1::ScoredToken& score =
-        result.has_token() ? result.token_score() : result.target_scores(0);
+    for (const int32_t token : result.tokens())
+      EXPECT_TRUE(Range({0, 517}).Contains(token));
+    const v1::ScoredToken& score = result.tokens().empty()
+                                       ? result.target_scores(0)
+                                       : result.token_scores(0);
     EXPECT_LE(score.token().logprob(), 0);
     EXPECT_GT(score.token().logprob(), -kInf);
   }

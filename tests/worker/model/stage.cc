@@ -62,7 +62,8 @@ Stage::Stage(const std::vector<Range>& shards,
     for (const Range shard : shards) rank.model.vocabulary += shard.size();
     const RankContext context = {rank.model, rank.plan, *rank.backend,
                                  rank.collective, Range{0, std::ssize(shards)}};
-    rank.sampler.emplace(Sampler::Create(context, held, rank.memory).value());
+    rank.sampler.emplace(
+        Sampler::Create(context, held, kSlots, rank.memory).value());
     rank.last_tokens = rank.memory.MakeRecords<int32_t>(kSlots).value();
   }
 }
