@@ -40,6 +40,11 @@ void AddUp(const v1::SpeculationStatus& more, v1::SpeculationStatus& total) {
     by_position[i] += more.accepted_by_position(i);
 }
 
+// A snapshot that the prefix cache loses can cost far more than guesses save.
+int Speculator::MostCheckpoints() const {
+  return snapshots_.capacity() / (options_.prefix_caching ? 4 : 1);
+}
+
 int Speculator::RoomLeftIn(const SequenceState& sequence) const {
   // No step takes in the last token.
   return std::min(options_.capacity.context_tokens(),
@@ -57,7 +62,7 @@ speculation::Draft Speculator::DraftFor(SequenceState& sequence,
     most = std::min(most, interval - 1 - sequence.planned % interval);
   }
   if (most <= 0 || sequence.overdue || !sequence.masks.is_quick() ||
-      (options_.recurrent && snapshots_.capacity() == 0))
+      (options_.recurrent && MostCheckpoints() == 0))
     return {};
   std::unique_ptr<speculation::Drafter>& own = sequence.drafts.own;
   if (own == nullptr) {
@@ -119,7 +124,8 @@ void Speculator::Append(std::span<const speculation::Guess> guesses,
   if (count == 0) return;
   std::optional<SnapshotId> checkpoint;
   if (options_.recurrent) {
-    checkpoint = snapshots_.Take(step, std::nullopt);
+    if (snapshots_.lent() < MostCheckpoints())
+      checkpoint = snapshots_.Take(step, std::nullopt);
     if (!checkpoint) return;
     chunk.set_checkpoint(*checkpoint);
   }
@@ -155,7 +161,7 @@ void Speculator::AddGuesses(int room, v1::Step& step, StepInFlight& flight) {
 
 // The next step is taken to be like this one.
 void Speculator::AskForProposals(v1::Step& step, StepInFlight& flight) {
-  if (options_.recurrent && snapshots_.capacity() == 0) return;
+  if (options_.recurrent && MostCheckpoints() == 0) return;
   std::vector<Chances> chances(flight.entries.size());
   int tokens = 0;
   for (size_t i = 0; i < chances.size(); ++i) {

@@ -59,6 +59,7 @@ class Speculator {
   const v1::SpeculationStatus& counts() const { return counts_; }
 
  private:
+  int MostCheckpoints() const;
   // How many more positions it has a use for.
   int RoomLeftIn(const SequenceState& sequence) const;
   speculation::Draft DraftFor(SequenceState& sequence, int most) const;

@@ -46,7 +46,7 @@ void Sample(benchmark::State& state, const runner::SamplingParams& sampling,
   const runner::ShardPlan plan = {.capacity = {.slots = 1}};
   runner::Sampler sampler =
       runner::Sampler::Create({model, plan, *backend, alone, {0, 1}},
-                              {0, kVocabulary}, memory)
+                              {0, kVocabulary}, /*slots=*/1, memory)
           .value();
   const View last_tokens = memory.MakeRecords<int32_t>(1).value();
 

@@ -359,13 +359,15 @@ TEST_P(SamplerTest, ADrawnTokenScoresAsItWouldAsATarget) {
 TEST_P(SamplerTest, AnyLogitsAndSettingsGiveATokenAndFiniteScores) {
   Stage stage = MakeStage(517);
   for (const v1::ChunkResult& result : stage.Ask(Medley(inputs_, 517, false))) {
+    EXPECT_EQ(result.tokens_size() + result.target_scores_size(), 1);
     for (const int32_t token : result.tokens())
       EXPECT_TRUE(Range({0, 517}).Contains(token));
-    const v1::ScoredToken& score = result.tokens().empty()
-                                       ? result.target_scores(0)
-                                       : result.token_scores(0);
-    EXPECT_LE(score.token().logprob(), 0);
-    EXPECT_GT(score.token().logprob(), -kInf);
+    for (const v1::ScoredToken& score : result.tokens().empty()
+                                            ? result.target_scores()
+                                            : result.token_scores()) {
+      EXPECT_LE(score.token().logprob(), 0);
+      EXPECT_GT(score.token().logprob(), -kInf);
+    }
   }
 }
 
