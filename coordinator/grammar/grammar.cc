@@ -59,11 +59,7 @@ absl::Status Grammar::Compile() {
 
 absl::Status Grammar::StartProcess() {
   ASSIGN_OR_RETURN(Channel process, launcher_.Launch());
-  // A process first says that it exists, so that its death is the form's fault.
   Answer answer;
-  if (!process.Receive(answer))
-    return absl::UnavailableError(
-        "constraints cannot be compiled now: no process could be started");
   if (!process.Send(form_) || !process.Receive(answer))
     return TooCostly("compiling it");
   RETURN_IF_ERROR(StatusOf(answer));

@@ -15,7 +15,19 @@
 
 namespace anyshard::grammar {
 
+// A process first says that it exists, so that a later death is its form's
+// fault.
 absl::StatusOr<Channel> Launcher::Launch() {
+  // A helper that has just been killed may still take a request.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    ASSIGN_OR_RETURN(Channel process, AskHelper());
+    if (Answer greeting; process.Receive(greeting)) return process;
+  }
+  return absl::UnavailableError(
+      "constraints cannot be compiled now: no process could be started");
+}
+
+absl::StatusOr<Channel> Launcher::AskHelper() {
   const auto unavailable = [](const absl::Status& why) {
     return absl::UnavailableError(
         absl::StrCat("constraints cannot be compiled now: ", why.message()));

@@ -26,6 +26,7 @@ class Launcher {
   absl::StatusOr<Channel> Launch();
 
  private:
+  absl::StatusOr<Channel> AskHelper();
   absl::Status StartHelper();
   void StopHelper();
 
