@@ -1,14 +1,18 @@
 """Measures the default speculation against none, on a real chat model.
 
 Each round runs every work on both servers in turn, and checks that their tokens are equal. With
---link, a coordinator and two one-thread workers run in network namespaces, 1 ms apart. Needs two
-idle cores:
+--link, a coordinator and two one-thread workers run in network namespaces, 1 ms apart. With
+--llama-lookup, llama.cpp's program of that name does the one-stream works instead, on SmolLM2 in
+BF16, with several draft lengths against none. Needs two idle cores:
 
-    python -m tools.bench.speculation MODEL-FOLDER [--link]
+    python -m tools.bench.speculation MODEL-FOLDER [--link | --llama-lookup PROGRAM]
 """
 
 import argparse
 import contextlib
+import re
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +24,8 @@ import pytest
 
 from tests.support.processes import Server
 from tests.support.rpc import Rpc
+from tools.bench.compare.gguf_files import write_smollm
+from tools.bench.compare.peers import HUGE_PAGES
 from tools.bench.compare.ratios import Spread
 from tools.bench.scaling import cluster
 from tools.bench.scaling_links import linked_pair
@@ -58,6 +64,7 @@ TOPICS = [
     "the last bakery in town",
 ]
 FLAGS = {"default": [], "none": NO_SPECULATION}
+LLAMA_DRAFT_LENGTHS = [3, 8, 16]  # The first is its default.
 
 
 @dataclass(frozen=True)
@@ -153,13 +160,53 @@ def run_over_a_link(stack: contextlib.ExitStack, model: Path, rounds: int) -> No
             compare(f"`{' '.join(layout)}`, 1 ms", servers, REPEAT, rounds)
 
 
+def llama_rate(program: Path, model: Path, prompt: str, work: Work, draft: int, seed: int) -> float:
+    command = [program, "-m", model, "-p", prompt, "--no-escape", "-n", work.tokens, "-c", 1024]
+    command += ["--temp", work.temperature, "-s", seed, "-t", 2, "-lm", "none", "-fa", "on"]
+    command += ["--spec-draft-n-max", draft]
+    run = subprocess.run(
+        list(map(str, command)), capture_output=True, check=True, cwd=model.parent, env=HUGE_PAGES
+    )
+    found = re.search(rb"decoded .* speed: +([\d.]+) t/s", run.stderr)
+    if not found:
+        raise SystemExit(f"{program} printed no speed")
+    return float(found[1])
+
+
+def run_llama(program: Path, folder: Path, rounds: int) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    with tempfile.TemporaryDirectory() as work_dir:
+        model = Path(work_dir) / "model.gguf"
+        write_smollm(model, folder, "BF16")
+        for work in (work for work in WORKS if work.streams == 1):
+            rates: dict[int, list[float]] = {draft: [] for draft in [0, *LLAMA_DRAFT_LENGTHS]}
+            for number in range(rounds):
+                chat = [{"role": "user", "content": work.prompt(number)}]
+                text = tokenizer.apply_chat_template(
+                    chat, tokenize=False, add_generation_prompt=True
+                )
+                for draft in sorted(rates, reverse=number % 2 == 1):
+                    rates[draft].append(llama_rate(program, model, str(text), work, draft, number))
+            for draft in LLAMA_DRAFT_LENGTHS:
+                ratio = Spread.of(a / b for a, b in zip(rates[draft], rates[0], strict=True))
+                speeds = " | ".join(f"{Spread.of(rates[each]).median:.1f}" for each in (draft, 0))
+                print(f"| llama.cpp, drafts of {draft} | {work.name} | {speeds} | {ratio:.2f} | |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--link", action="store_true")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--link", action="store_true")
+    kinds.add_argument("--llama-lookup", type=Path, metavar="PROGRAM")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print("| Layout | Work | Default | None | Ratio | Tokens a step |\n|---|---|---|---|---|---|")
+    if arguments.llama_lookup:
+        run_llama(arguments.llama_lookup.resolve(), arguments.model.resolve(), arguments.rounds)
+        return
     run = run_over_a_link if arguments.link else run_locally
     try:
         with contextlib.ExitStack() as stack:

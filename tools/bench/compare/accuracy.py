@@ -99,11 +99,7 @@ class Reference:
     def gguf_model(self, width: str) -> Path:
         path = self.work_dir / f"smollm2-135m.{TYPES[width].name}.gguf"
         if not path.exists():
-            from safetensors.torch import load_file
-
-            stored = load_file(self.folder / "model.safetensors")
-            weights = {name: tensor.float().numpy() for name, tensor in stored.items()}
-            write_smollm(path, self.folder, weights, width)
+            write_smollm(path, self.folder, width)
         return path
 
 

@@ -177,8 +177,12 @@ def write_random(path: Path, config: Config, width: str) -> None:
     finish(writer, path, shapes | {"output": shapes["token_embd"]}, config, width, stored)
 
 
-def write_smollm(path: Path, folder: Path, weights: dict[str, Array], width: str) -> None:
-    """Converts a SmolLM2 checkpoint, whose F32 tensors are `weights`."""
+def write_smollm(path: Path, folder: Path, width: str) -> None:
+    """Converts a SmolLM2 checkpoint."""
+    from safetensors.torch import load_file
+
+    tensors = load_file(folder / "model.safetensors")
+    weights = {name: tensor.float().numpy() for name, tensor in tensors.items()}
     config = json.loads((folder / "config.json").read_text())
     dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -192,10 +196,15 @@ def write_smollm(path: Path, folder: Path, weights: dict[str, Array], width: str
         return gguf.quantize(values, kind)
 
     writer = begin(path, config)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())["model"]
+    file = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer = file["model"]
+    types = [gguf.TokenType.NORMAL] * len(tokenizer["vocab"])
+    for token in file["added_tokens"]:
+        types[token["id"]] = gguf.TokenType.CONTROL
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
+    writer.add_token_types(types)
     writer.add_token_merges(tokenizer["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
