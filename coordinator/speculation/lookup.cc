@@ -13,6 +13,15 @@ namespace {
 // A short n-gram finds a match soon, and a long one finds the right one.
 constexpr int kOrders[] = {2, 4, 8};
 
+// Before the last tokens of a prompt, only every few n-grams are indexed, and
+// no short ones. A copy of a text is then found a few tokens later.
+constexpr int kDenseTokens = 4096;
+constexpr int kSparseStride = 4;
+constexpr int kLeastSparseOrder = 4;
+// A match so long is a copy, which will go on to the tokens ahead of it.
+constexpr int kCopyLength = 8;
+constexpr int kTokensAhead = 64;
+
 // Matches of at least this length start with this chance of going on.
 constexpr struct {
   int length;
@@ -41,7 +50,8 @@ HitRate& Lookup::RateOf(int length) {
 }
 
 void Lookup::Consider(std::span<const int32_t> tokens, int end, int order) {
-  if (length_ >= kLongestChecked) return;
+  // If the hashes of two orders collide, the sequence would match itself.
+  if (length_ >= kLongestChecked || end == size_) return;
   const auto earlier = tokens.first(end).last(std::min(end, kLongestChecked));
   const auto length = static_cast<int>(
       std::mismatch(earlier.rbegin(), earlier.rend(), tokens.rbegin()).first -
@@ -51,11 +61,32 @@ void Lookup::Consider(std::span<const int32_t> tokens, int end, int order) {
   length_ = length;
 }
 
+void Lookup::Index(std::span<const int32_t> tokens, int least_order) {
+  for (const int order : kOrders) {
+    if (order >= least_order && order <= std::ssize(tokens))
+      ends_[HashOf(tokens.last(order))] = static_cast<int32_t>(tokens.size());
+  }
+}
+
+// A prompt is no evidence of what the model will repeat, so it is not searched.
+void Lookup::IndexPrompt(std::span<const int32_t> prompt) {
+  size_ = static_cast<int>(prompt.size());
+  sparse_end_ = std::max(0, size_ - kDenseTokens);
+  for (int end = 0; end < sparse_end_; end += kSparseStride)
+    Index(prompt.first(end), kLeastSparseOrder);
+  for (int end = sparse_end_; end <= size_; ++end) Index(prompt.first(end));
+}
+
+void Lookup::IndexAheadOfMatch(std::span<const int32_t> tokens) {
+  if (length_ < kCopyLength) return;
+  const int until = std::min(source_ + kTokensAhead, sparse_end_);
+  if (ahead_ < source_ || ahead_ > until) ahead_ = source_;
+  while (ahead_ < until) Index(tokens.first(++ahead_));
+}
+
 void Lookup::Advance(std::span<const int32_t> tokens) {
-  // A prompt is no evidence of what the model will repeat, so it is only
-  // indexed.
-  const int64_t first_searched = size_ == 0 ? std::ssize(tokens) : 0;
-  if (size_ == 0) ends_.reserve(std::size(kOrders) * tokens.size());
+  if (size_ == 0 && !tokens.empty())
+    IndexPrompt(tokens.first(tokens.size() - 1));
   while (size_ < std::ssize(tokens)) {
     if (length_ > 0) {
       const bool right = tokens[source_++] == tokens[size_];
@@ -67,8 +98,9 @@ void Lookup::Advance(std::span<const int32_t> tokens) {
     for (const int order : kOrders) {
       if (order > size_) break;
       const int end = std::exchange(ends_[HashOf(seen.last(order))], size_);
-      if (size_ >= first_searched) Consider(seen, end, order);
+      Consider(seen, end, order);
     }
+    IndexAheadOfMatch(tokens);
   }
 }
 

@@ -11,6 +11,7 @@ constexpr double kLearningRate = 0.15;
 // A drafter that seems too costly does not run, and so would never be measured
 // again.
 constexpr double kCostForgetting = 0.002;
+constexpr double kLeastDrafterCost = 0.01;
 // A guess costs more than its tokens, since the next step cannot be sent early.
 constexpr double kLeastGain = 1.02;
 
@@ -23,7 +24,8 @@ void Tuner::Observe(const Timing& timing) {
                    timing.seconds / last_->seconds);
   last_ = timing;
   if (timing.drafter_passes == 0) {
-    drafter_cost_ *= 1 - kCostForgetting;
+    drafter_cost_ =
+        std::max(kLeastDrafterCost, drafter_cost_ * (1 - kCostForgetting));
     return;
   }
   const double cost = timing.drafter_seconds / timing.drafter_passes /

@@ -37,6 +37,11 @@ TEST(LookupTest, NeedsTwoTokensToMatch) {
   EXPECT_THAT(LookUp({1, 2, 3, 2}, 4), IsEmpty());
 }
 
+TEST(LookupTest, DoesNotMatchItselfWhereHashesCollide) {
+  // The last two tokens have the hash of all four.
+  EXPECT_THAT(LookUp({18553, 39634, 2000, 1000}, 4), IsEmpty());
+}
+
 TEST(LookupTest, RepeatsAPeriodBeyondTheEnd) {
   EXPECT_THAT(LookUp({9, 1, 2, 3, 1, 2}, 7), ElementsAre(3, 1, 2, 3, 1, 2, 3));
 }
