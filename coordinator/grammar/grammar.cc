@@ -45,6 +45,8 @@ class Grammar::Matcher {
   int incarnation = 0;      // Of the process that has taken
   int taken = 0;            // so many of them.
   bool is_suspect = false;  // A process has died over its last query.
+  // Until a process has ended over it. No stream is to fail over a guess.
+  bool takes_guesses = true;
   std::shared_ptr<const std::vector<uint32_t>> words;  // The last that came.
 };
 
@@ -121,6 +123,7 @@ void Grammar::AnswerAll() {
         rest = rest.subspan(Exchange(rest));
         if (rest.empty()) break;
         process_.reset();
+        rest.front().matcher->takes_guesses = false;
         if (!std::exchange(rest.front().matcher->is_suspect, true)) continue;
         status = TooCostly("one of its tokens");
       }
@@ -146,7 +149,7 @@ size_t Grammar::Exchange(std::span<const Question> questions) {
     query.set_kept(matcher.taken);
     query.mutable_tokens()->Add(matcher.tokens.begin() + matcher.taken,
                                 matcher.tokens.end());
-    if (matcher.is_suspect) continue;  // No stream is to fail over a guess.
+    if (!matcher.takes_guesses) continue;
     const Inquiry& inquiry = question.inquiry;
     query.mutable_draft()->Add(inquiry.draft.begin(), inquiry.draft.end());
     query.set_wants_forced(inquiry.wants_forced);

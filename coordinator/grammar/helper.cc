@@ -21,6 +21,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
+#include "common/net/limits.h"
 #include "common/net/token_mask.h"
 #include "coordinator/grammar/channel.h"
 #include "coordinator/grammar/helper.pb.h"
@@ -67,15 +68,19 @@ std::string MessageOf(const std::exception& error) {
       absl::StripAsciiWhitespace(message).substr(0, kMaxMessageBytes));
 }
 
+bool Allows(const std::string& mask, int32_t token) {
+  return (static_cast<uint8_t>(mask.at(token / 8)) >> token % 8 & 1) != 0;
+}
+
 // What all grammars share.
 class Compiler {
  public:
   explicit Compiler(const Vocabulary& vocabulary)
       : size_(vocabulary.tokens_size()),
-        compiler_(xgrammar::TokenizerInfo(Spellings(vocabulary),
-                                          xgrammar::VocabType::RAW, size_,
-                                          std::vector<int32_t>()),
-                  /*max_threads=*/1, /*cache_enabled=*/true, kRuleCacheBytes,
+        tokenizer_(Spellings(vocabulary), xgrammar::VocabType::RAW, size_,
+                   std::vector<int32_t>()),
+        compiler_(tokenizer_, /*max_threads=*/1, /*cache_enabled=*/true,
+                  kRuleCacheBytes,
                   /*enable_dynamic_compilation=*/true) {
     for (const int32_t id : vocabulary.marker_ids())
       markers_.push_back(vocabulary.tokens(id));
@@ -96,6 +101,25 @@ class Compiler {
                        .shape = &words};
     matcher.FillNextTokenBitmask(&tensor);
     return mask;
+  }
+
+  // The longest token that `mask` allows, if all others are prefixes of it.
+  std::optional<int32_t> ForcedToken(const std::string& mask) const {
+    const std::vector<std::string>& spellings = tokenizer_.GetDecodedVocab();
+    std::optional<int32_t> longest;
+    for (size_t byte = mask.find_first_not_of('\0'); byte != mask.npos;
+         byte = mask.find_first_not_of('\0', byte + 1)) {
+      for (auto token = static_cast<int32_t>(8 * byte);
+           token < std::min<int64_t>(8 * (byte + 1), size_); ++token) {
+        if (!Allows(mask, token)) continue;
+        if (!longest || spellings[token].starts_with(spellings[*longest])) {
+          longest = token;
+        } else if (!spellings[*longest].starts_with(spellings[token])) {
+          return std::nullopt;
+        }
+      }
+    }
+    return longest;
   }
 
   // XGrammar works out a state's mask when it first gets there, and keeps it
@@ -124,6 +148,7 @@ class Compiler {
   }
 
   const int size_;
+  const xgrammar::TokenizerInfo tokenizer_;
   xgrammar::GrammarCompiler compiler_;
   std::vector<std::string> markers_;
 };
@@ -230,13 +255,22 @@ class GrammarServer {
         break;
       AddPlace(stream, answer);
     }
-    if (query.wants_forced() && guessed == query.draft_size()) {
-      const std::vector<int32_t> forced =
-          stream.matcher.FindJumpForwardTokens();
-      answer.mutable_forced()->Add(forced.begin(), forced.end());
-    }
-    if (guessed > 0) stream.matcher.Rollback(guessed);
+    if (query.wants_forced() && guessed == query.draft_size())
+      AddForced(stream, answer);
+    if (const int undone = guessed + answer.forced_size(); undone > 0)
+      stream.matcher.Rollback(undone);
     return absl::OkStatus();
+  }
+
+  // Leaves them in the matcher. XGrammar's own search copies the matcher's
+  // whole history, and has no bound.
+  void AddForced(Stream& stream, Answer& answer) const {
+    std::optional<int32_t> token = compiler_.ForcedToken(stream.mask);
+    while (token && answer.forced_size() <= net::kMaxDraftTokens &&
+           !IsComplete(stream.matcher) && stream.matcher.AcceptToken(*token)) {
+      answer.add_forced(*token);
+      token = compiler_.ForcedToken(compiler_.MaskOf(stream.matcher));
+    }
   }
 
   void AddPlace(Stream& stream, Answer& answer) const {
@@ -245,10 +279,6 @@ class GrammarServer {
         mask != stream.mask)
       place.set_words(stream.mask = std::move(mask));
     place.set_complete(IsComplete(stream.matcher));
-  }
-
-  static bool Allows(const std::string& mask, int32_t token) {
-    return (static_cast<uint8_t>(mask.at(token / 8)) >> token % 8 & 1) != 0;
   }
 
   static bool IsComplete(xgrammar::GrammarMatcher& matcher) {

@@ -169,10 +169,10 @@ absl::Status Scheduler::Retire(StepInFlight::Entry& entry,
     if (reports || finish != v1::FINISH_REASON_UNSPECIFIED)
       updates.push_back(std::move(update));
   }
-  sequence.computed =
-      std::max(sequence.computed,
-               static_cast<int>(entry.positions.end) - entry.checked() +
-                   std::max(0, entry.result.tokens_size() - 1));
+  const int rejected =
+      entry.checked() - std::max(0, entry.result.tokens_size() - 1);
+  sequence.computed = std::max(
+      sequence.computed, static_cast<int>(entry.positions.end) - rejected);
 
   if (finish != v1::FINISH_REASON_UNSPECIFIED) {
     End(sequence);

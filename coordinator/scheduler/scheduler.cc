@@ -381,7 +381,7 @@ MaskWork Scheduler::PlanMasks(TimePoint now) {
         drafts.guessed, now);
     if (!query) continue;
     query->wants_forced =
-        options_.speculation &&
+        options_.speculation && sequence->masks.is_quick() &&
         drafts.forced.end() <= sequence->known() + std::ssize(drafts.guessed);
     work.queries.push_back(*std::move(query));
   }

@@ -133,9 +133,11 @@ void Speculator::Append(std::span<const speculation::Guess> guesses,
     chunk.add_tokens(guess.token);
     sequence.drafts.guessed.push_back(guess.token);
   }
-  chunk.set_draft(entry.draft = count);
+  entry.draft = count;
+  chunk.set_draft(count);
   sequence.drafts.chunks.push_back({sequence.planned, checkpoint});
-  entry.positions.end = sequence.planned += count;
+  sequence.planned += count;
+  entry.positions.end = sequence.planned;
   KvCache::AddChanges(sequence.planned, sequence.tables, chunk);
 }
 
