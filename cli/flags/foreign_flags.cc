@@ -11,9 +11,11 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/conversions.h"
+#include "nlohmann/json.hpp"
 
 namespace anyshard::cli {
 namespace {
@@ -66,7 +68,10 @@ const Names kIgnoredOptions = {"--attention-backend",
                                "--page-size",
                                "--sampling-backend",
                                "--schedule-conservativeness",
+                               "--speculative-attention-mode",
+                               "--speculative-draft-attention-backend",
                                "--speculative-eagle-topk",
+                               "--speculative-moe-runner-backend",
                                "--swap-space",
                                "--uvicorn-log-level",
                                "--watchdog-timeout"};
@@ -99,6 +104,8 @@ constexpr absl::string_view kOrder =
     "arrival; leave the flag out";
 constexpr absl::string_view kOwnGrpc =
     "the gRPC API is Anyshard's own, and is always on at --grpc-port";
+constexpr absl::string_view kSpeculativeConfig =
+    "put it in --speculative-config";
 static_assert(net::kMaxAlternatives == 20, "--max-logprobs quotes it");
 constexpr Unsupported kUnsupported[] = {
     {"--admin-api-key", "use --admin-key"},
@@ -129,12 +136,14 @@ constexpr Unsupported kUnsupported[] = {
     {"--max-total-tokens", "use --kv-cache-memory-bytes"},
     {"--nnodes", kSeveralHosts, "1"},
     {"--node-rank", kSeveralHosts, "0"},
+    {"--num-speculative-tokens", kSpeculativeConfig},
     {"--otlp-traces-endpoint",
      "no traces are exported; scrape /metrics, or use --profile"},
     {"--override-generation-config", "edit a copy of generation_config.json"},
     {"--rope-scaling", "edit a copy of config.json"},
     {"--schedule-policy", kOrder},
     {"--scheduling-policy", kOrder, "priority"},
+    {"--speculative-model", kSpeculativeConfig},
     {"--ssl-ca-certs", kClientCertificates},
     {"--ssl-cert-reqs", kClientCertificates, "0"},
     {"--ssl-keyfile-password",
@@ -211,6 +220,7 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
                                 !absl::StartsWith(arguments[1], "-"));
 
   std::vector<std::string> ignored;
+  std::map<std::string, Json> dotted;  // By flag.
   for (auto next = arguments.begin(); next != arguments.end(); ++next) {
     std::string& argument = *next;
     if (!native.empty() && Has({"--prompt", "--system"},
@@ -223,6 +233,8 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
     const std::string attached =
         equals == std::string::npos ? "" : argument.substr(equals);
     if (Has({"-tp", "-pp", "-dp"}, flag)) flag.insert(0, "-");
+    if (flag == "-sc" || absl::StartsWith(flag, "-sc."))
+      flag.replace(0, 3, "--speculative-config");
     if (absl::StartsWith(flag, "--"))
       std::replace(flag.begin(), flag.end(), '_', '-');
     if (!native.empty()) RETURN_IF_ERROR(CheckSecretFlag(native.front(), flag));
@@ -243,9 +255,20 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
         return absl::InvalidArgumentError(
             absl::StrCat(flag, " is not supported: ", unsupported->advice));
       }
-    } else if (Has(kIgnoredSwitches, flag) || Has(kIgnoredOptions, flag)) {
-      if (Has(kIgnoredOptions, flag) && value_follows) ++next;
+    } else if (Has(kIgnoredSwitches, flag)) {
       ignored.push_back(flag);
+    } else if (Has(kIgnoredOptions, flag) ||
+               absl::StartsWith(flag, "--speculative-ngram-")) {
+      take_value();
+      ignored.push_back(flag);
+    } else if (const size_t dot = flag.find('.');
+               absl::StartsWith(flag, "--speculative-config.")) {
+      const std::string value = take_value();
+      const Json parsed =
+          Json::parse(value, nullptr, /*allow_exceptions=*/false);
+      dotted[flag.substr(0, dot)][absl::StrReplaceAll(flag.substr(dot + 1),
+                                                      {{"-", "_"}})] =
+          parsed.is_number() || parsed.is_boolean() ? parsed : Json(value);
     } else if (Has(kTokenCounts, flag)) {
       const std::string value = take_value();
       if (!Has({"auto", "-1"}, value))
@@ -267,6 +290,8 @@ absl::StatusOr<std::vector<std::string>> TranslateForeignFlags(
       native.push_back(flag + attached);
     }
   }
+  for (const auto& [flag, object] : dotted)
+    native.insert(native.end(), {flag, DumpJson(object)});
   if (!ignored.empty())
     LogWarning("not needed here, and ignored: %s",
                absl::StrJoin(ignored, ", "));

@@ -24,12 +24,14 @@ constexpr absl::string_view kReadKeys[] = {
 constexpr absl::string_view kTuningKeys[] = {"attention_backend",
                                              "disable_by_batch_size",
                                              "disable_padded_drafter_batch",
+                                             "draft_sample_method",
                                              "draft_tensor_parallel_size",
                                              "enforce_eager",
                                              "max_model_len",
                                              "moe_backend",
                                              "prompt_lookup_max",
-                                             "prompt_lookup_min"};
+                                             "prompt_lookup_min",
+                                             "rejection_sample_method"};
 
 enum class Method { kNone, kLookup, kPredictionLayer, kDraftModel };
 
@@ -58,8 +60,12 @@ void ReadDraftModel(const ConfigReader& config, weights::ModelOptions& model) {
     model.quantization = v1::QUANTIZATION_INT8;
   } else if (quantization == "int4") {
     model.quantization = v1::QUANTIZATION_INT4;
-  } else {
+  } else if (quantization == "fp8") {
     model.scheme = quantization;
+  } else if (!quantization.empty()) {
+    config.Refuse("quantization",
+                  "it takes int8, int4 or fp8, and a quantized checkpoint "
+                  "needs none");
   }
 }
 
@@ -91,8 +97,12 @@ absl::StatusOr<Request> ReadConfig(const std::string& text) {
   if (!method)
     config.Refuse("method", "the methods are ngram, mtp and draft_model");
   request.method = method.value_or(Method::kNone);
-  if (request.method == Method::kDraftModel)
+  if (request.method == Method::kDraftModel) {
     ReadDraftModel(config, request.draft_model);
+  } else if (!config.Text("quantization", "").empty()) {
+    config.Refuse("quantization", "it is only for a draft model");
+  }
+  if (looks_up) request.draft_model = {};
   if (problems.empty()) return request;
   return absl::InvalidArgumentError(
       absl::StrCat(kConfigFlag, ": ", absl::StrJoin(problems, "; ")));
@@ -139,6 +149,10 @@ absl::Status ResolveSpeculation(const SpeculationFlags& flags,
         "a multi-token-prediction layer must be part of the model's own "
         "checkpoint, so ",
         draft_model, " cannot be used"));
+  }
+  if (request.method == Method::kLookup && !draft_model.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "look-up needs no draft model, so ", draft_model, " cannot be used"));
   }
   engine::SpeculationChoice& choice = options.coordinator.engine.speculation;
   choice.enabled = request.method != Method::kNone;

@@ -160,6 +160,13 @@ absl::Status CheckHasPredictor(const ModelBuilder& builder) {
         builder.spec.architecture,
         ": leave the speculative method out, or name a draft model"));
   }
+  for (const char* key :
+       {"num_nextn_predict_layers", "mtp_num_hidden_layers"}) {
+    if (builder.config.Integer(key, 0, kMaxLayers, 1) > 0) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the checkpoint has no multi-token-prediction layer, since ", key,
+        " is 0: leave the speculative method out, or name a draft model"));
+  }
   const std::string& tensor =
       builder.predictor->blocks[1].Find(Role::kInput)->segments.front().tensor;
   if (!builder.is_stored || builder.is_stored(tensor)) return absl::OkStatus();

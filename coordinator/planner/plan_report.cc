@@ -145,6 +145,23 @@ std::string Tables(const Plan& plan) {
                         : "The weights above include them.");
 }
 
+std::string Drafting(const model::ModelSpec& model, const Plan& plan) {
+  if (model.drafter == nullptr) return "";
+  int64_t bytes = 0;
+  for (const RankPlan& rank : plan.ranks) {
+    for (const Shard& shard : rank.shards) {
+      const model::BlockSpec& block = model.blocks[shard.block];
+      if (block.drafts)
+        bytes +=
+            model::WeightBytes(block, shard.owned, block.tied_to.has_value());
+    }
+  }
+  return absl::StrFormat(
+      "The %s is on the last stage, and takes about %s of the weights above.\n",
+      model.drafter->is_prediction_layer() ? "prediction layer" : "draft model",
+      FormatBytes(bytes));
+}
+
 Json ToJson(Range range) { return Json::array_t{range.begin, range.end}; }
 
 Json ToJson(std::optional<int64_t> limit) {
@@ -186,7 +203,7 @@ std::string PlanTable(const model::ModelSpec& model, const Plan& plan,
     rows.push_back(std::move(row));
   }
   return absl::StrCat(AlignRight(rows), Windows(model, plan), Tables(plan),
-                      Verdict(model, plan), "\n");
+                      Drafting(model, plan), Verdict(model, plan), "\n");
 }
 
 Json PlanJson(const model::ModelSpec& model, const Plan& plan) {

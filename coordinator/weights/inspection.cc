@@ -105,9 +105,11 @@ absl::StatusOr<ServedModel> InspectCheckpoint(const std::string& folder,
       .fp8_cache = current.fp8_cache,
       .prediction_layer = current.source.prediction_layer()};
   if (current.source.has_draft_model()) {
-    options.draft_model = std::make_shared<ModelOptions>(ModelOptions{
-        .model = current.draft_folder,
-        .quantization = current.source.draft_model().quantization()});
+    const v1::ModelSource& draft = current.source.draft_model();
+    options.draft_model = std::make_shared<ModelOptions>(
+        ModelOptions{.model = current.draft_folder,
+                     .quantization = draft.quantization(),
+                     .dummy_weights = draft.dummy_weights()});
   }
   return OpenServedModel(options, Needs::kWeights,
                          [&](const ServedModel& model) {

@@ -132,7 +132,7 @@ absl::StatusOr<model::ModelSpec> AddDraftModel(const ModelOptions& options,
                                                Needs needs,
                                                ServedModel& model) {
   ModelOptions own = *options.draft_model;
-  own.dummy_weights = options.dummy_weights;
+  own.dummy_weights |= options.dummy_weights;
   ASSIGN_OR_RETURN(ServedModel draft, OpenServedModel(own, needs));
   if (draft.pooling)
     return absl::InvalidArgumentError("it is an embedding model");

@@ -199,10 +199,14 @@ def test_other_servers_spellings_plan_the_same_drafter(hybrid, small):
         ["--speculative-algorithm", "EAGLE", *steps],
         ["--speculative-algo", "NEXTN", *steps],
         ['--speculative_config={"method":"qwen3_next_mtp","num_speculative_tokens":2}'],
+        ["--speculative-config.method", "mtp", "--speculative-config.num_speculative_tokens=1"],
+        ["-sc", '{"method": "mtp", "rejection_sample_method": "standard"}'],
+        ["--speculative-algo", "NEXTN", "--speculative-attention-mode", "decode"],
     ]:
         assert planned(hybrid, *flags) == with_layer
     standalone = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", small]
     assert planned(hybrid, *standalone) == with_model
+    assert "The draft model is on the last stage" in run("plan", hybrid, *standalone).stdout
 
 
 @pytest.mark.parametrize(
@@ -215,6 +219,10 @@ def test_other_servers_spellings_plan_the_same_drafter(hybrid, small):
         (["--speculative-config", '{"method": "draft_model"}'], "a draft model must be named"),
         (["--speculative-config", '{"num_speculative_tokens": 0}'], "num_speculative_tokens"),
         (["--speculative-config", '{"method": "mtp", "model": "x"}'], "own checkpoint"),
+        (["--speculative-config", '{"method": "ngram", "model": "x"}'], "needs no draft model"),
+        (["--speculative-config", '{"method": "mtp", "quantization": "fp8"}'], "only for a draft"),
+        (["--speculative-config", '{"model": "x", "quantization": "in4"}'], "takes int8, int4"),
+        (["--speculative-model", "x"], "put it in --speculative-config"),
         (["--speculative-algorithm", "EAGLE3"], "EAGLE3 is not supported"),
         (["--speculative-algorithm", "STANDALONE"], "needs --speculative-draft-model-path"),
         (["--speculative-num-steps", 3], "requires --speculative-algorithm"),
@@ -228,6 +236,42 @@ def test_a_missing_prediction_layer_is_named(checkpoint, tmp_path):
     assert "not implemented for qwen3" in run("plan", checkpoint, *MTP, status=1).stderr
     folder = write_checkpoint(FAMILIES["glm4_moe"], tmp_path)
     assert "model.layers.3.eh_proj.weight is missing" in run("plan", folder, *MTP, status=1).stderr
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "config.json", num_nextn_predict_layers=0)
+    assert "num_nextn_predict_layers is 0" in run("plan", folder, *MTP, status=1).stderr
+
+
+def test_a_draft_model_never_sees_an_id_beyond_its_tables(tiny_model, tmp_path):
+    """DeepSeek V4 routes by a table with a row for each token."""
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(model / "config.json", vocab_size=400_000)
+    draft = shutil.copytree(tiny_model, tmp_path / "draft")
+    shutil.copy(write_checkpoint(FAMILIES["deepseek_v4"], tmp_path / "v4") / "config.json", draft)
+    edit_json(draft / "config.json", vocab_size=49_152)
+    request = hot(6) | {"prompt": {"token_ids": {"ids": [5, 399_999, 300_000, 7]}}}
+    dummy = ["--load-format", "dummy", "--max-model-len", 300]
+    with (
+        Running(model, *dummy, *NONE) as plain,
+        Running(model, *dummy, *drafting_with(draft)) as running,
+    ):
+        assert answers(running.rpc, [request]) == answers(plain.rpc, [request])
+
+
+def test_a_draft_model_of_dummy_weights_outlasts_an_update(checkpoint, small, tmp_path):
+    draft = shutil.copytree(small, tmp_path / "draft", ignore=shutil.ignore_patterns("*.safet*"))
+    newer = write_checkpoint(Recipe("qwen3"), tmp_path / "newer", seed=5)
+    flags = ["--load-format", "dummy", *drafting_with(draft)]
+    with Running(newer, *NONE) as plain, Running(checkpoint, *flags, root=tmp_path) as running:
+        running.update(newer)
+        assert answers(running.rpc, HOT) == answers(plain.rpc, HOT)
+
+
+def test_forced_tokens_come_from_a_grammar_of_millions(real_model):
+    rules = [f"r{i} ::= r{i + 1} r{i + 1}" for i in range(22)]
+    grammar = "\n".join(["root ::= r0", *rules, 'r22 ::= "The quick brown fox jumps. "'])
+    with serving("serve", real_model) as rpc:
+        rpc.generate(**chat("Go on.", constraint={"grammar": grammar}, max_tokens=6), **GREEDY)
+        assert counts(rpc)["draft_tokens"] > 0
 
 
 def test_a_draft_model_needs_the_same_tokens(tiny_model, tmp_path):

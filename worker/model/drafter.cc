@@ -53,6 +53,22 @@ void Drafter::SetUp(const Chunk& chunk) {
               chunk.slot);
 }
 
+std::vector<int32_t> Drafter::TrueText(const Chunk& chunk,
+                                       const ChunkResult* draws,
+                                       Slot& slot) const {
+  std::vector<int32_t> text = chunk.tokens;
+  if (text.empty()) text = {slot.drawn};
+  if (chunk.draws) {
+    text.resize(chunk.first_draw() + draws->tokens.size());
+    slot.drawn = draws->tokens.back();
+  }
+  text.push_back(chunk.draws ? slot.drawn : chunk.next_token);
+  // A draft model may have a shorter vocabulary.
+  std::ranges::replace_if(
+      text, [&](int32_t token) { return token >= rank_.model.vocabulary; }, 0);
+  return text;
+}
+
 Drafter::Round Drafter::CatchUp(const Step& step, StepResult& result,
                                 std::vector<Proposer>& proposers) {
   std::vector<ChunkResult*> draws(step.chunks.size());
@@ -68,15 +84,8 @@ Drafter::Round Drafter::CatchUp(const Step& step, StepResult& result,
     const Chunk& chunk = step.chunks[i];
     Slot& slot = slots_[chunk.slot];
     if (chunk.draws && draws[i] == nullptr) continue;  // It was void.
-    // What is true of the chunk, and the token after that.
-    std::vector<int32_t> text = chunk.tokens;
-    if (text.empty()) text = {slot.drawn};
-    if (chunk.draws) {
-      text.resize(chunk.first_draw() + draws[i]->tokens.size());
-      slot.drawn = draws[i]->tokens.back();
-    }
-    const auto valid = static_cast<int32_t>(text.size());
-    text.push_back(chunk.draws ? slot.drawn : chunk.next_token);
+    const std::vector<int32_t> text = TrueText(chunk, draws[i], slot);
+    const auto valid = static_cast<int32_t>(text.size()) - 1;
     // The model runs tokens again if it has had to go back to a checkpoint.
     const auto seen = static_cast<int32_t>(slot.end - chunk.position);
     if (seen >= valid) continue;

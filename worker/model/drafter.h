@@ -62,6 +62,9 @@ class Drafter {
         slots_(rank.plan.capacity.slots) {}
 
   absl::Status Allocate(Workspace& memory);
+  // The chunk without its wrong guesses, and the token after that.
+  std::vector<int32_t> TrueText(const Chunk& chunk, const ChunkResult* draws,
+                                Slot& slot) const;
   void SetUp(const Chunk& chunk);
   Round CatchUp(const Step& step, StepResult& result,
                 std::vector<Proposer>& proposers);
