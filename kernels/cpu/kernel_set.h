@@ -23,10 +23,13 @@ struct Operand {
   int64_t out;    // Elements from MatMulTask::out to its results.
 };
 
+// A product takes its tokens in passes of this many, whose sums stay in the
+// first-level cache.
+inline constexpr int kTileTokens = 24;
+
 // A core reads memory half as fast again in several streams as in one, so a
 // product with few tokens goes through this many panels abreast.
 inline constexpr int kPanelsAbreast = 4;
-inline constexpr int kMaxTokensAbreast = 3;
 
 // One panel's share of a product, or that of a few abreast.
 struct MatMulTask {
@@ -35,7 +38,6 @@ struct MatMulTask {
   int64_t panel_count = 1;
   int64_t panel_step = 0;
   int64_t out_step = 0;  // Elements from one panel's results to the next's.
-  const std::byte* next = nullptr;  // The panel that will be read after it.
   const std::byte* inputs;
   std::span<const Operand> operands;
   const float* bias = nullptr;  // From the panel's first row on, as `out` is.

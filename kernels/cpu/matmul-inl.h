@@ -3,9 +3,11 @@
 #ifndef ANYSHARD_KERNELS_CPU_MATMUL_INL_H_
 #define ANYSHARD_KERNELS_CPU_MATMUL_INL_H_
 
+#include <type_traits>
+
+#include "kernels/cpu/code_formats-inl.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/matmul_float-inl.h"
-#include "kernels/cpu/matmul_fp4-inl.h"
 #include "kernels/cpu/matmul_int-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,17 +20,31 @@ struct Extensions {
   bool bf16 = false;
 };
 
-// How far ahead a panel that is read only once is prefetched.
-inline constexpr int64_t kPrefetchBytes = 4096;  // In all its streams.
-
 inline constexpr int64_t kF32Block = quant::kQuantBlock * sizeof(float);
 
-template <typename Kernel, int kTokens = Kernel::kMaxTokens>
-auto TileFor(int64_t tokens, int64_t rows) {
-  if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return TileFor<Kernel, kTokens - 1>(tokens, rows);
+// Adds one atom's sums to `totals`, in whole quanta.
+HWY_INLINE void AddQuanta(Floats sums, double* totals) {
+  const Floats quanta = RoundEven(hn::Mul(sums, Splat(1 / kSumQuantum)));
+  const auto add = [](auto part, double* to) HWY_ATTR {
+    hn::Store(hn::Add(hn::Load(kD, to), hn::PromoteTo(kD, part)), kD, to);
+  };
+#if HWY_TARGET == HWY_SCALAR
+  add(quanta, totals);
+#else
+  const hn::Half<hn::ScalableTag<float>> half;
+  add(hn::LowerHalf(half, quanta), totals);
+  add(hn::UpperHalf(half, quanta), totals + kDoubleLanes);
+#endif
+}
+
+inline void MoveSumsToQuanta(Tile& tile) {
+  for (int64_t t = 0, tokens = tile.tokens; t < tokens; ++t) {
+    ANYSHARD_UNROLL
+    for (int64_t row = 0; row < kPanelRows; row += kLanes) {
+      AddQuanta(LoadFloats(&tile.sums[t][row]), &tile.quanta[t][row]);
+      StoreFloats(hn::Zero(kF), &tile.sums[t][row]);
+    }
   }
-  return Kernel::template For<kTokens>(rows);
 }
 
 inline void StoreSums(const float* sums, const float* bias, int64_t count,
@@ -51,92 +67,90 @@ inline void StoreQuanta(const double* totals, int64_t count, bool add,
   for (; i < count; ++i) out[i] = totals[i] * kSumQuantum + (add ? out[i] : 0);
 }
 
-template <typename AnyTile>
-void RunTiles(const MatMulTask& task, void (*run)(std::span<AnyTile>),
-              std::span<const Operand> operands, std::span<AnyTile> tiles) {
-  const int64_t tokens = std::ssize(operands);
+// Sets up the tile of the task's panel `index`, with sums of zero.
+inline void StartTile(const MatMulTask& task, int64_t index,
+                      std::span<const Operand> operands, Tile& tile) {
   const int64_t width = task.atom == 0 ? sizeof(float) : sizeof(double);
-  for (int64_t i = 0; i < std::ssize(tiles); ++i) {
-    AnyTile& tile = tiles[i];
-    tile.tokens = tokens;
-    for (int64_t t = 0; t < tokens; ++t) {
-      tile.inputs[t] = task.inputs + operands[t].input;
-      // The results' place is in another core's cache by now, or in none.
-      const auto* out = static_cast<std::byte*>(task.out) +
-                        (operands[t].out + i * task.out_step) * width;
-      for (int64_t at = 0; at < tile.panel.rows * width; at += kCacheLine)
-        __builtin_prefetch(out + at, 1);
-      if (task.atom == 0) continue;
-      ANYSHARD_UNROLL
-      for (int64_t row = 0; row < kPanelRows; row += kDoubleLanes)
-        hn::Store(hn::Zero(kD), kD, &tile.quanta[t][row]);
+  tile.panel = task.weights->At(task.panel + index * task.panel_step);
+  tile.tokens = std::ssize(operands);
+  tile.result_bytes = tile.panel.rows * width;
+  tile.unread = tile.panel.Header(0);
+  tile.group_end = 0;
+  for (int64_t t = 0; t < std::ssize(operands); ++t) {
+    tile.inputs[t] = task.inputs + operands[t].input;
+    tile.results[t] = static_cast<std::byte*>(task.out) +
+                      (operands[t].out + index * task.out_step) * width;
+    ANYSHARD_UNROLL
+    for (int64_t row = 0; row < kPanelRows; row += kLanes)
+      StoreFloats(hn::Zero(kF), &tile.sums[t][row]);
+    if (task.atom == 0) continue;
+    ANYSHARD_UNROLL
+    for (int64_t row = 0; row < kPanelRows; row += kDoubleLanes)
+      hn::Store(hn::Zero(kD), kD, &tile.quanta[t][row]);
+  }
+}
+
+inline void FinishTile(const MatMulTask& task, int64_t index,
+                       const Tile& tile) {
+  const float* bias = task.bias;
+  if (bias != nullptr) bias += index * task.panel_step * kPanelRows;
+  for (int64_t t = 0; t < tile.tokens; ++t) {
+    if (task.atom > 0) {
+      StoreQuanta(tile.quanta[t], tile.panel.rows, task.add,
+                  reinterpret_cast<double*>(tile.results[t]));
+    } else {
+      auto* out = reinterpret_cast<float*>(tile.results[t]);
+      StoreSums(tile.sums[t], task.add ? out : bias, tile.panel.rows, out);
     }
   }
-  run(tiles);
-  for (int64_t i = 0; i < std::ssize(tiles); ++i) {
-    const AnyTile& tile = tiles[i];
-    const float* bias = task.bias;
-    if (bias != nullptr) bias += i * task.panel_step * kPanelRows;
-    for (int64_t t = 0; t < tokens; ++t) {
-      const int64_t at = operands[t].out + i * task.out_step;
-      if (task.atom > 0) {
-        StoreQuanta(tile.quanta[t], tile.panel.rows, task.add,
-                    static_cast<double*>(task.out) + at);
-      } else {
-        float* out = static_cast<float*>(task.out) + at;
-        StoreSums(tile.sums[t], task.add ? out : bias, tile.panel.rows, out);
-      }
+}
+
+inline HWY_NOINLINE void RunTiles(const MatMulTask& task, TileFunction sum) {
+  const int64_t tokens = std::ssize(task.operands);
+  const int64_t columns = task.weights->padded_columns;
+  const int64_t step = task.atom > 0 ? task.atom : columns;
+  Prefetcher prefetcher(task);
+  Tile room[kPanelsAbreast];
+  const std::span<Tile> tiles(room, task.panel_count);
+  for (int64_t first = 0; first < tokens; first += kTileTokens) {
+    const std::span<const Operand> operands = task.operands.subspan(
+        first, std::min<int64_t>(kTileTokens, tokens - first));
+    for (int64_t i = 0; i < task.panel_count; ++i)
+      StartTile(task, i, operands, tiles[i]);
+    for (Range atom; atom.end < columns;) {
+      atom = {atom.end, std::min(columns, atom.end + step)};
+      sum(atom, tiles, prefetcher);
+      if (task.atom == 0) continue;
+      for (Tile& tile : tiles) MoveSumsToQuanta(tile);
     }
+    for (int64_t i = 0; i < task.panel_count; ++i)
+      FinishTile(task, i, tiles[i]);
   }
 }
 
 template <typename Kernel>
 void RunPanel(const MatMulTask& task) {
-  const int64_t tokens = std::ssize(task.operands);
-  const int64_t passes = CeilDiv(tokens, Kernel::kMaxTokens);
-  using AnyTile = TileOf<std::max(kTileTokens, Kernel::kMaxTokens)>;
-  AnyTile room[kPanelsAbreast];
-  const std::span<AnyTile> tiles(room, task.panel_count);
-  for (int64_t i = 0; i < task.panel_count; ++i) {
-    AnyTile& tile = tiles[i];
-    tile.panel = task.weights->At(task.panel + i * task.panel_step);
-    tile.columns = task.weights->padded_columns;
-    tile.atom = task.atom;
-    const std::byte* data = tile.panel.data;
-    if (passes == 1) {
-      const int64_t ahead = data != nullptr ? kPrefetchBytes : 0;
-      tile.prefetcher = {data + ahead / task.panel_count, kCacheLine};
-    } else {
-      // With several passes over this panel, each fetches a share of the next.
-      tile.prefetcher = {task.next != nullptr ? task.next : data,
-                         CeilDiv(kCacheLine, passes)};
-    }
-  }
-  for (int64_t i = 0; i < passes; ++i) {
-    const Range part = {tokens * i / passes, tokens * (i + 1) / passes};
-    RunTiles(task, TileFor<Kernel>(part.size(), tiles[0].panel.rows),
-             task.operands.subspan(part.begin, part.size()), tiles);
-  }
+  RunTiles(task, Kernel::Run);
 }
+
+template <typename Codes>
+constexpr MatMulKernel kIntKernel = {IntTile<Codes>::kBlockBytes,
+                                     IntTile<Codes>::Prepare,
+                                     RunPanel<IntTile<Codes>>};
+
+template <int kBits, bool kFused>
+using DotOf = std::conditional_t<kFused, FusedDot<kBits>, BaseDot<kBits>>;
 
 template <int kBits, bool kFused>
 MatMulKernel SelectInteger(bool narrow) {
-  if (!narrow)
-    return {kF32Block, PrepareF32,
-            RunPanel<ScaledFloatTile<CodeReader<kBits>>>};
-  using Kernel =
-      IntTile<kBits,
-              std::conditional_t<kFused, FusedDot<kBits>, BaseDot<kBits>>>;
-  return {sizeof(typename Kernel::Block), Kernel::Prepare, RunPanel<Kernel>};
+  if (narrow) return kIntKernel<IntCodes<DotOf<kBits, kFused>>>;
+  return {kF32Block, PrepareF32, RunPanel<FloatTile<CodeReader<kBits>>>};
 }
 
 template <quant::WeightFormat kFormat, bool kFused>
 MatMulKernel SelectFp4(bool narrow) {
-  if (!narrow)
-    return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp4Reader>>};
-  using Kernel =
-      Fp4Tile<kFormat, std::conditional_t<kFused, FusedDot<4>, BaseDot<4>>>;
-  return {Kernel::kBlockBytes, Kernel::Prepare, RunPanel<Kernel>};
+  if (narrow) return kIntKernel<Fp4Codes<kFormat, DotOf<4, kFused>>>;
+  return {kF32Block, PrepareF32, RunPanel<FloatTile<Fp4Reader>>};
 }
 
 template <Extensions kExtensions>
@@ -158,7 +172,7 @@ MatMulKernel SelectMatMul(quant::WeightFormat format, bool narrow) {
     case quant::WeightFormat::kNvFp4:
       return SelectFp4<quant::WeightFormat::kNvFp4, kExtensions.dot>(narrow);
     case quant::WeightFormat::kFp8:
-      return {kF32Block, PrepareF32, RunPanel<ScaledFloatTile<Fp8Reader>>};
+      return {kF32Block, PrepareF32, RunPanel<FloatTile<Fp8Reader>>};
     case quant::WeightFormat::kBF16:
       break;
   }

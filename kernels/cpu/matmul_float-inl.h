@@ -11,17 +11,31 @@ HWY_BEFORE_NAMESPACE();
 namespace anyshard::cpu {
 inline namespace HWY_NAMESPACE {
 
+// The most tokens whose sums a kernel keeps in registers.
+inline constexpr int kFloatTokens = 6;
+// Kernels have a second form for panels of few rows, this many at a time.
+inline constexpr int kNarrowRows = 16;
+
 // A reader tells FloatTile how to take one step along the inputs:
 //   kColumns   inputs consumed by the step,
 //   kTerms     multiply-adds that it makes, each with one 32-bit activation,
 //   kBytes     bytes that it reads for each row,
 //   Load       the weights of one term, for vector `v` of the rows from `row`.
 struct FusedReader {
-  static constexpr int kMaxTokens = kTileTokens;
+  static constexpr int kMaxTokens = kFloatTokens;
   static constexpr bool kScaled = false;
 
   static HWY_INLINE Floats MulAdd(Floats weights, Floats x, Floats sum) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+    // Left to choose among the forms, GCC moves sums between registers, and so
+    // runs out of those.
+    asm volatile("vfmadd231ps %2, %1, %0"
+                 : "+v"(sum.raw)
+                 : "v"(weights.raw), "v"(x.raw));
+    return sum;
+#else
     return Fma(weights, x, sum);
+#endif
   }
 
   template <typename Word>
@@ -56,7 +70,9 @@ struct NativeBf16Reader : PlainReader<float> {
   static constexpr int kColumns = 2;
 #if HWY_TARGET == HWY_AVX3
   static HWY_INLINE Floats MulAdd(Floats weights, Floats x, Floats sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
+    asm volatile("vdpbf16ps %2, %1, %0"
+                 : "+v"(sum.raw)
+                 : "v"(weights.raw), "v"(x.raw));
     return sum;
   }
 #endif
@@ -97,7 +113,7 @@ struct Fp8Reader : FusedReader {
   static constexpr float kFactor = kFp8OverF16;
   // Decoding needs registers of its own.
   static constexpr int kMaxTokens =
-      std::min(kTileTokens, kAccumulators / 2 - 1);
+      std::min(kFloatTokens, kAccumulators / 2 - 1);
 
   // One vector of F16 serves two of rows. It goes through memory, from where
   // x86 converts twice as fast.
@@ -116,178 +132,205 @@ struct Fp8Reader : FusedReader {
   }
 };
 
-// A stretch of one chain of multiply-adds.
-struct Stretch {
-  int64_t group;  // Whose header precedes it, in a format that has them.
+using Sums = float[kPanelRows];
+
+// One turn of one tile.
+struct Turn {
+  Tile& tile;
+  const std::byte* weights;  // Where column zero would lie.
   Range columns;
-  bool resumes;    // From the tile's sums, and not from zero.
-  bool to_quanta;  // And not to the sums.
+  Sums* sums;
+  Prefetcher& prefetcher;
+  // So many parts of the tokens share the prefetching. A power of two.
+  int64_t sharers;
 };
 
-using SumFunction = void (*)(const Stretch&, Tile&);
+// Goes on with the chains of multiply-adds of kTokens tokens from `first` on.
+template <typename Reader, int kTokens, int kVectors>
+HWY_NOINLINE void AddProducts(const Turn& turn, int64_t first) {
+  constexpr int64_t kStepBytes = kVectors * kLanes * Reader::kBytes;
+  constexpr int64_t kStepsInBurst = std::max<int64_t>(
+      1, Prefetcher::kBurstBytes / std::max<int64_t>(1, kStepBytes));
+  const int64_t burst_mask = kStepsInBurst * turn.sharers - 1;
+  Prefetcher& prefetcher = turn.prefetcher;
+  Sums* const sums = turn.sums + first;
+  Reader reader;
+  static_cast<FusedReader&>(reader) = {turn.weights, turn.tile.panel.rows,
+                                       &turn.tile};
+  const Range steps = {turn.columns.begin / Reader::kColumns,
+                       turn.columns.end / Reader::kColumns};
+  const float* x[kTokens];
+  ANYSHARD_UNROLL
+  for (int t = 0; t < kTokens; ++t)
+    x[t] = reinterpret_cast<const float*>(turn.tile.inputs[first + t]);
 
-// Takes the tiles in turn, 1 KiB of a full panel at a time.
-HWY_INLINE void SumAbreast(SumFunction sum, const Stretch& whole,
-                           std::span<Tile> tiles) {
-  if (tiles.size() == 1 || whole.columns.empty()) {
-    for (Tile& tile : tiles) sum(whole, tile);
-    return;
-  }
-  const int64_t step = 1024 * 8 / kPanelRows / tiles[0].panel.bits;
-  const auto [begin, end] = whole.columns;
-  for (int64_t first = begin; first < end; first += step) {
-    const Stretch part = {whole.group,
-                          {first, std::min(end, first + step)},
-                          first > begin,
-                          whole.to_quanta && first + step >= end};
-    for (Tile& tile : tiles) sum(part, tile);
-  }
-}
-
-template <typename Reader>
-struct FloatTile {
-  static constexpr int kMaxTokens = Reader::kMaxTokens;
-
-  template <int kTokens>
-  static TileFunction For(int64_t rows) {
-    if (rows > 2 * kNarrowRows) return Run<Sum<kTokens>>;
-    return Run<Sum<kTokens, TileVectors(kTokens, kNarrowRows / kLanes)>>;
-  }
-
-  template <int kTokens, int kVectors = TileVectors(kTokens, kPanelVectors)>
-  static HWY_NOINLINE void Sum(const Stretch& stretch, Tile& tile) {
-    Reader reader;
-    static_cast<FusedReader&>(reader) = {
-        Reader::kScaled ? tile.panel.Codes(stretch.group) : tile.panel.data,
-        tile.panel.rows, &tile};
-    const Range steps = {stretch.columns.begin / Reader::kColumns,
-                         stretch.columns.end / Reader::kColumns};
-    Prefetcher prefetcher = tile.prefetcher.For(reader.rows, kVectors * kLanes);
-    const float* x[kTokens];
+  for (int64_t row = 0; row < reader.rows; row += kVectors * kLanes) {
+    Floats chains[kTokens * kVectors];
     ANYSHARD_UNROLL
-    for (int t = 0; t < kTokens; ++t)
-      x[t] = reinterpret_cast<const float*>(tile.inputs[t]);
-
-    for (int64_t row = 0; row < reader.rows; row += kVectors * kLanes) {
-      Floats sums[kTokens * kVectors];
+    for (int i = 0; i < kTokens * kVectors; ++i)
+      chains[i] = LoadFloats(&sums[i / kVectors][row + i % kVectors * kLanes]);
+    for (int64_t step = steps.begin; step < steps.end; ++step) {
+      if (kTokens == 1 ? step % kStepsInBurst == 0
+                       : HWY_UNLIKELY((step & burst_mask) == 0))
+        prefetcher.Burst();
+      // The odd input of a pair comes first, as it does in vdpbf16ps.
       ANYSHARD_UNROLL
-      for (int i = 0; i < kTokens * kVectors; ++i)
-        sums[i] =
-            kTokens <= kMaxTokensAbreast && stretch.resumes
-                ? LoadFloats(
-                      &tile.sums[i / kVectors][row + i % kVectors * kLanes])
-                : hn::Zero(kF);
-      for (int64_t step = steps.begin; step < steps.end; ++step) {
-        prefetcher.Advance<kVectors * kLanes * Reader::kBytes>();
-        // The odd input of a pair comes first, as it does in vdpbf16ps.
-        ANYSHARD_UNROLL
-        for (int term = Reader::kTerms - 1; term >= 0; --term) {
-          if constexpr (kTokens == 1) {
-            const Floats input = Splat(x[0][step * Reader::kTerms + term]);
+      for (int term = Reader::kTerms - 1; term >= 0; --term) {
+        // Only the shorter side of the tile waits in registers.
+        if constexpr (kTokens < kVectors) {
+          Floats input[kTokens];
+          ANYSHARD_UNROLL
+          for (int t = 0; t < kTokens; ++t)
+            input[t] = Splat(x[t][step * Reader::kTerms + term]);
+          ANYSHARD_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const Floats weight = reader.Load(step, term, row, v);
             ANYSHARD_UNROLL
-            for (int v = 0; v < kVectors; ++v)
-              sums[v] = InOrder(Reader::MulAdd(reader.Load(step, term, row, v),
-                                               input, sums[v]));
-            continue;
+            for (int t = 0; t < kTokens; ++t)
+              chains[t * kVectors + v] =
+                  Reader::MulAdd(weight, input[t], chains[t * kVectors + v]);
           }
-          Floats weights[kVectors];
+        } else {
+          Floats weight[kVectors];
           ANYSHARD_UNROLL
           for (int v = 0; v < kVectors; ++v)
-            weights[v] = reader.Load(step, term, row, v);
+            weight[v] = reader.Load(step, term, row, v);
           ANYSHARD_UNROLL
           for (int t = 0; t < kTokens; ++t) {
             const Floats input = Splat(x[t][step * Reader::kTerms + term]);
             ANYSHARD_UNROLL
             for (int v = 0; v < kVectors; ++v)
-              sums[t * kVectors + v] =
-                  Reader::MulAdd(weights[v], input, sums[t * kVectors + v]);
+              chains[t * kVectors + v] =
+                  Reader::MulAdd(weight[v], input, chains[t * kVectors + v]);
           }
         }
+        // Reloading weights is cheaper than the registers to keep them in.
+        if constexpr (Reader::kTerms > 1) asm("" : "+r"(reader.data));
       }
-      if (stretch.to_quanta) {
-        ANYSHARD_UNROLL
-        for (int i = 0; i < kTokens * kVectors; ++i)
-          AddQuanta(sums[i],
-                    &tile.quanta[i / kVectors][row + i % kVectors * kLanes]);
-        continue;
-      }
-      ANYSHARD_UNROLL
-      for (int i = 0; i < kTokens * kVectors; ++i)
-        StoreFloats(sums[i],
-                    &tile.sums[i / kVectors][row + i % kVectors * kLanes]);
     }
-    tile.prefetcher.next = prefetcher.next;
+    ANYSHARD_UNROLL
+    for (int i = 0; i < kTokens * kVectors; ++i)
+      StoreFloats(chains[i], &sums[i / kVectors][row + i % kVectors * kLanes]);
   }
+}
 
-  template <SumFunction kSum>
-  static void Run(std::span<Tile> tiles) {
-    const Tile& any = tiles[0];
-    Range atom;
-    do {
-      atom = {atom.end, any.AtomEnd(atom.end)};
-      SumAbreast(kSum, {0, atom, false, any.atom > 0}, tiles);
-    } while (atom.end < any.columns);
-  }
+using AddFunction = void (*)(const Turn&, int64_t first);
+
+// A tile's tokens, in nearly equal parts that fit the registers. The first
+// `longer_parts` have one token more than the others.
+struct TokenParts {
+  int64_t count;
+  int64_t tokens;
+  int64_t longer_parts;
+  AddFunction add;
+  AddFunction add_longer;
 };
 
-// Runs `sum_codes` on each group, and adds up its sums times their scales.
-inline HWY_NOINLINE void SumGroups(SumFunction sum_codes, int tokens,
-                                   float factor, std::span<Tile> tiles) {
+// Takes `columns` of the tiles in turns. All tokens go through a turn's weights
+// while those are in the first-level cache.
+template <typename WeightsOf, typename SumsOf>
+HWY_INLINE void AddInTurns(const TokenParts& parts, Range columns,
+                           std::span<Tile> tiles, WeightsOf weights_of,
+                           SumsOf sums_of, Prefetcher& prefetcher) {
+  // Every turn loads and stores all sums, so it is longer with more tokens, and
+  // with codes that are slow to read. It fills at most half of the cache.
   const Tile& any = tiles[0];
-  alignas(kCacheLine) float totals[kPanelsAbreast][kTileTokens][kPanelRows];
-  for (size_t i = 0; i < tiles.size(); ++i) {
-    std::fill_n(&totals[i][0][0], tokens * kPanelRows, 0.0F);
-    std::fill_n(tiles[i].zeros, kPanelRows,
-                static_cast<float>(MiddleCode(any.panel.bits)));
-  }
-  int64_t atom_end = 0;
-  for (Range part; part.end < any.columns;) {
-    if (part.end == atom_end) atom_end = any.AtomEnd(part.end);
-    const int64_t group = part.end / any.panel.group;
-    part = {part.end, std::min(atom_end, (group + 1) * any.panel.group)};
+  const int64_t bytes =
+      std::min<int64_t>(16384, std::bit_ceil<uint64_t>(any.tokens) *
+                                   (any.panel.bits < 16 ? 2048 : 1024));
+  const int64_t step = std::max<int64_t>(1, bytes / any.panel.BytesOf(8)) * 8;
+  const int64_t sharers = parts.count < 2 ? 1 : parts.count < 4 ? 2 : 4;
+  for (Range some = {0, columns.begin}; some.end < columns.end;) {
+    some = {some.end, std::min(columns.end, some.end + step)};
+    StartTurn(some, tiles, prefetcher);
     for (Tile& tile : tiles) {
-      if (quant::IsFp4(tile.panel.format)) {
+      const Turn turn = {tile,          weights_of(tile), some,
+                         sums_of(tile), prefetcher,       sharers};
+      for (int64_t i = 0, t = 0; i < parts.count; ++i) {
+        const bool longer = i < parts.longer_parts;
+        (longer ? parts.add_longer : parts.add)(turn, t);
+        t += parts.tokens + (longer ? 1 : 0);
+      }
+    }
+  }
+}
+
+inline HWY_NOINLINE void SumUnscaled(const TokenParts& parts, Range atom,
+                                     std::span<Tile> tiles,
+                                     Prefetcher& prefetcher) {
+  AddInTurns(
+      parts, atom, tiles, [](Tile& tile) { return tile.panel.data; },
+      [](Tile& tile) { return tile.sums; }, prefetcher);
+}
+
+// Sums the codes of each group, and adds up those sums times their scales.
+inline HWY_NOINLINE void SumScaled(const TokenParts& parts, float factor,
+                                   Range atom, std::span<Tile> tiles,
+                                   Prefetcher& prefetcher) {
+  const Panel& any = tiles[0].panel;
+  const int64_t tokens = tiles[0].tokens;
+  alignas(kCacheLine) Sums room[kPanelsAbreast][kTileTokens];
+  const auto dots_of = [&](Tile& tile) { return room[&tile - tiles.data()]; };
+  for (Tile& tile : tiles)
+    std::fill_n(tile.zeros, kPanelRows,
+                static_cast<float>(MiddleCode(any.bits)));
+  for (Range part = {0, atom.begin}; part.end < atom.end;) {
+    const int64_t group = part.end / any.group;
+    part = {part.end, std::min(atom.end, (group + 1) * any.group)};
+    for (Tile& tile : tiles) {
+      if (quant::IsFp4(any.format)) {
         ReadFp4Scales(tile.panel, group, tile.scales);
       } else {
         ReadHeader(tile.panel.Header(group), tile);
       }
-      tile.prefetcher.Advance(tile.panel.header_bytes);
+      std::memset(dots_of(tile), 0, tokens * sizeof(Sums));
     }
-    SumAbreast(sum_codes, {group, part, false, false}, tiles);
-    for (size_t i = 0; i < tiles.size(); ++i) {
-      Tile& tile = tiles[i];
+    AddInTurns(
+        parts, part, tiles, [&](Tile& tile) { return tile.panel.Codes(group); },
+        dots_of, prefetcher);
+    for (Tile& tile : tiles) {
+      const Sums* dots = dots_of(tile);
       for (int64_t row = 0; row < tile.panel.rows; row += kLanes) {
         const Floats scales =
             hn::Mul(LoadFloats(tile.scales + row), Splat(factor));
-        for (int t = 0; t < tokens; ++t) {
-          Floats total = Fma(LoadFloats(&tile.sums[t][row]), scales,
-                             LoadFloats(&totals[i][t][row]));
-          if (any.atom > 0 && part.end == atom_end) {
-            AddQuanta(total, &tile.quanta[t][row]);
-            total = hn::Zero(kF);
-          }
-          StoreFloats(total, &totals[i][t][row]);
-        }
+        for (int64_t t = 0; t < tokens; ++t)
+          StoreFloats(Fma(LoadFloats(&dots[t][row]), scales,
+                          LoadFloats(&tile.sums[t][row])),
+                      &tile.sums[t][row]);
       }
     }
   }
-  for (size_t i = 0; i < tiles.size(); ++i)
-    std::memcpy(tiles[i].sums, totals[i], tokens * sizeof(totals[i][0]));
 }
 
 template <typename Reader>
-struct ScaledFloatTile {
-  static constexpr int kMaxTokens = Reader::kMaxTokens;
-
-  template <int kTokens>
-  static TileFunction For(int64_t /*rows*/) {
-    return Run<kTokens>;
+class FloatTile {
+ public:
+  static void Run(Range atom, std::span<Tile> tiles, Prefetcher& prefetcher) {
+    const int64_t tokens = tiles[0].tokens;
+    const int64_t rows = tiles[0].panel.rows;
+    const int64_t count = CeilDiv(tokens, Reader::kMaxTokens);
+    const int64_t least = tokens / count;
+    const TokenParts parts = {count, least, tokens % count, For(least, rows),
+                              For(least + 1, rows)};
+    if constexpr (Reader::kScaled) {
+      SumScaled(parts, Reader::kFactor, atom, tiles, prefetcher);
+    } else {
+      SumUnscaled(parts, atom, tiles, prefetcher);
+    }
   }
 
-  template <int kTokens>
-  static void Run(std::span<Tile> tiles) {
-    SumGroups(FloatTile<Reader>::template Sum<kTokens>, kTokens,
-              Reader::kFactor, tiles);
+ private:
+  template <int kTokens = Reader::kMaxTokens>
+  static AddFunction For(int64_t tokens, int64_t rows) {
+    if constexpr (kTokens > 1) {
+      if (tokens < kTokens) return For<kTokens - 1>(tokens, rows);
+    }
+    if constexpr (!Reader::kScaled) {
+      if (rows <= 2 * kNarrowRows)
+        return AddProducts<Reader, kTokens,
+                           TileVectors(kTokens, kNarrowRows / kLanes)>;
+    }
+    return AddProducts<Reader, kTokens, TileVectors(kTokens, kPanelVectors)>;
   }
 };
 

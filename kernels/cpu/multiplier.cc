@@ -17,12 +17,19 @@ constexpr int64_t kMaxProducts = 16384;
 constexpr int64_t kMinItemCost = 16384;
 // Smaller panels, such as an adapter's, are too short to be read abreast.
 constexpr int64_t kMinStreamCost = 4096;
-// Enough to pay for reading a panel again.
-constexpr int64_t kTokensInCutBatch = 48;
+// Enough to pay for reading a panel again, if threads would otherwise be idle.
+constexpr int64_t kTokensInCutBatch = 2 * kTileTokens;
+// With fewer panels for each thread, the wait for the last one is worth cutting
+// short, though not at the price of reading panels as often.
+constexpr int64_t kPanelsPerThread = 16;
 
-// With more tokens, arithmetic and not memory sets the pace.
-int64_t BundleWidth(int64_t tokens) {
-  return tokens <= kMaxTokensAbreast ? kPanelsAbreast : 1;
+// The fewer bits of weights for each token, the more arithmetic and not memory
+// sets the pace. Narrow bundles then let a fast thread take work from a slow
+// one.
+int64_t BundleWidth(const PackedMatrix& matrix, int64_t tokens) {
+  const int64_t bits = quant::BitsOf(matrix.format);
+  if (tokens > 6 || tokens >= bits) return 1;
+  return bits >= 16 * tokens ? kPanelsAbreast : bits >= 8 * tokens ? 3 : 2;
 }
 
 int64_t AtomFor(const CpuMatrix& matrix, int64_t atom, View out) {
@@ -127,9 +134,10 @@ void Multiplier::FormBatches(bool staged) {
 }
 
 void Multiplier::AddBatch(const CpuMatrix& matrix, Range operands) {
-  const int64_t step = matrix.packed.panels() < pool_.threads()
-                           ? kTokensInCutBatch
-                           : operands.size();
+  const int64_t panels_each = matrix.packed.panels() / pool_.threads();
+  int64_t step = operands.size();
+  if (pool_.threads() > 1 && panels_each < kPanelsPerThread)
+    step = (panels_each == 0 ? 1 : 2) * kTokensInCutBatch;
   for (int64_t first = operands.begin; first < operands.end; first += step)
     batches_.push_back(
         {&matrix, {first, std::min(operands.end, first + step)}});
@@ -159,8 +167,9 @@ void Multiplier::RunApart(const MatMulTask& whole) {
     const PackedMatrix& packed = batch.matrix->packed;
     const int64_t panel_cost =
         std::max<int64_t>(1, packed.panel_bytes * batch.operands.size());
-    const int64_t width =
-        panel_cost < kMinStreamCost ? 1 : BundleWidth(batch.operands.size());
+    const int64_t width = panel_cost < kMinStreamCost
+                              ? 1
+                              : BundleWidth(packed, batch.operands.size());
     batch.first_item = items;
     batch.bundles = {packed.panels(), width > 1 ? shares : 1, width};
     batch.bundles_in_item = CeilDiv(kMinItemCost, panel_cost * width);
@@ -172,20 +181,13 @@ void Multiplier::RunApart(const MatMulTask& whole) {
         batches_.begin(), batches_.end(),
         [&](const Batch& batch) { return batch.first_item <= item; });
     const Batch& batch = after[-1];
-    const PackedMatrix& packed = batch.matrix->packed;
     const Range bundles = Range{item, item + 1}
                               .Shifted(-batch.first_item)
                               .Scaled(batch.bundles_in_item)
                               .Intersect({0, batch.bundles.size()});
     for (int64_t i = bundles.begin; i < bundles.end; ++i) {
       if (batch.bundles[i].count == 0) continue;
-      MatMulTask task = TaskFor(whole, batch, batch.bundles[i]);
-      if (task.panel + 1 < packed.panels()) {
-        task.next = packed.At(task.panel + 1).data;
-      } else if (after != batches_.end()) {
-        task.next = after->matrix->packed.data;
-      }
-      batch.matrix->kernel.run(task);
+      batch.matrix->kernel.run(TaskFor(whole, batch, batch.bundles[i]));
     }
   });
 }
@@ -199,23 +201,19 @@ void Multiplier::RunStacked(const MatMulTask& whole, bool staged) {
     tokens = std::max(tokens, batch.operands.size());
     cost += batch.matrix->packed.panel_bytes * batch.operands.size();
   }
-  const int64_t width = BundleWidth(tokens);
+  const int64_t width = BundleWidth(batches_.front().matrix->packed, tokens);
   const Bundles bundles(panels, pool_.threads(), width);
   const int64_t stage = staged ? std::ssize(products_) * kPanelRows : 0;
   pool_.For(bundles.size(), cost * width, [&](int64_t item, int thread) {
     const Bundle bundle = bundles[item];
     float* sums = sums_[thread].Take(stage * bundle.count);
-    for (size_t i = 0; i < batches_.size(); ++i) {
-      const CpuMatrix& matrix = *batches_[i].matrix;
+    for (const Batch& batch : batches_) {
+      const CpuMatrix& matrix = *batch.matrix;
       Bundle own = bundle;
       own.count = std::min(
           own.count, CeilDiv(matrix.packed.panels() - own.first, own.step));
       if (own.count <= 0) continue;
-      MatMulTask task = TaskFor(whole, batches_[i], own);
-      const bool last = i + 1 == batches_.size();
-      const PackedMatrix& next = batches_[last ? 0 : i + 1].matrix->packed;
-      if (own.first + last < next.panels())
-        task.next = next.At(own.first + last).data;
+      MatMulTask task = TaskFor(whole, batch, own);
       if (staged) {
         task.add = false;
         task.out = sums;

@@ -42,7 +42,7 @@ class Multiplier {
   // Sorts the products into batches. With `staged`, each is given its own row
   // of `sums_` in place of its outputs.
   void FormBatches(bool staged);
-  // Cuts it by tokens if it has too few panels for all threads.
+  // Cuts it by tokens if it has too few panels to keep all threads busy.
   void AddBatch(const CpuMatrix& matrix, Range operands);
 
   // For batches whose outputs are all distinct.

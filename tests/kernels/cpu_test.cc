@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
+#include <iterator>
+#include <utility>
 
 #include "kernels/cpu/bundles.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/trigonometry.h"
 #include "tests/kernels/attention_problem.h"
 #include "tests/kernels/device.h"
+#include "tests/kernels/products.h"
 #include "tests/support/status_matchers.h"
 
 namespace anyshard {
@@ -78,6 +82,56 @@ TEST(TrigonometryTest, AgreesWithTheMathLibrary) {
       ASSERT_NEAR(turn.sin, std::sin(angle),
                   std::fabs(std::sin(angle)) * kUnit + slack);
     }
+  }
+}
+
+using CpuMatMulTest = BackendTest;
+INSTANTIATE_FOR_TARGETS(CpuMatMulTest);
+
+// The number of tokens chooses the tile, its parts, the passes, how many panels
+// go abreast, and whether threads share a panel.
+TEST_P(CpuMatMulTest, EveryWayThroughAMatrixGivesTheBitsOfOneToken) {
+  using enum quant::WeightFormat;
+  constexpr int64_t kOutputs = 3 * cpu::kPanelRows + 9, kInputs = 555;
+  constexpr int64_t kAtom = 192, kTokens = 4 * cpu::kTileTokens + 3;
+  Random random(1);
+  const Table x = random.Uniform(kTokens, kInputs);
+  const auto check = [&](const auto&... weights) {
+    Device baseline = Baseline(true);
+    const Matrix& plain = baseline.Load(weights...);
+    Table expected(0, kOutputs);
+    for (; expected.rows < kTokens; ++expected.rows) {
+      const Table one = x.Rows(Range{0, 1}.Shifted(expected.rows));
+      std::ranges::copy(Partial(baseline, one, plain, kOutputs, kAtom).values,
+                        std::back_inserter(expected.values));
+    }
+    const auto expect_same = [&](int threads,
+                                 std::initializer_list<int64_t> counts) {
+      Device tested = Tested(threads, true);
+      const Matrix& matrix = tested.Load(weights...);
+      for (const int64_t count : counts) {
+        EXPECT_TRUE(SameBits(
+            Partial(tested, x.Rows({0, count}), matrix, kOutputs, kAtom),
+            expected.Rows({0, count})))
+            << count << " tokens";
+      }
+    };
+    expect_same(1, {1, 2, 3, 4, 5, 6, 7, 8, 9, 17});
+    expect_same(2, {1, kTokens});
+  };
+  for (const quant::WeightFormat format : {kBF16, kInt8, kInt4}) {
+    SCOPED_TRACE(Name(format));
+    check(random.Uniform(kOutputs, kInputs), format);
+  }
+  // Some groups are longer than an atom, and some end within one.
+  for (const auto& [format, scaling] :
+       {std::pair<quant::WeightFormat, quant::Scaling>(kMxFp4, {32}),
+        {kNvFp4, {16}},
+        {kCoded4, {96, DType::kF16, true}},
+        {kCoded8, {0, DType::kF32, true}},
+        {kFp8, {96, DType::kF32}}}) {
+    SCOPED_TRACE(Name(format));
+    check(CodedTable(random, kOutputs, kInputs, format, scaling));
   }
 }
 

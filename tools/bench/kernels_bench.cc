@@ -473,7 +473,9 @@ void Register() {
   for (const Weights& weights : kAllWeights)
     add(std::string("Dense/") + weights.name, Dense, weights)
         ->Arg(1)
+        ->Arg(4)
         ->Arg(8)
+        ->Arg(16)
         ->Arg(96);
   for (const Weights& weights : {kBf16, kInt4, kMxFp4, kNvFp4})
     add(std::string("Experts/") + weights.name, Experts, weights)
