@@ -194,6 +194,7 @@ void PagedAttention::Run(const ops::RopeAndCache& args) {
   if (heads.queries.empty()) return;  // Within a group, kv() is not empty.
   const int64_t tokens = args.qkv.rows;
   const int64_t kv_heads = heads.kv().size();
+  const int64_t first_value = (heads.queries.size() + kv_heads) * heads.dim;
   // Storing a key touches a cache line for every other channel.
   pool_.For(
       kv_heads * tokens, heads.dim * model::kPageTokens,
@@ -210,12 +211,22 @@ void PagedAttention::Run(const ops::RopeAndCache& args) {
           return values;
         };
         const Range queries = heads.QueriesOf(head);
+        if (t + 1 < tokens) {
+          // A thread goes down the rows, which no hardware foresees.
+          const auto fetch = [&](int64_t first, int64_t count) {
+            const float* next = args.qkv.Row<float>(t + 1) + first;
+            for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float))
+              __builtin_prefetch(next + i, 1);
+          };
+          fetch(queries.begin * heads.dim, queries.size() * heads.dim);
+          fetch((heads.queries.size() + head) * heads.dim, heads.dim);
+          fetch(first_value + head * args.value_dim, args.value_dim);
+        }
         for (int64_t query = queries.begin; query < queries.end; ++query)
           turn(query, args.query_norm);
         const float* key = turn(heads.queries.size() + head, args.key_norm);
-        float* value = args.qkv.Row<float>(t) +
-                       (heads.queries.size() + kv_heads) * heads.dim +
-                       head * args.value_dim;
+        float* value =
+            args.qkv.Row<float>(t) + first_value + head * args.value_dim;
         if (args.value_norm)
           kernels_.rms_norm(value, /*weight=*/nullptr, args.epsilon,
                             args.value_dim, value);
