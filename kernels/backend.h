@@ -40,6 +40,9 @@ class Backend {
 
   // Zeroed. Host memory is committed as it is first written.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
+  // A hint that the view will soon be written, which commits host memory now.
+  // Its contents stay as they are.
+  virtual void Commit(View /*dense*/) {}
   // Reads and repacks a matrix a strip at a time. Returns when it is loaded.
   virtual absl::StatusOr<std::unique_ptr<Matrix>> Load(
       const MatrixSource& source) = 0;

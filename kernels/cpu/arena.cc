@@ -145,4 +145,13 @@ absl::StatusOr<std::unique_ptr<Buffer>> Arena::Allocate(int64_t bytes) {
   return std::make_unique<Lease>(space_, memory);
 }
 
+void CommitPages(std::span<std::byte> memory) {
+  // MADV_POPULATE_WRITE, which older headers lack.
+  constexpr int kPopulateForWriting = 23;
+  if (memory.empty()) return;
+  std::byte* begin = AlignDown(memory.data(), getpagesize());
+  // If this fails, the first write commits the page.
+  madvise(begin, End(memory) - begin, kPopulateForWriting);
+}
+
 }  // namespace anyshard::cpu

@@ -1,8 +1,10 @@
 #ifndef ANYSHARD_KERNELS_CPU_ARENA_H_
 #define ANYSHARD_KERNELS_CPU_ARENA_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
@@ -26,6 +28,10 @@ class Arena {
 
   std::shared_ptr<Space> space_;
 };
+
+// Commits the pages of some of an arena's memory now, without changing it. It
+// does nothing before Linux 5.14.
+void CommitPages(std::span<std::byte> memory);
 
 }  // namespace anyshard::cpu
 

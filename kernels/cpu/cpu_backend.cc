@@ -48,6 +48,10 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
     return arena_.Allocate(bytes);
   }
+  void Commit(View dense) override {
+    CommitPages(
+        std::span(static_cast<std::byte*>(dense.address), dense.bytes()));
+  }
 
   absl::StatusOr<std::unique_ptr<Matrix>> Load(
       const MatrixSource& source) override {

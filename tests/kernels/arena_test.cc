@@ -74,5 +74,28 @@ TEST(ArenaTest, PagesReturnOnceAllTheirBuffersAreGone) {
   EXPECT_TRUE(last.Holds(2));
 }
 
+TEST(ArenaTest, CommittingMakesPagesResidentAndChangesNone) {
+  Arena arena;
+  const int64_t page = getpagesize();
+  // Far enough from the start not to share a huge page with it.
+  constexpr int64_t kBytes = 16 << 20;
+  const std::unique_ptr<Buffer> buffer = *arena.Allocate(kBytes);
+  const std::span memory(static_cast<std::byte*>(buffer->address()), kBytes);
+  constexpr int kPopulateForWriting = 23;
+  if (madvise(memory.data(), 0, kPopulateForWriting) != 0)
+    GTEST_SKIP() << "this kernel has no MADV_POPULATE_WRITE";
+  memory[5] = std::byte{7};
+  std::vector<unsigned char> pages(kBytes / page);
+  const auto resident = [&] {
+    EXPECT_EQ(mincore(memory.data(), kBytes, pages.data()), 0);
+    return std::ranges::count_if(pages, [](int flags) { return flags & 1; });
+  };
+  ASSERT_LT(resident(), std::ssize(pages));
+  CommitPages(memory.subspan(3));
+  EXPECT_EQ(resident(), std::ssize(pages));
+  EXPECT_EQ(memory[5], std::byte{7});
+  EXPECT_EQ(std::ranges::count(memory, std::byte{0}), kBytes - 1);
+}
+
 }  // namespace
 }  // namespace anyshard::cpu

@@ -88,6 +88,8 @@ absl::Status LayerStack::Allocate(int64_t spare_words, Workspace& memory) {
   ASSIGN_OR_RETURN(stream_weights_, memory.Make(DType::kF32, tokens,
                                                 rank_.model.streams.weights()));
   ASSIGN_OR_RETURN(overflows_, memory.Make(DType::kI32, 1, 1));
+  // The first long prompt would otherwise wait for these.
+  for (const View view : {input_, sums_, scratch_}) rank_.backend.Commit(view);
   return absl::OkStatus();
 }
 

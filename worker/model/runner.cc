@@ -78,6 +78,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(
   ASSIGN_OR_RETURN(runner->blocks_,
                    loader::LoadBlocks(model, plan, sources, backend, store,
                                       runner->memory_));
+  runner->reserve_.emplace(backend, plan.capacity, runner->blocks_);
   RETURN_IF_ERROR(runner->Allocate());
   RETURN_IF_ERROR(backend.Synchronize());
   return runner;
@@ -208,6 +209,7 @@ absl::Status Runner::Run(const Step& step, const ResultSink& sink,
   const bool leads_stage = rank_.plan.rank == rank_.group.begin;
   const int64_t first_snapshot = rank_.plan.capacity.slots;
   ASSIGN_OR_RETURN(const Batch batch, Upload(step));
+  reserve_->NoteUse(step);
   StepResult result = {step.id};
 
   for (const Chunk& chunk : step.chunks) {

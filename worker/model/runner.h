@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/model/cache_reserve.h"
 #include "worker/model/drafter.h"
 
 namespace anyshard::profile {
@@ -37,6 +38,10 @@ class Runner {
   // the runner is of no further use.
   absl::Status Run(const Step& step, const ResultSink& sink,
                    const MaskSource& masks = nullptr);
+
+  // Does a short piece of work that later steps would otherwise do, and is for
+  // when none is waiting. False if there was none.
+  bool WorkAhead() { return reserve_->Refill(); }
 
   // May change between steps.
   lora::AdapterBank& adapters() { return *adapters_; }
@@ -71,6 +76,7 @@ class Runner {
   std::optional<Inputs> inputs_;
   std::optional<SlotTable> slots_;
   std::optional<lora::AdapterBank> adapters_;
+  std::optional<CacheReserve> reserve_;
   std::unique_ptr<lora::AdapterProducts> adapter_products_;
   std::unique_ptr<LayerStack> layers_;
   std::optional<Head> head_;          // On the last stage.

@@ -32,6 +32,8 @@ using Kind = profile::Timeline::Kind;
 constexpr absl::Duration kWaitTimeout = absl::Minutes(30);
 // Long enough to bridge the gaps within a step, where sleeping costs the most.
 constexpr std::chrono::microseconds kSpin{1000};
+// Longer than the gaps between the steps of a stream, which chores would delay.
+constexpr std::chrono::milliseconds kLull = profile::Timeline::kLull;
 // Larger results could pile up in memory.
 constexpr size_t kMaxPostedBytes = 4096;
 
@@ -103,24 +105,32 @@ absl::StatusOr<runner::StepMasks> Epoch::ReceiveMasks() {
   return FromWire(masks);
 }
 
-v1::CoordinatorMessage Epoch::Receive() {
+v1::CoordinatorMessage Epoch::Receive(const Chore& chore) {
   const StallDetector::Pause pause(environment_.stall_detector,
                                    StallDetector::Awaiting::kWork);
   if (environment_.timeline != nullptr)
-    return ReceiveTraced(*environment_.timeline);
-  return inbox_.Pop();
+    return ReceiveTraced(*environment_.timeline, chore);
+  std::optional<v1::CoordinatorMessage> message =
+      inbox_.PopUntil(Clock::now() + kLull);
+  return message ? *std::move(message) : ReceiveAfterLull(chore);
 }
 
-v1::CoordinatorMessage Epoch::ReceiveTraced(profile::Timeline& timeline) {
+v1::CoordinatorMessage Epoch::ReceiveTraced(profile::Timeline& timeline,
+                                            const Chore& chore) {
   static constexpr char kName[] = "wait for the coordinator";
   timeline.WriteIfDue();
   const TimePoint start = Clock::now();
   std::optional<v1::CoordinatorMessage> message =
-      inbox_.PopUntil(start + profile::Timeline::kLull);
+      inbox_.PopUntil(start + kLull);
   timeline.Record(Kind::kWait, kName, start);
   if (message) return *std::move(message);
   timeline.Write();
   const profile::Timeline::Span span(&timeline, Kind::kWait, kName);
+  return ReceiveAfterLull(chore);
+}
+
+v1::CoordinatorMessage Epoch::ReceiveAfterLull(const Chore& chore) {
+  while (chore && inbox_.empty() && chore()) continue;
   return inbox_.Pop();
 }
 
@@ -270,8 +280,9 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
   };
   WorkerCounters& counters = environment_.counters;
   profile::StepTracer steps(environment_.timeline);
-  for (v1::CoordinatorMessage message = Receive(); !aborted_;
-       message = Receive()) {
+  const Chore work_ahead = [&] { return runner->WorkAhead(); };
+  for (v1::CoordinatorMessage message = Receive(work_ahead); !aborted_;
+       message = Receive(work_ahead)) {
     if (!message.has_step()) {
       const profile::Timeline::Span span(environment_.timeline, Kind::kSetup,
                                          "adapters");

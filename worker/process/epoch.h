@@ -90,9 +90,14 @@ class Epoch {
   void SetNetwork(Network* network);
   void Send(v1::WorkerMessage message) const;
   absl::StatusOr<runner::StepMasks> ReceiveMasks();
-  v1::CoordinatorMessage Receive();
+  // Does a short piece of work that is not urgent. False if there was none.
+  using Chore = std::function<bool()>;
+  // After a lull, it does `chore` until a message comes.
+  v1::CoordinatorMessage Receive(const Chore& chore = nullptr);
   // The same, and it writes the timeline when that is least in the way.
-  v1::CoordinatorMessage ReceiveTraced(profile::Timeline& timeline);
+  v1::CoordinatorMessage ReceiveTraced(profile::Timeline& timeline,
+                                       const Chore& chore);
+  v1::CoordinatorMessage ReceiveAfterLull(const Chore& chore);
 
   const uint64_t number_;
   const v1::ShardPlan plan_;

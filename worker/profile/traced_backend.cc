@@ -30,6 +30,12 @@ absl::StatusOr<std::unique_ptr<Buffer>> TracedBackend::Allocate(int64_t bytes) {
   return inner_.Allocate(bytes);
 }
 
+void TracedBackend::Commit(View dense) {
+  const Timeline::Span span(&timeline_, Kind::kSetup, "Commit",
+                            {{{"bytes", dense.bytes()}}});
+  inner_.Commit(dense);
+}
+
 absl::StatusOr<std::unique_ptr<Matrix>> TracedBackend::Load(
     const MatrixSource& source) {
   const Timeline::Span span(

@@ -35,6 +35,7 @@ class TracedBackend final : public Backend {
 
   std::string Describe() const override;
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override;
+  void Commit(View dense) override;
   absl::StatusOr<std::unique_ptr<Matrix>> Load(
       const MatrixSource& source) override;
   absl::StatusOr<std::shared_ptr<const InputTransform>> LoadTransform(
