@@ -28,6 +28,21 @@ class Collective {
   virtual absl::Status AllReduce(Range group, DType dtype, void* data,
                                  int64_t count) = 0;
 
+  // Whether an all-reduce over `group` mostly waits for a network, and goes on
+  // by itself once started. All members give the same answer.
+  virtual bool CanOverlap(Range /*group*/) const { return false; }
+  // Like AllReduce, but it may return first. `data` is then in use until the
+  // all-reduce has been awaited, as all are by any call that exchanges data.
+  virtual absl::Status StartAllReduce(Range group, DType dtype, void* data,
+                                      int64_t count) {
+    return AllReduce(group, dtype, data, count);
+  }
+  // Waits for the all-reduces that were started, except for the last `spared`.
+  // After an error from either of these two calls, none is left running.
+  virtual absl::Status AwaitAllReduces(int64_t /*spared*/) {
+    return absl::OkStatus();
+  }
+
   // Fills `all` with every member's `bytes` bytes, in rank order.
   virtual absl::Status AllGather(Range group, const void* mine, int64_t bytes,
                                  void* all) = 0;

@@ -30,6 +30,16 @@ class UcxNetwork final : public Network {
                          int64_t count) override {
     return ucx_->AllReduce(group, dtype, data, count);
   }
+  bool CanOverlap(Range group) const override {
+    return ucx_->CanOverlap(group);
+  }
+  absl::Status StartAllReduce(Range group, DType dtype, void* data,
+                              int64_t count) override {
+    return ucx_->StartAllReduce(group, dtype, data, count);
+  }
+  absl::Status AwaitAllReduces(int64_t spared) override {
+    return ucx_->AwaitAllReduces(spared);
+  }
   absl::Status AllGather(Range group, const void* mine, int64_t bytes,
                          void* all) override {
     return ucx_->AllGather(group, mine, bytes, all);

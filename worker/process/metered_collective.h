@@ -26,6 +26,21 @@ class MeteredCollective final : public Collective {
     return Meter(OthersIn(group), count * SizeOf(dtype),
                  [&] { return inner_.AllReduce(group, dtype, data, count); });
   }
+  bool CanOverlap(Range group) const override {
+    return inner_.CanOverlap(group);
+  }
+  absl::Status StartAllReduce(Range group, DType dtype, void* data,
+                              int64_t count) override {
+    started_group_ = group;
+    started_bytes_ = count * SizeOf(dtype);
+    return Meter(OthersIn(group), started_bytes_, [&] {
+      return inner_.StartAllReduce(group, dtype, data, count);
+    });
+  }
+  absl::Status AwaitAllReduces(int64_t spared) override {
+    return Meter(OthersIn(started_group_), started_bytes_,
+                 [&] { return inner_.AwaitAllReduces(spared); });
+  }
   absl::Status AllGather(Range group, const void* mine, int64_t bytes,
                          void* all) override {
     return Meter(OthersIn(group), bytes,
@@ -65,6 +80,9 @@ class MeteredCollective final : public Collective {
   const int rank_;
   StallDetector& stall_detector_;
   std::vector<int> others_;
+  // Of the last all-reduce that was started. Those before it are much the same.
+  Range started_group_;
+  int64_t started_bytes_ = 0;
   Clock::duration elapsed_{};
   bool failed_ = false;
 };

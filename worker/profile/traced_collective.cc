@@ -19,6 +19,24 @@ absl::Status TracedCollective::AllReduce(Range group, DType dtype, void* data,
   return inner_.AllReduce(group, dtype, data, count);
 }
 
+bool TracedCollective::CanOverlap(Range group) const {
+  return inner_.CanOverlap(group);
+}
+
+absl::Status TracedCollective::StartAllReduce(Range group, DType dtype,
+                                              void* data, int64_t count) {
+  const auto span = Exchange("StartAllReduce", {"ranks", group.size()},
+                             count * SizeOf(dtype));
+  return inner_.StartAllReduce(group, dtype, data, count);
+}
+
+absl::Status TracedCollective::AwaitAllReduces(int64_t spared) {
+  const TracedBackend::Operation span(backend_, Timeline::Kind::kCollective,
+                                      "AwaitAllReduces",
+                                      {{{"spared", spared}}});
+  return inner_.AwaitAllReduces(spared);
+}
+
 absl::Status TracedCollective::AllGather(Range group, const void* mine,
                                          int64_t bytes, void* all) {
   if (group.size() == 1) return inner_.AllGather(group, mine, bytes, all);

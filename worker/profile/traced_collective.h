@@ -17,6 +17,10 @@ class TracedCollective final : public Collective {
 
   absl::Status AllReduce(Range group, DType dtype, void* data,
                          int64_t count) override;
+  bool CanOverlap(Range group) const override;
+  absl::Status StartAllReduce(Range group, DType dtype, void* data,
+                              int64_t count) override;
+  absl::Status AwaitAllReduces(int64_t spared) override;
   absl::Status AllGather(Range group, const void* mine, int64_t bytes,
                          void* all) override;
   absl::Status Send(int peer, const void* data, int64_t bytes) override;

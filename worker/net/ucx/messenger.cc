@@ -226,6 +226,7 @@ absl::Status Messenger::OpenEndpoint(Peer& peer, const std::string& address) {
                                                  " over ", Name(kPaths[path])));
     }
     peer.worker = worker.handle;
+    peer.over_network = kPaths[path] != Path::kSharedMemory;
     if (first) {
       active_.push_back(worker.handle);
       events_.push_back({.fd = fd, .events = POLLIN});
@@ -237,6 +238,10 @@ absl::Status Messenger::OpenEndpoint(Peer& peer, const std::string& address) {
 
 std::string Messenger::TransportTo(int peer) const {
   return peer >= 0 && peer < std::ssize(peers_) ? peers_[peer].transport : "";
+}
+
+bool Messenger::IsOverNetwork(int64_t peer) const {
+  return peer >= 0 && peer < std::ssize(peers_) && peers_[peer].over_network;
 }
 
 void Messenger::Abort(absl::Status reason) {
@@ -343,7 +348,7 @@ absl::Status Messenger::Complete(absl::Duration timeout) {
     }
     const nanoseconds idle = now - last_event;
     if (progressed) continue;
-    if (idle < spin_) {
+    if (may_spin_ && idle < spin_) {
       if (idle > kSpinAlone) std::this_thread::yield();
       continue;
     }

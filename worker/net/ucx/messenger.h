@@ -49,6 +49,13 @@ class Messenger {
   // -1 before Connect.
   int rank() const { return rank_; }
 
+  // Whether `peer` is connected, and not in this rank's domain of shared
+  // memory. Thread-safe once Connect has returned.
+  bool IsOverNetwork(int64_t peer) const;
+
+  // If not, waits sleep at once, whatever the options say.
+  void set_may_spin(bool may_spin) { may_spin_ = may_spin; }
+
   // Buffers are in use until Wait returns, which also reports any error.
   void PostSend(Channel channel, int64_t peer, const void* data, int64_t bytes);
   void PostReceive(Channel channel, int64_t peer, void* data, int64_t bytes);
@@ -69,6 +76,7 @@ class Messenger {
     ucp_ep_h endpoint = nullptr;
     ucs_status_t lost = UCS_OK;  // Set by UCX's error callback.
     std::string transport;
+    bool over_network = false;
   };
   struct Request {
     enum class Kind { kSend, kReceive, kFlush, kClose };
@@ -96,6 +104,7 @@ class Messenger {
 
   const absl::Duration timeout_;
   const std::chrono::nanoseconds spin_;
+  bool may_spin_ = true;
   std::string address_;
   std::array<Worker, kPaths.size()> workers_;
 

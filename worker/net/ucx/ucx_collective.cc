@@ -72,7 +72,12 @@ absl::StatusOr<std::unique_ptr<UcxCollective>> UcxCollective::Create(
 UcxCollective::UcxCollective(std::unique_ptr<Messenger> messenger)
     : messenger_(std::move(messenger)) {}
 
-UcxCollective::~UcxCollective() = default;
+UcxCollective::~UcxCollective() {
+  if (!progress_.joinable()) return;
+  if (unawaited_ > 0) Abort(absl::CancelledError("the rank is leaving"));
+  started_.Push(std::nullopt);
+  progress_.join();
+}
 
 std::string UcxCollective::address() const { return messenger_->address(); }
 
@@ -105,6 +110,46 @@ absl::Status UcxCollective::CheckMember(Range group) {
 
 absl::Status UcxCollective::AllReduce(Range group, DType dtype, void* data,
                                       int64_t count) {
+  RETURN_IF_ERROR(AwaitAllReduces(0));
+  return Run({group, dtype, data, count});
+}
+
+bool UcxCollective::CanOverlap(Range group) const {
+  for (int64_t peer = group.begin; peer < group.end; ++peer) {
+    if (messenger_->IsOverNetwork(peer)) return true;
+  }
+  return false;
+}
+
+absl::Status UcxCollective::StartAllReduce(Range group, DType dtype, void* data,
+                                           int64_t count) {
+  if (!progress_.joinable())
+    progress_ = std::thread(&UcxCollective::RunStarted, this);
+  ++unawaited_;
+  started_.Push(Reduction{group, dtype, data, count});
+  return absl::OkStatus();
+}
+
+absl::Status UcxCollective::AwaitAllReduces(int64_t spared) {
+  absl::Status status;
+  // Those after a failed one fail at once.
+  for (; unawaited_ > (status.ok() ? spared : 0); --unawaited_)
+    status.Update(finished_.Pop());
+  return status;
+}
+
+void UcxCollective::RunStarted() {
+  while (const std::optional<Reduction> reduction = started_.Pop()) {
+    // Spinning would take a core from the arithmetic.
+    messenger_->set_may_spin(false);
+    absl::Status status = Run(*reduction);
+    messenger_->set_may_spin(true);
+    finished_.Push(std::move(status));
+  }
+}
+
+absl::Status UcxCollective::Run(const Reduction& reduction) {
+  const auto [group, dtype, data, count] = reduction;
   RETURN_IF_ERROR(CheckMember(group));
   if (dtype == DType::kF32) {
     return Reduce(group, static_cast<float*>(data), count);
@@ -197,6 +242,7 @@ absl::Status UcxCollective::ReduceInTwoRounds(Range group, T* data,
 
 absl::Status UcxCollective::AllGather(Range group, const void* mine,
                                       int64_t bytes, void* all) {
+  RETURN_IF_ERROR(AwaitAllReduces(0));
   RETURN_IF_ERROR(CheckMember(group));
   if (bytes == 0) return absl::OkStatus();
   const auto place = [&](int64_t member) {
@@ -212,6 +258,7 @@ absl::Status UcxCollective::AllGather(Range group, const void* mine,
 }
 
 absl::Status UcxCollective::Send(int peer, const void* data, int64_t bytes) {
+  RETURN_IF_ERROR(AwaitAllReduces(0));
   // UCX would otherwise keep a copy of the whole message at the receiver.
   if (bytes > kPieceBytes) {
     messenger_->PostReceive(Channel::kReady, peer, nullptr, 0);
@@ -222,6 +269,7 @@ absl::Status UcxCollective::Send(int peer, const void* data, int64_t bytes) {
 }
 
 absl::Status UcxCollective::Receive(int peer, void* data, int64_t bytes) {
+  RETURN_IF_ERROR(AwaitAllReduces(0));
   messenger_->PostReceive(Channel::kDirect, peer, data, bytes);
   if (bytes > kPieceBytes)
     messenger_->PostSend(Channel::kReady, peer, nullptr, 0);

@@ -6,13 +6,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/base/queue.h"
 #include "kernels/collective.h"
 #include "worker/net/ucx/options.h"
 
@@ -69,6 +72,12 @@ class UcxCollective final : public Collective {
   // place in `all`.
   absl::Status AllReduce(Range group, DType dtype, void* data,
                          int64_t count) override;
+  // True unless all members share this one's memory. Copying through that takes
+  // a core as much as arithmetic does, so nothing would be gained.
+  bool CanOverlap(Range group) const override;
+  absl::Status StartAllReduce(Range group, DType dtype, void* data,
+                              int64_t count) override;
+  absl::Status AwaitAllReduces(int64_t spared) override;
   absl::Status AllGather(Range group, const void* mine, int64_t bytes,
                          void* all) override;
   absl::Status Send(int peer, const void* data, int64_t bytes) override;
@@ -76,8 +85,17 @@ class UcxCollective final : public Collective {
   void Abort(absl::Status reason) override;
 
  private:
+  struct Reduction {
+    Range group;
+    DType dtype;
+    void* data;
+    int64_t count;
+  };
+
   explicit UcxCollective(std::unique_ptr<Messenger> messenger);
 
+  void RunStarted();
+  absl::Status Run(const Reduction& reduction);
   absl::Status CheckMember(Range group);
   template <typename T>
   absl::Status Reduce(Range group, T* data, int64_t count);
@@ -90,6 +108,14 @@ class UcxCollective final : public Collective {
   std::vector<std::byte> inbox_;    // The other members' terms.
   std::vector<float> totals_;       // F64 totals, rounded for the way back.
   std::vector<const void*> terms_;  // Each member's terms, in rank order.
+
+  // UCX moves data only while it is called, so a thread runs the all-reduces
+  // that are started. While any is not awaited, the messenger and the buffers
+  // above are that thread's.
+  std::thread progress_;                     // Made by the first.
+  Queue<std::optional<Reduction>> started_;  // None ends the thread.
+  Queue<absl::Status> finished_;
+  int64_t unawaited_ = 0;
 
   // Last, so that UCX stops before the buffers above are released.
   std::unique_ptr<Messenger> messenger_;

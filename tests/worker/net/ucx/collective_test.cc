@@ -1,12 +1,14 @@
 #include <dlfcn.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <latch>
 #include <sstream>
 
 #include "absl/time/clock.h"
@@ -83,6 +85,45 @@ TEST_P(CollectiveTest, SumsALastPieceShorterThanTheGroup) {
     CheckAllReduce<double>(member, rank, {0, 3}, kPiece / 8 + 2);
     CheckAllReduce<float>(member, rank, {0, 3}, kPiece / 4 + 1);
   });
+}
+
+TEST_P(CollectiveTest, StartedAllReducesGoOnByThemselvesAndKeepTheirOrder) {
+  constexpr int64_t kCounts[] = {5, 100000, 0, 300, 40000};
+  ThreadRanks ranks(3, Loopback(GetParam()));
+  ranks.ConnectAll();
+  std::latch first_rank_is_done(1);
+  ranks.Run([&](int rank, UcxCollective& member) {
+    EXPECT_EQ(member.CanOverlap({0, 3}), !GetParam());
+    EXPECT_FALSE(member.CanOverlap({rank, rank + 1}));
+    std::vector<std::vector<double>> parts;
+    for (const int64_t count : kCounts) {
+      parts.emplace_back(count, rank + static_cast<double>(count));
+      EXPECT_OK(member.StartAllReduce({0, 3}, DType::kF64, parts.back().data(),
+                                      count));
+    }
+    const auto expect_summed = [&](size_t part) {
+      const int64_t count = kCounts[part];
+      EXPECT_EQ(std::ranges::count(parts[part], 3 * count + 3), count);
+    };
+    // The others make no call until then.
+    if (rank > 0) first_rank_is_done.wait();
+    EXPECT_OK(member.AwaitAllReduces(3));
+    expect_summed(0);
+    expect_summed(1);
+    if (rank == 0) first_rank_is_done.count_down();
+    CheckAllReduce<float>(member, rank, {0, 3}, 17);
+    expect_summed(3);
+    expect_summed(4);
+  });
+}
+
+TEST(OverlapTest, OneFarMemberGivesAllTheSameAnswer) {
+  ThreadRanks ranks(2, Loopback(/*shared_memory=*/true));
+  ranks.Add(Loopback(/*shared_memory=*/false));
+  ranks.ConnectAll();
+  for (int rank = 0; rank < 3; ++rank)
+    EXPECT_TRUE(ranks[rank].CanOverlap({0, 3}));
+  EXPECT_FALSE(ranks[0].CanOverlap({0, 2}));
 }
 
 TEST_P(CollectiveTest, LargeF64TotalsReturnAsTheSameF32BitsOnAll) {

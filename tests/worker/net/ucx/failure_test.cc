@@ -56,6 +56,32 @@ TEST_P(FailureTest, AbortEndsAWaitAndKeepsItsFirstReason) {
   }
 }
 
+TEST_P(FailureTest, AbortEndsAllStartedAllReduces) {
+  ThreadRanks ranks(2, Loopback(GetParam(), absl::InfiniteDuration()));
+  ranks.ConnectAll();
+  const absl::Status reason = absl::CancelledError("new plan");
+  const std::jthread aborter =
+      After(absl::Milliseconds(20), [&] { ranks[0].Abort(reason); });
+  {
+    std::vector<double> data(kCounts[0] + kCounts[1]);
+    EXPECT_OK(
+        ranks[0].StartAllReduce({0, 2}, DType::kF64, data.data(), kCounts[0]));
+    EXPECT_OK(ranks[0].StartAllReduce({0, 2}, DType::kF64, &data[kCounts[0]],
+                                      kCounts[1]));
+    EXPECT_EQ(ranks[0].AwaitAllReduces(1), reason);
+  }
+  EXPECT_EQ(ReduceUntilError(ranks[0], 2, 1), reason);
+}
+
+TEST_P(FailureTest, DestructionWaitsForNoStartedAllReduce) {
+  float value = 0;
+  ThreadRanks ranks(2, Loopback(GetParam(), absl::InfiniteDuration()));
+  ranks.ConnectAll();
+  EXPECT_OK(ranks[0].StartAllReduce({0, 2}, DType::kF32, &value, 1));
+  ranks.members[0].reset();
+  EXPECT_EQ(value, 0);
+}
+
 TEST_P(FailureTest, EpochsAbortedMidTransferLeakNoDescriptor) {
   const auto epoch = [&](int number) {
     ThreadRanks ranks(3, Loopback(GetParam()));
