@@ -6,6 +6,11 @@
 namespace anyshard::runner {
 namespace {
 
+// Each part of an overlapped pass reads the MLP's weights again, and costs its
+// own round trips.
+constexpr int64_t kLeastOverlappedTokens = 64;
+constexpr int64_t kMostOverlappedParts = 4;
+
 // The branch that starts with the first of `blocks`, if one does.
 std::unique_ptr<Branch> MakeBranch(const RankContext& rank, Blocks blocks) {
   switch (blocks.front().spec->kind) {
@@ -126,6 +131,10 @@ absl::Status LayerStack::Run(const Batch& batch,
         ops::RmsNorm{batch.residual, first.weight, first.epsilon, first.out});
   }
   for (size_t i = 0; i < links_.size(); ++i) {
+    if (OverlapsWithNextMlp(i, batch)) {
+      RETURN_IF_ERROR(RunWithNextMlp(i++, pass, observer));
+      continue;
+    }
     const Branch* branch = links_[i].branch.get();
     if (has_streams()) {
       RETURN_IF_ERROR(RunAmongStreams(links_[i], pass));
@@ -184,15 +193,83 @@ absl::Status LayerStack::RunAmongStreams(const Link& link, Pass& pass) const {
   return absl::OkStatus();
 }
 
+bool LayerStack::OverlapsWithNextMlp(size_t link, const Batch& batch) const {
+  // The sums of adapters lie behind those of all tokens.
+  if (batch.residual.rows < 2 * kLeastOverlappedTokens || has_streams() ||
+      batch.adapters != nullptr || link + 1 == links_.size())
+    return false;
+  const loader::LoadedBlock& block = links_[link].branch->block();
+  const model::BlockSpec& next = *links_[link + 1].branch->block().spec;
+  // These keep rows for all tokens in the scratch memory, which parts share.
+  const bool keeps_rows = block.spec->kind == model::BlockKind::kRouter ||
+                          block.spec->waits_for_next || next.waits_for_next ||
+                          block.vector(model::Role::kJointNorm);
+  return next.kind == model::BlockKind::kMlp && !keeps_rows &&
+         rank_.collective.CanOverlap(rank_.group);
+}
+
+absl::Status LayerStack::RunWithNextMlp(size_t link, Pass& pass,
+                                        const Observer& observer) const {
+  const int64_t tokens = pass.input.rows;
+  const int64_t parts =
+      std::min(kMostOverlappedParts, tokens / kLeastOverlappedTokens);
+  const auto rows_of = [&](int64_t part) {
+    return Range{tokens * part / parts, tokens * (part + 1) / parts};
+  };
+  const auto start = [&](int64_t part) {
+    const View sums = pass.sums.Rows(rows_of(part));
+    return rank_.collective.StartAllReduce(rank_.group, sums.dtype,
+                                           sums.address, sums.size());
+  };
+  // Gives the pass of a part, once it has the result of link `from`.
+  const auto join = [&](size_t from, int64_t part) {
+    const loader::LoadedBlock& block = links_[from].branch->block();
+    Pass own = pass;
+    own.input = pass.input.Rows(rows_of(part));
+    own.sums = pass.sums.Rows(rows_of(part));
+    own.layout = &layouts_.at(block.index);
+    AddResult(block, own, pass.batch.residual.Rows(rows_of(part)),
+              NormOf(from + 1, own.input));
+    return own;
+  };
+  const Branch& first = *links_[link].branch;
+  const Branch& mlp = *links_[link + 1].branch;
+
+  RETURN_IF_ERROR(Enter(first, pass));
+  for (int64_t part = 0; part < parts; ++part) RETURN_IF_ERROR(start(part));
+  for (int64_t part = 0; part < parts; ++part) {
+    RETURN_IF_ERROR(rank_.collective.AwaitAllReduces(parts - 1));
+    Pass own = join(link, part);
+    RETURN_IF_ERROR(Enter(mlp, own));
+    RETURN_IF_ERROR(start(part));
+  }
+  // Its failure must wait until the collective has let go of the sums.
+  const absl::Status observed =
+      observer ? observer(first.block().index) : absl::OkStatus();
+  for (int64_t part = 0; part < parts; ++part) {
+    RETURN_IF_ERROR(rank_.collective.AwaitAllReduces(parts - 1 - part));
+    join(link + 1, part);
+  }
+  RETURN_IF_ERROR(observed);
+  return observer ? observer(mlp.block().index) : absl::OkStatus();
+}
+
 absl::Status LayerStack::Join(const loader::LoadedBlock& block,
                               const Pass& pass, View residual,
                               const NextNorm& next) const {
+  const lora::AdapterProducts* adapters = pass.batch.adapters;
+  RETURN_IF_ERROR(rank_.collective.AllReduce(
+      rank_.group, pass.sums.dtype, pass.sums.address,
+      pass.sums.size() + (adapters != nullptr ? adapters->partials() : 0)));
+  AddResult(block, pass, residual, next);
+  return absl::OkStatus();
+}
+
+void LayerStack::AddResult(const loader::LoadedBlock& block, const Pass& pass,
+                           View residual, const NextNorm& next) const {
   Backend& backend = rank_.backend;
   const lora::AdapterProducts* adapters = pass.batch.adapters;
   View result = pass.sums;
-  RETURN_IF_ERROR(rank_.collective.AllReduce(
-      rank_.group, result.dtype, result.address,
-      result.size() + (adapters != nullptr ? adapters->partials() : 0)));
   View bias = block.vector(model::Role::kExpertBiases)
                   ? pass.Scratch(model::Scratch::kTokenBias)
                   : block.vector(model::Role::kOutputBias);
@@ -220,7 +297,6 @@ absl::Status LayerStack::Join(const loader::LoadedBlock& block,
   }
   if (!at_once && next.weight)
     backend.Run(ops::RmsNorm{residual, next.weight, next.epsilon, next.out});
-  return absl::OkStatus();
 }
 
 View LayerStack::Normalize(const loader::LoadedBlock& block, const Pass& pass,

@@ -62,9 +62,18 @@ class LayerStack {
   // Runs it in its own scratch layout.
   absl::Status Enter(const Branch& branch, Pass& pass) const;
   absl::Status RunAmongStreams(const Link& link, Pass& pass) const;
-  // Adds a block's sums to `residual`, and makes the next branch's input.
+  // Whether RunWithNextMlp applies to this link, and would pay.
+  bool OverlapsWithNextMlp(size_t link, const Batch& batch) const;
+  // Runs a link and the MLP after it. That takes the tokens in parts, so that
+  // the sums of some travel while others are computed.
+  absl::Status RunWithNextMlp(size_t link, Pass& pass,
+                              const Observer& observer) const;
+  // Adds up a block's sums over the ranks, and then calls AddResult.
   absl::Status Join(const loader::LoadedBlock& block, const Pass& pass,
                     View residual, const NextNorm& next) const;
+  // Adds a block's sums to `residual`, and makes the next branch's input.
+  void AddResult(const loader::LoadedBlock& block, const Pass& pass,
+                 View residual, const NextNorm& next) const;
   // The block's result after its output norm, and after its joint norm if it
   // has one.
   View Normalize(const loader::LoadedBlock& block, const Pass& pass,
