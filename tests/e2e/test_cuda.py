@@ -29,6 +29,7 @@ RECIPES = {
     ),
 }
 EXACT = ["--device", "cuda", "--numerics", "exact", *SMALL_CACHE]
+NO_GUESSES = ["--speculative-config", "none"]
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +149,26 @@ def test_a_stream_goes_on_unchanged_when_a_rank_is_lost(model, layout, how):
         after = rpc.status()
         assert int(after["recovery"]["replayed_tokens"]) > 0
         assert set(survivors) <= set(pids(after)) - {victim}
+
+
+@pytest.mark.parametrize(("layout", "rank"), [("1", 0), ("2", 1), ("1,1", 1)])
+def test_a_stream_goes_on_unchanged_when_a_kernel_hangs(model, layout, rank, tmp_path):
+    """A stream's deadline is far below the five minutes that a first step is given."""
+    request = {"prompt": {"token_ids": {"ids": [5, 6, 7]}}}
+    with (
+        emulated_gpus(2, ANYSHARD_EMULATOR_HANGS=tmp_path),
+        Server(model, *EXACT, *NO_GUESSES, "--tp", layout, "--worker-timeout", 3) as server,
+        Rpc(server.ready().grpc_address) as rpc,
+    ):
+        undisturbed = sample(rpc, 16, **request)
+        before = pids(rpc.status())
+        order = tmp_path / str(before.pop(rank))
+        order.touch()
+        assert sample(rpc, 16, **request) == undisturbed
+        assert not order.exists()
+        after = rpc.status()
+        assert int(after["recovery"]["replayed_tokens"]) > 0
+        assert set(before) <= set(pids(after))
 
 
 def test_verify_is_exact_replays_graphs_and_needs_only_one_gpu(model):

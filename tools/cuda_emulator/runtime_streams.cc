@@ -1,9 +1,13 @@
 // The runtime's calls about streams, events, graphs and kernels.
 
 #include <cuda_runtime.h>
+#include <unistd.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <string>
 
 #include "tools/cuda_emulator/grid.h"
 #include "tools/cuda_emulator/shared_memory.h"
@@ -13,6 +17,14 @@ namespace anyshard::emulator {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+// True once for each time that a test makes this process's file.
+bool TakeOrderToHang() {
+  const char* folder = std::getenv("ANYSHARD_EMULATOR_HANGS");
+  return folder != nullptr &&
+         std::filesystem::remove(std::filesystem::path(folder) /
+                                 std::to_string(getpid()));
+}
 
 // An event's latest record. One that was never recorded counts as reached.
 struct Record {
@@ -385,6 +397,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   found->device().Count(&emulator::Counters::graph_launches);
   // Once a peer has answered the step, this process may be ended at any time.
   emulator::PublishCounters(found->device());
+  if (emulator::TakeOrderToHang())
+    EMULATOR_TRY(found->Submit([] { return false; }));
   for (const emulator::Work& work : graph->work)
     EMULATOR_TRY(found->Submit(work));
   return cudaSuccess;

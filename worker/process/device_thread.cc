@@ -16,7 +16,7 @@ namespace {
 // An aborted epoch gets the first if it is blocked, and the second in any case.
 constexpr std::chrono::seconds kBlockedEnding{10};
 constexpr std::chrono::seconds kLongestEnding{60};
-// Far above any step on a GPU, the compiling of its kernels included.
+// Far above any first step on a GPU, the compiling of its kernels included.
 constexpr std::chrono::minutes kLongestGpuWait{5};
 constexpr int kMostThreads = 1024;
 

@@ -14,6 +14,7 @@
 #include "worker/model/runner.h"
 #include "worker/process/coordinator_channel.h"
 #include "worker/process/metered_collective.h"
+#include "worker/process/step_times.h"
 #include "worker/process/wire.h"
 #include "worker/profile/step_tracer.h"
 #include "worker/profile/timeline.h"
@@ -269,8 +270,8 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
            session.backend->Describe());
   v1::WorkerMessage loaded;
   auto& transports = *loaded.mutable_loaded()->mutable_transports();
-  for (const int peer : runner::PeersOf(runner_plan_))
-    transports[peer] = network.TransportTo(peer);
+  const std::vector<int> peers = runner::PeersOf(runner_plan_);
+  for (const int peer : peers) transports[peer] = network.TransportTo(peer);
   Send(std::move(loaded));
 
   const runner::ResultSink reply = [this](runner::StepResult result) {
@@ -280,6 +281,7 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
   };
   WorkerCounters& counters = environment_.counters;
   profile::StepTracer steps(environment_.timeline);
+  StepTimes step_times(plan_.stages_size());
   const Chore work_ahead = [&] { return runner->WorkAhead(); };
   for (v1::CoordinatorMessage message = Receive(work_ahead); !aborted_;
        message = Receive(work_ahead)) {
@@ -291,12 +293,15 @@ absl::Status Epoch::LoadAndRun(const loader::WorkerFiles& files,
     }
     const runner::Step step = FromWire(message.step());
     const profile::Timeline::Span span = steps.Trace(step);
+    const StallDetector::Task task(environment_.stall_detector,
+                                   step_times.Longest(step), peers);
     const TimePoint start = Clock::now();
     const Clock::duration waited_before = collective.elapsed();
     const int64_t sent_before = network.bytes_sent();
     const int64_t replays_before = session.graph_replays();
     RETURN_IF_ERROR(
         runner->Run(step, reply, [this] { return ReceiveMasks(); }));
+    step_times.Record(step, Clock::now() - start);
     const Clock::duration waited = collective.elapsed() - waited_before;
     counters.collective_seconds += Seconds(waited);
     counters.compute_seconds += Seconds(Clock::now() - start - waited);

@@ -52,7 +52,17 @@ void StallDetector::Attach() {
 void StallDetector::Set(const Activity& activity) {
   const std::lock_guard lock(mutex_);
   activity_ = activity;
-  if (!activity.peers.empty()) last_exchange_bytes_ = activity.bytes;
+  // A device has sent its bytes by the time that its work has ended.
+  if (!activity.peers.empty())
+    last_exchange_bytes_ = limits_.unseen ? 0 : activity.bytes;
+  Advance();
+}
+
+void StallDetector::SetQueued(const Queued& queued) {
+  if (!limits_.unseen) return;
+  const std::lock_guard lock(mutex_);
+  queued_ = queued;
+  if (!queued.peers.empty()) last_exchange_bytes_ = 0;
   Advance();
 }
 
@@ -66,8 +76,14 @@ void StallDetector::Offer() {
 std::optional<Stall> StallDetector::Sample(Clock::duration elapsed) {
   std::unique_lock lock(mutex_);
   const Awaiting awaiting = activity_.awaiting;
-  Stall stall = {
-      .waiting_for = {activity_.peers.begin(), activity_.peers.end()}};
+  // A device that waits for a peer looks like one that hangs.
+  const std::span<const int> peers =
+      awaiting == Awaiting::kNothing && !queued_.peers.empty()
+          ? queued_.peers
+          : activity_.peers;
+  Stall stall = {.waiting_for = {peers.begin(), peers.end()}};
+  const Clock::duration longest =
+      queued_.longest.value_or(Clock::duration::max());
   const std::optional<int64_t> bytes = last_exchange_bytes_;
   const uint64_t marks = marks_;
   const std::optional<clockid_t> cpu_clock = cpu_clock_;
@@ -90,7 +106,7 @@ std::optional<Stall> StallDetector::Sample(Clock::duration elapsed) {
     return stall;
 
   if (limits_.unseen) {
-    stall.duration = Beyond(since_mark_, *limits_.unseen);
+    stall.duration = Beyond(since_mark_, std::min(longest, *limits_.unseen));
   } else if (!stall.waiting_for.empty()) {
     stall.duration = Beyond(since_mark_, transfer);
   } else {

@@ -31,7 +31,8 @@ struct StallLimits {
   // nobody, until its own report catches up.
   Clock::duration echo = std::chrono::seconds(2);
   // If set, the thread only queues work for a device, and whether that computes
-  // or waits cannot be seen. Anything then counts as progress for this long.
+  // or waits cannot be seen. Anything then counts as progress for this long, or
+  // for as long as a Task says.
   std::optional<Clock::duration> unseen;
 };
 
@@ -74,6 +75,24 @@ class StallDetector {
     StallDetector& stall_detector_;
   };
 
+  // While one exists the device has work that takes at most `longest`, if that
+  // is known, and that may wait for `peers`, which are borrowed. It matters
+  // only if the device cannot be seen.
+  class Task {
+   public:
+    Task(StallDetector& stall_detector, std::optional<Clock::duration> longest,
+         std::span<const int> peers)
+        : stall_detector_(stall_detector) {
+      stall_detector_.SetQueued({longest, peers});
+    }
+    Task(const Task&) = delete;
+    Task& operator=(const Task&) = delete;
+    ~Task() { stall_detector_.SetQueued({}); }
+
+   private:
+    StallDetector& stall_detector_;
+  };
+
   explicit StallDetector(const StallLimits& limits) : limits_(limits) {}
 
   // Makes the calling thread the one that is watched. It must outlast all
@@ -98,12 +117,19 @@ class StallDetector {
     int64_t bytes = 0;
   };
 
+  struct Queued {
+    std::optional<Clock::duration> longest;
+    std::span<const int> peers;
+  };
+
   void Set(const Activity& activity);
+  void SetQueued(const Queued& queued);
 
   const StallLimits limits_;
   std::atomic<uint64_t> marks_ = 0;
   std::mutex mutex_;
   Activity activity_ = {.awaiting = Awaiting::kWork};
+  Queued queued_;
   std::optional<int64_t> last_exchange_bytes_;
   std::optional<clockid_t> cpu_clock_;
 

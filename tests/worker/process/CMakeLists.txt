@@ -1,3 +1,3 @@
 anyshard_test(stall_detector_test
-  SOURCES stall_detector_test.cc
+  SOURCES stall_detector_test.cc step_times_test.cc
   DEPS anyshard_worker)

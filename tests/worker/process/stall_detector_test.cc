@@ -147,5 +147,29 @@ TEST(StallDetectorTest, WaitingForADeviceIsProgressUpToALimit) {
   EXPECT_EQ(stall_detector.Sample(seconds(20)).value().duration, seconds(9));
 }
 
+TEST(StallDetectorTest, TaskOfADeviceStallsOnceItIsOverdue) {
+  StallDetector stall_detector({.unseen = seconds(300)});
+  const Watched thread(stall_detector, [&](Watched& self) {
+    const int peers[] = {0, 2};
+    const StallDetector::Task task(stall_detector, seconds(2), peers);
+    self.Block();
+  });
+  stall_detector.Sample(seconds(1));
+  EXPECT_EQ(stall_detector.Sample(seconds(2)).value().duration, seconds(0));
+  const Stall stall = stall_detector.Sample(seconds(3)).value();
+  EXPECT_EQ(stall.duration, seconds(3));
+  EXPECT_THAT(stall.waiting_for, ElementsAre(0, 2));
+}
+
+TEST(StallDetectorTest, TaskMeansNothingWhereComputingCanBeSeen) {
+  StallDetector stall_detector({});
+  const Watched thread(stall_detector, [&](Watched& self) {
+    const int peers[] = {1};
+    const StallDetector::Task task(stall_detector, seconds(2), peers);
+    self.Spin();
+  });
+  ExpectNoStall(stall_detector);
+}
+
 }  // namespace
 }  // namespace anyshard::worker

@@ -1,0 +1,41 @@
+// How long a step on a GPU may take, by those that came before it.
+
+#ifndef ANYSHARD_WORKER_PROCESS_STEP_TIMES_H_
+#define ANYSHARD_WORKER_PROCESS_STEP_TIMES_H_
+
+#include <array>
+#include <chrono>
+#include <map>
+#include <optional>
+
+#include "common/base/clock.h"
+#include "worker/model/step.h"
+
+namespace anyshard::worker {
+
+class StepTimes {
+ public:
+  // A step unlike the earlier ones may have to load or compile kernels.
+  static constexpr std::chrono::seconds kWarmUp{60};
+
+  // A rank may wait for each of the other `stages` as long as it computes.
+  explicit StepTimes(int stages) : stages_(stages) {}
+
+  // None before the first step.
+  std::optional<Clock::duration> Longest(const runner::Step& step) const;
+  void Record(const runner::Step& step, Clock::duration time);
+
+ private:
+  // The logarithms of what a step's time grows with: its tokens, the keys that
+  // they attend to, and its rows of logits.
+  using Size = std::array<int, 3>;
+
+  static Size SizeOfStep(const runner::Step& step);
+
+  const int stages_;
+  std::map<Size, double> seconds_;
+};
+
+}  // namespace anyshard::worker
+
+#endif  // ANYSHARD_WORKER_PROCESS_STEP_TIMES_H_
