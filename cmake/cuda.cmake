@@ -33,7 +33,9 @@ function(anyshard_find_cuda missing)
   file(REAL_PATH "${CMAKE_MATCH_1}" bin)
   cmake_path(GET bin PARENT_PATH toolkit)
   # Nothing is cached, so that all of it follows a change of ANYSHARD_NVCC.
-  set(where NO_CACHE HINTS "${toolkit}" "${toolkit}/../nccl" ENV NCCL_ROOT)
+  string(REPLACE aarch64 sbsa platform "${CMAKE_SYSTEM_PROCESSOR}")
+  set(where NO_CACHE HINTS
+    "${toolkit}" "${toolkit}/targets/${platform}-linux" "${toolkit}/../nccl" ENV NCCL_ROOT)
   set(includes "")
   foreach(header cuda_runtime.h cublas_v2.h nccl.h)
     unset(found)

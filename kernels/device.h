@@ -83,6 +83,7 @@ struct Gpu {
   int64_t free_bytes = 0;
   int64_t bytes_per_second = 0;  // The peak of its memory, or zero if unknown.
   std::string arithmetic;        // GPUs give the same bits if this is equal.
+  bool integrated = false;       // Its memory is the host's.
 };
 
 struct DeviceInfo {

@@ -15,10 +15,15 @@ cuda13_wheels=(
 )
 cuda12_wheels=(nvidia-cublas-cu12==12.8.4.1 nvidia-nccl-cu12==2.28.9)
 # The wheel of CUDA 12's compiler lacks nvcc itself. Name, version and SHA-256:
-cuda12_archives=(
+cuda12_archives_x86_64=(
   'cuda_nvcc 12.8.93 9961b3484b6b71314063709a4f9529654f96782ad39e72bf1e00f070db8210d3'
   'cuda_cudart 12.8.90 8d566b5fe745c46842dc16945cf36686227536decd2302c372be86da37faca68'
   'cuda_cccl 12.8.90 0740e9e01e4f15e17c5ab8d68bba4f8ec0eb6b84edccba4ac45112d2d2174e4b'
+)
+cuda12_archives_sbsa=(
+  'cuda_nvcc 12.8.93 dc0b713ce69fd921aa53ac68610717d126fc273a3c554b0465cf44d7e379f467'
+  'cuda_cudart 12.8.90 9e54c6686b193efa9642e7f6609ce78b064c5d576946478bcff4c024e1acdea7'
+  'cuda_cccl 12.8.90 c4fa12bac07c50f81da2089ec1dd2c228350dbd9125075e5c0dde384bf4b0c0f'
 )
 cuda_archive_site=https://developer.download.nvidia.com/compute/cuda/redist
 
@@ -35,11 +40,15 @@ list_gpus() {
 
 # install_toolkit MAJOR FOLDER: all or nothing, and without root.
 install_toolkit() {
-  local major=$1 folder=$2 work archive name version sum
+  local major=$1 folder=$2 work archive name version sum platform
   local -n wheels=cuda${major}_wheels
   local advice='Install the toolkit and NCCL yourself, or set ANYSHARD_CUDA=OFF to use the CPU.'
-  [[ $major == 13 || $(uname -m) == x86_64 ]] ||
-    die "CUDA $major cannot be installed here for $(uname -m). $advice"
+  case $(uname -m) in
+    x86_64) platform=x86_64 ;;
+    aarch64) platform=sbsa ;;
+    *) die "CUDA $major cannot be installed here for $(uname -m). $advice" ;;
+  esac
+  local -n archives=cuda12_archives_$platform
   python3 -m pip --version &>/dev/null || install_packages python3-pip
   say "Installing NVIDIA's CUDA $major compiler, cuBLAS and NCCL in $folder"
   work=$folder.incomplete
@@ -49,10 +58,10 @@ install_toolkit() {
   if ((major == 12)); then
     install_packages curl xz-utils
     mv "$work/nvidia/cublas" "$work/nvidia/cu12"
-    for archive in "${cuda12_archives[@]}"; do
+    for archive in "${archives[@]}"; do
       read -r name version sum <<<"$archive"
       curl -fsSL --retry 3 -o "$work/archive" \
-        "$cuda_archive_site/$name/linux-x86_64/$name-linux-x86_64-$version-archive.tar.xz" ||
+        "$cuda_archive_site/$name/linux-$platform/$name-linux-$platform-$version-archive.tar.xz" ||
         die "could not download $name. $advice"
       sha256sum --check --status <<<"$sum  $work/archive" || die "$name has the wrong checksum. $advice"
       tar -xJf "$work/archive" -C "$work/nvidia/cu12" --strip-components 1 --no-same-owner ||

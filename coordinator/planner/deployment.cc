@@ -162,7 +162,7 @@ absl::StatusOr<PlanRequest> PlanRequestFor(const model::ModelSpec& model,
                                            const std::vector<Share>& shares) {
   ANYSHARD_CHECK(std::ssize(shares) == options.ranks());
   ASSIGN_OR_RETURN(PlanRequest request, BasePlanRequest(model, options));
-  request.tables_apart = shares.front().has_gpu;
+  request.tables_apart = std::ranges::all_of(shares, &Share::tables_apart);
   const std::vector<int64_t> reserves = ReservedBytes(model, options);
   for (size_t rank = 0; rank < shares.size(); ++rank) {
     request.ranks[rank] = {.memory_bytes = std::max<int64_t>(

@@ -27,12 +27,19 @@ int64_t Allowed(const DeploymentOptions& options, const v1::Gpu& gpu) {
   return Part(options.memory_utilization, gpu.total_bytes()) - kContextBytes;
 }
 
-int64_t GpuMemory(const DeploymentOptions& options, const v1::Gpu& gpu) {
+// What a GPU's ranks may take of the host's `available` memory, which counts
+// the page cache as free. The rest is for the coordinator and the system.
+int64_t HostPart(int64_t available) {
+  return Part(DeploymentOptions().memory_utilization, available);
+}
+
+int64_t GpuMemory(const DeploymentOptions& options, const v1::Gpu& gpu,
+                  int64_t free_bytes) {
   const int stages = static_cast<int>(options.stage_widths.size());
   const int communicators = int{stages > 1} + int{options.ranks() > stages};
-  return std::max<int64_t>(
-      0, std::min(Allowed(options, gpu), gpu.free_bytes()) - kBackendBytes -
-             communicators * kCommunicatorBytes);
+  return std::max<int64_t>(0, std::min(Allowed(options, gpu), free_bytes) -
+                                  kBackendBytes -
+                                  communicators * kCommunicatorBytes);
 }
 
 // The workers of a plan that have something in common.
@@ -83,6 +90,10 @@ Share ShareHost(const DeploymentOptions& options,
 
 }  // namespace
 
+bool KeepsTablesApart(const v1::Registration& worker) {
+  return worker.has_gpu() && !worker.gpu().integrated();
+}
+
 std::vector<Share> ShareMachines(const DeploymentOptions& options,
                                  std::span<const v1::Registration> workers) {
   std::vector<int> all(workers.size());
@@ -104,17 +115,17 @@ std::vector<Share> ShareMachines(const DeploymentOptions& options,
     const v1::Registration& worker = workers[index];
     Share& share = shares.emplace_back(ShareHost(options, worker, neighbours));
     if (!worker.has_gpu()) continue;
-    share.has_gpu = true;
-    if (const auto [free, sharers] =
-            neighbours.machines.at(worker.machine_id());
-        free > 0)
-      share.host_bytes =
-          Part(DeploymentOptions().memory_utilization, free) / sharers;
-    share.memory_bytes = GpuMemory(options, worker.gpu());
-    share.speed =
-        speeds_are_known
-            ? static_cast<double>(worker.gpu().bytes_per_second()) / 1e9
-            : 1;
+    const v1::Gpu& gpu = worker.gpu();
+    const auto [available, sharers] =
+        neighbours.machines.at(worker.machine_id());
+    const int64_t on_host = HostPart(available) / sharers;
+    share.tables_apart = KeepsTablesApart(worker);
+    if (share.tables_apart && available > 0) share.host_bytes = on_host;
+    share.memory_bytes =
+        GpuMemory(options, gpu, gpu.integrated() ? on_host : gpu.free_bytes());
+    share.speed = speeds_are_known
+                      ? static_cast<double>(gpu.bytes_per_second()) / 1e9
+                      : 1;
   }
   return shares;
 }
@@ -124,6 +135,13 @@ std::string WhyGpuMemoryIsShort(const DeploymentOptions& options,
   for (const v1::Registration& worker : workers) {
     if (!worker.has_gpu()) return "";
     const v1::Gpu& gpu = worker.gpu();
+    if (gpu.integrated()) {
+      if (HostPart(worker.memory_bytes()) >= Allowed(options, gpu)) continue;
+      return absl::StrFormat(
+          "The GPU of %s shares the host's memory, of which only %s are "
+          "available.",
+          worker.host(), FormatBytes(worker.memory_bytes()));
+    }
     if (gpu.free_bytes() < Allowed(options, gpu)) {
       return absl::StrFormat(
           "Only %s of the %s of %s on %s are free: end the programs that "

@@ -21,12 +21,16 @@ struct Share {
   int64_t memory_bytes;  // For weights, caches and ReservedBytes.
   int threads;
   bool may_spin;
-  double speed;  // Relative to the other workers'.
-  double cpus;   // That its threads keep busy.
-  bool has_gpu = false;
+  double speed;               // Relative to the other workers'.
+  double cpus;                // That its threads keep busy.
+  bool tables_apart = false;  // See KeepsTablesApart.
   // For n-gram tables beside a GPU, if the host's memory is known.
   std::optional<int64_t> host_bytes;
 };
+
+// Whether its n-gram tables, which stay on the host, take another memory than
+// its weights do.
+bool KeepsTablesApart(const v1::Registration& worker);
 
 std::vector<Share> ShareMachines(const DeploymentOptions& options,
                                  std::span<const v1::Registration> workers);

@@ -114,7 +114,8 @@ absl::StatusOr<Gpu> DescribeGpu(int index) {
              .total_bytes = bytes,
              .free_bytes = bytes,
              .bytes_per_second = PeakBytesPerSecond(index),
-             .arithmetic = std::move(arithmetic)};
+             .arithmetic = std::move(arithmetic),
+             .integrated = properties.integrated != 0};
 }
 
 class GpuDevice final : public Device {

@@ -27,6 +27,7 @@ PROGRAMS = {
         [ -z "$OFFLINE" ] || exit 1
         mkdir -p "$2/nvidia/cu13/bin" "$2/nvidia/cublas"
         cp "$HOME/nvcc" "$2/nvidia/cu13/bin" """,
+    "uname": 'echo "${MACHINE:-x86_64}"',
     "curl": 'while [ "$1" != -o ]; do shift; done; echo tampered >"$2"',
 }
 
@@ -122,8 +123,9 @@ def test_builds_for_the_cpu_and_says_so_if_that_may_surprise(build, gpus, variab
     ("driver", "variables", "error"),
     [
         ("580.95.05", {"OFFLINE": "1"}, "could not install CUDA 13"),
-        ("550.54.15", {}, "wrong checksum|CUDA 12 cannot be installed here"),
-        ("580.95.05", {"ANYSHARD_CUDA_VERSION": "12"}, "wrong checksum|CUDA 12 cannot be"),
+        ("550.54.15", {}, "wrong checksum"),
+        ("580.95.05", {"ANYSHARD_CUDA_VERSION": "12"}, "wrong checksum"),
+        ("580.95.05", {"MACHINE": "ppc64le"}, "cannot be installed here for ppc64le"),
     ],
 )
 def test_failed_installation_is_no_silent_cpu_build(build, driver, variables, error):
@@ -132,6 +134,11 @@ def test_failed_installation_is_no_silent_cpu_build(build, driver, variables, er
         assert result.returncode == 1
         assert re.search(f"({error}).*ANYSHARD_CUDA=OFF", result.stderr)
         assert "anyshard serve" not in calls
+
+
+def test_takes_the_archives_for_arm_servers_on_arm(build):
+    _, calls = build(["9.0, 550.54.15"], MACHINE="aarch64")
+    assert re.search(r"curl .*/cuda_nvcc/linux-sbsa/cuda_nvcc-linux-sbsa-12", calls)
 
 
 NVCC_HERE = shutil.which("nvcc")

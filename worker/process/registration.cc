@@ -57,6 +57,7 @@ v1::Gpu ToWire(const Gpu& gpu) {
   out.set_free_bytes(gpu.free_bytes);
   out.set_bytes_per_second(gpu.bytes_per_second);
   out.set_arithmetic(gpu.arithmetic);
+  out.set_integrated(gpu.integrated);
   return out;
 }
 

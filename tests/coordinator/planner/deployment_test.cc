@@ -52,12 +52,13 @@ TEST(DeploymentTest, TablesBesideAGpuNeedRoomOnItsHost) {
                        .layer = model.layers - 1,
                        .owned = {"rows", 8 << 20},
                        .use = 0});
-  const auto deploy = [&](int64_t host_bytes) {
+  const auto deploy = [&](int64_t host_bytes, bool integrated = false) {
     std::vector workers = {WorkerOn("a"), WorkerOn("b")};
     for (v1::Registration& worker : workers) {
       worker.set_memory_bytes(host_bytes);
       worker.mutable_gpu()->set_total_bytes(int64_t{7} << 30);
       worker.mutable_gpu()->set_free_bytes(int64_t{7} << 30);
+      worker.mutable_gpu()->set_integrated(integrated);
     }
     return PlanDeployment(model, {}, {.stage_widths = {2}}, workers);
   };
@@ -65,6 +66,9 @@ TEST(DeploymentTest, TablesBesideAGpuNeedRoomOnItsHost) {
             int64_t{4} << 30);
   EXPECT_THAT(deploy(int64_t{4} << 30),
               FailsWith("no room for the n-gram tables"));
+  // Weights and tables would each fit in 7 GiB, but not together.
+  EXPECT_THAT(deploy(int64_t{7} << 30, /*integrated=*/true),
+              FailsWith("are missing"));
 }
 
 TEST(DeploymentTest, RecurrentStateSharesMemoryWithTheCache) {

@@ -38,6 +38,20 @@ TEST(MachineSharesTest, NeverCountsOnMoreThanIsFree) {
   EXPECT_EQ(MemoryOf(GpuWorker("0", 80 * kGiB, kMiB), {}), 0);
 }
 
+TEST(MachineSharesTest, IntegratedGpuHasWhatItsHostHasAvailable) {
+  // CUDA counts the page cache as used.
+  v1::Registration worker = GpuWorker("0", 120 * kGiB, 3 * kGiB);
+  worker.mutable_gpu()->set_integrated(true);
+  worker.set_memory_bytes(110 * kGiB);
+  EXPECT_EQ(MemoryOf(worker, {}), 99 * kGiB - kGiB / 2);
+  EXPECT_EQ(MemoryOf(worker, {.memory_utilization = 0.5}), 59 * kGiB);
+  // A container's limit holds, whatever CUDA says.
+  worker.mutable_gpu()->set_free_bytes(115 * kGiB);
+  worker.set_memory_bytes(5 * kGiB);
+  EXPECT_THAT(PlanDeployment(TestModel(), {}, {}, {&worker, 1}),
+              FailsWith("host's memory, of which only 5.00 GiB"));
+}
+
 TEST(MachineSharesTest, SaysWhatKeepsAModelFromItsGpu) {
   const auto deploy = [](int64_t free, const DeploymentOptions& options = {}) {
     return PlanDeployment(TestModel(), {}, options,
