@@ -58,6 +58,7 @@ struct RankOptions {
   int64_t step_tokens = 0;
   int64_t slots = 0;
   int64_t context_tokens = 0;
+  int64_t scratch_bytes = 0;  // As in v1::Capacity.
 };
 
 // What a rank computes with for one epoch. The thread that opened it uses and

@@ -124,8 +124,7 @@ absl::Status VerifyCommand(const Options& options) {
   if (other.gpus.size() == 1) other.ranks_per_gpu = plain.ranks();
   plain.threads = 0;
   plain.expert_parallel = false;
-  plain.max_num_batched_tokens =
-      planner::DeploymentOptions().max_num_batched_tokens;
+  plain.max_num_batched_tokens.reset();
   other.worker.kernels.clear();
   other.worker.profile = {};
 

@@ -91,9 +91,9 @@ void AddModelAndLayout(CLI::App& app, Options& options) {
       ->check(Within(0, 65536))
       ->capture_default_str();
   app.add_option("--max-num-batched-tokens,--chunked-prefill-size",
-                 deployment.max_num_batched_tokens, "Tokens in one step")
-      ->check(Within(1, 1 << 20))
-      ->capture_default_str();
+                 deployment.max_num_batched_tokens,
+                 "Tokens in one step (default: 512, and more on GPUs)")
+      ->check(Within(1, 1 << 20));
   app.add_option(
          "--memory-utilization,--gpu-memory-utilization,--mem-fraction-"
          "static",

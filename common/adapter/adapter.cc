@@ -133,7 +133,7 @@ int64_t AdapterStepBytes(const model::ModelSpec& model,
   const int64_t words =
       products * (RoundUp(capacity.adapter_rank(), kAdapterRankAlignment) + 1) +
       chosen * (capacity.adapters() + 3);
-  return std::max<int64_t>(capacity.step_tokens(), net::kLogitRows) * words *
+  return std::max(capacity.step_tokens(), capacity.logit_rows()) * words *
          SizeOf(DType::kF32);
 }
 

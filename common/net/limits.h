@@ -7,8 +7,8 @@
 
 namespace anyshard::net {
 
-// Logits are computed and consumed this many rows at a time.
-inline constexpr int64_t kLogitRows = 64;
+// Logits are computed and consumed at least this many rows at a time.
+inline constexpr int64_t kMinLogitRows = 64;
 
 // Alternatives that can go with a token's score.
 inline constexpr int kMaxAlternatives = 20;

@@ -24,13 +24,12 @@ constexpr std::chrono::seconds kReasonLogInterval{2};
 
 std::string FlagsThatSizeTheCache(const planner::DeploymentOptions& options) {
   return absl::StrJoin(
-      std::tuple(absl::StrJoin(options.stage_widths, ","), options.automatic,
-                 options.float32, options.fp8_cache, options.max_model_len,
-                 options.max_num_seqs, options.max_num_batched_tokens,
-                 options.state_snapshots, options.max_loras,
-                 options.max_lora_rank, options.expert_parallel,
-                 options.memory_utilization,
-                 options.kv_cache_bytes.value_or(-1)),
+      std::tuple(
+          absl::StrJoin(options.stage_widths, ","), options.automatic,
+          options.float32, options.fp8_cache, options.max_model_len,
+          options.max_num_seqs, options.step_tokens(), options.state_snapshots,
+          options.max_loras, options.max_lora_rank, options.expert_parallel,
+          options.memory_utilization, options.kv_cache_bytes.value_or(-1)),
       " ");
 }
 

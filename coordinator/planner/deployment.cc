@@ -18,6 +18,7 @@
 #include "coordinator/planner/machine_shares.h"
 #include "coordinator/planner/memory_model.h"
 #include "coordinator/planner/stages.h"
+#include "coordinator/planner/step_sizes.h"
 
 namespace anyshard::planner {
 namespace {
@@ -127,7 +128,7 @@ absl::StatusOr<PlanRequest> BasePlanRequest(const model::ModelSpec& model,
                      .cache_dtype = options.cache_dtype(),
                      .whole_experts = options.expert_parallel,
                      .wanted_context = options.WantedContext(model),
-                     .step_tokens = options.max_num_batched_tokens};
+                     .step_tokens = options.step_tokens()};
 }
 
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt) {
@@ -223,8 +224,8 @@ absl::StatusOr<Deployment> FinishDeployment(
 
 absl::StatusOr<Deployment> PlanDeployment(
     const model::ModelSpec& model, const v1::ModelSource& source,
-    const DeploymentOptions& options,
-    std::span<const v1::Registration> workers) {
+    const DeploymentOptions& given, std::span<const v1::Registration> workers) {
+  const DeploymentOptions options = SizeSteps(model, given, workers);
   const std::vector<Share> shares = ShareMachines(options, workers);
   ASSIGN_OR_RETURN(PlanRequest request, PlanRequestFor(model, options, shares));
   ASSIGN_OR_RETURN(Attempt attempt,

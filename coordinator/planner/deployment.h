@@ -15,6 +15,7 @@
 #include "anyshard/v1/admin.pb.h"
 #include "anyshard/v1/cluster.pb.h"
 #include "common/model/cache_groups.h"
+#include "common/net/limits.h"
 #include "coordinator/planner/planner.h"
 
 namespace anyshard::planner {
@@ -32,7 +33,7 @@ struct DeploymentOptions {
   bool fp8_cache = false;
   int max_model_len = 0;  // Zero is the longest that fits.
   int max_num_seqs = 256;
-  int max_num_batched_tokens = 512;
+  std::optional<int> max_num_batched_tokens;
   int state_snapshots = 32;  // At most, for a model with recurrent state.
   int max_loras = 0;         // Adapters loaded at once.
   int max_lora_rank = 16;
@@ -42,7 +43,12 @@ struct DeploymentOptions {
   double memory_utilization = 0.9;
   std::optional<int64_t> kv_cache_bytes;  // A further limit, for each rank.
 
+  // These are SizeSteps' to set, and are as in v1::Capacity.
+  int logit_rows = net::kMinLogitRows;
+  int64_t scratch_bytes = 0;
+
   int ranks() const;
+  int step_tokens() const { return max_num_batched_tokens.value_or(512); }
   DType cache_dtype() const { return model::CacheDType(float32, fp8_cache); }
   bool IsExact(const v1::Registration& worker) const;
   int64_t WantedContext(const model::ModelSpec& model) const {
@@ -112,11 +118,10 @@ absl::StatusOr<Deployment> FinishDeployment(
     Attempt attempt, std::span<const v1::Registration> workers,
     const std::vector<Share>& shares);
 
-// All of that for the layout in `options`, with `workers` in order of rank.
+// All of that for the layout that is `given`, with `workers` in order of rank.
 absl::StatusOr<Deployment> PlanDeployment(
     const model::ModelSpec& model, const v1::ModelSource& source,
-    const DeploymentOptions& options,
-    std::span<const v1::Registration> workers);
+    const DeploymentOptions& given, std::span<const v1::Registration> workers);
 
 // A sentence of advice for an attempt that does not fit.
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt);

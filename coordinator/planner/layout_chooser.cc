@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/model/slicing.h"
 #include "coordinator/planner/memory_model.h"
+#include "coordinator/planner/step_sizes.h"
 
 namespace anyshard::planner {
 namespace {
@@ -89,7 +90,7 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
                              const DeploymentOptions& options,
                              const WorkerPool& pool, Assumptions assumptions)
     : model_(model),
-      options_(options),
+      options_(SizeSteps(model, options, pool.workers)),
       pool_(pool),
       assumptions_(std::move(assumptions)),
       count_(static_cast<int>(pool.workers.size())),
@@ -111,8 +112,7 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
                                                                  : DType::kF32,
               .cache_dtype = options.cache_dtype(),
               .whole_experts = options.expert_parallel,
-              .wanted = {options.max_num_batched_tokens,
-                         options.WantedContext(model)},
+              .wanted = {options_.step_tokens(), options.WantedContext(model)},
               .tables_apart =
                   std::ranges::all_of(pool.workers, KeepsTablesApart)}),
       needs_(Needs()),

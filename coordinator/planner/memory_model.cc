@@ -11,6 +11,7 @@
 #include "common/base/units.h"
 #include "common/model/scratch.h"
 #include "common/net/conversions.h"
+#include "common/net/token_mask.h"
 #include "coordinator/planner/dealer.h"
 
 namespace anyshard::planner {
@@ -22,7 +23,7 @@ constexpr int64_t kProcessBytes = 96 * kMiB;
 // The activations of one step on one of `ranks` equal ranks.
 int64_t StepBytes(const model::ModelSpec& model,
                   const DeploymentOptions& options, int ranks) {
-  const model::StepLimits limits = {options.max_num_batched_tokens,
+  const model::StepLimits limits = {options.step_tokens(),
                                     options.WantedContext(model)};
   const auto owned = [&](int block) {
     return LargestShard(model.blocks[block], ranks, options.expert_parallel);
@@ -47,8 +48,10 @@ int64_t StepBytes(const model::ModelSpec& model,
 
 // The same for sampling: rows of logits, their masks, and each slot's counts
 // for penalties.
-int64_t SamplerBytes(const model::ModelSpec& model, int64_t slots, int ranks) {
-  return CeilDiv(model.vocabulary, ranks) * (2 * net::kLogitRows + slots + 2) *
+int64_t SamplerBytes(const model::ModelSpec& model, int64_t rows, int64_t slots,
+                     int ranks) {
+  return CeilDiv(model.vocabulary, ranks) *
+         (2 * rows + CeilDiv(rows, net::kMaskWordBits) + slots) *
          SizeOf(DType::kF32);
 }
 
@@ -60,8 +63,9 @@ int64_t DrafterBytes(const model::ModelSpec& model,
   const model::ModelSpec& drafter = *model.drafter;
   DeploymentOptions own = options;
   own.max_model_len = static_cast<int>(options.WantedContext(model));
-  return StepBytes(drafter, own, ranks) + SamplerBytes(drafter, 1, ranks) +
-         options.max_num_batched_tokens *
+  return StepBytes(drafter, own, ranks) +
+         SamplerBytes(drafter, options.logit_rows, 1, ranks) +
+         options.step_tokens() *
              (2 * drafter.residual_width() + 5 * drafter.hidden) *
              SizeOf(DType::kF32);
 }
@@ -83,7 +87,8 @@ int64_t RoomOn(const RankPlan& rank, const model::ModelSpec& model,
 int64_t StepRoom(const model::ModelSpec& model,
                  const DeploymentOptions& options) {
   v1::Capacity capacity;
-  capacity.set_step_tokens(options.max_num_batched_tokens);
+  capacity.set_step_tokens(options.step_tokens());
+  capacity.set_logit_rows(options.logit_rows);
   capacity.set_adapters(options.max_loras);
   capacity.set_adapter_rank(options.max_lora_rank);
   return adapter::AdapterStepBytes(model, capacity);
@@ -147,7 +152,7 @@ class PoolSizes {
     std::vector<int64_t> pools;
     for (const GroupShard& shard : plan_.ranks.front().groups) {
       const int64_t one =
-          shard.group.MostPages({options_.max_num_batched_tokens, context});
+          shard.group.MostPages({options_.step_tokens(), context});
       pools.push_back(
           std::clamp(level, one, options_.max_num_seqs * (one + 1)));
     }
@@ -178,10 +183,11 @@ std::vector<int64_t> ReservedBytes(const model::ModelSpec& model,
   for (const int& width : options.stage_widths) {
     if (!step_bytes.contains(width))
       step_bytes[width] = StepBytes(model, options, width);
-    int64_t bytes = kProcessBytes + step_bytes[width];
+    int64_t bytes = kProcessBytes + step_bytes[width] + options.scratch_bytes;
     if (&width == &options.stage_widths.back()) {
-      bytes += SamplerBytes(model, options.max_num_seqs, width) +
-               DrafterBytes(model, options, width);
+      bytes +=
+          SamplerBytes(model, options.logit_rows, options.max_num_seqs, width) +
+          DrafterBytes(model, options, width);
     }
     reserves.insert(reserves.end(), width, bytes);
   }
@@ -286,9 +292,11 @@ absl::StatusOr<v1::Capacity> SizeCapacity(const model::ModelSpec& model,
   }
   capacity.set_slots(static_cast<int32_t>(slots));
   capacity.set_snapshots(static_cast<int32_t>(snapshots));
-  capacity.set_step_tokens(options.max_num_batched_tokens);
+  capacity.set_step_tokens(options.step_tokens());
+  capacity.set_logit_rows(options.logit_rows);
   capacity.set_adapters(options.max_loras);
   capacity.set_adapter_rank(options.max_lora_rank);
+  capacity.set_scratch_bytes(options.scratch_bytes);
   return capacity;
 }
 

@@ -167,6 +167,8 @@ class GpuDevice final : public Device {
             .step_tokens = options.step_tokens,
             .slots = options.slots,
             .context_tokens = options.context_tokens,
+            .scratch_bytes =
+                std::max(options.scratch_bytes, BackendOptions().scratch_bytes),
             .tuning = tuning_};
   }
 

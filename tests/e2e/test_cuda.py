@@ -178,6 +178,30 @@ def test_verify_is_exact_replays_graphs_and_needs_only_one_gpu(model):
     assert "4 drawn tokens" in result.stdout
 
 
+def test_the_head_is_read_once_for_as_many_rows_as_there_may_be_sequences(model, tmp_path):
+    request = {"prompt": {"token_ids": {"ids": random_tokens(129, ODD_SIZES["vocab_size"])}}}
+    request |= {"max_tokens": 1, "prompt_logprobs": 1, "sampling": {"temperature": 0}}
+
+    def score(sequences):
+        folder = tmp_path / str(sequences)
+        folder.mkdir()
+        flags = ["--max-num-seqs", sequences, "--kv-cache-memory-bytes", "8MiB"]
+        with (
+            emulated_gpus(1, ANYSHARD_EMULATOR_COUNTERS=folder),
+            serving("serve", model, *flags) as rpc,
+        ):
+            replies = list(rpc.start("Inference/Generate", request))
+        [path] = folder.glob("*.json")
+        scores = [one.token.logprob for reply in replies for one in reply.prompt_logprobs]
+        return scores, json.loads(path.read_text())["cublas_calls"]
+
+    in_parts, more_calls = score(8)
+    at_once, calls = score(256)
+    assert more_calls - calls == 1  # The last of three parts has one row, and no use for cuBLAS.
+    assert len(at_once) == 128
+    np.testing.assert_allclose(at_once, in_parts, atol=1e-4)
+
+
 def test_tuning_comes_from_the_environment(model, tmp_path):
     def decode(tuning, status=0):
         variables = {"ANYSHARD_EMULATOR_COUNTERS": tmp_path, "ANYSHARD_CUDA_TUNING": tuning}

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "common/model/slicing.h"
-#include "common/net/limits.h"
 
 namespace anyshard::lora {
 namespace {
@@ -40,9 +39,9 @@ absl::Status AdapterProducts::Allocate(runner::Workspace& memory) {
   for (auto& [lanes, entries] : entries_) {
     ASSIGN_OR_RETURN(entries, memory.Make(DType::kI32, tokens, lanes));
   }
-  ASSIGN_OR_RETURN(head_entries_, memory.MakeRecords<int32_t>(net::kLogitRows));
-  ASSIGN_OR_RETURN(head_values_,
-                   memory.Make(DType::kF32, net::kLogitRows, sites_.pitch));
+  const int64_t rows = bank_.rank().plan.capacity.logit_rows;
+  ASSIGN_OR_RETURN(head_entries_, memory.MakeRecords<int32_t>(rows));
+  ASSIGN_OR_RETURN(head_values_, memory.Make(DType::kF32, rows, sites_.pitch));
   return picks_.empty() ? absl::OkStatus() : AllocateForExperts(memory);
 }
 

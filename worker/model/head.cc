@@ -17,9 +17,10 @@ absl::StatusOr<Head> Head::Create(const RankContext& rank,
   ASSIGN_OR_RETURN(const Sampler sampler,
                    Sampler::Create(rank, block.owned, slots, memory));
   Head head(rank, block, sampler);
-  ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(net::kLogitRows));
-  ASSIGN_OR_RETURN(head.states_, memory.Make(DType::kF32, net::kLogitRows,
-                                             rank.model.hidden));
+  const int64_t rows = rank.plan.capacity.logit_rows;
+  ASSIGN_OR_RETURN(head.indices_, memory.MakeRecords<int32_t>(rows));
+  ASSIGN_OR_RETURN(head.states_,
+                   memory.Make(DType::kF32, rows, rank.model.hidden));
   RETURN_IF_ERROR(head.CheckWeights());
   return head;
 }
@@ -147,7 +148,7 @@ absl::Status Head::Ask(const Questions& questions, const Batch& batch,
   const std::span rows(questions.rows);
   const auto tokens = questions.tokens.begin();
   for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
-    end = std::min(std::ssize(rows), first + net::kLogitRows);
+    end = std::min(std::ssize(rows), first + states_.rows);
     while (end < std::ssize(rows) && !rows[end].draft.empty()) --end;
     Logits({tokens + first, tokens + end}, batch);
     if (first == 0 && before_sampling) RETURN_IF_ERROR(before_sampling());
@@ -199,9 +200,8 @@ absl::Status Head::Pool(const Step& step, const Batch& batch,
         {.chunk = index, .state_sum = std::vector<double>(hidden)});
   }
   std::vector<float> states;
-  for (int64_t first = 0; first < std::ssize(tokens);
-       first += net::kLogitRows) {
-    const int64_t end = std::min(std::ssize(tokens), first + net::kLogitRows);
+  for (int64_t first = 0; first < std::ssize(tokens); first += states_.rows) {
+    const int64_t end = std::min(std::ssize(tokens), first + states_.rows);
     states.resize((end - first) * hidden);
     rank_.backend.Download(
         States({tokens.begin() + first, tokens.begin() + end}, batch),
@@ -222,7 +222,7 @@ absl::Status Head::Pool(const Step& step, const Batch& batch,
 absl::Status Head::SendLogits(const Step& step, const Batch& batch,
                               const ResultSink& sink) {
   // A message is copied several times on its way out, so it has fewer rows.
-  constexpr int kRows = net::kLogitRows / 4;
+  constexpr int kRows = net::kMinLogitRows / 4;
   int32_t first_token = 0;
   for (int index = 0; index < std::ssize(step.chunks); ++index) {
     const int count = step.chunks[index].size();

@@ -59,7 +59,8 @@ int32_t FollowsOf(const LogitRow& row) {
   return row.abandoned ? kMaxId + 1 : row.draft.back();
 }
 
-Draw MakeDraw(const LogitRow& row, int32_t index) {
+// `index` is that of the logits that it draws from.
+Draw MakeDraw(const LogitRow& row, int64_t index) {
   const SamplingParams& sampling = *row.sampling;
   const uint64_t key = Mix64(Mix64(sampling.seed) + row.position());
   return {.temperature = sampling.temperature >= kMinTemperature
@@ -67,8 +68,7 @@ Draw MakeDraw(const LogitRow& row, int32_t index) {
                              : 0,
           .key = {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)},
           .slot = row.chunk->slot,
-          .row = Adjusts(row) ? static_cast<int32_t>(net::kLogitRows + index)
-                              : index,
+          .row = static_cast<int32_t>(index),
           .counted = sampling.penalties ? 1 : 0,
           .follows = FollowsOf(row)};
 }
@@ -118,10 +118,10 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
         absl::StrCat("vocab_size is ", rank.model.vocabulary, ", but at most ",
                      kMaxId + 1, " tokens can be sampled from"));
   Sampler sampler(rank);
+  const int64_t rows = sampler.room();
   // The last shard may be ragged, but cuBLAS is fastest on aligned rows.
-  ASSIGN_OR_RETURN(
-      const View padded,
-      memory.Make(DType::kF32, 2 * net::kLogitRows, RoundUp(held.size(), 8)));
+  ASSIGN_OR_RETURN(const View padded,
+                   memory.Make(DType::kF32, 2 * rows, RoundUp(held.size(), 8)));
   sampler.logits_ = {padded.Columns({0, held.size()}), held.begin,
                      rank.model.vocabulary};
   const struct {
@@ -129,18 +129,17 @@ absl::StatusOr<Sampler> Sampler::Create(const RankContext& rank, Range held,
     int64_t rows;
     int64_t words;
   } buffers[] = {
-      {sampler.adjustments_, net::kLogitRows, kWordsIn<Adjustment>},
-      {sampler.filters_, net::kLogitRows, kWordsIn<Filter>},
-      {sampler.draws_, net::kLogitRows, kWordsIn<Draw>},
-      {sampler.drawn_, net::kLogitRows, 1},
-      {sampler.queries_, net::kLogitRows, kWordsIn<ListQuery>},
-      {sampler.lists_, net::kLogitRows, (1 + kMaxListed) * kWordsIn<TokenKey>},
+      {sampler.adjustments_, rows, kWordsIn<Adjustment>},
+      {sampler.filters_, rows, kWordsIn<Filter>},
+      {sampler.draws_, rows, kWordsIn<Draw>},
+      {sampler.drawn_, rows, 1},
+      {sampler.queries_, rows, kWordsIn<ListQuery>},
+      {sampler.lists_, rows, (1 + kMaxListed) * kWordsIn<TokenKey>},
       // No record that ranks exchange is larger than a histogram.
-      {sampler.own_, net::kLogitRows, kWordsIn<Histogram>},
-      {sampler.gathered_, net::kLogitRows * rank.group.size(),
-       kWordsIn<Histogram>},
+      {sampler.own_, rows, kWordsIn<Histogram>},
+      {sampler.gathered_, rows * rank.group.size(), kWordsIn<Histogram>},
       {sampler.biases_, held.size(), kWordsIn<Bias>},
-      {sampler.masks_, net::kLogitRows, net::MaskWordsOf(held).size()},
+      {sampler.masks_, rows, net::MaskWordsOf(held).size()},
       {sampler.seen_, slots, held.size()}};
   for (const auto& buffer : buffers) {
     ASSIGN_OR_RETURN(buffer.view,
@@ -182,8 +181,7 @@ absl::StatusOr<View> Sampler::Gather(View own) {
   return all;
 }
 
-Sampler::Work Sampler::PlanWork(std::span<const LogitRow> rows,
-                                int64_t vocabulary) {
+Sampler::Work Sampler::PlanWork(std::span<const LogitRow> rows) const {
   Work work;
   for (int32_t i = 0; i < std::ssize(rows); ++i) {
     if (const int alternatives = AlternativesOf(rows[i]); alternatives >= 0) {
@@ -195,8 +193,10 @@ Sampler::Work Sampler::PlanWork(std::span<const LogitRow> rows,
                         : rows[i].chunk->targets[rows[i].token]});
     }
     if (!rows[i].draws()) continue;
-    Draw& draw = work.draws.emplace_back(MakeDraw(rows[i], i));
-    if (const auto filter = MakeFilter(*rows[i].sampling, draw, vocabulary)) {
+    Draw& draw = work.draws.emplace_back(
+        MakeDraw(rows[i], Adjusts(rows[i]) ? room() + i : i));
+    if (const auto filter =
+            MakeFilter(*rows[i].sampling, draw, logits_.vocabulary)) {
       draw.filter = static_cast<int32_t>(work.filters.size());
       work.filters.push_back(*filter);
     }
@@ -239,7 +239,7 @@ void Sampler::Adjust(std::span<const LogitRow> rows) {
     const Penalties penalties = given.value_or(Penalties());
     Adjustment& adjustment = adjustments.emplace_back(Adjustment{
         .from = i,
-        .to = static_cast<int32_t>(net::kLogitRows + i),
+        .to = static_cast<int32_t>(room() + i),
         .first_bias = static_cast<int32_t>(biases.size()),
         .biases = static_cast<int32_t>(own.size()),
         .slot = given ? rows[i].chunk->slot : -1,
@@ -315,7 +315,7 @@ absl::Status Sampler::DrawTokens(const Work& work, View last_tokens,
 absl::Status Sampler::Queue(std::span<const LogitRow> rows, View last_tokens,
                             Answers& answers) {
   Backend& backend = rank_.backend;
-  const Work work = PlanWork(rows, logits_.vocabulary);
+  const Work work = PlanWork(rows);
   Adjust(rows);
   const int64_t scores = std::ssize(work.scores);
   answers = {.rows = rows,

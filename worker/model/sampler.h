@@ -48,8 +48,8 @@ class Sampler {
   // Comes before the first draw of a sequence with penalties.
   void SetHistory(int32_t slot, const History& history);
 
-  // Where Queue expects the logits: [kLogitRows, held].
-  View logits() const { return logits_.values.Rows({0, net::kLogitRows}); }
+  // Where Queue expects the logits: [Capacity::logit_rows, held].
+  View logits() const { return logits_.values.Rows({0, room()}); }
 
   // What the device says of some rows, once the back end has been synchronized.
   struct Answers {
@@ -86,7 +86,8 @@ class Sampler {
 
   explicit Sampler(const RankContext& rank) : rank_(rank) {}
 
-  static Work PlanWork(std::span<const LogitRow> rows, int64_t vocabulary);
+  int64_t room() const { return rank_.plan.capacity.logit_rows; }
+  Work PlanWork(std::span<const LogitRow> rows) const;
 
   void Adjust(std::span<const LogitRow> rows);
   absl::StatusOr<View> SettleFilters(const std::vector<Filter>& filters);
@@ -98,7 +99,7 @@ class Sampler {
   absl::StatusOr<View> Gather(View own);
 
   RankContext rank_;
-  // Scores need the raw logits, so row i is adjusted into row kLogitRows + i.
+  // Scores need the raw logits, so row i is adjusted into row room() + i.
   LogitShard logits_;
   View seen_;
   View biases_;

@@ -7,6 +7,7 @@
 #include "common/base/range.h"
 #include "common/model/cache_groups.h"
 #include "common/model/scratch.h"
+#include "common/net/limits.h"
 
 namespace anyshard::runner {
 
@@ -24,6 +25,7 @@ struct Capacity {
   int adapters = 0;              // Loaded at once.
   int adapter_rank = 0;          // The largest r.
   std::vector<CachePool> pools;  // One for each cache group.
+  int64_t logit_rows = net::kMinLogitRows;  // For each reading of the head.
 
   model::StepLimits limits() const { return {step_tokens, context_tokens}; }
 };

@@ -53,7 +53,8 @@ RankOptions OptionsFor(const v1::ShardPlan& plan,
           .float32 = plan.numerics().float32(),
           .step_tokens = plan.capacity().step_tokens(),
           .slots = plan.capacity().slots(),
-          .context_tokens = plan.capacity().context_tokens()};
+          .context_tokens = plan.capacity().context_tokens(),
+          .scratch_bytes = plan.capacity().scratch_bytes()};
 }
 
 absl::Status Ended() { return absl::CancelledError("the epoch has ended"); }

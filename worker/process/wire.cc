@@ -62,7 +62,8 @@ runner::ShardPlan FromWire(const v1::ShardPlan& plan) {
                    .context_tokens = capacity.context_tokens(),
                    .snapshots = capacity.snapshots(),
                    .adapters = capacity.adapters(),
-                   .adapter_rank = capacity.adapter_rank()},
+                   .adapter_rank = capacity.adapter_rank(),
+                   .logit_rows = capacity.logit_rows()},
       .rank = plan.rank(),
       .stage = plan.stage()};
   for (const v1::CacheGroup& group : capacity.groups())

@@ -26,7 +26,7 @@ struct Stage::Rank {
       rows.push_back({&chunk, 0,
                       chunk.draws ? &chunk.setup->settings.sampling : nullptr,
                       &results[i]});
-      if (row + 1 == net::kLogitRows || i + 1 == questions.size()) {
+      if (row + 1 == net::kMinLogitRows || i + 1 == questions.size()) {
         Sampler::Answers answers;
         EXPECT_OK(sampler->Queue(rows, last_tokens, answers));
         EXPECT_OK(backend->Synchronize());

@@ -1,0 +1,68 @@
+#include "coordinator/planner/step_sizes.h"
+
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "tests/coordinator/test_model.h"
+
+namespace anyshard::planner {
+namespace {
+
+std::vector<v1::Registration> IdleGpus(int count, int64_t bytes) {
+  v1::Registration worker = WorkerOn("a");
+  worker.mutable_gpu()->set_total_bytes(bytes);
+  worker.mutable_gpu()->set_free_bytes(bytes);
+  return std::vector(count, worker);
+}
+
+v1::Capacity CapacityOn(const std::vector<v1::Registration>& workers,
+                        const DeploymentOptions& options = {},
+                        const model::ModelSpec& model = TestModel()) {
+  return PlanDeployment(model, {}, options, workers).value().capacity;
+}
+
+TEST(StepSizesTest, GrowWithTheDevice) {
+  EXPECT_EQ(CapacityOn({WorkerOn("a")}).step_tokens(), 512);
+  EXPECT_EQ(CapacityOn(IdleGpus(1, 24 * kGiB)).step_tokens(), 2048);
+  EXPECT_EQ(CapacityOn(IdleGpus(1, 80 * kGiB)).step_tokens(), 8192);
+  EXPECT_EQ(CapacityOn(IdleGpus(1, 80 * kGiB), {.max_num_batched_tokens = 100})
+                .step_tokens(),
+            100);
+}
+
+TEST(StepSizesTest, GpuReadsTheHeadOnceForAllSequences) {
+  EXPECT_EQ(CapacityOn({WorkerOn("a")}).logit_rows(), 64);
+  EXPECT_EQ(CapacityOn(IdleGpus(1, 24 * kGiB)).logit_rows(), 256);
+}
+
+TEST(StepSizesTest, ScratchHoldsTheLargestQuantizedMatrixTwice) {
+  model::ModelSpec model = TestModel();
+  const std::vector gpus = IdleGpus(2, 24 * kGiB);
+  DeploymentOptions options = {.stage_widths = {2}};
+  EXPECT_EQ(CapacityOn(gpus, options, model).scratch_bytes(), 0);
+  model::Quantize(model, quant::WeightFormat::kInt4);
+  // Half of the gates and of the ups, in BF16.
+  EXPECT_EQ(CapacityOn(gpus, options, model).scratch_bytes(),
+            2 * (15360 * 4096 * 2));
+  options.numerics = NumericsMode::kExact;
+  EXPECT_EQ(CapacityOn(gpus, options, model).scratch_bytes(), 0);
+}
+
+TEST(StepSizesTest, NeverCostTheFitOrMostOfTheContext) {
+  int fitting = 0;
+  for (int64_t bytes = 9 * kGiB; bytes < 14 * kGiB; bytes += 64 * kMiB) {
+    const std::vector gpus = IdleGpus(1, bytes);
+    const absl::StatusOr<Deployment> small = PlanDeployment(
+        TestModel(), {}, {.max_num_seqs = 64, .max_num_batched_tokens = 512},
+        gpus);
+    if (!small.ok()) continue;
+    ++fitting;
+    EXPECT_GE(CapacityOn(gpus, {.max_num_seqs = 64}).context_tokens(),
+              0.74 * small->capacity.context_tokens());
+  }
+  EXPECT_GT(fitting, 40);
+  EXPECT_LT(fitting, 80);
+}
+
+}  // namespace
+}  // namespace anyshard::planner
