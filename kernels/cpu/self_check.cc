@@ -45,8 +45,11 @@ class Probe {
   using enum quant::WeightFormat;
 
   static constexpr int64_t kTokens = 7, kWidth = 53;
-  // A full panel and a narrow one.
-  static constexpr int64_t kRows = kPanelRows + 5, kColumns = 45;
+  // As many full panels as go abreast, and a narrow one.
+  static constexpr int64_t kRows = kPanelsAbreast * kPanelRows + 5,
+                           kColumns = 45;
+  // Each of a few tokens has code of its own, and many take several passes.
+  static constexpr int kTokenCounts[] = {1, 2, 3, 4, 5, 25};
   // The tokens from here on lie in two segments.
   static constexpr int32_t kPosition = kSegmentTokens - 3;
   static constexpr int64_t kPages =
@@ -194,9 +197,15 @@ class Probe {
     Check(ops::LayerNorm{Row(), Row(), Row(), 1e-6F, Row()});
   }
   void Try(Of<ops::MatMul>) {
-    for (const auto& [format, weights] : matrices_)
-      Check(ops::MatMul{Row(kColumns), *weights, Row(kRows), Row(kRows)},
-            absl::StrCat(" of ", Name(format)));
+    for (const auto& [format, weights] : matrices_) {
+      for (const int tokens : kTokenCounts) {
+        // The portable kernels are slow, and every start waits for them.
+        if (tokens > 1 && !narrow_) break;
+        Check(ops::MatMul{Random(tokens, kColumns), *weights, Row(kRows),
+                          Zeros(tokens, kRows)},
+              absl::StrCat(" of ", Name(format)));
+      }
+    }
   }
   void Try(Of<ops::PartialMatMul>) {
     for (const auto& [format, weights] : matrices_)

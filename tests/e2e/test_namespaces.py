@@ -60,6 +60,20 @@ def undisturbed(checkpoint):
         return sample(rpc)
 
 
+def test_a_prefill_overlaps_its_all_reduces_and_keeps_its_bits(checkpoint, tmp_path):
+    prompt = {"token_ids": {"ids": [3 + i * i % 150 for i in range(200)]}}
+    request = {"prompt": prompt, "max_tokens": 1, "sampling": {"temperature": 0}, "logprobs": 5}
+    with Site(checkpoint, "--tp", 3) as site, one_rank(checkpoint) as alone:
+        near, far = site.network.add_node(), site.network.add_node()
+        site.add_worker(near)
+        site.add_worker(near)
+        site.add_worker(far, "--profile", tmp_path / "profile.json")
+        site.coordinator.ready()
+        [got, *_], [expected, *_] = site.rpc.generate(**request), alone.generate(**request)
+        assert got["logprobs"] == expected["logprobs"] != []
+        eventually(lambda: "StartAllReduce" in (tmp_path / "profile.json").read_text(), "overlap")
+
+
 @pytest.mark.parametrize(
     ("layout", "workers_per_node", "mode"),
     [
