@@ -5,6 +5,8 @@
 
 #include <array>
 #include <chrono>
+#include <compare>
+#include <cstdint>
 #include <map>
 #include <optional>
 
@@ -26,14 +28,23 @@ class StepTimes {
   void Record(const runner::Step& step, Clock::duration time);
 
  private:
-  // The logarithms of what a step's time grows with: its tokens, the keys that
-  // they attend to, and its rows of logits.
-  using Size = std::array<int, 3>;
+  // Steps of one kind run the same kernels, for about the same time.
+  struct Kind {
+    // The logarithms of what the time grows with: the tokens, the keys that
+    // they attend to, and the rows of logits.
+    std::array<int, 3> size = {};
+    uint64_t leading_bits = 0;  // Of the tokens, by which kernels are chosen.
+    bool takes_adapter = false;
+    bool pools = false;
+    bool traces = false;
 
-  static Size SizeOfStep(const runner::Step& step);
+    auto operator<=>(const Kind&) const = default;
+  };
+
+  static Kind KindOf(const runner::Step& step);
 
   const int stages_;
-  std::map<Size, double> seconds_;
+  std::map<Kind, double> seconds_;
 };
 
 }  // namespace anyshard::worker

@@ -22,7 +22,7 @@ TEST(StepTimesTest, KnowsNothingBeforeTheFirstStep) {
 TEST(StepTimesTest, AllowsALikeStepTwiceTheTimeForEachStage) {
   StepTimes times(/*stages=*/3);
   times.Record(Prefill(100), seconds(2));
-  EXPECT_EQ(times.Longest(Prefill(110)), seconds(12));
+  EXPECT_EQ(times.Longest(Prefill(103)), seconds(12));
 }
 
 TEST(StepTimesTest, ScalesToOtherSizesAndLetsThemWarmUp) {
@@ -32,6 +32,12 @@ TEST(StepTimesTest, ScalesToOtherSizesAndLetsThemWarmUp) {
   // It attends to 16 times as many keys.
   EXPECT_EQ(times.Longest(Prefill(64, 15 * 64)),
             StepTimes::kWarmUp + seconds(32));
+}
+
+TEST(StepTimesTest, LetsOneMoreTokenWarmUpOtherKernels) {
+  StepTimes times(1);
+  times.Record(Prefill(8), seconds(1));
+  EXPECT_GT(times.Longest(Prefill(9)), StepTimes::kWarmUp);
 }
 
 TEST(StepTimesTest, ForgetsASlowStepByDegrees) {
