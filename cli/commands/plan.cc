@@ -10,6 +10,7 @@
 #include "cli/options.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/host/limits.h"
 #include "common/net/cluster_json.h"
 #include "coordinator/planner/layout_reasons.h"
 #include "coordinator/planner/memory_model.h"
@@ -73,6 +74,10 @@ planner::WorkerPool DescribedPool(const Options& options) {
     worker.set_cpus(kCores);
     worker.set_cores(kCores);
     if (!slots.empty()) *worker.mutable_gpu() = worker::ToWire(slots[i].gpu);
+    if (worker.gpu().integrated()) {
+      worker.set_machine_id(host::MachineId());
+      worker.set_memory_bytes(host::ReadHostLimits().available_memory);
+    }
     if (options.speeds.empty()) continue;
     if (worker.has_gpu()) {
       worker.mutable_gpu()->set_bytes_per_second(options.speeds[i]);
@@ -170,9 +175,11 @@ absl::Status PrintPlan(const model::ModelSpec& model, const Options& options,
               << ".\n";
   }
   if (!options.gpus.empty()) {
-    std::cout << "That memory is what --gpu-memory-utilization "
-              << deployment.memory_utilization
-              << " leaves of each idle GPU for weights and KV cache.\n";
+    std::cout
+        << "That memory is what --gpu-memory-utilization "
+        << deployment.memory_utilization
+        << " leaves of each idle GPU for weights and KV cache, with steps of "
+        << deployment.step_tokens() << " tokens.\n";
   }
   return absl::OkStatus();
 }

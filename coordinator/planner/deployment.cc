@@ -224,13 +224,15 @@ absl::StatusOr<Deployment> FinishDeployment(
 
 absl::StatusOr<Deployment> PlanDeployment(
     const model::ModelSpec& model, const v1::ModelSource& source,
-    const DeploymentOptions& given, std::span<const v1::Registration> workers) {
-  const DeploymentOptions options = SizeSteps(model, given, workers);
+    const DeploymentOptions& options,
+    std::span<const v1::Registration> workers) {
   const std::vector<Share> shares = ShareMachines(options, workers);
   ASSIGN_OR_RETURN(PlanRequest request, PlanRequestFor(model, options, shares));
   ASSIGN_OR_RETURN(Attempt attempt,
                    AttemptPlan(model, options, std::move(request)));
-  return FinishDeployment(model, source, std::move(attempt), workers, shares);
+  return FinishDeployment(model, source,
+                          GrowSteps(model, std::move(attempt), workers, shares),
+                          workers, shares);
 }
 
 }  // namespace anyshard::planner

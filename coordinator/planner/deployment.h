@@ -43,7 +43,7 @@ struct DeploymentOptions {
   double memory_utilization = 0.9;
   std::optional<int64_t> kv_cache_bytes;  // A further limit, for each rank.
 
-  // These are SizeSteps' to set, and are as in v1::Capacity.
+  // These are GrowSteps' to set, and are as in v1::Capacity.
   int logit_rows = net::kMinLogitRows;
   int64_t scratch_bytes = 0;
 
@@ -118,10 +118,11 @@ absl::StatusOr<Deployment> FinishDeployment(
     Attempt attempt, std::span<const v1::Registration> workers,
     const std::vector<Share>& shares);
 
-// All of that for the layout that is `given`, with `workers` in order of rank.
+// All of that for the layout in `options`, with `workers` in order of rank.
 absl::StatusOr<Deployment> PlanDeployment(
     const model::ModelSpec& model, const v1::ModelSource& source,
-    const DeploymentOptions& given, std::span<const v1::Registration> workers);
+    const DeploymentOptions& options,
+    std::span<const v1::Registration> workers);
 
 // A sentence of advice for an attempt that does not fit.
 std::string HowToFit(const model::ModelSpec& model, const Attempt& attempt);

@@ -90,7 +90,7 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
                              const DeploymentOptions& options,
                              const WorkerPool& pool, Assumptions assumptions)
     : model_(model),
-      options_(SizeSteps(model, options, pool.workers)),
+      options_(options),
       pool_(pool),
       assumptions_(std::move(assumptions)),
       count_(static_cast<int>(pool.workers.size())),
@@ -112,7 +112,7 @@ LayoutChooser::LayoutChooser(const model::ModelSpec& model,
                                                                  : DType::kF32,
               .cache_dtype = options.cache_dtype(),
               .whole_experts = options.expert_parallel,
-              .wanted = {options_.step_tokens(), options.WantedContext(model)},
+              .wanted = {options.step_tokens(), options.WantedContext(model)},
               .tables_apart =
                   std::ranges::all_of(pool.workers, KeepsTablesApart)}),
       needs_(Needs()),
@@ -543,6 +543,11 @@ absl::StatusOr<LayoutChoice> LayoutChooser::Choose() const {
       choice->held_merit = MeritOf(held->candidate);
     }
   }
+  std::vector<v1::Registration> chosen;
+  for (const int worker : choice->candidate.workers)
+    chosen.push_back(pool_.workers[worker]);
+  choice->attempt =
+      GrowSteps(model_, std::move(choice->attempt), chosen, choice->shares);
   std::erase_if(found,
                 [](const LayoutCandidate& other) { return other.slack < 1; });
   choice->considered = std::move(found);

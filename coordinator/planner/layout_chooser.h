@@ -114,7 +114,7 @@ class LayoutChooser {
       std::optional<LayoutChoice> held) const;
 
   const model::ModelSpec& model_;
-  const DeploymentOptions options_;
+  const DeploymentOptions& options_;
   const WorkerPool& pool_;
   const Assumptions assumptions_;
   const int count_;  // Of the pool.

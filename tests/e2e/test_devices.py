@@ -166,10 +166,17 @@ def test_worker_runs_a_rank_on_each_gpu_and_no_stranger_joins_them(checkpoint):
         eventually(lambda: not pids(rpc.status()), "the ranks to end with their parent")
 
 
+def test_an_integrated_gpu_has_what_its_host_has_available(checkpoint):
+    with emulated_gpus(1, memory_mib=1 << 22, ANYSHARD_EMULATOR_INTEGRATED=1):
+        [rank] = json.loads(run("plan", checkpoint, "--device", "cuda", "--json").stdout)["ranks"]
+    assert 0 < rank["memory_bytes"] < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def test_plan_sizes_the_gpus_that_are_here_or_named(tmp_path):
     model = write_published("qwen3-30b-a3b", tmp_path)
 
     def memory(*flags):
+        flags += ("--max-num-batched-tokens", 512)  # Otherwise steps grow with the memory.
         ranks = json.loads(run("plan", model, "--json", *flags).stdout)["ranks"]
         return [rank["memory_bytes"] for rank in ranks]
 

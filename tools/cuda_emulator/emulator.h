@@ -19,6 +19,7 @@ struct Options {
   int nccl_version = 0;  // If not zero, in place of that of nccl.h.
   // Another program takes this much of a device just as it is first used.
   int64_t taken_later_bytes = 0;
+  bool integrated = false;  // Changes only what the device calls itself.
 };
 
 // Starts afresh with another machine, in place of the one that the environment

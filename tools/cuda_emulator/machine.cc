@@ -52,6 +52,7 @@ Options OptionsFromEnvironment() {
       << 20;
   options.taken_later_bytes = NumberIn("ANYSHARD_EMULATOR_TAKEN_LATER_MIB", 0)
                               << 20;
+  options.integrated = NumberIn("ANYSHARD_EMULATOR_INTEGRATED", 0) != 0;
   options.seed = NumberIn("ANYSHARD_EMULATOR_SEED", 1);
   options.capability = static_cast<int>(
       NumberIn("ANYSHARD_EMULATOR_CAPABILITY", options.capability));
@@ -334,6 +335,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
       .memoryBusWidth = 128,
       .l2CacheSize = 1 << 20,
       .pciBusID = physical + 1};
+  properties->integrated = options.integrated ? 1 : 0;
   std::strcpy(properties->name, "Emulated GPU");
   std::memset(properties->uuid.bytes, 0xe0, sizeof(cudaUUID_t));
   properties->uuid.bytes[0] = static_cast<char>(physical);

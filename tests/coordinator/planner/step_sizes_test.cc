@@ -49,19 +49,26 @@ TEST(StepSizesTest, ScratchHoldsTheLargestQuantizedMatrixTwice) {
 }
 
 TEST(StepSizesTest, NeverCostTheFitOrMostOfTheContext) {
-  int fitting = 0;
-  for (int64_t bytes = 9 * kGiB; bytes < 14 * kGiB; bytes += 64 * kMiB) {
-    const std::vector gpus = IdleGpus(1, bytes);
-    const absl::StatusOr<Deployment> small = PlanDeployment(
-        TestModel(), {}, {.max_num_seqs = 64, .max_num_batched_tokens = 512},
-        gpus);
-    if (!small.ok()) continue;
-    ++fitting;
-    EXPECT_GE(CapacityOn(gpus, {.max_num_seqs = 64}).context_tokens(),
-              0.74 * small->capacity.context_tokens());
+  // With 12 ranks, KV heads are copied.
+  for (DeploymentOptions options :
+       {DeploymentOptions(),
+        DeploymentOptions{.max_loras = 4, .max_lora_rank = 64},
+        DeploymentOptions{.stage_widths = {12}, .max_model_len = 32768}}) {
+    int fitting = 0;
+    for (int64_t bytes = 2 * kGiB; bytes < 14 * kGiB; bytes += 128 * kMiB) {
+      const std::vector gpus = IdleGpus(options.ranks(), bytes);
+      options.max_num_batched_tokens = 512;
+      const absl::StatusOr<Deployment> small =
+          PlanDeployment(TestModel(), {}, options, gpus);
+      if (!small.ok()) continue;
+      ++fitting;
+      options.max_num_batched_tokens.reset();
+      EXPECT_GE(CapacityOn(gpus, options).context_tokens(),
+                0.75 * small->capacity.context_tokens());
+    }
+    EXPECT_GT(fitting, 10);
+    EXPECT_LT(fitting, 96);
   }
-  EXPECT_GT(fitting, 40);
-  EXPECT_LT(fitting, 80);
 }
 
 }  // namespace
