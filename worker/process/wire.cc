@@ -1,5 +1,6 @@
 #include "worker/process/wire.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -63,7 +64,8 @@ runner::ShardPlan FromWire(const v1::ShardPlan& plan) {
                    .snapshots = capacity.snapshots(),
                    .adapters = capacity.adapters(),
                    .adapter_rank = capacity.adapter_rank(),
-                   .logit_rows = capacity.logit_rows()},
+                   .logit_rows = std::max<int64_t>(capacity.logit_rows(),
+                                                   net::kMinLogitRows)},
       .rank = plan.rank(),
       .stage = plan.stage()};
   for (const v1::CacheGroup& group : capacity.groups())
