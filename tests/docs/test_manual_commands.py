@@ -42,6 +42,10 @@ NOT_RUN_HERE = {
     ("clients.md", "pydantic_ai"): LIBRARY,
     ("clients.md", "Runner"): LIBRARY,
     ("gpu.md", "scripts/run serve"): GPU,
+    (
+        "speculation.md",
+        "ngram",
+    ): "needs a MODEL; by test_it_is_off_in_bench_and_under_fast_numerics_unless_asked_for",
     ("gpu-check.md", "scripts/gpu-check"): GPU + "; emulated by test_stage_runs_to_its_end",
     ("gpu-check.md", "--rebuild"): GPU + "; emulated by test_a_mistake_fails_its_stage",
     ("http-api.md", "lm_eval"): "needs two large packages, and lm_eval downloads data sets",

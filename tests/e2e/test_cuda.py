@@ -197,7 +197,8 @@ def test_the_head_is_read_once_for_as_many_rows_as_there_may_be_sequences(model,
 
     in_parts, more_calls = score(8)
     at_once, calls = score(256)
-    assert more_calls - calls == 1  # The last of three parts has one row, and no use for cuBLAS.
+    # Of 64, 64 and 1 rows, the last needs no cuBLAS. An odd vocabulary takes two calls a reading.
+    assert more_calls - calls == 2
     assert len(at_once) == 128
     np.testing.assert_allclose(at_once, in_parts, atol=1e-4)
 

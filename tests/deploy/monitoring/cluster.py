@@ -41,6 +41,7 @@ class Cluster(contextlib.ExitStack):
         """Sends one request after another, all of which must succeed."""
         done = threading.Event()
         body = {"prompt": "word " * 40, "max_tokens": 8, "ignore_eos": True}
+        body["allowed_token_ids"] = [100]  # It repeats itself, so that look-up has guesses.
 
         def send():
             while not done.wait(0.02):
