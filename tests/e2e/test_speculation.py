@@ -145,6 +145,16 @@ def test_on_emulated_gpus(hybrid, drafter):
             assert counts(rpc)["accepted_tokens"] > 0
 
 
+def test_with_quantized_weights(hybrid, drafter):
+    _, flags = drafter
+    int4 = ["--quantization", "int4"]
+    with serving("serve", hybrid, *int4, *NONE) as plain:
+        expected = answers(plain, HOT)
+    with serving("serve", hybrid, *int4, *flags, "--tp", "1,2") as rpc:
+        assert answers(rpc, HOT) == expected
+        assert counts(rpc)["accepted_tokens"] > 0
+
+
 def test_a_draft_model_is_streamed_and_outlasts_an_update(checkpoint, small, tmp_path):
     newer = write_checkpoint(Recipe("qwen3"), tmp_path / "newer", seed=5)
     with Running(newer, *NONE) as plain:
